@@ -1,0 +1,87 @@
+"""How a node can end. A node kind returns one of these, and the engine records it."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+
+class StopReason(StrEnum):
+    SUPERSEDED = "superseded"
+    TIMEOUT = "timeout"
+    IDLE_TIMEOUT = "idle_timeout"
+    BUDGET = "budget"
+    SHUTDOWN = "shutdown"
+    CANCELLED = "cancelled"
+    LEASE_LOST = "lease_lost"
+
+
+@dataclass(frozen=True, slots=True)
+class Completed:
+    output: str
+    # The output is JSON that was checked against a schema.
+    structured: bool = False
+    session_id: str = ""
+    # It comes from an earlier invocation and did not run in this one.
+    restored: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Failed:
+    error: str
+    # A loop used up its iterations, so resuming starts a fresh round.
+    exhausted: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Skipped:
+    reason: str
+
+
+@dataclass(frozen=True, slots=True)
+class Stopped:
+    """The engine stopped the node. Joins treat a superseded node as skipped, others as failed."""
+
+    reason: StopReason
+    detail: str
+
+
+@dataclass(frozen=True, slots=True)
+class Gate:
+    run_id: str
+    node_id: str
+    iteration: str
+    message: str
+    decisions: tuple[str, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Paused:
+    """The node has not ended. It runs again, from the top, when the run goes on."""
+
+    reason: str
+    gate: Gate | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Cancelled:
+    """The node cancels its run."""
+
+    reason: str
+
+
+Ended = Completed | Failed | Skipped | Stopped
+Outcome = Ended | Paused | Cancelled
+
+
+def counts_as_skipped(outcome: Ended) -> bool:
+    if isinstance(outcome, Stopped):
+        return outcome.reason is StopReason.SUPERSEDED
+    return isinstance(outcome, Skipped)
+
+
+def failure_of(outcome: Ended) -> str | None:
+    """The error, if joins and the run's status treat this outcome as a failure."""
+    if isinstance(outcome, Failed):
+        return outcome.error
+    if isinstance(outcome, Stopped) and not counts_as_skipped(outcome):
+        return outcome.detail
+    return None

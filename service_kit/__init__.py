@@ -1,0 +1,1 @@
+"""What both servers need, once: serving, access, health, logging, databases and migrations."""
