@@ -1,0 +1,17 @@
+"""How one executor is set up."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class ExecutorSettings:
+    database_url: str = field(repr=False)
+    # Holds workspaces, artifacts, transcripts and usage files. Replicas share it.
+    data_dir: Path
+    # It lives for one command: it executes only the runs that it is asked to, and their sub-runs.
+    embedded: bool = False
+    lease_seconds: float = 30.0
+    max_runs: int = 32
+    # Runs that may wait for a free executor, over all replicas.
+    max_queued: int = 1000
