@@ -387,10 +387,15 @@ class UsageReported(_message.Message):
     RESPONSES_FIELD_NUMBER: _builtins.int
     SESSION_ID_FIELD_NUMBER: _builtins.int
     ACTIVITY_FIELD_NUMBER: _builtins.int
+    ATTEMPT_INVOCATION_FIELD_NUMBER: _builtins.int
     session_id: _builtins.str
     """The provider's session or thread id, once known."""
     activity: _builtins.str
     """One line on what the agent is doing."""
+    attempt_invocation: _builtins.int
+    """The invocation that the attempt belongs to, when a later one reports on its behalf after a
+    crash. 0 means the event's own. Needs the event's `attempt`.
+    """
     @_builtins.property
     def responses(self) -> _containers.RepeatedCompositeFieldContainer[Global___Usage]:
         """The running figures of the responses that changed."""
@@ -401,10 +406,11 @@ class UsageReported(_message.Message):
         responses: _abc.Iterable[Global___Usage] | None = ...,
         session_id: _builtins.str = ...,
         activity: _builtins.str = ...,
+        attempt_invocation: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["activity", b"activity", "responses", b"responses", "session_id", b"session_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["activity", b"activity", "attempt_invocation", b"attempt_invocation", "responses", b"responses", "session_id", b"session_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
