@@ -1,0 +1,130 @@
+"""The providers, and what can be known about each without importing its SDK."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Protocol, cast
+
+from executor_service.graph.contexts import Attempt
+from executor_service.graph.outcomes import Failed
+from executor_service.providers.request import Reply, Request
+from service_kit.errors import FailedPrecondition, InvalidArgument
+
+
+class Driver(Protocol):
+    """What a provider's module defines."""
+
+    async def ask(self, request: Request, attempt: Attempt) -> Reply | Failed:
+        """Make one call. When cancelled, report the last usage and end within a second."""
+
+    def find_login(self) -> str | None:
+        """Say in a few words which login or key a call would use."""
+
+
+@dataclass(frozen=True, slots=True)
+class Tier:
+    model: str
+    effort: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Provider:
+    # Also the name of the extra that installs its SDK.
+    name: str
+    driver_module: str
+    sdk_module: str
+    # What to do when there is no login.
+    login_hint: str
+    # The keys of a workflow file that it acts on, besides `model` and `output_format`.
+    options: frozenset[str]
+    tiers: Mapping[str, Tier] = field(default_factory=dict)
+    # It can continue and fork a session.
+    has_sessions: bool = False
+    # It has no default model.
+    needs_model: bool = False
+
+    def load_driver(self) -> Driver:
+        """Imports the SDK, which takes about a second."""
+        return cast(Driver, import_module(self.driver_module))
+
+
+# A plain API call has no tools, so it keeps within any tool limit.
+_PLAIN_API_OPTIONS = frozenset({"allowed_tools", "denied_tools", "effort", "systemPrompt"})
+
+_REGISTERED = (
+    Provider(
+        name="claude",
+        driver_module="executor_service.providers.claude.driver",
+        sdk_module="claude_agent_sdk",
+        login_hint="run `claude auth login`, or set ANTHROPIC_API_KEY",
+        options=frozenset(
+            {"allowed_tools", "denied_tools", "effort", "thinking", "hooks", "skills", "agents"}
+            | {"mcp", "systemPrompt", "fallbackModel", "betas", "sandbox", "settingSources"}
+        ),
+        tiers={"small": Tier("haiku"), "medium": Tier("sonnet"), "large": Tier("opus")},
+        has_sessions=True,
+    ),
+    Provider(
+        name="codex",
+        driver_module="executor_service.providers.codex.driver",
+        sdk_module="openai_codex",
+        login_hint="run `codex login`, or set OPENAI_API_KEY",
+        options=frozenset({"effort", "mcp", "systemPrompt", "webSearchMode"}),
+        tiers={
+            "small": Tier("gpt-5.5", "minimal"),
+            "medium": Tier("gpt-5.5", "medium"),
+            "large": Tier("gpt-5.5", "high"),
+        },
+        has_sessions=True,
+    ),
+    Provider(
+        name="anthropic",
+        driver_module="executor_service.providers.anthropic_api",
+        sdk_module="anthropic",
+        login_hint="set ANTHROPIC_API_KEY",
+        options=_PLAIN_API_OPTIONS | {"thinking", "betas"},
+        tiers={
+            "small": Tier("claude-haiku-4-5"),
+            "medium": Tier("claude-sonnet-4-6"),
+            "large": Tier("claude-opus-4-7"),
+        },
+        needs_model=True,
+    ),
+    Provider(
+        name="openai",
+        driver_module="executor_service.providers.openai_api",
+        sdk_module="openai",
+        login_hint="set OPENAI_API_KEY",
+        options=_PLAIN_API_OPTIONS,
+        tiers={
+            "small": Tier("gpt-5.5", "low"),
+            "medium": Tier("gpt-5.5", "medium"),
+            "large": Tier("gpt-5.5", "high"),
+        },
+        needs_model=True,
+    ),
+)
+
+PROVIDERS: Mapping[str, Provider] = {provider.name: provider for provider in _REGISTERED}
+
+
+def get_provider(name: str) -> Provider:
+    if name not in PROVIDERS:
+        raise InvalidArgument(f"provider {name!r} is not supported; use {', '.join(PROVIDERS)}")
+    return PROVIDERS[name]
+
+
+def check_available(name: str) -> None:
+    """Raise FailedPrecondition if the provider's SDK is not installed."""
+    if find_spec(get_provider(name).sdk_module) is None:
+        raise FailedPrecondition(
+            f"provider {name} is not installed; "
+            f"run `pip install '.[{name}]'` in runtally's checkout"
+        )
+
+
+def find_login(name: str) -> str | None:
+    """Which login or key a call would use, if any. Takes a second or two, and spends nothing."""
+    check_available(name)
+    return get_provider(name).load_driver().find_login()
