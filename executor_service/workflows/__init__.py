@@ -1,0 +1,1 @@
+"""From workflow files to a graph that the engine can run."""
