@@ -1,0 +1,1 @@
+"""What people and scripts read about runs and spending."""

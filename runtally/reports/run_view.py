@@ -1,0 +1,171 @@
+"""A run as its reports see it, put together from what the two services answered."""
+
+import re
+from collections import defaultdict
+from collections.abc import Container, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from decimal import MAX_PREC, Decimal, localcontext
+
+from runtally.reports.figures import LEGS
+from runtally_api.accounting.v1 import events_pb2, usage_pb2
+from runtally_api.accounting.v1.accounting_pb2 import GetRunBreakdownResponse
+from runtally_api.accounting.v1.usage_pb2 import Call, NodeRecord, Totals
+from runtally_api.executor.v1 import executor_pb2
+from runtally_api.executor.v1.executor_pb2 import GraphNode, Run
+
+
+def _short_names(members: Iterable[tuple[str, int]], prefix: str) -> dict[int, str]:
+    return {number: name.removeprefix(prefix).lower() for name, number in members if number}
+
+
+RUN_STATUSES = _short_names(executor_pb2.RunStatus.items(), "RUN_STATUS_")
+CALL_STATES = _short_names(usage_pb2.CallState.items(), "CALL_STATE_")
+STOP_REASONS = _short_names(events_pb2.StopReason.items(), "STOP_REASON_")
+NOTHING_SPENT = Totals(
+    input_tokens=0, output_tokens=0, cost_usd="0", complete=True, cost_complete=True
+)
+NOTHING_KNOWN = Totals(complete=False, cost_complete=False)
+
+_ENDED_STATES: dict[int, str] = {
+    usage_pb2.NODE_STATE_COMPLETED: "completed",
+    usage_pb2.NODE_STATE_FAILED: "failed",
+    usage_pb2.NODE_STATE_SKIPPED: "skipped",
+}
+_STOPPED_STATES: dict[int, str] = {
+    events_pb2.STOP_REASON_SUPERSEDED: "superseded",
+    events_pb2.STOP_REASON_TIMEOUT: "failed",
+    events_pb2.STOP_REASON_IDLE_TIMEOUT: "failed",
+    events_pb2.STOP_REASON_BUDGET: "failed",
+}
+_INNER_SEPARATOR = re.compile("[.:]")
+
+
+@dataclass(slots=True)
+class NodeView:
+    node: GraphNode
+    state: str
+    usage: Totals
+    # Empty if the node has not started.
+    record: NodeRecord
+    restored: bool
+
+    @property
+    def output(self) -> str:
+        return self.record.output if self.state == "completed" else ""
+
+
+@dataclass(slots=True)
+class RunView:
+    run: Run
+    usage: Totals
+    completed_usage: Totals
+    missing_events: int
+    nodes: dict[str, NodeView]
+    calls: list[Call]
+    breakdown: GetRunBreakdownResponse
+
+    @property
+    def status(self) -> str:
+        """Is "unknown" if another orchestrator recorded the run and did not say how it ended."""
+        return RUN_STATUSES.get(self.run.status, "unknown")
+
+    @property
+    def stopped_calls(self) -> list[Call]:
+        stopped = (usage_pb2.CALL_STATE_STOPPED, usage_pb2.CALL_STATE_UNCERTAIN)
+        return [call for call in self.calls if call.state in stopped]
+
+
+def call_usage(call: Call) -> Totals | None:
+    return call.usage if call.HasField("usage") else None
+
+
+def top_level_id(node_id: str, top_level: Container[str]) -> str:
+    """The node that a group's body ("group.node") or a helper ("node:check") belongs to."""
+    if node_id not in top_level:
+        for separator in _INNER_SEPARATOR.finditer(node_id):
+            if (outer := node_id[: separator.start()]) in top_level:
+                return outer
+    return node_id
+
+
+def implied_graph(records: Sequence[NodeRecord]) -> list[GraphNode]:
+    """The nodes of a run that only accounting knows."""
+    node_ids = dict.fromkeys(record.node_id for record in records)
+    outermost = (
+        node_id
+        for node_id in node_ids
+        if not any(node_id[: at.start()] in node_ids for at in _INNER_SEPARATOR.finditer(node_id))
+    )
+    return [GraphNode(node_id=node_id) for node_id in outermost]
+
+
+def node_views(
+    run: Run,
+    graph: Sequence[GraphNode],
+    records: Sequence[NodeRecord],
+    by_node: Mapping[str, Totals],
+    missing_events: int,
+) -> dict[str, NodeView]:
+    nodes = {node.node_id: node for node in graph}
+    spent: dict[str, list[Totals]] = defaultdict(list)
+    for node_id, totals in by_node.items():
+        spent[top_level_id(node_id, nodes)].append(totals)
+    latest: dict[str, NodeRecord] = {}
+    for record in records:
+        if record.node_id in nodes and not (record.iteration and record.node_id in latest):
+            latest[record.node_id] = record
+    nothing = NOTHING_KNOWN if missing_events else NOTHING_SPENT
+    not_started = NodeRecord()
+    views = {}
+    for node_id, node in nodes.items():
+        record = latest.get(node_id, not_started)
+        state = _node_state(run, node, record)
+        usage = _add(spent[node_id]) if node_id in spent else nothing
+        restored = state == "completed" and record.invocation < run.invocation
+        views[node_id] = NodeView(node, state, usage, record, restored)
+    return views
+
+
+def _node_state(run: Run, node: GraphNode, record: NodeRecord) -> str:
+    if not record.state:
+        return "pending"
+    # The end of one iteration is not the end of a workflow's loop.
+    if not (record.iteration and node.kind):
+        if record.state in _ENDED_STATES:
+            return _ENDED_STATES[record.state]
+        if record.state == usage_pb2.NODE_STATE_STOPPED:
+            interrupted = "pending" if record.not_sent else "uncertain"
+            return _STOPPED_STATES.get(record.stop_reason, interrupted)
+    if run.status == executor_pb2.RUN_STATUS_PAUSED and _waits_at_gate(run, node):
+        return "paused"
+    if node.kind in ("cancel", "approval") and run.status == executor_pb2.RUN_STATUS_CANCELLED:
+        return "cancelled"
+    live = run.status in (executor_pb2.RUN_STATUS_RUNNING, executor_pb2.RUN_STATUS_UNSPECIFIED)
+    return "running" if live and record.invocation >= run.invocation else "uncertain"
+
+
+def _waits_at_gate(run: Run, node: GraphNode) -> bool:
+    if node.kind == "approval":
+        return True
+    if not run.HasField("gate"):
+        return False
+    if run.gate.run_id not in ("", run.run_id):
+        return node.kind in ("workflow", "loop_group")
+    return top_level_id(run.gate.node_id, (node.node_id,)) == node.node_id
+
+
+def _add(parts: Sequence[Totals]) -> Totals:
+    """Folds a group's body and a node's helpers into their top-level node."""
+    if len(parts) == 1:
+        return parts[0]
+    total = Totals(
+        complete=all(part.complete for part in parts),
+        cost_complete=all(part.cost_complete for part in parts),
+    )
+    for leg in LEGS:
+        if counts := [getattr(part, leg) for part in parts if part.HasField(leg)]:
+            setattr(total, leg, sum(counts))
+    if costs := [Decimal(part.cost_usd) for part in parts if part.HasField("cost_usd")]:
+        with localcontext(prec=MAX_PREC):
+            total.cost_usd = f"{sum(costs, Decimal()).normalize():f}"
+    return total

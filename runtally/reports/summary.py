@@ -1,0 +1,88 @@
+"""The plain-text summary of a run, for a terminal."""
+
+from collections import Counter
+
+from runtally.reports import figures
+from runtally.reports.plain_text import aligned, one_line, printable
+from runtally.reports.run_view import (
+    CALL_STATES,
+    NOTHING_SPENT,
+    STOP_REASONS,
+    NodeView,
+    RunView,
+    call_usage,
+)
+
+_MOST_ROWS = 40
+_QUIET_STATES = ("completed", "skipped", "pending")
+
+
+def run_summary(view: RunView) -> str:
+    run = view.run
+    lines = [one_line(f"Run {run.run_id}{run.workflow and f' ({run.workflow})'}: {view.status}")]
+    if run.error:
+        lines += [f"  {line}" for line in printable(run.error).splitlines()]
+    for section in (_nodes(view), _stopped_calls(view), _totals(view)):
+        if section:
+            lines += ["", *section]
+    return "\n".join(lines)
+
+
+def caveats(view: RunView) -> list[str]:
+    """Why the run's figures may be short, and how to read them."""
+    notes = []
+    if view.missing_events:
+        notes.append(f"Events missing from accounting: {view.missing_events:,}.")
+    if view.breakdown.unpriced:
+        notes.append(f"No price for: {', '.join(view.breakdown.unpriced)}.")
+    if not figures.is_exact(view.usage):
+        notes.append(figures.LEGEND)
+    return notes
+
+
+def _nodes(view: RunView) -> list[str]:
+    nodes = list(view.nodes.values())
+    shown = nodes
+    if len(nodes) > _MOST_ROWS:
+        shown = sorted(nodes, key=_interest, reverse=True)[: _MOST_ROWS // 2]
+    rows = [
+        (
+            node.node.node_id,
+            f"{node.state} (restored)" if node.restored else node.state,
+            "" if node.usage == NOTHING_SPENT else figures.usage_line(node.usage),
+        )
+        for node in shown
+    ]
+    lines = aligned(rows)
+    if len(shown) < len(nodes):
+        states = Counter(node.state for node in nodes)
+        counts = ", ".join(f"{count:,} {state}" for state, count in states.most_common())
+        lines.append(f"and {len(nodes) - len(shown):,} more; in all: {counts}")
+    return [f"  {line}" for line in lines]
+
+
+def _interest(node: NodeView) -> tuple[bool, float]:
+    return node.state not in _QUIET_STATES, float(node.usage.cost_usd or 0)
+
+
+def _stopped_calls(view: RunView) -> list[str]:
+    calls = view.stopped_calls
+    rows = [
+        (
+            call.node_id,
+            f"{CALL_STATES[call.state]} ({STOP_REASONS.get(call.stop_reason, 'no reason given')})",
+            figures.usage_line(call_usage(call)),
+        )
+        for call in calls[:_MOST_ROWS]
+    ]
+    lines = aligned(rows)
+    if len(calls) > _MOST_ROWS:
+        lines.append(f"and {len(calls) - _MOST_ROWS:,} more; `runtally report` lists them all")
+    return ["Usage of stopped calls", *(f"  {line}" for line in lines)] if calls else []
+
+
+def _totals(view: RunView) -> list[str]:
+    rows = [("Total", figures.usage_line(view.usage))]
+    if view.completed_usage != view.usage:
+        rows.append(("Completed work", figures.usage_line(view.completed_usage)))
+    return [*aligned(rows), *map(one_line, caveats(view))]
