@@ -1,0 +1,3 @@
+from runtally.cli import main
+
+main()

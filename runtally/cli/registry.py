@@ -1,0 +1,65 @@
+"""The list of commands. A command's module is imported only when the command is used."""
+
+from importlib import import_module
+
+import click
+
+# By section of the help: a command's name, its "module:attribute" in this package, and a summary.
+SECTIONS: dict[str, list[tuple[str, str, str]]] = {
+    "Run workflows": [
+        ("run", "running:run", "Run a workflow."),
+        ("resume", "running:resume", "Continue a failed or paused run."),
+        ("approve", "running:approve", "Approve the gate that a run is paused at."),
+        ("reject", "running:reject", "Reject the gate that a run is paused at."),
+        ("decide", "running:decide", "Give a gate any of its decisions."),
+        ("cancel", "running:cancel", "Stop a run for good."),
+    ],
+    "Look at runs": [
+        ("runs", "reading:runs", "List runs, newest first."),
+        ("show", "reading:show", "Show a run's nodes, result and usage."),
+        ("watch", "running:watch", "Follow a run until it ends or pauses."),
+        ("logs", "reading:logs", "Print the transcripts of a run's nodes."),
+        ("events", "reading:events", "List the events in a run's ledger."),
+    ],
+    "Account for usage": [],
+    "Set up a project": [
+        ("init", "setup:init", "Write a starter workflow."),
+        ("validate", "validating:validate", "Check workflows without running them."),
+        ("schema", "validating:schema", "Print the JSON Schema of workflow files."),
+        ("doctor", "doctor:doctor", "Say what is missing and how to get it."),
+        ("completion", "setup:completion", "Print a shell's completion script."),
+    ],
+    "Operate": [
+        ("serve", "serving:serve", "Serve the accounting or executor service."),
+        ("migrate", "serving:migrate", "Bring a database's schema up to date."),
+        ("clean", "retention:clean", "Remove the worktrees of old runs."),
+        ("prune", "retention:prune", "Remove old outputs and keep their totals."),
+    ],
+}
+
+
+class LazyGroup(click.Group):
+    """Holds a placeholder for each command, which is enough for help and suggestions."""
+
+    def __init__(self, name: str, description: str) -> None:
+        super().__init__(name, help=description)
+        self.context_settings = {"help_option_names": ["-h", "--help"], "max_content_width": 100}
+        self._locations: dict[str, str] = {}
+        for commands in SECTIONS.values():
+            for command, location, summary in commands:
+                self.add_command(click.Command(command, short_help=summary))
+                self._locations[command] = location
+
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        if location := self._locations.get(args[0]):
+            module, attribute = location.split(":")
+            self.add_command(getattr(import_module(f"{__package__}.{module}"), attribute), args[0])
+        return super().resolve_command(ctx, args)
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        width = max(map(len, self.commands))
+        for title, commands in SECTIONS.items():
+            with formatter.section(title):
+                formatter.write_dl([(name.ljust(width), summary) for name, _, summary in commands])

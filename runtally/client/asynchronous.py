@@ -1,0 +1,280 @@
+"""The client for asyncio programs. The blocking one and the command line are built on it."""
+
+from __future__ import annotations
+
+import os
+import uuid
+import warnings
+from collections.abc import AsyncGenerator, Callable, Mapping
+from contextlib import AsyncExitStack
+from pathlib import Path
+from typing import TYPE_CHECKING, Self
+
+from runtally.client.connections import Patience, Services, open_services, translated_errors
+from runtally.client.values import Dollars, budget_limit, is_active, status_number
+from runtally_api.accounting.v1 import accounting_pb2
+from runtally_api.executor.v1 import executor_pb2 as pb
+from service_kit.errors import FailedPrecondition, InvalidArgument, Unavailable
+
+if TYPE_CHECKING:
+    from runtally_api.accounting.v1.accounting_pb2_grpc import AccountingServiceAsyncStub
+    from runtally_api.executor.v1.executor_pb2_grpc import ExecutorServiceAsyncStub
+
+StrPath = str | os.PathLike[str]
+
+_AFTER_EVERY_EVENT = (2**31 - 1, 0)
+_LARGEST_PAGE = 1000
+
+
+class AsyncClient:
+    """Use it with `async with`. Every method raises RuntallyError for what goes wrong.
+
+    With an address, given here or in RUNTALLY_EXECUTOR or RUNTALLY_ACCOUNTING, it talks to running
+    services. Otherwise it runs both in this process, and leaving the block pauses unfinished runs.
+    """
+
+    def __init__(
+        self,
+        executor: str | None = None,
+        accounting: str | None = None,
+        *,
+        token: str | None = None,
+        home: StrPath | None = None,
+        database_url: str | None = None,
+        on_warning: Callable[[str], None] = warnings.warn,
+    ) -> None:
+        self._opening = open_services(
+            executor, accounting, token, Path(home) if home else None, database_url
+        )
+        self._on_warning = on_warning
+        self._exit = AsyncExitStack()
+        self._services: Services | None = None
+
+    async def __aenter__(self) -> Self:
+        self._services = await self._exit.enter_async_context(self._opening)
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self._services = None
+        await self._exit.aclose()
+
+    @property
+    def services(self) -> Services:
+        if self._services is None:
+            raise FailedPrecondition("the client is not open; use it in a `with` block")
+        return self._services
+
+    @property
+    def executor(self) -> ExecutorServiceAsyncStub:
+        """The gRPC stub. Its errors are gRPC's, except inside `translated_errors()`."""
+        return self.services.executor
+
+    @property
+    def accounting(self) -> AccountingServiceAsyncStub:
+        return self.services.accounting
+
+    @property
+    def embedded(self) -> bool:
+        return self.services.drain is not None
+
+    @staticmethod
+    def read_workflow(workflow: StrPath, project: StrPath = ".") -> pb.WorkflowFiles:
+        """Gather a workflow's files once, to start many runs from them."""
+        from executor_service.workflows.discovery import collect_files
+
+        return collect_files(os.fspath(workflow), Path(project).absolute())
+
+    async def start(
+        self,
+        workflow: StrPath | pb.WorkflowFiles,
+        message: str = "",
+        *,
+        inputs: Mapping[str, str] | None = None,
+        labels: Mapping[str, str] | None = None,
+        max_cost_usd: Dollars | None = None,
+        max_tokens: int | None = None,
+        project: StrPath = ".",
+        workspace: pb.Workspace | None = None,
+        provider: str = "",
+        model: str = "",
+        max_parallel: int = 0,
+        idempotency_key: str = "",
+        wait: bool = False,
+    ) -> pb.Run:
+        """Start a workflow, given by its name in `project`, by its path or as files.
+
+        An embedded run works in `project` (in a worktree, if that is in a git repository) and a
+        remote one in a directory of its own, unless `workspace` says otherwise.
+        """
+        if not isinstance(workflow, pb.WorkflowFiles):
+            workflow = self.read_workflow(workflow, project)
+        request = pb.StartRunRequest(
+            source=workflow,
+            message=message,
+            inputs=inputs,
+            labels=labels,
+            budget=budget_limit(max_cost_usd, max_tokens),
+            workspace=workspace,
+            provider=provider,
+            model=model,
+            max_parallel=max_parallel,
+            idempotency_key=idempotency_key,
+            wait=wait,
+        )
+        if not self.embedded:
+            request.idempotency_key = idempotency_key or uuid.uuid4().hex
+        elif not request.workspace.git_url:
+            request.workspace.directory = os.path.abspath(request.workspace.directory or project)
+        patience = Patience(self.services)
+        while True:
+            try:
+                await self.services.connect()
+                with translated_errors():
+                    response = await self.executor.StartRun(request)
+                break
+            except Unavailable as error:
+                await patience.wait_or_raise(error)
+        for warning in response.warnings:
+            self._on_warning(warning)
+        return await self._settle(response.run, wait)
+
+    async def resume(
+        self,
+        run_id: str,
+        *,
+        max_cost_usd: Dollars | None = None,
+        max_tokens: int | None = None,
+        reload: pb.WorkflowFiles | None = None,
+        force: bool = False,
+        wait: bool = False,
+    ) -> pb.Run:
+        """Continue a failed or paused run. `reload` takes edited files from `read_workflow`."""
+        request = pb.ResumeRunRequest(
+            run_id=run_id,
+            budget=budget_limit(max_cost_usd, max_tokens),
+            reload=reload,
+            force=force,
+            # A broken ResumeRun cannot be sent again, but a broken watch can.
+            wait=wait and self.embedded,
+        )
+        with translated_errors():
+            response = await self.executor.ResumeRun(request)
+        for warning in response.warnings:
+            self._on_warning(warning)
+        return await self._settle(response.run, wait)
+
+    async def decide(
+        self, run_id: str, decision: str, comment: str = "", *, wait: bool = False
+    ) -> pb.Run:
+        """Answer the gate that a run is paused at, and return the top-level run."""
+        request = pb.DecideApprovalRequest(
+            run_id=run_id, decision=decision, comment=comment, wait=wait and self.embedded
+        )
+        with translated_errors():
+            response = await self.executor.DecideApproval(request)
+        return await self._settle(response.run, wait)
+
+    async def cancel(self, run_id: str, *, abandon: bool = False, wait: bool = False) -> pb.Run:
+        """Stop a run for good. With `abandon`, a failed run is cancelled too."""
+        request = pb.CancelRunRequest(run_id=run_id, abandon=abandon, wait=wait)
+        with translated_errors():
+            return (await self.executor.CancelRun(request)).run
+
+    async def wait(self, run_id: str) -> pb.Run:
+        """Return the run once it has ended or paused."""
+        runs = [
+            update.run
+            async for update in self.watch(run_id, after=_AFTER_EVERY_EVENT)
+            if update.HasField("run")
+        ]
+        return runs[-1]
+
+    async def watch(
+        self, run_id: str, *, after: tuple[int, int] = (0, 0)
+    ) -> AsyncGenerator[pb.WatchRunResponse, None]:
+        """Follow a run until it ends or pauses, from the event after (invocation, sequence).
+
+        If the executor is lost, the watch goes on where it was, on whichever replica answers.
+        """
+        patience = Patience(self.services)
+        while True:
+            call = self.executor.WatchRun(
+                pb.WatchRunRequest(
+                    run_id=run_id, after_invocation=after[0], after_sequence=after[1]
+                )
+            )
+            active = True
+            try:
+                await self.services.connect()
+                with translated_errors():
+                    async for update in call:
+                        patience.renew()
+                        if update.HasField("run"):
+                            # "last" may mean another run by the time we reconnect.
+                            run_id, active = update.run.run_id, is_active(update.run)
+                        for event in update.events:
+                            if event.run_id == run_id:
+                                after = (event.invocation, event.sequence)
+                        yield update
+                if not active:
+                    return
+                raise Unavailable(f"the executor stopped reporting on run {run_id}")
+            except Unavailable as error:
+                await patience.wait_or_raise(error)
+                yield pb.WatchRunResponse(waiting_for="the executor to answer again")
+            finally:
+                call.cancel()
+
+    async def get(self, run_id: str) -> pb.GetRunResponse:
+        """A run, its graph and its usage so far."""
+        with translated_errors():
+            return await self.executor.GetRun(pb.GetRunRequest(run_id=run_id))
+
+    async def usage(self, run_id: str) -> accounting_pb2.GetRunUsageResponse:
+        """A run's totals now. Without an executor's address, `run_id` must be a whole id."""
+        request = accounting_pb2.GetRunUsageRequest(run_id=run_id)
+        if self.services.has_executor:
+            found = await self.get(run_id)
+            request.run_id = found.run.run_id
+            request.expected.extend(found.expected)
+        with translated_errors():
+            return await self.accounting.GetRunUsage(request)
+
+    async def output(self, run_id: str, node_id: str = "") -> str:
+        """The output of a completed node. By default, the result of the run."""
+        run = (await self.get(run_id)).run
+        if not (node_id := node_id or run.result_node_id):
+            raise InvalidArgument(f"run {run.run_id} has no result; name one of its nodes")
+        request = accounting_pb2.ReadOutputRequest(run_id=run.run_id, node_id=node_id)
+        with translated_errors():
+            return "".join([part.text async for part in self.accounting.ReadOutput(request)])
+
+    async def list(
+        self,
+        *,
+        status: str = "",
+        workflow: str = "",
+        parent_run_id: str = "",
+        include_sub_runs: bool = False,
+        limit: int = 100,
+    ) -> list[pb.Run]:
+        """Up to `limit` runs, newest first."""
+        request = pb.ListRunsRequest(
+            status=status_number(status or "unspecified"),
+            workflow=workflow,
+            parent_run_id=parent_run_id,
+            include_sub_runs=include_sub_runs,
+        )
+        runs: list[pb.Run] = []
+        while len(runs) < limit:
+            request.page_size = min(limit - len(runs), _LARGEST_PAGE)
+            with translated_errors():
+                page = await self.executor.ListRuns(request)
+            runs.extend(page.runs)
+            if not page.next_page_token:
+                break
+            request.page_token = page.next_page_token
+        return runs
+
+    async def _settle(self, run: pb.Run, wait: bool) -> pb.Run:
+        return await self.wait(run.run_id) if wait and is_active(run) else run

@@ -1,0 +1,45 @@
+"""Between Python's values and the contract's."""
+
+from decimal import Decimal, InvalidOperation
+
+from runtally_api.accounting.v1.budgets_pb2 import Limit
+from runtally_api.executor.v1 import executor_pb2 as pb
+from service_kit.errors import InvalidArgument
+
+Dollars = Decimal | str | float
+
+
+def status_name(run: pb.Run) -> str:
+    """Such as "completed"."""
+    return pb.RunStatus.Name(run.status).removeprefix("RUN_STATUS_").lower()
+
+
+def status_number(name: str) -> pb.RunStatus.ValueType:
+    try:
+        return pb.RunStatus.Value(f"RUN_STATUS_{name.upper()}")
+    except ValueError:
+        raise InvalidArgument(f"{name!r} is not a status of a run") from None
+
+
+def is_active(run: pb.Run) -> bool:
+    """It has neither ended nor paused."""
+    return run.status in (pb.RUN_STATUS_PENDING, pb.RUN_STATUS_RUNNING)
+
+
+def budget_limit(max_cost_usd: Dollars | None, max_tokens: int | None) -> Limit | None:
+    if max_cost_usd is None and max_tokens is None:
+        return None
+    if max_tokens is not None and not 0 <= max_tokens <= 2**53:
+        raise InvalidArgument(f"a token limit must be from 0 to 2^53, not {max_tokens}")
+    cost = None if max_cost_usd is None else _dollars(max_cost_usd)
+    return Limit(max_cost_usd=cost, max_tokens=max_tokens)
+
+
+def _dollars(amount: Dollars) -> str:
+    try:
+        exact = Decimal(str(amount).strip().removeprefix("$"))
+        if exact.is_finite() and exact >= 0:
+            return str(exact)
+    except InvalidOperation:
+        pass
+    raise InvalidArgument(f"a cost limit is an amount of dollars such as 2.50, not {amount!r}")
