@@ -1,0 +1,1 @@
+"""References, templates and conditions: parsed once at load, evaluated against a Step."""

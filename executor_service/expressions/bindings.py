@@ -1,0 +1,92 @@
+"""The values of `with`, which keep their JSON types."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from executor_service.expressions.json_values import json_in
+from executor_service.expressions.references import OutputReference, Reference, sole_reference
+from executor_service.expressions.scope import Binding, Scope, UnresolvedReference
+from executor_service.expressions.templates import Template, parse_template
+from service_kit.errors import InvalidArgument
+
+if TYPE_CHECKING:
+    from executor_service.graph.contexts import Step
+
+_NO_FALLBACK = object()
+
+
+@dataclass(frozen=True, slots=True)
+class Constant:
+    """A value that is never scanned for references, such as an input's default."""
+
+    constant: object
+    scope: Scope = Scope()  # noqa: RUF009 - it is frozen
+    references: tuple[Reference, ...] = ()
+
+    def value(self, step: Step) -> object:
+        return self.constant
+
+
+@dataclass(frozen=True, slots=True)
+class _Text(Template):
+    def value(self, step: Step) -> object:
+        return self.render(step)
+
+
+@dataclass(frozen=True, slots=True)
+class _Whole:
+    reference: Reference
+    scope: Scope
+
+    @property
+    def references(self) -> tuple[Reference, ...]:
+        return (self.reference,)
+
+    def value(self, step: Step) -> object:
+        return self.scope.value(self.reference, step)
+
+
+@dataclass(frozen=True, slots=True)
+class _From(_Whole):
+    reference: OutputReference
+    if_skipped: object
+
+    def value(self, step: Step) -> object:
+        if not self.scope.was_skipped(self.reference, step):
+            return self.scope.value(self.reference, step)
+        if self.if_skipped is _NO_FALLBACK:
+            raise UnresolvedReference(
+                f"cannot read {self.reference}: node '{self.reference.node}' was skipped; "
+                "give the binding an if_skipped value"
+            )
+        return self.if_skipped
+
+
+def parse_binding(written: object, scope: Scope, *, literal_objects: bool = False) -> Binding:
+    """`literal_objects` takes a mapping without `from` as a constant instead of refusing it."""
+    if isinstance(written, str):
+        if reference := sole_reference(written):
+            return _Whole(reference, scope)
+        return _Text(parse_template(written, scope).parts, scope)
+    if not isinstance(written, Mapping) or (literal_objects and "from" not in written):
+        return Constant(written)
+    source = written.get("from")
+    reference = sole_reference(source) if isinstance(source, str) else None
+    if not isinstance(reference, OutputReference) or written.keys() - {"from", "if_skipped"}:
+        raise InvalidArgument(
+            "a mapping here must be {from: $node.output[.field], if_skipped: VALUE}"
+        )
+    return _From(reference, scope, written.get("if_skipped", _NO_FALLBACK))
+
+
+def items_of(binding: Binding, step: Step) -> list[object]:
+    """The JSON array that a binding is, or spells as text."""
+    value = binding.value(step)
+    items = json_in(value) if isinstance(value, str) else value
+    if not isinstance(items, list):
+        source = ", ".join(map(str, binding.references)) or "the value"
+        raise UnresolvedReference(f"{source} is not a JSON array")
+    return items

@@ -1,0 +1,30 @@
+"""The variables that a run adds to the environment of a process."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from executor_service.expressions.json_values import text_of
+from executor_service.expressions.references import MESSAGE_VARIABLES, STEP_VARIABLES
+from executor_service.expressions.scope import variable_text
+
+if TYPE_CHECKING:
+    from executor_service.expressions.scope import Scope
+    from executor_service.graph.contexts import Step
+
+_VARIABLES = ("ARTIFACTS_DIR", "STATE_DIR", "WORKFLOW_ID", *MESSAGE_VARIABLES, *STEP_VARIABLES)
+
+
+def input_variable(name: str) -> str:
+    return "INPUTS_" + name.upper().replace("-", "_")
+
+
+def run_environment(scope: Scope, step: Step) -> dict[str, str]:
+    run = step.run
+    return {
+        **run.settings.env,
+        **{name: variable_text(name, step) for name in _VARIABLES},
+        **{input_variable(name): text_of(each) for name, each in scope.input_values(step).items()},
+        "BASE_BRANCH": run.base_branch,
+        "LOG_DIR": str(run.log_dir),
+    }

@@ -1,0 +1,69 @@
+"""Reading JSON out of an output, and writing values the way JavaScript does."""
+
+import math
+import re
+from collections.abc import Mapping
+from decimal import Decimal
+from functools import lru_cache
+
+import msgspec
+
+from service_kit.errors import InvalidArgument
+
+NOT_JSON = object()
+
+_FENCED_BLOCK = re.compile(r"```(?:json)?(.*?)```", re.DOTALL)
+
+
+def parse_json(text: str) -> object:
+    """The value that the whole text spells, or NOT_JSON."""
+    try:
+        return msgspec.json.decode(text)
+    except (ValueError, RecursionError):
+        return NOT_JSON
+
+
+# A string remembers its hash, so finding a large output here again costs nothing.
+@lru_cache(maxsize=16)
+def json_in(output: str) -> object:
+    """The JSON that an output is, or else holds in its first fenced block, or NOT_JSON.
+
+    The result is shared between callers, who must not change it.
+    """
+    value = parse_json(output)
+    if value is NOT_JSON and (block := _FENCED_BLOCK.search(output)):
+        return parse_json(block[1])
+    return value
+
+
+def text_of(value: object) -> str:
+    """A string as it is, and anything else as compact JSON."""
+    return value if isinstance(value, str) else compact_json(value)
+
+
+def compact_json(value: object) -> str:
+    try:
+        return msgspec.json.encode(_with_javascript_numbers(value)).decode()
+    except RecursionError:
+        raise InvalidArgument("the value is nested too deeply to be written as JSON") from None
+
+
+def _with_javascript_numbers(value: object) -> object:
+    if isinstance(value, float):
+        return msgspec.Raw(_javascript_number(value))
+    if isinstance(value, list | tuple):
+        return [_with_javascript_numbers(item) for item in value]
+    if isinstance(value, Mapping):
+        return {key: _with_javascript_numbers(item) for key, item in value.items()}
+    return value
+
+
+def _javascript_number(number: float) -> str:
+    if not math.isfinite(number):
+        return "null"
+    if number == 0:
+        return "0"
+    shortest = Decimal(str(number))
+    if 1e-6 <= abs(number) < 1e21:
+        return f"{shortest:f}".removesuffix(".0")
+    return f"{shortest:e}"

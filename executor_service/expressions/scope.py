@@ -1,0 +1,174 @@
+"""The names that a node can use, and what they stand for in a running step."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Protocol, cast
+
+from executor_service.expressions.json_values import NOT_JSON, json_in, text_of
+from executor_service.expressions.references import (
+    LOOP_PREV,
+    MESSAGE_VARIABLES,
+    InputReference,
+    OutputReference,
+    Reference,
+)
+from executor_service.graph.outcomes import Completed, Ended, counts_as_skipped, failure_of
+from service_kit.errors import FailedPrecondition
+
+if TYPE_CHECKING:
+    from executor_service.graph.contexts import RunContext, Step
+
+
+class UnresolvedReference(FailedPrecondition):
+    """A reference has no value, which fails the node that holds it."""
+
+
+@dataclass(frozen=True, slots=True)
+class Producer:
+    # Its key in `Step.outcomes`.
+    node_id: str
+    # The properties of its `output_format`, or None if it declares none.
+    fields: frozenset[str] | None = None
+
+
+class Binding(Protocol):
+    """The value of an input. It keeps the scope that it was written in."""
+
+    @property
+    def scope(self) -> Scope: ...
+    @property
+    def references(self) -> tuple[Reference, ...]: ...
+
+    def value(self, step: Step) -> object: ...
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Scope:
+    # By the name that references use. Parsing does not read it, so it may be filled in later.
+    producers: Mapping[str, Producer] = field(default_factory=dict)
+    # These hide the run's inputs of the same name.
+    inputs: Mapping[str, Binding] = field(default_factory=dict)
+
+    def with_inputs(self, bindings: Mapping[str, Binding]) -> Scope:
+        return replace(self, inputs={**self.inputs, **bindings}) if bindings else self
+
+    def nodes_read(self, references: Iterable[Reference]) -> set[str]:
+        """The ids of the nodes whose current outputs these need, through input bindings too."""
+        found = set()
+        for reference in references:
+            if isinstance(reference, OutputReference):
+                if not reference.previous and (producer := self.producers.get(reference.node)):
+                    found.add(producer.node_id)
+            elif isinstance(reference, InputReference) and reference.name in self.inputs:
+                binding = self.inputs[reference.name]
+                found |= binding.scope.nodes_read(binding.references)
+        return found
+
+    def input_values(self, step: Step) -> dict[str, object]:
+        bound = {name: binding.value(step) for name, binding in self.inputs.items()}
+        return {**step.run.inputs, **bound}
+
+    def text(self, reference: Reference, step: Step) -> str:
+        if isinstance(reference, OutputReference) and not reference.field:
+            completed = self._completed(reference, step)
+            return completed.output if completed else ""
+        return text_of(self.value(reference, step))
+
+    def value(self, reference: Reference, step: Step) -> object:
+        """With its JSON type. A whole output is text, unless it was checked against a schema."""
+        if isinstance(reference, OutputReference):
+            return self._output_value(reference, step)
+        if isinstance(reference, InputReference):
+            return self._input_value(reference, step)
+        return variable_text(reference.name, step)
+
+    def was_skipped(self, reference: OutputReference, step: Step) -> bool:
+        outcome = self._outcome(reference, step)
+        return outcome is not None and counts_as_skipped(outcome)
+
+    def _input_value(self, reference: InputReference, step: Step) -> object:
+        if reference.name in self.inputs:
+            return self.inputs[reference.name].value(step)
+        if reference.name in step.run.inputs:
+            return step.run.inputs[reference.name]
+        known = ", ".join(sorted({*self.inputs, *step.run.inputs})) or "none"
+        raise UnresolvedReference(f"{reference} has no value; the inputs that do: {known}")
+
+    def _output_value(self, reference: OutputReference, step: Step) -> object:
+        completed = self._completed(reference, step)
+        if completed is None:
+            if reference.field and not reference.previous:
+                raise _unreadable(reference, "was skipped")
+            return ""
+        if reference.field:
+            return _field_of(completed.output, reference, self.producers[reference.node].fields)
+        if completed.structured and (value := json_in(completed.output)) is not NOT_JSON:
+            return value
+        return completed.output
+
+    def _completed(self, reference: OutputReference, step: Step) -> Completed | None:
+        """None if the node was skipped, or has no previous iteration."""
+        outcome = self._outcome(reference, step)
+        if isinstance(outcome, Completed):
+            return outcome
+        if reference.previous:
+            return None
+        if outcome is None:
+            raise _unreadable(reference, "has not run yet; add it to depends_on")
+        if failure_of(outcome) is not None:
+            raise _unreadable(reference, "failed")
+        return None
+
+    def _outcome(self, reference: OutputReference, step: Step) -> Ended | None:
+        producer = self.producers.get(reference.node)
+        if producer is None:
+            raise _unreadable(reference, "does not exist")
+        if reference.previous:
+            previous = cast("Mapping[str, Ended]", step.variables.get(LOOP_PREV, {}))
+            return previous.get(producer.node_id)
+        return step.outcomes.get(producer.node_id)
+
+
+def variable_text(name: str, step: Step) -> str:
+    if name in MESSAGE_VARIABLES:
+        return step.run.message
+    if name in _RUN_FACTS:
+        return str(_RUN_FACTS[name](step.run))
+    return text_of(step.variables.get(name, ""))
+
+
+def _base_branch(run: RunContext) -> str:
+    if not run.base_branch:
+        raise UnresolvedReference(
+            "$BASE_BRANCH is unknown here; pass --base or set worktree.baseBranch in the config"
+        )
+    return run.base_branch
+
+
+_RUN_FACTS: Mapping[str, Callable[[RunContext], object]] = {
+    "ARTIFACTS_DIR": lambda run: run.artifacts_dir,
+    "BASE_BRANCH": _base_branch,
+    "DOCS_DIR": lambda run: run.settings.docs_dir,
+    "STATE_DIR": lambda run: run.state_dir,
+    "WORKFLOW_ID": lambda run: run.run_id,
+}
+
+
+def _field_of(output: str, reference: OutputReference, declared: frozenset[str] | None) -> object:
+    if declared is not None and reference.field not in declared:
+        raise _unreadable(reference, f"declares no field '{reference.field}' in its output_format")
+    document = json_in(output)
+    if not isinstance(document, dict):
+        raise _unreadable(reference, "did not give a JSON object")
+    if declared is not None:
+        value = document.get(reference.field)
+        return "" if value is None else value
+    if reference.field not in document:
+        raise _unreadable(reference, f"gave no field '{reference.field}'")
+    return document[reference.field]
+
+
+def _unreadable(reference: OutputReference, why: str) -> UnresolvedReference:
+    return UnresolvedReference(f"cannot read {reference}: node '{reference.node}' {why}")
