@@ -31,3 +31,15 @@ class Unavailable(RuntallyError):
     """Something that we depend on is down or full; trying again later may work."""
 
     status = "UNAVAILABLE"
+
+
+class DeadlineExceeded(RuntallyError):
+    status = "DEADLINE_EXCEEDED"
+
+
+class Unauthenticated(RuntallyError):
+    status = "UNAUTHENTICATED"
+
+
+class PermissionDenied(RuntallyError):
+    status = "PERMISSION_DENIED"

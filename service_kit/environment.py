@@ -1,0 +1,53 @@
+"""Our environment variables, and keeping the secret ones from nodes, agents and logs."""
+
+import os
+import re
+
+SECRET_VARIABLES = (
+    "RUNTALLY_TOKEN",
+    "RUNTALLY_TOKEN_FILE",
+    "RUNTALLY_ACCEPTED_TOKENS_FILE",
+    "RUNTALLY_TLS_KEY",
+    "RUNTALLY_DB",
+    "RUNTALLY_ACCOUNTING_DB",
+    "RUNTALLY_EXECUTOR_DB",
+)
+HIDDEN = "[hidden]"
+
+_DATABASE_URL = re.compile(r"postgres(?:ql)?(?:\+\w+)?://[^\s\"']+")
+_URL_USER = re.compile(r"(?<=://)[^\s/@]+(?=@)")
+# Hiding a shorter text would garble ordinary words and numbers.
+_SHORTEST_HIDDEN = 6
+
+_taken: dict[str, str] = {}
+_secrets: frozenset[str] = frozenset()
+
+
+def take_secrets() -> None:
+    """Move the secret variables out of `os.environ`, which child processes inherit.
+
+    `variable` still finds them.
+    """
+    for name in SECRET_VARIABLES:
+        if name in os.environ:
+            _taken[name] = os.environ.pop(name)
+
+
+def variable(name: str) -> str:
+    """The value of an environment variable, taken or not; empty if it is unset."""
+    return os.environ.get(name) or _taken.get(name, "")
+
+
+def hide(secret: str) -> None:
+    """Make `redact` remove this text from now on."""
+    global _secrets
+    if len(secret) >= _SHORTEST_HIDDEN:
+        _secrets |= {secret}
+
+
+def redact(text: str) -> str:
+    """The text without known secrets, database URLs or the credentials of any URL."""
+    text = _URL_USER.sub(HIDDEN, _DATABASE_URL.sub(HIDDEN, text))
+    for secret in _secrets:
+        text = text.replace(secret, HIDDEN)
+    return text

@@ -1,0 +1,84 @@
+"""Whether a server can do its job, told over gRPC's health protocol."""
+
+import asyncio
+from collections.abc import AsyncIterator, Sequence
+from typing import Any
+
+import grpc
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from service_kit.errors import NotFound, RuntallyError
+from service_kit.service import Service
+from service_kit.statuses import abort
+
+CHECK_TIMEOUT_SECONDS = 2.0
+WATCH_INTERVAL_SECONDS = 1.0
+
+_Response = health_pb2.HealthCheckResponse
+
+
+class Readiness:
+    """Asks the services at each probe, so that an idle server does nothing."""
+
+    def __init__(self) -> None:
+        self._services: Sequence[Service] = ()
+        self._fixed_problem = "starting"
+        self._check: asyncio.Task[str] | None = None
+
+    def started(self, services: Sequence[Service]) -> None:
+        self._services, self._fixed_problem = services, ""
+
+    def stopping(self) -> None:
+        self._fixed_problem = "shutting down"
+
+    async def problem(self) -> str:
+        """Why the server is not ready; empty if it is."""
+        if self._fixed_problem:
+            return self._fixed_problem
+        # Probes need no token, so they share one check rather than each taking a connection.
+        if self._check is None or self._check.done():
+            self._check = asyncio.create_task(self._ask_services())
+        try:
+            return await asyncio.wait_for(asyncio.shield(self._check), CHECK_TIMEOUT_SECONDS)
+        except TimeoutError:
+            return f"the readiness check took over {CHECK_TIMEOUT_SECONDS:g} s"
+
+    async def _ask_services(self) -> str:
+        try:
+            for service in self._services:
+                await service.check_ready()
+        except RuntallyError as error:
+            return str(error) or error.status
+        return ""
+
+    def add_health_and_reflection(
+        self, server: grpc.aio.Server, services: Sequence[Service]
+    ) -> None:
+        names = [service.descriptor.full_name for service in services]
+        health_pb2_grpc.add_HealthServicer_to_server(_Health(self, {"", *names}), server)
+        listed = [*names, "grpc.health.v1.Health", reflection.SERVICE_NAME]
+        reflection.enable_server_reflection(listed, server)
+
+
+class _Health:
+    def __init__(self, readiness: Readiness, names: set[str]) -> None:
+        self._readiness, self._names = readiness, names
+
+    async def Check(self, request: Any, context: Any) -> Any:
+        if request.service not in self._names:
+            await abort(context, NotFound("this server has no such service"))
+        return await self._response(request.service)
+
+    async def Watch(self, request: Any, context: Any) -> AsyncIterator[Any]:
+        last = None
+        while True:
+            if (response := await self._response(request.service)) != last:
+                yield (last := response)
+            await asyncio.sleep(WATCH_INTERVAL_SECONDS)
+
+    async def _response(self, name: str) -> Any:
+        if name not in self._names:
+            return _Response(status=_Response.SERVICE_UNKNOWN)
+        failing = await self._readiness.problem()
+        return _Response(status=_Response.NOT_SERVING if failing else _Response.SERVING)

@@ -1,0 +1,49 @@
+"""Where local state lives, and making files and folders that only their owner can read."""
+
+import os
+from pathlib import Path
+
+from service_kit.environment import variable
+from service_kit.errors import FailedPrecondition
+
+
+def home_dir() -> Path:
+    """RUNTALLY_HOME, else the platform's data folder. It may not exist yet."""
+    if chosen := variable("RUNTALLY_HOME"):
+        return Path(chosen).expanduser().absolute()
+    import platformdirs
+
+    return platformdirs.user_data_path("runtally")
+
+
+def private_dir(path: Path) -> Path:
+    """Create the folder for its owner alone. One that exists keeps its permissions."""
+    try:
+        path.mkdir(mode=0o700, parents=True, exist_ok=True)
+    except OSError as error:
+        raise FailedPrecondition(f"cannot create the folder {path}: {error.strerror}") from error
+    return path
+
+
+def private_opener(path: str, flags: int) -> int:
+    """For `open(..., opener=private_opener)`: a file that it creates is its owner's alone."""
+    return os.open(path, flags, 0o600)
+
+
+def create_private_file(path: Path, content: bytes = b"") -> None:
+    """Create the file whole, for its owner alone, unless it exists. Safe in a race."""
+    if path.exists():
+        return
+    import tempfile
+
+    try:
+        with tempfile.NamedTemporaryFile(dir=private_dir(path.parent), delete=False) as draft:
+            draft.write(content)
+        try:
+            os.link(draft.name, path)
+        finally:
+            os.unlink(draft.name)
+    except FileExistsError:
+        pass
+    except OSError as error:
+        raise FailedPrecondition(f"cannot create {path}: {error.strerror}") from error

@@ -1,0 +1,77 @@
+"""Hosts services on one gRPC listener. `service_kit.daemon` makes a whole server process of it."""
+
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from typing import TYPE_CHECKING
+
+import grpc
+
+from service_kit.addresses import TcpAddress, is_unix_socket
+from service_kit.channels import MAX_MESSAGE_BYTES
+from service_kit.errors import FailedPrecondition
+from service_kit.handlers import Router
+from service_kit.service import Service
+
+if TYPE_CHECKING:
+    from service_kit.health import Readiness
+    from service_kit.tokens import Guard
+
+_OPTIONS = [
+    # Otherwise a second server silently shares the port.
+    ("grpc.so_reuseport", 0),
+    ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
+]
+_TCP_OPTIONS = [
+    ("grpc.keepalive_time_ms", 30_000),
+    ("grpc.keepalive_timeout_ms", 20_000),
+    ("grpc.keepalive_permit_without_calls", 1),
+    ("grpc.http2.min_ping_interval_without_data_ms", 5000),
+    ("grpc.http2.max_pings_without_data", 0),
+]
+
+
+@asynccontextmanager
+async def serve(
+    services: Sequence[Service],
+    address: str,
+    *,
+    guard: "Guard | None" = None,
+    credentials: grpc.ServerCredentials | None = None,
+    readiness: "Readiness | None" = None,
+    connection_age_seconds: float = 0,
+    stop_grace_seconds: float = 0,
+) -> AsyncIterator[str]:
+    """Serve for the length of the block, and give the address that was bound.
+
+    TCP takes a `guard`; a Unix socket relies on its folder being private. With `readiness`, health
+    and reflection are served too. Draining the services is up to the caller, inside the block.
+    """
+    tcp = None if is_unix_socket(address) else TcpAddress.parse(address)
+    if tcp and not guard:
+        raise ValueError("a TCP listener needs a guard")
+    options = [*_OPTIONS, *(_TCP_OPTIONS if tcp else ())]
+    if connection_age_seconds:
+        # A started stream is never rebalanced, so its connection has to end some time.
+        age_ms = int(connection_age_seconds * 1000)
+        options += [
+            ("grpc.max_connection_age_ms", age_ms),
+            ("grpc.max_connection_age_grace_ms", age_ms),
+        ]
+    server = grpc.aio.server(handlers=[Router(services, guard)], options=options)
+    if readiness:
+        readiness.add_health_and_reflection(server, services)
+    target = str(tcp or address)
+    try:
+        if credentials:
+            port = server.add_secure_port(target, credentials)
+        else:
+            port = server.add_insecure_port(target)
+    except RuntimeError as error:
+        raise FailedPrecondition(
+            f"cannot listen on {target}: it is in use, or not an address of this machine"
+        ) from error
+    await server.start()
+    try:
+        yield str(TcpAddress(tcp.host, port)) if tcp else address
+    finally:
+        await server.stop(stop_grace_seconds)

@@ -1,0 +1,50 @@
+"""RuntallyError to gRPC status and back."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NoReturn
+
+import grpc
+
+from service_kit.environment import redact
+from service_kit.errors import RuntallyError
+
+ERROR_DOMAIN = "runtally"
+# A status travels in headers, twice, and clients drop headers of more than 8 KB.
+_MAX_MESSAGE_BYTES = 3000
+_BY_STATUS = {kind.status: kind for kind in RuntallyError.__subclasses__()}
+
+
+async def abort(context: "grpc.aio.ServicerContext[Any, Any]", error: RuntallyError) -> NoReturn:
+    """End the RPC with the error's status, and an ErrorInfo whose reason names its class."""
+    from google.protobuf.any_pb2 import Any as Packed
+    from google.rpc import error_details_pb2, status_pb2
+
+    code = grpc.StatusCode[error.status]
+    encoded = redact(str(error)).encode(errors="backslashreplace")
+    if len(encoded) > _MAX_MESSAGE_BYTES:
+        encoded = encoded[:_MAX_MESSAGE_BYTES] + b" [cut short]"
+    message = encoded.decode(errors="ignore")
+    reason = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", type(error).__name__).upper()
+    detail = Packed()
+    detail.Pack(error_details_pb2.ErrorInfo(domain=ERROR_DOMAIN, reason=reason))
+    status = status_pb2.Status(code=code.value[0], message=message, details=[detail])
+    await context.abort(code, message, (("grpc-status-details-bin", status.SerializeToString()),))
+
+
+def from_rpc_error(error: grpc.RpcError) -> RuntallyError:
+    """The error that the server raised, or Unavailable if it was not reached."""
+    status = error.code().name
+    # A server that stops cancels the calls that it has left.
+    kind = _BY_STATUS.get("UNAVAILABLE" if status == "CANCELLED" else status, RuntallyError)
+    return kind(error.details() or status)
+
+
+@contextmanager
+def rpc_errors() -> Iterator[None]:
+    """Turn a failed RPC in the block, sync or async, into its RuntallyError."""
+    try:
+        yield
+    except grpc.RpcError as error:
+        raise from_rpc_error(error) from error

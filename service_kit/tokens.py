@@ -1,0 +1,101 @@
+"""Bearer tokens: the one that this process presents, and those that a server accepts."""
+
+import hashlib
+import hmac
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+from service_kit.environment import hide, variable
+from service_kit.errors import InvalidArgument, PermissionDenied, Unauthenticated
+from service_kit.home import create_private_file, home_dir
+from service_kit.service import Role
+from service_kit.watched_file import Watched, read_file
+
+# Each role includes those before it.
+_RANK = {role: rank for rank, role in enumerate(Role)}
+
+
+def local_token_file() -> Path:
+    """Where a server that was given no token keeps its own, and a local client finds it."""
+    return home_dir() / "token"
+
+
+def generate_local_token() -> Path:
+    import secrets
+
+    path = local_token_file()
+    create_private_file(path, f"{secrets.token_urlsafe(32)}\n".encode())
+    return path
+
+
+def own_token(*, local: bool) -> Callable[[], str] | None:
+    """Gives the current token: RUNTALLY_TOKEN, else the one in RUNTALLY_TOKEN_FILE.
+
+    The generated one comes last, and only for a `local` peer, so that it never leaves the machine.
+    """
+    if token := variable("RUNTALLY_TOKEN").strip():
+        checked_token(token, "RUNTALLY_TOKEN")
+        return lambda: token
+    if named := variable("RUNTALLY_TOKEN_FILE"):
+        return Watched(lambda: _first_token(Path(named))).get
+    if not local:
+        return None
+    # A local server may generate the file after this client has started.
+    path = local_token_file()
+    return lambda: _first_token(path) if path.exists() else ""
+
+
+def checked_token(token: str, source: str) -> str:
+    if not (token.isascii() and token.isprintable()) or " " in token:
+        raise InvalidArgument(f"{source}: a token is printable ASCII without spaces")
+    hide(token)
+    return token
+
+
+def read_tokens(path: Path) -> dict[str, Role]:
+    """Each line is `TOKEN` or `TOKEN ROLE`. Without a role a token may do everything."""
+    tokens = {}
+    lines = read_file(path).decode("utf-8-sig", errors="replace").splitlines()
+    for number, line in enumerate(lines, 1):
+        token, *rest = f" {line}".replace("\t", " ").partition(" #")[0].split() or [""]
+        if not token:
+            continue
+        role = " ".join(rest).lower() or Role.OPERATE
+        if role not in _RANK:
+            # The line is not quoted: with its words swapped, the role would be the token.
+            raise InvalidArgument(f"{path}:{number}: write a token, then one of {', '.join(Role)}")
+        tokens[checked_token(token, f"{path}:{number}")] = Role(role)
+    return tokens
+
+
+def _first_token(path: Path) -> str:
+    for token in read_tokens(path):
+        return token
+    raise InvalidArgument(f"{path} holds no token")
+
+
+class Guard:
+    """Decides whether a caller's token allows a method."""
+
+    def __init__(self, accepted: Callable[[], Mapping[str, Role]]) -> None:
+        self._digests = Watched(
+            lambda: [(_digest(token), role) for token, role in accepted().items() if token]
+        )
+
+    def check(self, authorization: str, needed: Role) -> None:
+        scheme, _, token = authorization.partition(" ")
+        if scheme.lower() != "bearer":
+            raise Unauthenticated(
+                "no token was sent; set RUNTALLY_TOKEN, or send `authorization: Bearer TOKEN`"
+            )
+        # Digests have one length, and all are compared, so the time taken tells nothing.
+        offered = _digest(token.strip())
+        roles = [role for known, role in self._digests.get() if hmac.compare_digest(known, offered)]
+        if not roles:
+            raise Unauthenticated("the server does not accept this token; check RUNTALLY_TOKEN")
+        if _RANK[roles[0]] < _RANK[needed]:
+            raise PermissionDenied(f"this needs the role {needed}, and the token has {roles[0]}")
+
+
+def _digest(token: str) -> bytes:
+    return hashlib.sha256(token.encode()).digest()
