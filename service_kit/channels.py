@@ -6,16 +6,14 @@ every IP address behind it. `rpc_errors` turns a failed call back into its Runta
 
 import socket
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any, cast
 
 import grpc
 
 from service_kit.addresses import TcpAddress, is_unix_socket
 from service_kit.environment import variable
-from service_kit.errors import InvalidArgument, Unavailable
+from service_kit.errors import Unavailable
 from service_kit.statuses import from_rpc_error, rpc_errors
-from service_kit.watched_file import read_file
 
 __all__ = ["MAX_MESSAGE_BYTES", "from_rpc_error", "open_aio_channel", "open_channel", "rpc_errors"]
 
@@ -53,6 +51,7 @@ def _open(api: Any, address: str, token: str) -> Any:
     if is_unix_socket(address):
         # The socket's file permissions are its access control.
         return api.insecure_channel(address, [*_OPTIONS.items(), ("grpc.enable_http_proxy", 0)])
+    from service_kit.tls import client_credentials, plaintext_allowed
     from service_kit.tokens import checked_token, own_token
 
     peers = [TcpAddress.parse(part) for part in address.split(",")]
@@ -66,14 +65,10 @@ def _open(api: Any, address: str, token: str) -> Any:
         checked_token(token, "token")
     current_token = (lambda: token) if token else own_token(local=local)
     if variable("RUNTALLY_TLS_CA") or not (local or plaintext_allowed()):
-        channel = api.secure_channel(_target(peers), _credentials(), list(options.items()))
+        channel = api.secure_channel(_target(peers), client_credentials(), list(options.items()))
     else:
         channel = api.insecure_channel(_target(peers), list(options.items()))
     return _WithToken(channel, current_token) if current_token else channel
-
-
-def plaintext_allowed() -> bool:
-    return variable("RUNTALLY_ALLOW_PLAINTEXT").lower() in {"1", "true", "yes"}
 
 
 def _target(peers: Sequence[TcpAddress]) -> str:
@@ -89,14 +84,6 @@ def _target(peers: Sequence[TcpAddress]) -> str:
             str(TcpAddress(str(ip), int(port))) for ip, port, *_ in found
         )
     raise Unavailable(f"cannot resolve all of {', '.join(map(str, peers))} in one IP family")
-
-
-def _credentials() -> grpc.ChannelCredentials:
-    paths = [variable(f"RUNTALLY_TLS_{part}") for part in ("CA", "KEY", "CERT")]
-    authority, key, certificate = (read_file(Path(path)) if path else None for path in paths)
-    if bool(key) != bool(certificate):
-        raise InvalidArgument("set RUNTALLY_TLS_CERT and RUNTALLY_TLS_KEY together")
-    return grpc.ssl_channel_credentials(authority, key, certificate)
 
 
 class _WithToken:

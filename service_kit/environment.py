@@ -38,6 +38,12 @@ def variable(name: str) -> str:
     return os.environ.get(name) or _taken.get(name, "")
 
 
+def set_variable(name: str, value: str) -> None:
+    """Override a variable for this process alone, as a command-line option does."""
+    os.environ.pop(name, None)
+    _taken[name] = value
+
+
 def hide(secret: str) -> None:
     """Make `redact` remove this text from now on."""
     global _secrets

@@ -9,11 +9,14 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from service_kit.errors import NotFound, RuntallyError
+from service_kit.logs import get_logger
 from service_kit.service import Service
 from service_kit.statuses import abort
 
 CHECK_TIMEOUT_SECONDS = 2.0
 WATCH_INTERVAL_SECONDS = 1.0
+
+log = get_logger(__name__)
 
 _Response = health_pb2.HealthCheckResponse
 
@@ -25,6 +28,7 @@ class Readiness:
         self._services: Sequence[Service] = ()
         self._fixed_problem = "starting"
         self._check: asyncio.Task[str] | None = None
+        self._last_problem = ""
 
     def started(self, services: Sequence[Service]) -> None:
         self._services, self._fixed_problem = services, ""
@@ -32,8 +36,15 @@ class Readiness:
     def stopping(self) -> None:
         self._fixed_problem = "shutting down"
 
-    async def problem(self) -> str:
-        """Why the server is not ready; empty if it is."""
+    async def is_ready(self) -> bool:
+        """The reason goes to the log, not to the prober, who has shown no token."""
+        problem = await self._problem()
+        if problem != self._last_problem:
+            log.info("readiness_changed", ready=not problem, reason=problem or None)
+            self._last_problem = problem
+        return not problem
+
+    async def _problem(self) -> str:
         if self._fixed_problem:
             return self._fixed_problem
         # Probes need no token, so they share one check rather than each taking a connection.
@@ -56,7 +67,8 @@ class Readiness:
         self, server: grpc.aio.Server, services: Sequence[Service]
     ) -> None:
         names = [service.descriptor.full_name for service in services]
-        health_pb2_grpc.add_HealthServicer_to_server(_Health(self, {"", *names}), server)
+        health: Any = _Health(self, {"", *names})
+        health_pb2_grpc.add_HealthServicer_to_server(health, server)
         listed = [*names, "grpc.health.v1.Health", reflection.SERVICE_NAME]
         reflection.enable_server_reflection(listed, server)
 
@@ -70,6 +82,9 @@ class _Health:
             await abort(context, NotFound("this server has no such service"))
         return await self._response(request.service)
 
+    async def List(self, request: Any, context: Any) -> Any:
+        await context.abort(grpc.StatusCode.UNIMPLEMENTED, "use Check")
+
     async def Watch(self, request: Any, context: Any) -> AsyncIterator[Any]:
         last = None
         while True:
@@ -80,5 +95,5 @@ class _Health:
     async def _response(self, name: str) -> Any:
         if name not in self._names:
             return _Response(status=_Response.SERVICE_UNKNOWN)
-        failing = await self._readiness.problem()
-        return _Response(status=_Response.NOT_SERVING if failing else _Response.SERVING)
+        ready = await self._readiness.is_ready()
+        return _Response(status=_Response.SERVING if ready else _Response.NOT_SERVING)

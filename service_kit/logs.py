@@ -63,6 +63,20 @@ def get_logger(name: str = "") -> Logger:
     return Logger({"logger": name} if name else {})
 
 
+def capture_library_logs() -> None:
+    """Give the warnings of asyncio, gRPC and other libraries our format and redaction."""
+    import logging
+
+    class Forward(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            log = get_logger(record.name)
+            write = log.error if record.levelno >= logging.ERROR else log.warning
+            write("library_log", message=record.getMessage(), exc_info=record.exc_info)
+
+    logging.basicConfig(handlers=[Forward(logging.WARNING)], force=True)
+    logging.captureWarnings(True)
+
+
 @cache
 def _processors(as_json: bool, colors: bool) -> list[Callable[[Any, str, Any], Any]]:
     # Our own chain, so that a program that embeds us keeps its structlog configuration.

@@ -1,5 +1,6 @@
 """Hosts services on one gRPC listener. `service_kit.daemon` makes a whole server process of it."""
 
+import os
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from typing import TYPE_CHECKING
@@ -43,7 +44,7 @@ async def serve(
 ) -> AsyncIterator[str]:
     """Serve for the length of the block, and give the address that was bound.
 
-    TCP takes a `guard`; a Unix socket relies on its folder being private. With `readiness`, health
+    TCP takes a `guard`; a Unix socket is open to its owner alone. With `readiness`, health
     and reflection are served too. Draining the services is up to the caller, inside the block.
     """
     tcp = None if is_unix_socket(address) else TcpAddress.parse(address)
@@ -70,6 +71,8 @@ async def serve(
         raise FailedPrecondition(
             f"cannot listen on {target}: it is in use, or not an address of this machine"
         ) from error
+    if not tcp:
+        os.chmod(address.removeprefix("unix:"), 0o600)
     await server.start()
     try:
         yield str(TcpAddress(tcp.host, port)) if tcp else address

@@ -2,12 +2,14 @@
 
 import hashlib
 import hmac
+import secrets
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from service_kit.environment import hide, variable
 from service_kit.errors import InvalidArgument, PermissionDenied, Unauthenticated
 from service_kit.home import create_private_file, home_dir
+from service_kit.logs import get_logger
 from service_kit.service import Role
 from service_kit.watched_file import Watched, read_file
 
@@ -15,17 +17,9 @@ from service_kit.watched_file import Watched, read_file
 _RANK = {role: rank for rank, role in enumerate(Role)}
 
 
-def local_token_file() -> Path:
+def _local_token_file() -> Path:
     """Where a server that was given no token keeps its own, and a local client finds it."""
     return home_dir() / "token"
-
-
-def generate_local_token() -> Path:
-    import secrets
-
-    path = local_token_file()
-    create_private_file(path, f"{secrets.token_urlsafe(32)}\n".encode())
-    return path
 
 
 def own_token(*, local: bool) -> Callable[[], str] | None:
@@ -41,7 +35,7 @@ def own_token(*, local: bool) -> Callable[[], str] | None:
     if not local:
         return None
     # A local server may generate the file after this client has started.
-    path = local_token_file()
+    path = _local_token_file()
     return lambda: _first_token(path) if path.exists() else ""
 
 
@@ -79,7 +73,7 @@ class Guard:
 
     def __init__(self, accepted: Callable[[], Mapping[str, Role]]) -> None:
         self._digests = Watched(
-            lambda: [(_digest(token), role) for token, role in accepted().items() if token]
+            lambda: [(_digest(token), role) for token, role in accepted().items()]
         )
 
     def check(self, authorization: str, needed: Role) -> None:
@@ -95,6 +89,22 @@ class Guard:
             raise Unauthenticated("the server does not accept this token; check RUNTALLY_TOKEN")
         if _RANK[roles[0]] < _RANK[needed]:
             raise PermissionDenied(f"this needs the role {needed}, and the token has {roles[0]}")
+
+
+def server_guard() -> Guard:
+    """Accepts the tokens in RUNTALLY_ACCEPTED_TOKENS_FILE, else this process's own for every role.
+
+    If there is none, one is generated.
+    """
+    if named := variable("RUNTALLY_ACCEPTED_TOKENS_FILE"):
+        _first_token(Path(named))  # Later an empty file revokes all; at the start it is a mistake.
+        return Guard(lambda: read_tokens(Path(named)))
+    if given := own_token(local=False):
+        return Guard(lambda: {given(): Role.OPERATE})
+    path = _local_token_file()
+    create_private_file(path, f"{secrets.token_urlsafe(32)}\n".encode())
+    get_logger(__name__).info("using_local_token", path=path)
+    return Guard(lambda: {_first_token(path): Role.OPERATE})
 
 
 def _digest(token: str) -> bytes:

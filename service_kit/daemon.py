@@ -1,0 +1,121 @@
+"""A whole server process: access, listeners, probes, signals and an orderly stop."""
+
+import asyncio
+import signal
+import sys
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager, AsyncExitStack
+from dataclasses import dataclass
+from pathlib import Path
+
+import grpc
+
+from service_kit.addresses import TcpAddress, is_unix_socket
+from service_kit.environment import set_variable, take_secrets
+from service_kit.errors import InvalidArgument
+from service_kit.health import Readiness
+from service_kit.logs import capture_library_logs, configure_logging, get_logger
+from service_kit.service import Service
+from service_kit.serving import serve
+from service_kit.status_port import status_port
+from service_kit.tls import plaintext_allowed, server_credentials
+from service_kit.tokens import Guard, server_guard
+
+# After the drain, RPCs in flight get this long. Streams are then cut, and their callers reconnect.
+STOP_GRACE_SECONDS = 1.0
+
+log = get_logger(__name__)
+
+OpenService = Callable[[], AbstractAsyncContextManager[Service]]
+
+
+@dataclass(frozen=True)
+class ServerOptions:
+    """An access option that is not given comes from its variable: `tls_key`, RUNTALLY_TLS_KEY."""
+
+    listen: str
+    # Plain HTTP for /livez, /readyz and /metrics. Off when empty.
+    status_listen: str = ""
+    # How long work may go on after SIGTERM.
+    grace_seconds: float = 20.0
+    # A connection is asked to reconnect at this age, and cut at twice that.
+    connection_age_seconds: float = 300.0
+    accepted_tokens_file: Path | None = None
+    tls_cert: Path | None = None
+    tls_key: Path | None = None
+    tls_client_ca: Path | None = None
+    allow_plaintext: bool = False
+
+
+def run_server(options: ServerOptions, open_service: OpenService) -> None:
+    """Serve until SIGTERM or Ctrl-C. A server that cannot start raises RuntallyError.
+
+    Channels that `open_service` opens use the same certificate and `allow_plaintext`.
+    """
+    take_secrets()
+    for name in ("accepted_tokens_file", "tls_cert", "tls_key", "tls_client_ca", "allow_plaintext"):
+        if value := getattr(options, name):
+            set_variable(f"RUNTALLY_{name.upper()}", str(value))
+    configure_logging(as_json=not sys.stderr.isatty(), level="info")
+    capture_library_logs()
+    asyncio.run(_run(options, open_service))
+
+
+def _access(listen: str) -> tuple[Guard | None, grpc.ServerCredentials | None]:
+    if is_unix_socket(listen):
+        return None, None
+    is_loopback = TcpAddress.parse(listen).is_loopback
+    credentials = server_credentials()
+    if not (credentials or is_loopback or plaintext_allowed()):
+        raise InvalidArgument(
+            f"{listen} is not loopback, so tokens would cross the network in the clear; "
+            "give --tls-cert and --tls-key, or --allow-plaintext"
+        )
+    return server_guard(), credentials
+
+
+async def _run(options: ServerOptions, open_service: OpenService) -> None:
+    guard, credentials = _access(options.listen)
+    stop = _stop_on_signal()
+    readiness = Readiness()
+    async with AsyncExitStack() as stack:
+        status = None
+        if options.status_listen:  # First, so that a long migration is alive but not ready.
+            status = stack.enter_context(status_port(options.status_listen, readiness.is_ready))
+        service = await stack.enter_async_context(open_service())
+        listener = serve(
+            [service],
+            options.listen,
+            guard=guard,
+            credentials=credentials,
+            readiness=readiness,
+            connection_age_seconds=options.connection_age_seconds,
+            stop_grace_seconds=STOP_GRACE_SECONDS,
+        )
+        address = await stack.enter_async_context(listener)
+        readiness.started([service])
+        name = service.descriptor.name
+        log.info("listening", service=name, address=address, status=status, tls=bool(credentials))
+        await stop.wait()
+        readiness.stopping()
+        log.info("draining", grace_seconds=options.grace_seconds)
+        if service.drain:
+            await service.drain(options.grace_seconds)
+    log.info("stopped")
+
+
+def _stop_on_signal() -> asyncio.Event:
+    """A first signal sets the event. A second one ends the process at once, like a crash."""
+    loop = asyncio.get_running_loop()
+    stop = asyncio.Event()
+    numbers = (signal.SIGTERM, signal.SIGINT)
+
+    def on_signal() -> None:
+        stop.set()
+        for number in numbers:
+            loop.remove_signal_handler(number)
+            signal.signal(number, signal.SIG_DFL)
+
+    for number in numbers:
+        loop.add_signal_handler(number, on_signal)
+    return stop
