@@ -2,41 +2,101 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Generic, Literal, NamedTuple, Protocol, TypeVar
 
 from executor_service.nodes.keys import NodeKeys
+from service_kit.errors import InvalidArgument
 
 if TYPE_CHECKING:
-    from executor_service.graph.model import Control, Work
+    from executor_service.expressions.references import Reference
+    from executor_service.expressions.scope import Scope
+    from executor_service.expressions.templates import Template
+    from executor_service.graph.model import Control, Graph, Work
+    from executor_service.nodes.model_keys import ModelChoice
+    from executor_service.nodes.sessions import Lineage
 
 Keys = TypeVar("Keys", bound=NodeKeys)
+
+
+class Unsupported(InvalidArgument):
+    """Valid for Archon, but not for us. It refuses the workflows that start this one too."""
 
 
 class Need(NamedTuple):
     """Another file that a node uses, by the name that the node gives it."""
 
-    what: Literal["workflow", "command", "script", "file"]
+    what: Literal["workflow", "block", "command", "script", "file"]
     name: str
 
 
+class Parsed(Protocol):
+    """A template, condition, binding or shell text."""
+
+    @property
+    def scope(self) -> Scope: ...
+    @property
+    def references(self) -> tuple[Reference, ...]: ...
+
+
+Expression = TypeVar("Expression", bound=Parsed)
+
+
+class Body(NamedTuple):
+    graph: Graph
+    sinks: tuple[str, ...]
+    # The sessions that an iteration leaves for the next.
+    lineage: Lineage | None
+    # For what runs after the body, and may read all of it.
+    after: Site
+
+
 class Site(Protocol):
-    """The place in a workflow for which a node is being built."""
+    """The place in a workflow for which a node is being built.
+
+    A file that is missing raises NotFound. Let it pass: the loader warns, and the node fails if
+    the run ever reaches it. What is read or chosen here goes into the node's digest.
+    """
 
     @property
     def ledger_id(self) -> str: ...
+    @property
+    def scope(self) -> Scope: ...
+    @property
+    def lineage(self) -> Lineage | None:
+        """The nodes whose session it may continue."""
+
+    @property
+    def starts_block(self) -> bool:
+        """It is an entry node of an included block."""
 
     def warn(self, message: str) -> None: ...
 
-    def reads(self, node_ids: Iterable[str], *, ancestors: bool = False) -> None:
-        """Declare the nodes whose outputs it uses; with `ancestors`, it must depend on them."""
-
-    def declared_fields(self, node_id: str) -> frozenset[str] | None:
-        """The properties of that node's `output_format`, or None if it has none."""
+    def reads(self, parsed: Expression, *, ancestors: bool = False) -> Expression:
+        """Check its references and wait for their nodes; with `ancestors`, it must depend on them."""
 
     def script(self, name: str) -> str:
-        """A named script's path under `RunContext.files_dir`. Raises InvalidArgument."""
+        """A named script's path under `RunContext.files_dir`."""
+
+    def file(self, path: str) -> str:
+        """The text of a file of the project."""
+
+    def command(self, name: str, scope: Scope) -> Template: ...
+
+    def choose_model(self, provider: str | None, model: str | None) -> ModelChoice: ...
+
+    def session_source(self, name: str, provider: str) -> str:
+        """The id of the ancestor whose session it asks for."""
+
+    def child(self, workflow: str, inputs: Collection[str]) -> None:
+        """Check a workflow that it will start."""
+
+    def body(self, provider: str | None, model: str | None) -> Body:
+        """Build the nodes that it holds, with these defaults."""
+
+    def helper(self, suffix: str, kind: str, action: Work | Control) -> Graph:
+        """A body of one node, which is recorded under this node's id and the suffix."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,9 +104,16 @@ class NodeKind(Generic[Keys]):
     # The struct that a node of this kind is checked against. Other keys warn and are dropped.
     keys: type[Keys]
     # Raises InvalidArgument to refuse the node; the loader adds file, line and node.
-    build: Callable[[Keys, Site], Work | Control]
+    # None for `include`, which the loader replaces with other nodes.
+    build: Callable[[Keys, Site], Work | Control] | None
     # The files to send along with the workflow.
     needs: Callable[[Keys], Iterable[Need]] = lambda _: ()
+    # The JSON Schema of its output, if it has one.
+    output_schema: Callable[[Keys], Mapping[str, object] | None] = lambda _: None
+    # Without a schema its output is a model's prose, which no `when` should compare.
+    gives_prose: bool = False
     # Keys that are an error on this kind, with the reason.
     refused: Mapping[str, str] = field(default_factory=dict)
     barrier: bool = False
+    # Its own key holds `nodes`.
+    has_body: bool = False
