@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-# Keys of `Step.variables`. LOOP_PREV holds the last iteration's outcomes by node id; the rest, text.
+# Keys of `Step.variables`. LOOP_PREV holds outcomes by node id, and the others hold text.
 LOOP_PREV = "LOOP_PREV"
 LOOP_PREV_OUTPUT = "LOOP_PREV_OUTPUT"
 LOOP_USER_INPUT = "LOOP_USER_INPUT"

@@ -1,0 +1,51 @@
+"""The watchdog's own process. It listens to the executor on stdin, and acts when that fails.
+
+Arguments: the mark's name, the executor's session, the descriptor of the session register, and the
+seconds of silence to allow, which may be empty.
+"""
+
+import os
+import select
+import sys
+import time
+
+BEAT = b"."
+FAREWELL = b"\n"
+
+
+def main(mark_name: str, executor_session: str, register_fd: str, silence_seconds: str) -> None:
+    def act() -> None:
+        _end_marked(mark_name, int(executor_session), int(register_fd))
+
+    allowed = float(silence_seconds) if silence_seconds else None
+    while True:
+        if not select.select([0], [], [], allowed)[0]:
+            # A frozen executor may wake and take new runs, so the watch goes on.
+            act()
+        heard = os.read(0, 4096)
+        if FAREWELL in heard:
+            return
+        if not heard:
+            act()
+            return
+
+
+def _end_marked(mark_name: str, executor_session: int, register_fd: int) -> None:
+    import re
+
+    from executor_service.processes.sweep import POLL_SECONDS, Sweep
+    from executor_service.processes.table import read_table
+
+    register = os.pread(register_fd, os.fstat(register_fd).st_size, 0)
+    sessions = [match.start() for match in re.finditer(b"\1", register)]
+    table = read_table()
+    # Fixed now, so that what a woken executor starts during the sweep is spared.
+    marks = [mark for mark in table.marked if mark[0] == mark_name]
+    sweep = Sweep(marks, executor_session, sessions=sessions)
+    while not sweep.advance(table):
+        time.sleep(POLL_SECONDS)
+        table = read_table()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
