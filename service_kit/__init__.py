@@ -1,3 +1,3 @@
 """What both servers need, once: serving, access, health, logging, databases and migrations."""
 
-import runtally_api  # noqa: F401  (it turns gRPC's fork support off, before gRPC is loaded)
+from service_kit import grpc_setup  # noqa: F401  (it must run before gRPC is first used)

@@ -13,6 +13,7 @@ import grpc
 from service_kit.addresses import TcpAddress, is_unix_socket
 from service_kit.environment import variable
 from service_kit.errors import Unavailable
+from service_kit.grpc_setup import forget_grpc_settings
 from service_kit.statuses import from_rpc_error, rpc_errors
 
 __all__ = ["MAX_MESSAGE_BYTES", "from_rpc_error", "open_aio_channel", "open_channel", "rpc_errors"]
@@ -50,7 +51,14 @@ def open_aio_channel(address: str, *, token: str = "") -> grpc.aio.Channel:
 def _open(api: Any, address: str, token: str) -> Any:
     if is_unix_socket(address):
         # The socket's file permissions are its access control.
-        return api.insecure_channel(address, [*_OPTIONS.items(), ("grpc.enable_http_proxy", 0)])
+        channel = api.insecure_channel(address, [*_OPTIONS.items(), ("grpc.enable_http_proxy", 0)])
+    else:
+        channel = _open_tcp(api, address, token)
+    forget_grpc_settings()
+    return channel
+
+
+def _open_tcp(api: Any, address: str, token: str) -> Any:
     from service_kit.tls import client_credentials, plaintext_allowed
     from service_kit.tokens import checked_token, own_token
 

@@ -1,39 +1,57 @@
-"""One service's database: SQLite or PostgreSQL, with the differences between them kept here."""
+"""One service's database, SQLite or PostgreSQL: short transactions on worker threads."""
 
 import asyncio
+import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
-from sqlalchemy import ColumnElement, Connection, Double, Table, create_engine, event, make_url
+from sqlalchemy import URL, ColumnElement, Connection, Double, NullPool, Table, create_engine
 from sqlalchemy import literal_column as sql
-from sqlalchemy.exc import OperationalError
+from sqlalchemy.exc import DBAPIError
 
-from service_kit.errors import Unavailable
+from service_kit.drivers import driver_for
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
+THREADS = 5
+
+
+def sqlite_url(path: Path) -> str:
+    """The URL of a file whose path may hold characters such as `?` and `%`."""
+    return URL.create("sqlite", database=str(path)).render_as_string()
+
 
 class Database:
-    """Runs short transactions on worker threads. Failures to reach it raise Unavailable."""
+    """A database that is down, full or busy raises Unavailable; a damaged one, FailedPrecondition.
 
-    def __init__(self, url: str) -> None:
-        self.url = make_url(url)
+    PostgreSQL ends a transaction that is idle for `frozen_seconds`, so that a frozen process holds
+    no lock for longer. `driver` serves code that needs a raw connection of its own.
+    """
+
+    def __init__(self, url: str, *, frozen_seconds: float = 10.0) -> None:
+        self.driver = driver_for(url, frozen_seconds)
+        self.url = self.driver.url
         self.is_sqlite = self.url.get_backend_name() == "sqlite"
-        if not self.is_sqlite:
-            self.url = self.url.set(drivername="postgresql+psycopg")
-        self.engine = create_engine(self.url)
-        if self.is_sqlite:
-            event.listen(self.engine, "connect", _configure_sqlite)
-        self._threads = ThreadPoolExecutor(5, "database")
+        # Each thread keeps its connection, which costs less per transaction than a pool.
+        self.engine = create_engine(
+            self.url.set(query={}),
+            creator=self.driver.connect,
+            poolclass=NullPool,
+            hide_parameters=True,
+        )
+        self._local = threading.local()
+        self._connections: list[Connection] = []
+        self._readers = ThreadPoolExecutor(THREADS, "database")
+        # SQLite has one writer at a time, and others would poll for the lock.
+        self._writers = ThreadPoolExecutor(1, "database") if self.is_sqlite else self._readers
 
     @property
     def now(self) -> ColumnElement[float]:
         """The database's clock, in seconds since 1970."""
-        if self.is_sqlite:
-            return sql("((julianday('now') - 2440587.5) * 86400.0)", Double)
-        return sql("extract(epoch from clock_timestamp())::float8", Double)
+        return sql(self.driver.now, Double)
 
     def insert(self, table: Table) -> Any:
         """An insert that has `on_conflict_do_nothing` and `on_conflict_do_update`."""
@@ -49,34 +67,70 @@ class Database:
         self, work: Callable[Concatenate[Connection, P], T], *args: P.args, **kwargs: P.kwargs
     ) -> T:
         """Run `work` in a transaction that only reads, and sees one moment."""
-        return await self._run(False, lambda connection: work(connection, *args, **kwargs))
+        return await self._run(
+            self._readers, self.driver.begin_read, lambda c: work(c, *args, **kwargs)
+        )
 
     async def write(
         self, work: Callable[Concatenate[Connection, P], T], *args: P.args, **kwargs: P.kwargs
     ) -> T:
         """Run `work` in a transaction, which is on disk when this returns."""
-        return await self._run(True, lambda connection: work(connection, *args, **kwargs))
+        return await self._run(
+            self._writers, self.driver.begin_write, lambda c: work(c, *args, **kwargs)
+        )
 
     def close(self) -> None:
-        self._threads.shutdown()
-        self.engine.dispose()
+        self._writers.shutdown()
+        self._readers.shutdown()
+        while self._connections:
+            self._connections.pop().close()
 
-    async def _run(self, writes: bool, work: Callable[[Connection], T]) -> T:
+    async def _run(
+        self, threads: ThreadPoolExecutor, begin: str, work: Callable[[Connection], T]
+    ) -> T:
         loop = asyncio.get_running_loop()
-        return await loop.run_in_executor(self._threads, self._transact, writes, work)
+        return await loop.run_in_executor(threads, self._transact, begin, work)
 
-    def _transact(self, writes: bool, work: Callable[[Connection], T]) -> T:
+    def _transact(self, begin: str, work: Callable[[Connection], T]) -> T:
         try:
-            with self.engine.begin() as connection:
-                if self.is_sqlite:
-                    connection.exec_driver_sql("BEGIN IMMEDIATE" if writes else "BEGIN")
-                return work(connection)
-        except OperationalError as error:
-            raise Unavailable(f"the database failed: {error.orig}") from error
+            connection = self._begin(begin)
+            try:
+                result = work(connection)
+                connection.commit()
+            except BaseException:
+                self._roll_back(connection)
+                raise
+            return result
+        except DBAPIError as error:
+            # Only the first line is kept, because PostgreSQL's details quote the row.
+            error.args = (str(error).partition("\n")[0],)
+            raise (self.driver.explain(error.orig) or error) from None
 
+    def _begin(self, begin: str) -> Connection:
+        connection: Connection | None = getattr(self._local, "connection", None)
+        if connection is None:
+            connection = self._local.connection = self.engine.connect()
+            self._connections.append(connection)
+        for last_try in (False, True):
+            connection.begin()
+            try:
+                # On the driver itself, which is a third of the cost.
+                connection.connection.execute(begin)
+                break
+            except Exception as error:
+                connection.invalidate()
+                connection.rollback()
+                # The server may have restarted since this connection's last use.
+                if last_try or self.is_sqlite:
+                    raise (self.driver.explain(error) or error) from None
+        return connection
 
-def _configure_sqlite(connection: Any, _record: object) -> None:
-    connection.isolation_level = None
-    connection.execute("PRAGMA busy_timeout = 30000")
-    connection.execute("PRAGMA journal_mode = WAL")
-    connection.execute("PRAGMA synchronous = FULL")
+    @staticmethod
+    def _roll_back(connection: Connection) -> None:
+        try:
+            connection.rollback()
+            if not connection.invalidated:
+                # After a failed commit SQLAlchemy skips this, yet SQLite may still hold the lock.
+                connection.connection.rollback()
+        except Exception:
+            connection.invalidate()

@@ -10,6 +10,7 @@ import grpc
 from service_kit.addresses import TcpAddress, is_unix_socket
 from service_kit.channels import MAX_MESSAGE_BYTES
 from service_kit.errors import FailedPrecondition
+from service_kit.grpc_setup import forget_grpc_settings
 from service_kit.handlers import Router
 from service_kit.service import Service
 
@@ -59,6 +60,7 @@ async def serve(
             ("grpc.max_connection_age_grace_ms", age_ms),
         ]
     server = grpc.aio.server(handlers=[Router(services, guard)], options=options)
+    forget_grpc_settings()
     if readiness:
         readiness.add_health_and_reflection(server, services)
     target = str(tcp or address)

@@ -23,8 +23,10 @@ async def abort(context: "grpc.aio.ServicerContext[Any, Any]", error: RuntallyEr
 
     code = grpc.StatusCode[error.status]
     encoded = redact(str(error)).encode(errors="backslashreplace")
-    if len(encoded) > _MAX_MESSAGE_BYTES:
-        encoded = encoded[:_MAX_MESSAGE_BYTES] + b" [cut short]"
+    # Other bytes are sent as %XX, which is three times as long.
+    limit = _MAX_MESSAGE_BYTES if encoded.isascii() else _MAX_MESSAGE_BYTES * 3 // 5
+    if len(encoded) > limit:
+        encoded = encoded[:limit] + b" [cut short]"
     message = encoded.decode(errors="ignore")
     reason = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", type(error).__name__).upper()
     detail = Packed()

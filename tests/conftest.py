@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
-import runtally_api  # noqa: F401  (it turns gRPC's fork support off, before gRPC is loaded)
+from service_kit import environment
 from tests.support import waiting
 from tests.support.models import ModelServer, scrubbed_environment
 from tests.support.postgres import Postgres, find_postgres
@@ -49,7 +49,8 @@ def _own_settings(monkeypatch, tmp_path_factory):
     for name in [name for name in os.environ if name.startswith("RUNTALLY_")]:
         monkeypatch.delenv(name)
     monkeypatch.setenv("RUNTALLY_HOME", str(tmp_path_factory.mktemp("state") / "runtally"))
-    monkeypatch.setattr("service_kit.environment._taken", {})
+    monkeypatch.setattr(environment, "_taken", {})
+    monkeypatch.setattr(environment, "_secrets", frozenset())
 
 
 @pytest.fixture(scope="session")
@@ -90,7 +91,11 @@ def scrubbed_env(model_server, tmp_path_factory):
 @pytest.fixture
 def scrubbed_process(scrubbed_env, monkeypatch):
     """Make `scrubbed_env` this process's environment, since the agent SDKs pass all of it on."""
-    for name in set(os.environ) - {"PYTEST_CURRENT_TEST", "GRPC_ENABLE_FORK_SUPPORT"}:
+    for name in set(os.environ) - {
+        "PYTEST_CURRENT_TEST",
+        "GRPC_ENABLE_FORK_SUPPORT",
+        "GRPC_VERBOSITY",
+    }:
         monkeypatch.delenv(name)
     for name, value in scrubbed_env.items():
         monkeypatch.setenv(name, value)
