@@ -80,7 +80,7 @@ _REGISTERED = (
     ),
     Provider(
         name="anthropic",
-        driver_module="executor_service.providers.anthropic_api",
+        driver_module="executor_service.providers.plain.anthropic_api",
         sdk_module="anthropic",
         login_hint="set ANTHROPIC_API_KEY",
         options=_PLAIN_API_OPTIONS | {"thinking", "betas"},
@@ -93,7 +93,7 @@ _REGISTERED = (
     ),
     Provider(
         name="openai",
-        driver_module="executor_service.providers.openai_api",
+        driver_module="executor_service.providers.plain.openai_api",
         sdk_module="openai",
         login_hint="set OPENAI_API_KEY",
         options=_PLAIN_API_OPTIONS,

@@ -1,10 +1,12 @@
 """Whether a reply is an answer, and the node's output if it is."""
 
-import json
 import re
+from typing import Any
 
+from executor_service.expressions.json_values import NOT_JSON, compact_json, json_in
 from executor_service.graph.outcomes import Completed, Failed
 from executor_service.providers.request import Json, Reply
+from executor_service.providers.schemas import without_placeholders
 
 # Anchored, so that an answer which merely discusses limits is not taken for one.
 _LIMIT_NOTICE = re.compile(
@@ -13,7 +15,6 @@ _LIMIT_NOTICE = re.compile(
     re.IGNORECASE,
 )
 _LONGEST_NOTICE = 300
-_FENCED = re.compile(r"```(?:json)?\s(.*)```", re.DOTALL)
 
 
 def is_limit_notice(text: str) -> bool:
@@ -28,24 +29,23 @@ def accept_reply(reply: Reply, schema: Json | None) -> Completed | Failed:
         return Failed("the model gave an empty reply")
     if schema is None:
         return Completed(answer, session_id=reply.session_id)
-    try:
-        output = _checked_json(answer.strip(), schema)
-    except ValueError as error:
-        return Failed(f"the reply does not match output_format: {error}")
-    return Completed(output, structured=True, session_id=reply.session_id)
+    if (value := json_in(answer)) is NOT_JSON:
+        return Failed("the reply does not match output_format: it is not JSON")
+    value = without_placeholders(value, schema)
+    if miss := _first_miss(value, schema):
+        return Failed(f"the reply does not match output_format: {miss}")
+    return Completed(compact_json(value), structured=True, session_id=reply.session_id)
 
 
-def _checked_json(text: str, schema: Json) -> str:
+def _first_miss(value: Any, schema: Json) -> str | None:
     from jsonschema import Draft202012Validator, exceptions, validators
     from referencing import Registry
+    from referencing.exceptions import Unresolvable
 
-    fenced = _FENCED.fullmatch(text)
-    try:
-        value = json.loads(fenced[1] if fenced else text)
-    except (ValueError, RecursionError):
-        raise ValueError("it is not JSON") from None
     # With an empty registry a `$ref` is never fetched from the network.
     validator = validators.validator_for(schema, Draft202012Validator)(schema, registry=Registry())
-    if miss := exceptions.best_match(validator.iter_errors(value)):
-        raise ValueError(f"{miss.json_path}: {miss.message[:300]}")
-    return json.dumps(value, ensure_ascii=False, allow_nan=False, separators=(",", ":"))
+    try:
+        miss = exceptions.best_match(validator.iter_errors(value))
+    except Unresolvable as error:
+        return f"its $ref {error.ref!r} names nothing in the schema"
+    return f"{miss.json_path}: {miss.message[:300]}" if miss else None

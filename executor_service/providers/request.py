@@ -1,14 +1,19 @@
 """What a provider is asked, and what it answers."""
 
-from collections.abc import Mapping
+import os
+from collections import defaultdict
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from string import Template
 from typing import Any
 
 Json = Mapping[str, Any]
 
 # From least to most.
 EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
+CLAUDE_EFFORTS = EFFORTS[1:]
+DEFAULT_THINKING_BUDGET_TOKENS = 10_000
 
 # Claude Code's.
 HOOK_EVENTS = (
@@ -89,6 +94,29 @@ class Request:
     # Go on in a copy, and leave that session as it is.
     fork_session: bool = False
     options: AgentOptions = AgentOptions()
+
+    def variable(self, name: str) -> str:
+        return self.env.get(name, os.environ.get(name, ""))
+
+    def effort_among(self, offered: Collection[str]) -> str:
+        """The offered level nearest to the one asked for."""
+        asked = self.options.effort
+        levels = [level for level in EFFORTS if level in offered]
+        if asked not in EFFORTS or not levels:
+            return asked
+        return min(levels, key=lambda level: abs(EFFORTS.index(level) - EFFORTS.index(asked)))
+
+    def mcp_servers(self) -> dict[str, dict[str, Any]]:
+        """With `$VAR` expanded in `env` and `headers`. An unset variable is empty."""
+        variables = defaultdict(str, {**os.environ, **self.env})
+        servers = {name: dict(server) for name, server in self.options.mcp.items()}
+        for server in servers.values():
+            for key in server.keys() & {"env", "headers"}:
+                server[key] = {
+                    name: Template(str(text)).safe_substitute(variables)
+                    for name, text in server[key].items()
+                }
+        return servers
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,0 +1,116 @@
+"""The `claude` provider: one Claude Code process for each call."""
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import Mapping
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import claude_agent_sdk as sdk
+
+from executor_service.graph.contexts import Attempt
+from executor_service.graph.outcomes import Failed
+from executor_service.providers import failures
+from executor_service.providers.claude.options import claude_options
+from executor_service.providers.claude.reader import ClaudeReader
+from executor_service.providers.news import Short, notice, publish
+from executor_service.providers.programs import supervise
+from executor_service.providers.request import Json, Reply, Request
+
+
+def find_login() -> str | None:
+    async def start_and_ask() -> str | None:
+        async with sdk.ClaudeSDKClient(sdk.ClaudeAgentOptions(setting_sources=["user"])) as client:
+            return await _login(client)
+
+    return asyncio.run(start_and_ask())
+
+
+async def ask(request: Request, attempt: Attempt) -> Reply | Failed:
+    with TemporaryDirectory(prefix="runtally-") as scratch:
+        return await supervise(_Conversation(request, attempt, Path(scratch)), attempt)
+
+
+class _Conversation:
+    def __init__(self, request: Request, attempt: Attempt, scratch: Path) -> None:
+        self._request = request
+        self._attempt = attempt
+        self._reader = ClaudeReader()
+        self._stderr: deque[str] = deque(maxlen=20)
+        self._sent = False
+        self._interrupted = False
+        options = claude_options(request, attempt.process_mark, scratch)
+        self._client = sdk.ClaudeSDKClient(sdk.ClaudeAgentOptions(**options, stderr=self._complain))
+
+    async def talk(self) -> Reply | Failed:
+        try:
+            await self._client.connect()
+            if await _login(self._client) is None:
+                return failures.no_login("claude")
+            if self._request.session_id:
+                self._reader.starting_totals = await _session_totals(self._client)
+            if not self._interrupted:
+                await self._take_turn()
+            return self._reader.reply()
+        except sdk.ResultError as error:
+            return failures.refused("claude", error.api_error_status, "; ".join(error.errors))
+        except sdk.ProcessError as error:
+            return failures.crashed("claude", error.exit_code, "\n".join(self._stderr))
+        # The SDK raises a bare Exception when Claude Code refuses or ignores a control request.
+        except Exception as error:
+            return failures.refused("claude", None, " ".join([str(error), *self._stderr]))
+        finally:
+            await self._client.disconnect()
+
+    async def interrupt(self) -> None:
+        self._interrupted = True
+        self._reader.interrupt()
+        if self._sent:
+            await self._client.interrupt()
+
+    async def _take_turn(self) -> None:
+        self._attempt.mark_sent()
+        self._sent = True
+        try:
+            await self._client.query(self._request.prompt)
+            async for message in self._client.receive_response():
+                publish(self._attempt, self._reader.read(message, time.time()))
+                if self._interrupted and isinstance(message, sdk.ResultMessage):
+                    break
+                if self._reader.hopeless:
+                    await self._client.interrupt()
+                    break
+        except Exception:
+            self._reader.interrupt()
+            publish(self._attempt, [Short("Claude Code ended in mid-call")])
+            raise
+        finally:
+            publish(self._attempt, self._reader.settle())
+
+    def _complain(self, line: str) -> None:
+        self._stderr.append(line)
+        publish(self._attempt, [notice(line)])
+
+
+async def _login(client: sdk.ClaudeSDKClient) -> str | None:
+    account = (await client.get_server_info() or {}).get("account")
+    if account == {"tokenSource": "none", "apiProvider": "firstParty"}:
+        return None
+    keys = ("apiKeySource", "subscriptionType", "tokenSource", "apiProvider")
+    sources = (str((account or {}).get(key, "none")) for key in keys)
+    return next((source for source in sources if source != "none"), "Claude Code's login")
+
+
+async def _session_totals(client: sdk.ClaudeSDKClient) -> Mapping[str, Json]:
+    """Where a continued session's totals start.
+
+    The SDK has no method for this request. Sending `/usage` instead would add to the session's
+    history, and would run a project's own command of that name.
+    """
+    assert client._query
+    answer = await client._query._send_control_request(
+        {"subtype": "get_usage", "skip_behaviors": True}
+    )
+    totals: Mapping[str, Json] = answer["session"]["model_usage"]
+    return totals

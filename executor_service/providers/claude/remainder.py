@@ -1,0 +1,122 @@
+"""Settling the responses that the stream showed against Claude Code's totals per model.
+
+Only those totals hold the output of subagents, and compaction and other side requests at all.
+"""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from copy import copy
+from dataclasses import dataclass, field
+
+from executor_service.providers.counts import LEGS, has_tokens, is_count, usage_from_messages
+from executor_service.providers.news import News, Short
+from executor_service.providers.request import Json
+from runtally_api.accounting.v1.events_pb2 import Usage
+
+# Totals are kept under the name that was asked for, and responses carry the dated one.
+_NAME_SUFFIX = re.compile(r"(-\d{8})?(\[\w+\])?$")
+
+
+@dataclass(slots=True)
+class _Account:
+    model: str
+    growth: list[Usage] = field(default_factory=list)
+    main: list[Usage] = field(default_factory=list)
+    subagent: list[Usage] = field(default_factory=list)
+
+
+def settle(
+    start: Mapping[str, Json],
+    final: Mapping[str, Json],
+    main: Sequence[Usage],
+    subagent: Sequence[Usage],
+    *,
+    broken_off: bool,
+) -> list[News]:
+    """`broken_off` says that a response was cut or stopped, so the totals hold an estimate."""
+    growth = [
+        _difference([_totals(name, totals)], [_totals(name, start.get(name, {}))])
+        for name, totals in final.items()
+    ]
+    accounts = _accounts(list(filter(has_tokens, growth)), main, subagent)
+    return [item for account in accounts for item in _settle_account(account, broken_off)]
+
+
+def _accounts(
+    growth: Sequence[Usage], main: Sequence[Usage], subagent: Sequence[Usage]
+) -> Iterable[_Account]:
+    accounts: dict[str, _Account] = {}
+    for usage in growth:
+        name = usage.model.partition("[")[0]
+        accounts.setdefault(_family(name), _Account(name)).growth.append(usage)
+    if strangers := [seen for seen in (*main, *subagent) if _family(seen.model) not in accounts]:
+        # A gateway renamed a model. Settled by name, its responses would be counted twice.
+        return [_Account(strangers[0].model, list(growth), list(main), list(subagent))]
+    for seen in main:
+        accounts[_family(seen.model)].main.append(seen)
+    for seen in subagent:
+        accounts[_family(seen.model)].subagent.append(seen)
+    return accounts.values()
+
+
+def _settle_account(account: _Account, broken_off: bool) -> list[News]:
+    seen = [*account.main, *account.subagent]
+    remainder = _difference(account.growth, seen)
+    news: list[News] = []
+    if not all(is_count(getattr(remainder, leg)) for leg in ("input_tokens", "output_tokens")):
+        # The totals lack something that was seen, so they say nothing about what was not.
+        return [Short("Claude Code's totals disagree with its responses")]
+    if account.subagent and remainder.input_tokens and not broken_off:
+        # Claude Code retries a subagent's cut response silently, and this is its only trace.
+        news.append(Short("a subagent's response may have been cut off"))
+        broken_off = True
+    if broken_off:
+        remainder.output_tokens = 0
+        remainder.ClearField("reasoning_tokens")
+        remainder.partial = True
+    else:
+        news += map(_finished, account.subagent)
+    if has_tokens(remainder):
+        remainder.model = seen[0].model if seen else account.model
+        remainder.model_assumed = not seen
+        remainder.response_id = f"remainder:{account.model}"
+        remainder.remainder = True
+        news.append(remainder)
+    return news
+
+
+def _finished(usage: Usage) -> Usage:
+    finished = copy(usage)
+    finished.partial = False
+    return finished
+
+
+def _family(model: str) -> str:
+    return _NAME_SUFFIX.sub("", model)
+
+
+def _totals(model: str, totals: Json) -> Usage:
+    usage = usage_from_messages(
+        {
+            "input_tokens": totals.get("inputTokens"),
+            "output_tokens": totals.get("outputTokens"),
+            "cache_read_input_tokens": totals.get("cacheReadInputTokens"),
+            "cache_creation_input_tokens": totals.get("cacheCreationInputTokens"),
+            "cache_creation": {
+                "ephemeral_1h_input_tokens": totals.get("cacheCreationEphemeral1hInputTokens")
+            },
+            "output_tokens_details": {"thinking_tokens": totals.get("thinkingTokens")},
+        }
+    )
+    usage.model = model
+    return usage
+
+
+def _difference(whole: Sequence[Usage], parts: Sequence[Usage]) -> Usage:
+    rest = Usage(model=whole[0].model if whole else "")
+    for leg in LEGS:
+        figure = sum(getattr(u, leg) for u in whole) - sum(getattr(u, leg) for u in parts)
+        # The totals have a zero where no response reported the leg.
+        if figure or leg in ("input_tokens", "output_tokens"):
+            setattr(rest, leg, figure)
+    return rest

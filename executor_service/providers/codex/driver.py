@@ -1,0 +1,203 @@
+"""The `codex` provider: one Codex app server for each call."""
+
+import asyncio
+import json
+import subprocess
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from openai_codex.client import CodexConfig
+from openai_codex.errors import CodexError, JsonRpcError, TransportClosedError
+
+from executor_service.graph.contexts import Attempt
+from executor_service.graph.outcomes import Failed
+from executor_service.providers import failures
+from executor_service.providers.codex.connection import Connection
+from executor_service.providers.codex.reader import CodexReader
+from executor_service.providers.codex.settings import thread_settings
+from executor_service.providers.news import Session, Short, publish
+from executor_service.providers.programs import supervise
+from executor_service.providers.request import Json, Reply, Request
+from executor_service.providers.schemas import fit_schema
+
+_KEY_VARIABLES = ("CODEX_API_KEY", "OPENAI_API_KEY")
+_ROLLOUT_POLL_SECONDS = 0.05
+
+
+def find_login() -> str | None:
+    async def start_and_ask() -> str | None:
+        codex = Connection(CodexConfig())
+        try:
+            await codex.open()
+            return await _own_login(codex)
+        finally:
+            await codex.shut()
+
+    return asyncio.run(start_and_ask()) or _key_variable(Request("", Path()))
+
+
+async def ask(request: Request, attempt: Attempt) -> Reply | Failed:
+    return await supervise(_Conversation(request, attempt), attempt)
+
+
+class _RolloutFile:
+    def __init__(self, path: str, *, from_end: bool) -> None:
+        self._path = Path(path)
+        self._offset = self._path.stat().st_size if from_end and self._path.exists() else 0
+
+    def new_lines(self) -> Iterator[Json]:
+        # It is created with the thread's first turn.
+        with suppress(FileNotFoundError), self._path.open("rb") as file:
+            file.seek(self._offset)
+            for line in file:
+                if line.endswith(b"\n"):
+                    self._offset += len(line)
+                    # A process that was killed can leave half a line for the next one to end.
+                    with suppress(ValueError):
+                        yield json.loads(line)
+
+
+class _Conversation:
+    def __init__(self, request: Request, attempt: Attempt) -> None:
+        self._request = request
+        self._attempt = attempt
+        environment = {**request.env, **attempt.process_mark}
+        self._codex = Connection(CodexConfig(cwd=str(request.directory), env=environment))
+        self._files: dict[str, _RolloutFile] = {}
+        self._interrupted = False
+
+    async def talk(self) -> Reply | Failed:
+        try:
+            await self._codex.open()
+            if not (await _own_login(self._codex) or await self._log_in_with_key()):
+                return failures.no_login("codex")
+            return await self._take_turn(await self._open_thread())
+        except (TransportClosedError, BrokenPipeError) as error:
+            stderr = str(error).partition("stderr_tail=")[2]
+            return failures.crashed("codex", self._codex.exit_code, stderr)
+        except (CodexError, OSError) as error:
+            return failures.refused("codex", None, getattr(error, "message", str(error)))
+        finally:
+            await self._codex.shut()
+
+    async def interrupt(self) -> None:
+        self._interrupted = True
+
+    async def _log_in_with_key(self) -> bool:
+        """Codex's app server does not look for a key in the environment."""
+        if not (variable := _key_variable(self._request)):
+            return False
+        await self._codex.shut()
+        # Kept in memory, so that the key is not saved as the user's login.
+        overrides = ['cli_auth_credentials_store="ephemeral"']
+        if base_url := self._request.variable("OPENAI_BASE_URL"):
+            overrides.append(f"openai_base_url={json.dumps(base_url)}")
+        self._codex = Connection(replace(self._codex.config, config_overrides=tuple(overrides)))
+        await self._codex.open()
+        key = self._request.variable(variable)
+        await self._codex.send("account/login/start", type="apiKey", apiKey=key)
+        return True
+
+    async def _open_thread(self) -> Json:
+        request = self._request
+        user_config = await self._codex.send("config/read", cwd=str(request.directory))
+        git_directories = await asyncio.to_thread(_git_directories, request.directory)
+        settings = thread_settings(request, user_config, git_directories)
+        if not request.session_id:
+            return await self._codex.send("thread/start", **settings)
+        method = "thread/fork" if request.fork_session else "thread/resume"
+        return await self._codex.send(
+            method, threadId=request.session_id, excludeTurns=True, **settings
+        )
+
+    async def _take_turn(self, opened: Json) -> Reply | Failed:
+        thread_id = opened["thread"]["id"]
+        publish(self._attempt, [Session(thread_id)])
+        reader = CodexReader(thread_id, opened["model"])
+        self._files[thread_id] = _RolloutFile(opened["thread"]["path"], from_end=True)
+        prompt, schema = fit_schema(self._request.prompt, self._request.output_schema)
+        effort = await self._effort(opened["model"])
+        if self._interrupted:
+            return Failed("stopped")
+        self._attempt.mark_sent()
+        await self._codex.send(
+            "turn/start",
+            threadId=thread_id,
+            input=[{"type": "text", "text": prompt}],
+            outputSchema=schema,
+            effort=effort,
+        )
+        try:
+            while reader.outcome is None and not self._interrupted:
+                await self._follow(reader)
+            while not self._codex.notifications.empty():
+                await self._follow(reader)
+        except Exception:
+            publish(self._attempt, [Short("Codex ended in mid-call")])
+            raise
+        finally:
+            # Ending the process stops subagents and commands, and completes its files.
+            self._read_files(reader)
+            await self._codex.shut()
+            self._read_files(reader)
+            publish(self._attempt, reader.settle())
+        return reader.outcome or Failed("stopped")
+
+    async def _follow(self, reader: CodexReader) -> None:
+        """Take the next notification, if one comes soon, and whatever the files have gained."""
+        try:
+            async with asyncio.timeout(_ROLLOUT_POLL_SECONDS):
+                message = await self._codex.notifications.get()
+        except TimeoutError:
+            pass
+        else:
+            if isinstance(message, Exception):
+                raise message
+            publish(self._attempt, reader.read(message["method"], message.get("params") or {}))
+        for thread_id in reader.rollouts.keys() - self._files.keys():
+            # A thread that cannot be read yet is asked for again; never read, it makes a lower bound.
+            with suppress(JsonRpcError):
+                thread = (await self._codex.send("thread/read", threadId=thread_id))["thread"]
+                if thread.get("path"):
+                    self._files[thread_id] = _RolloutFile(thread["path"], from_end=False)
+        self._read_files(reader)
+
+    def _read_files(self, reader: CodexReader) -> None:
+        for thread_id, file in self._files.items():
+            for line in file.new_lines():
+                publish(self._attempt, reader.rollouts[thread_id].read(line))
+
+    async def _effort(self, model: str) -> str | None:
+        if not self._request.options.effort:
+            return None
+        models = (await self._codex.send("model/list", includeHidden=True))["data"]
+        offered = [
+            option["reasoningEffort"]
+            for entry in models
+            if entry["model"] == model
+            for option in entry["supportedReasoningEfforts"]
+        ]
+        return self._request.effort_among(offered)
+
+
+async def _own_login(codex: Connection) -> str | None:
+    state = await codex.send("account/read")
+    if state.get("account"):
+        return f"Codex's login ({state['account']['type']})"
+    return None if state["requiresOpenaiAuth"] else "the model provider in Codex's config"
+
+
+def _key_variable(request: Request) -> str | None:
+    return next(filter(request.variable, _KEY_VARIABLES), None)
+
+
+def _git_directories(directory: Path) -> list[Path]:
+    """Codex keeps these read-only unless they are named. A worktree has two."""
+    command = ["git", "rev-parse", "--git-dir", "--git-common-dir"]
+    try:
+        found = subprocess.run(command, cwd=directory, capture_output=True, text=True, check=True)
+    except (OSError, subprocess.CalledProcessError):
+        return []
+    return sorted({(directory / line).resolve() for line in found.stdout.splitlines()})

@@ -1,0 +1,93 @@
+"""Reading usage from the lines of a thread's rollout file, without I/O.
+
+Codex writes a record there as each response finishes. Its usage notifications are no substitute:
+they wait for the response's tools, repeat, carry no id, and include the thread's earlier turns.
+"""
+
+from collections import defaultdict
+from datetime import datetime
+
+from executor_service.graph.usage import usage_from_fields
+from executor_service.providers.counts import has_tokens
+from executor_service.providers.news import NO_USAGE, News
+from executor_service.providers.request import Json
+
+_LEG_NAMES = {
+    "input_tokens": "input_tokens",
+    "output_tokens": "output_tokens",
+    "cache_read_tokens": "cached_input_tokens",
+    "cache_write_tokens": "cache_write_input_tokens",
+    "reasoning_tokens": "reasoning_output_tokens",
+}
+_MODEL_ITEMS = frozenset({"reasoning", "function_call", "custom_tool_call"})
+_TOOL_ITEMS = frozenset({"function_call_output", "custom_tool_call_output"})
+
+
+class RolloutReader:
+    """A file may hold earlier turns, or a parent thread's. Only those named to `add_turn` count."""
+
+    def __init__(self, thread_id: str, model: str) -> None:
+        self._thread_id = thread_id
+        self._model = model
+        self._model_assumed = True
+        self._our_turns: set[str] = set()
+        self._counted_turns: set[str] = set()
+        # A turn's lines can be read before its start is announced.
+        self._held: dict[str, list[News]] = defaultdict(list)
+        self._response_ids: set[str] = set()
+        self._turn_id = ""
+        self._usage_is_due = False
+
+    def add_turn(self, turn_id: str) -> list[News]:
+        self._our_turns.add(turn_id)
+        return self._held.pop(turn_id, [])
+
+    def reroute(self, model: str) -> None:
+        """The server has said that another model is answering."""
+        self._model, self._model_assumed = model, False
+
+    def has_counted(self, turn_id: str) -> bool:
+        return turn_id in self._counted_turns
+
+    def read(self, line: Json) -> list[News]:
+        payload = line.get("payload") or {}
+        kind = payload.get("type")
+        match line.get("type"):
+            case "event_msg" if kind == "task_started":
+                self._turn_id, self._usage_is_due = payload.get("turn_id", ""), False
+            case "turn_context" if self._model_assumed:
+                self._model = payload.get("model") or self._model
+            case "token_usage_record":
+                self._usage_is_due = False
+                return self._of_turn(payload.get("turn_id", ""), self._usage(line, payload))
+            case "response_item" if kind in _MODEL_ITEMS or payload.get("role") == "assistant":
+                self._usage_is_due = True
+            case "response_item" if kind in _TOOL_ITEMS:
+                return self.end_response()
+        return []
+
+    def end_response(self) -> list[News]:
+        """The model has stopped writing, so the usage of what it wrote should have been read."""
+        was_due, self._usage_is_due = self._usage_is_due, False
+        return self._of_turn(self._turn_id, NO_USAGE) if was_due else []
+
+    def _usage(self, line: Json, record: Json) -> News:
+        counts = record.get("usage") or {}
+        usage = usage_from_fields({leg: counts.get(name) for leg, name in _LEG_NAMES.items()})
+        if not has_tokens(usage):
+            return NO_USAGE
+        response_id = record.get("response_id")
+        if not response_id or response_id in self._response_ids:
+            response_id = f"{self._thread_id}#{len(self._response_ids)}"
+        self._response_ids.add(response_id)
+        self._counted_turns.add(record.get("turn_id", ""))
+        usage.response_id = response_id
+        usage.model, usage.model_assumed = self._model, self._model_assumed
+        usage.time.FromDatetime(datetime.fromisoformat(line["timestamp"]))
+        return usage
+
+    def _of_turn(self, turn_id: str, item: News) -> list[News]:
+        if turn_id in self._our_turns:
+            return [item]
+        self._held[turn_id].append(item)
+        return []

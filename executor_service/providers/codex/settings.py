@@ -1,0 +1,48 @@
+"""A request as the settings of a Codex thread, on top of the user's own config."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from executor_service.providers.request import Json, Request
+
+_NETWORK = "sandbox_workspace_write.network_access"
+_MCP_KEYS = {
+    "command": "command",
+    "args": "args",
+    "env": "env",
+    "cwd": "cwd",
+    "url": "url",
+    "headers": "http_headers",
+}
+
+
+def thread_settings(request: Request, user: Json, git_directories: Sequence[Path]) -> Json:
+    """`user` is the answer to `config/read`."""
+    config = user["config"]
+    overrides: dict[str, Any] = {}
+    settings: dict[str, Any] = {
+        "cwd": str(request.directory),
+        "model": request.model or None,
+        "approvalPolicy": "never",
+        "developerInstructions": request.options.system_prompt or None,
+        "config": overrides,
+    }
+    if not config.get("default_permissions"):
+        settings["sandbox"] = config.get("sandbox_mode") or "workspace-write"
+        own_roots = (config.get("sandbox_workspace_write") or {}).get("writable_roots") or []
+        roots = [*own_roots, *git_directories, *request.writable_directories]
+        overrides["sandbox_workspace_write.writable_roots"] = list(map(str, roots))
+        if _NETWORK not in user["origins"]:
+            overrides[_NETWORK] = True
+    if request.options.web_search_mode:
+        overrides["web_search"] = request.options.web_search_mode
+    if servers := request.mcp_servers():
+        overrides["mcp_servers"] = {name: _mcp_server(server) for name, server in servers.items()}
+    return settings
+
+
+def _mcp_server(server: Json) -> Json:
+    known = {theirs: server[ours] for ours, theirs in _MCP_KEYS.items() if ours in server}
+    # Naming a server on a node is its approval; nobody is there to be asked.
+    return known | {"default_tools_approval_mode": "approve"}

@@ -1,0 +1,80 @@
+"""What reading a provider's stream yields, and how it reaches the attempt."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from executor_service.graph.contexts import Attempt
+from runtally_api.accounting.v1.events_pb2 import Usage
+
+_LONGEST_ACTIVITY = 120
+_LONGEST_TOOL_TEXT = 20_000
+
+
+@dataclass(frozen=True, slots=True)
+class Short:
+    """Something may have been spent and not reported."""
+
+    reason: str
+
+
+@dataclass(frozen=True, slots=True)
+class Session:
+    session_id: str
+
+
+@dataclass(frozen=True, slots=True)
+class Progress:
+    activity: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Transcript:
+    text: str
+
+
+News = Usage | Short | Session | Progress | Transcript
+
+NO_USAGE = Short("a response came without usage")
+
+
+def said(text: str) -> list[News]:
+    return [Transcript(f"{text}\n"), Progress(_one_line(text))] if text.strip() else []
+
+
+def tool_called(name: str, arguments: str) -> list[News]:
+    call = f"{name}: {arguments}"
+    return [Transcript(f"> {_clipped(call)}\n"), Progress(_one_line(call))]
+
+
+def tool_answered(text: str) -> list[News]:
+    lines = _clipped(text).splitlines()
+    return [Transcript("".join(f"  {line}\n" for line in lines)), Progress()]
+
+
+def notice(text: str) -> Transcript:
+    return Transcript(f"[{text}]\n")
+
+
+def publish(attempt: Attempt, news: Iterable[News]) -> None:
+    for item in news:
+        match item:
+            case Usage():
+                attempt.report(item)
+            case Short(reason):
+                attempt.mark_short()
+                attempt.log(notice(f"usage is a lower bound: {reason}").text)
+            case Session(session_id):
+                attempt.set_session(session_id)
+            case Progress(activity):
+                attempt.progress(activity)
+            case Transcript(text):
+                attempt.log(text)
+
+
+def _one_line(text: str) -> str:
+    return " ".join(text[: 4 * _LONGEST_ACTIVITY].split())[:_LONGEST_ACTIVITY]
+
+
+def _clipped(text: str) -> str:
+    excess = len(text) - _LONGEST_TOOL_TEXT
+    return f"{text[:_LONGEST_TOOL_TEXT]}\n[{excess} more characters]" if excess > 0 else text

@@ -1,0 +1,1 @@
+"""One streamed request to a model API, with no tools and no session."""

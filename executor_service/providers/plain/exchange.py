@@ -1,0 +1,57 @@
+"""Making one streamed request, the same way for both API libraries."""
+
+import time
+from collections.abc import AsyncIterator, Awaitable
+from contextlib import AbstractAsyncContextManager
+from typing import Any, Protocol
+
+import httpx2
+
+from executor_service.graph.contexts import Attempt
+from executor_service.graph.outcomes import Failed
+from executor_service.providers import failures
+from executor_service.providers.news import News, Short, publish
+from executor_service.providers.request import Json, Reply, Request
+
+# Silence is for the node's `idle_timeout` to judge.
+TIMEOUT = httpx2.Timeout(None, connect=30)
+
+_NEVER_CONNECTED = (httpx2.ConnectError, httpx2.ConnectTimeout)
+
+
+class Reader(Protocol):
+    def read(self, frame: Json, now: float) -> list[News]: ...
+
+    def end(self) -> tuple[list[News], Reply | Failed]:
+        """The stream has ended in an orderly way."""
+
+
+def api_key(request: Request, key_variable: str, url_variable: str) -> str:
+    """A server of one's own may need no key, but the libraries insist on one."""
+    return request.variable(key_variable) or ("unused" if request.variable(url_variable) else "")
+
+
+async def exchange(
+    provider: str,
+    opening: Awaitable[AbstractAsyncContextManager[AsyncIterator[Any]]],
+    library_error: type[Exception],
+    reader: Reader,
+    attempt: Attempt,
+) -> Reply | Failed:
+    attempt.mark_sent()
+    accepted = False
+    try:
+        async with await opening as frames:
+            accepted = True
+            async for frame in frames:
+                publish(attempt, reader.read(frame.to_dict(warnings=False), time.time()))
+    except (library_error, httpx2.HTTPError, ValueError) as error:
+        status = getattr(error, "status_code", None)
+        if accepted or not (status or isinstance(error.__cause__, _NEVER_CONNECTED)):
+            publish(attempt, [Short("the response broke off")])
+        if status or getattr(error, "body", None):
+            return failures.refused(provider, status, str(error))
+        return failures.disconnected(provider, str(error.__cause__ or error) or repr(error))
+    news, reply = reader.end()
+    publish(attempt, news)
+    return reply

@@ -1,0 +1,53 @@
+"""Seeing an agent program through one call, so that it leaves no process behind."""
+
+import asyncio
+from contextlib import suppress
+from typing import Protocol
+
+from executor_service.graph.contexts import Attempt
+from executor_service.graph.outcomes import Failed
+from executor_service.processes.trees import end_processes, list_processes
+from executor_service.providers.request import Reply
+
+# How long an interrupted program has to give its last usage and close.
+_LAST_WORDS_SECONDS = 0.5
+
+
+class Conversation(Protocol):
+    async def talk(self) -> Reply | Failed:
+        """Start the program, make the call, report all its usage and close the program."""
+
+    async def interrupt(self) -> None:
+        """Make `talk` end soon."""
+
+
+async def supervise(conversation: Conversation, attempt: Attempt) -> Reply | Failed:
+    talk = asyncio.create_task(conversation.talk())
+    try:
+        reply = await asyncio.shield(talk)
+    except BaseException:
+        await _stop(conversation, talk, attempt)
+        raise
+    await end_processes(attempt.process_mark)
+    return reply
+
+
+async def _stop(
+    conversation: Conversation, talk: asyncio.Task[Reply | Failed], attempt: Attempt
+) -> None:
+    # Started first: a tool that has cleared its environment is found only through its parent.
+    listing = asyncio.create_task(list_processes(attempt.process_mark))
+    interruption = asyncio.create_task(_interrupt(conversation))
+    try:
+        await asyncio.wait([talk], timeout=_LAST_WORDS_SECONDS)
+    finally:
+        interruption.cancel()
+        talk.cancel()
+        await end_processes(attempt.process_mark, also=await listing)
+    await asyncio.wait([talk], timeout=_LAST_WORDS_SECONDS)
+
+
+async def _interrupt(conversation: Conversation) -> None:
+    # The program may be starting or ending, and is about to be ended anyway.
+    with suppress(Exception):
+        await conversation.interrupt()
