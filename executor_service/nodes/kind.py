@@ -74,7 +74,7 @@ class Site(Protocol):
     def warn(self, message: str) -> None: ...
 
     def reads(self, parsed: Expression, *, ancestors: bool = False) -> Expression:
-        """Check its references and wait for their nodes; with `ancestors`, it must depend on them."""
+        """Check its references and wait for their nodes. `ancestors` requires a dependency."""
 
     def script(self, name: str) -> str:
         """A named script's path under `RunContext.files_dir`."""
@@ -114,6 +114,8 @@ class NodeKind(Generic[Keys]):
     gives_prose: bool = False
     # Keys that are an error on this kind, with the reason.
     refused: Mapping[str, str] = field(default_factory=dict)
+    # Keys of every other node that mean nothing on this kind.
+    ignored: tuple[str, ...] = ()
     barrier: bool = False
     # Its own key holds `nodes`.
     has_body: bool = False

@@ -1,0 +1,97 @@
+"""A model node's options, checked against what its provider can do."""
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import msgspec
+
+from executor_service.expressions.scope import Scope
+from executor_service.expressions.templates import parse_template
+from executor_service.graph.contexts import Step
+from executor_service.nodes.keys import KEBAB_CASE
+from executor_service.nodes.kind import Site
+from executor_service.nodes.model_keys import HookKeys, ModelChoice, ModelKeys, ThinkingKeys
+from executor_service.providers import HOOK_EVENTS, AgentOptions, Hook, get_provider
+from service_kit.errors import InvalidArgument
+
+_TOOL_LIMITS = ("allowed_tools", "denied_tools")
+_NODE_OPTIONS = (
+    *_TOOL_LIMITS,
+    *("effort", "thinking", "hooks", "skills", "agents", "mcp"),
+    *("systemPrompt", "fallbackModel", "betas", "sandbox", "settingSources"),
+)
+
+
+def agent_options(
+    keys: ModelKeys, choice: ModelChoice, scope: Scope, site: Site
+) -> Callable[[Step], AgentOptions]:
+    given = _supported(keys, choice, site)
+    thinking = given.get("thinking", "")
+    fixed = AgentOptions(
+        allowed_tools=given.get("allowed_tools"),
+        denied_tools=given.get("denied_tools", ()),
+        effort=given.get("effort", ""),
+        thinking=thinking.type if isinstance(thinking, ThinkingKeys) else thinking,
+        thinking_budget_tokens=getattr(thinking, "budgetTokens", None),
+        hooks={event: _hooks(event, each) for event, each in given.get("hooks", {}).items()},
+        skills=given.get("skills", ()),
+        mcp=_mcp_servers(given["mcp"], site) if "mcp" in given else {},
+        fallback_model=given.get("fallbackModel", ""),
+        betas=given.get("betas", ()),
+        sandbox=given.get("sandbox"),
+        setting_sources=given.get("settingSources"),
+        web_search_mode=given.get("webSearchMode", ""),
+    )
+    system_prompt = site.reads(parse_template(given.get("systemPrompt", ""), scope))
+    agents: dict[str, dict[str, Any]] = msgspec.to_builtins(given.get("agents", {}))
+    for name in agents:
+        if not re.fullmatch(KEBAB_CASE, name):
+            raise InvalidArgument(f"agent `{name}` needs a kebab-case id, such as code-reviewer")
+    texts = {
+        name: {
+            key: site.reads(parse_template(agent[key], scope)) for key in ("description", "prompt")
+        }
+        for name, agent in agents.items()
+    }
+
+    def render(step: Step) -> AgentOptions:
+        rendered = {
+            name: agent | {key: text.render(step) for key, text in texts[name].items()}
+            for name, agent in agents.items()
+        }
+        return replace(fixed, system_prompt=system_prompt.render(step), agents=rendered)
+
+    return render
+
+
+def _supported(keys: ModelKeys, choice: ModelChoice, site: Site) -> dict[str, Any]:
+    own = {key: value for key in _NODE_OPTIONS if (value := getattr(keys, key)) is not None}
+    if not own.get("denied_tools", True):
+        del own["denied_tools"]
+    options = choice.options | own
+    known = get_provider(choice.provider).options
+    for key in [key for key in options if key not in known]:
+        if key in _TOOL_LIMITS:
+            raise InvalidArgument(
+                f"provider {choice.provider} cannot enforce `{key}`; "
+                "remove it or use another provider"
+            )
+        site.warn(f"`{key}` is ignored, since provider {choice.provider} does not have it")
+        del options[key]
+    return options
+
+
+def _hooks(event: str, hooks: tuple[HookKeys, ...]) -> tuple[Hook, ...]:
+    if event not in HOOK_EVENTS:
+        raise InvalidArgument(f"`{event}` is not a hook event; use {', '.join(HOOK_EVENTS)}")
+    return tuple(Hook(hook.response, hook.matcher, hook.timeout) for hook in hooks)
+
+
+def _mcp_servers(path: str, site: Site) -> Mapping[str, Mapping[str, Any]]:
+    try:
+        servers = msgspec.json.decode(site.file(path), type=dict[str, Any])
+        return msgspec.convert(servers.get("mcpServers", servers), dict[str, dict[str, Any]])
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise InvalidArgument(f"{path} must be a JSON map of MCP servers: {error}") from None

@@ -1,0 +1,107 @@
+"""`approval`: pauses the run until a person decides."""
+
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+from executor_service.expressions.references import REJECTION_REASON
+from executor_service.expressions.templates import parse_template
+from executor_service.graph.contexts import Decision, Director, Step
+from executor_service.graph.model import Control
+from executor_service.graph.outcomes import Completed, Outcome
+from executor_service.nodes import gates
+from executor_service.nodes.keys import KEBAB_CASE, Text
+from executor_service.nodes.kind import NodeKind, Site
+from executor_service.nodes.model_call import MODEL_RETRY, ModelCall, model_needs
+from executor_service.nodes.model_keys import ModelKeys
+from service_kit.errors import InvalidArgument
+
+_DECISION_SCHEMA = {"properties": {"decision": {"type": "string"}, "text": {"type": "string"}}}
+
+
+class ReworkKeys(Struct, kw_only=True):
+    """Runs after a rejection, and then the gate opens again."""
+
+    prompt: Text
+    max_attempts: Annotated[int, Meta(ge=1, le=10)] = 3
+
+
+class DecisionKeys(Struct, kw_only=True):
+    id: Annotated[str, Meta(pattern=KEBAB_CASE)]
+    label: str = ""
+
+
+class GateKeys(Struct, kw_only=True):
+    message: Text
+    capture_response: bool = False
+    on_reject: ReworkKeys | None = None
+    decisions: tuple[DecisionKeys, ...] | None = None
+
+
+class ApprovalKeys(ModelKeys, kw_only=True):
+    """Pauses the run for a person. The model options are for `on_reject`."""
+
+    approval: GateKeys
+
+
+def build(keys: ApprovalKeys, site: Site) -> Control:
+    gate = keys.approval
+    message = site.reads(parse_template(gate.message, site.scope))
+    if gate.decisions is not None:
+        return gates.ask(message, _decision_ids(gate))
+    question = gates.ask(message)
+    if gate.on_reject:
+        return _with_rework(keys, gate.on_reject, question, site)
+
+    async def run(step: Step, director: Director) -> Outcome:
+        answer = await question.run(step, director)
+        return (
+            _verdict(keys, gates.decision_in(answer)) if isinstance(answer, Completed) else answer
+        )
+
+    return Control(run)
+
+
+def _decision_ids(gate: GateKeys) -> tuple[str, ...]:
+    ids = tuple(decision.id for decision in gate.decisions or ())
+    if gate.on_reject:
+        raise InvalidArgument("`decisions` and `on_reject` exclude each other")
+    if gates.APPROVE not in ids or len(set(ids)) < len(ids):
+        raise InvalidArgument("the ids of `decisions` must differ, and one must be `approve`")
+    return ids
+
+
+def _verdict(keys: ApprovalKeys, decision: Decision) -> Outcome:
+    if decision.decision != gates.APPROVE:
+        return gates.rejection(keys.id, decision)
+    return Completed(gates.comment_or_default(decision) if keys.approval.capture_response else "")
+
+
+def _with_rework(keys: ApprovalKeys, rework: ReworkKeys, question: Control, site: Site) -> Control:
+    gate = site.helper(":gate", "approval", question)
+    call = ModelCall(keys, site.reads(parse_template(rework.prompt, site.scope)), site)
+    fix = site.helper(":on_reject", "prompt", call.work(call.make, MODEL_RETRY))
+
+    async def run(_: Step, director: Director) -> Outcome:
+        attempt = 1
+        while isinstance(answer := await gates.run_helper(director, gate, attempt, {}), Completed):
+            decision = gates.decision_in(answer)
+            if decision.decision == gates.APPROVE or attempt == rework.max_attempts:
+                return _verdict(keys, decision)
+            reason: dict[str, object] = {REJECTION_REASON: gates.comment_or_default(decision)}
+            fixed = await gates.run_helper(director, fix, attempt, reason)
+            if not isinstance(fixed, Completed):
+                return fixed
+            attempt += 1
+        return answer
+
+    return Control(run)
+
+
+KIND = NodeKind(
+    ApprovalKeys,
+    build,
+    needs=model_needs,
+    output_schema=lambda keys: _DECISION_SCHEMA if keys.approval.decisions else None,
+    barrier=True,
+)

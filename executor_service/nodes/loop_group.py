@@ -1,0 +1,60 @@
+"""`loop_group`: repeats a graph."""
+
+from collections import ChainMap
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+from msgspec import Meta
+
+from executor_service.expressions.references import LOOP_PREV
+from executor_service.graph.contexts import Director, Step
+from executor_service.graph.model import Control
+from executor_service.graph.outcomes import Completed, Failed, failure_of
+from executor_service.nodes import gates
+from executor_service.nodes.keys import NodeKeys, Text
+from executor_service.nodes.kind import NodeKind, Site
+from executor_service.nodes.repetition import RETRY_REFUSED, Iteration, Repetition, RepetitionKeys
+from executor_service.nodes.sessions import CARRIED_SESSION, latest_session
+from service_kit.errors import InvalidArgument
+
+
+class GroupSettings(RepetitionKeys, kw_only=True):
+    nodes: Annotated[list[Any], Meta(min_length=1)]
+
+
+class LoopGroupKeys(NodeKeys, kw_only=True):
+    """Repeats a graph. `provider` and `model` are defaults for its nodes."""
+
+    loop_group: GroupSettings
+    provider: Text | None = None
+    model: Text | None = None
+
+
+def build(keys: LoopGroupKeys, site: Site) -> Control:
+    body = site.body(keys.provider, keys.model)
+    for node in body.graph.nodes.values():
+        if node.kind == "workflow":
+            raise InvalidArgument(f"a group cannot hold `{node.id}`, which is a `workflow` node")
+
+    async def iterate(
+        step: Step, director: Director, number: int, last: Iteration, variables: dict[str, object]
+    ) -> Iteration | gates.Halt:
+        enclosing = step.variables.get(LOOP_PREV, {})
+        # Into the caller's own mapping, since `until_bash` reads it too.
+        variables[LOOP_PREV] = ChainMap(last.outcomes, enclosing)  # type: ignore[arg-type]
+        variables[CARRIED_SESSION] = last.session
+        outcomes = await director.run_body(body.graph, number, variables)
+        if not isinstance(outcomes, Mapping):
+            return outcomes
+        for name in body.graph.nodes:
+            if name in outcomes and (error := failure_of(outcomes[name])) is not None:
+                return Failed(f"node {name} failed: {error}")
+        sinks = (outcomes.get(name) for name in body.sinks)
+        results = (sink for sink in sinks if isinstance(sink, Completed) and sink.output.strip())
+        result = next(results, Completed(""))
+        return Iteration(result, latest_session(body.lineage, outcomes, variables), outcomes)
+
+    return Control(Repetition(keys.loop_group, iterate, site, body.after).run)
+
+
+KIND = NodeKind(LoopGroupKeys, build, gives_prose=True, refused=RETRY_REFUSED, has_body=True)

@@ -1,0 +1,48 @@
+"""Which provider session a model node goes on from."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple, cast
+
+from executor_service.graph.outcomes import Completed, Ended
+
+# The key in `Step.variables` under which a group passes on its last iteration's session, or None.
+CARRIED_SESSION = "carried session"
+
+
+class Session(NamedTuple):
+    provider: str
+    id: str
+
+
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class Lineage:
+    """Model nodes that are each alone in their layer, the latest first.
+
+    It ends in None at a layer of several nodes, and in BEFORE_THE_GRAPH if there is no such layer.
+    """
+
+    node_id: str
+    provider: str
+    earlier: Lineage | None
+
+
+BEFORE_THE_GRAPH = Lineage("", "", None)
+
+
+def latest_session(
+    lineage: Lineage | None, outcomes: Mapping[str, Ended], variables: Mapping[str, object]
+) -> Session | None:
+    in_group = CARRIED_SESSION in variables
+    while lineage is not None:
+        if lineage is BEFORE_THE_GRAPH:
+            return cast("Session | None", variables.get(CARRIED_SESSION))
+        outcome = outcomes.get(lineage.node_id)
+        if isinstance(outcome, Completed):
+            # A resumed run starts fresh, but an interrupted loop goes on as it was.
+            usable = outcome.session_id and (in_group or not outcome.restored)
+            return Session(lineage.provider, outcome.session_id) if usable else None
+        lineage = lineage.earlier
+    return None

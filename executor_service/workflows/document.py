@@ -1,0 +1,212 @@
+"""One workflow file, read and checked by itself."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct
+
+from executor_service.nodes.keys import NodeKeys, OnUncertain, Text
+from executor_service.nodes.kind import Need, NodeKind, Unsupported
+from executor_service.nodes.model_keys import ModelDefaults
+from executor_service.nodes.registry import KIND_NAMES, kind_named
+from executor_service.workflows.inputs import InputKeys, check_declaration
+from executor_service.workflows.limits import MAX_NODES
+from executor_service.workflows.problems import Place, Problems
+from executor_service.workflows.shapes import (
+    convert,
+    key_names,
+    parse_mapping,
+    warn_of_inner_keys,
+)
+from service_kit.errors import InvalidArgument
+
+_KIND_KEYS = frozenset(KIND_NAMES)
+_UNSUPPORTED_KINDS = ("wait",)
+_LARGE_FILE_CHARACTERS = 64_000
+
+
+class BudgetKeys(Struct, kw_only=True):
+    """For the whole run, its resumes and its children."""
+
+    max_cost_usd: Annotated[float, Meta(gt=0, le=1e12)] | None = None
+    max_tokens: Annotated[int, Meta(gt=0, le=2**53)] | None = None
+
+
+class WorktreeKeys(Struct, kw_only=True):
+    """`enabled: false` always runs in the live checkout, and `true` never does."""
+
+    enabled: bool | None = None
+
+
+class EvidenceKeys(Struct, kw_only=True):
+    """If required, the run fails unless it wrote $ARTIFACTS_DIR/evidence.json."""
+
+    required: bool = False
+
+
+class ContainerKeys(Struct, kw_only=True):
+    """Not supported: a workflow that enables it is refused."""
+
+    enabled: bool = False
+    write_back: Literal["approve", "auto"] = "approve"
+
+
+class WorkflowKeys(ModelDefaults, kw_only=True):
+    """A runtally workflow."""
+
+    name: Text
+    description: str = ""
+    nodes: Annotated[list[Any], Meta(min_length=1)]
+    inputs: dict[str, InputKeys | None] | None = None
+    returns: str = ""
+    outcome_field: str = ""
+    budget: BudgetKeys | None = None
+    max_parallel: Annotated[int, Meta(ge=1, le=MAX_NODES)] = 16
+    on_uncertain: OnUncertain = "pause"
+    worktree: WorktreeKeys | None = None
+    mutates_checkout: bool = True
+    evidence_policy: EvidenceKeys | None = None
+    container: ContainerKeys | None = None
+    interactive: bool = False
+    tags: tuple[str, ...] = ()
+    requires: tuple[str, ...] = ()
+
+
+@dataclass(slots=True)
+class NodeSpec:
+    kind_name: str
+    kind: NodeKind[Any]
+    keys: NodeKeys
+    raw: Mapping[str, Any]
+    place: Place
+    body: Sequence[NodeSpec] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Document:
+    file: str
+    keys: WorkflowKeys
+    nodes: Sequence[NodeSpec]
+    problems: Problems
+
+    @property
+    def place(self) -> Place:
+        return Place(self.file)
+
+    def needs(self) -> Iterator[Need]:
+        specs = list(self.nodes)
+        for spec in specs:
+            specs += spec.body
+            yield from spec.kind.needs(spec.keys)
+
+
+def read_document(file: str, text: str) -> Document:
+    """Raises InvalidArgument only if the file cannot be read at all; else see `problems`.
+
+    The result is shared with later callers: a client and its embedded executor read the same
+    files, and so does each run of a workflow.
+    """
+    return (_read_large if len(text) > _LARGE_FILE_CHARACTERS else _read_small)(file, text)
+
+
+def _read(file: str, text: str) -> Document:
+    raw, place, problems = parse_mapping(file, text), Place(file), Problems()
+    nodes = raw.get("nodes")
+    if "steps" in raw and nodes is None:
+        problems.error(place.at("steps"), "`steps` is not supported; use `nodes` with `depends_on`")
+        keys = None
+    else:
+        keys = convert(raw, WorkflowKeys, place, problems)
+    if keys is None:
+        keys = WorkflowKeys(name=file, nodes=[])
+    else:
+        warn_of_inner_keys(keys, raw, place, problems)
+    for key in raw:
+        if key not in key_names(WorkflowKeys):
+            _warn_of_stray_key(key, WorkflowKeys, "a whole workflow", place, problems)
+    try:
+        check_declaration(keys.inputs)
+    except InvalidArgument as error:
+        problems.refuse(place.at("inputs"), error)
+    if keys.container and keys.container.enabled:
+        problems.refuse(place.at("container"), Unsupported("`container` is not supported"))
+    specs = _read_nodes(nodes, place.at("nodes"), problems) if isinstance(nodes, list) else []
+    return Document(file, keys, specs, problems)
+
+
+_read_small = lru_cache(maxsize=64)(_read)
+_read_large = lru_cache(maxsize=2)(_read)
+
+
+def _read_nodes(nodes: Sequence[Any], place: Place, problems: Problems) -> list[NodeSpec]:
+    if len(nodes) > MAX_NODES:
+        problems.error(place, f"a workflow may have at most {MAX_NODES:,} nodes")
+        return []
+    specs = []
+    for index, raw in enumerate(nodes):
+        if not isinstance(raw, dict):
+            problems.error(place.at(index), "a node must be a mapping with an `id` and a kind")
+            continue
+        node_place = Place(place.file, (*place.path, index), str(raw.get("id", "")))
+        try:
+            if spec := _read_node(raw, node_place, problems):
+                specs.append(spec)
+        except InvalidArgument as error:
+            problems.refuse(node_place, error)
+    return specs
+
+
+def _kind_name(raw: Mapping[str, Any]) -> str:
+    names = _KIND_KEYS.intersection(raw)
+    if len(names) == 1:
+        return next(iter(names))
+    if names:
+        raise InvalidArgument(f"it has more than one kind: {' and '.join(sorted(names))}")
+    for name in _UNSUPPORTED_KINDS:
+        if name in raw:
+            raise Unsupported(f"`{name}` nodes are not supported")
+    strays = ", ".join(f"`{key}`" for key in raw if key not in key_names(NodeKeys))
+    found = f" (found {strays})" if strays else ""
+    raise InvalidArgument(f"it has no kind{found}; give it one of {', '.join(KIND_NAMES)}")
+
+
+def _read_node(raw: dict[str, Any], place: Place, problems: Problems) -> NodeSpec | None:
+    name = _kind_name(raw)
+    kind = kind_named(name)
+    known = key_names(kind.keys)
+    if not known.issuperset(raw):
+        for key in raw:
+            if key in kind.refused:
+                problems.error(place.at(key), f"`{key}` is refused here: {kind.refused[key]}")
+            elif key not in known:
+                _warn_of_stray_key(key, kind.keys, f"a {name} node", place, problems)
+    for key in kind.ignored:
+        if key in raw:
+            problems.warn(place.at(key), f"`{key}` is ignored on this kind of node")
+    keys = convert(raw, kind.keys, place, problems)
+    if keys is None:
+        return None
+    if dict in map(type, raw.values()) or "superseded_by" in raw:
+        warn_of_inner_keys(keys, raw, place, problems)
+    spec = NodeSpec(name, kind, keys, raw, place)
+    if kind.has_body:
+        spec.body = _read_nodes(raw[name]["nodes"], place.at(name, "nodes"), problems)
+    return spec
+
+
+def _warn_of_stray_key(
+    key: str, shape: type[Struct], holder: str, place: Place, problems: Problems
+) -> None:
+    homes = [name for name in KIND_NAMES if key in key_names(kind_named(name).keys)]
+    if homes:
+        home = "a node" if key in key_names(NodeKeys) else f"{', '.join(homes)} nodes"
+    elif key in key_names(WorkflowKeys):
+        home = "the workflow"
+    else:
+        problems.warn(place.at(key), f"unknown key `{key}` is ignored", key, key_names(shape))
+        return
+    problems.warn(place.at(key), f"`{key}` is ignored on {holder}; it belongs on {home}")

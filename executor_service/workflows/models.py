@@ -1,0 +1,146 @@
+"""Which provider and model a node gets: tiers, aliases, defaults and a run's overrides."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from executor_service.nodes.kind import Unsupported
+from executor_service.nodes.model_keys import ModelChoice, ModelDefaults
+from executor_service.providers import EFFORTS, PROVIDERS
+from executor_service.workflows.config import Assistant, Config, Preset
+from executor_service.workflows.problems import suggestion
+from service_kit.errors import InvalidArgument
+
+_UNSUPPORTED_PROVIDERS = ("pi", "opencode", "copilot")
+_TIERS = ("small", "medium", "large")
+
+
+class Asked(NamedTuple):
+    """What a workflow, a group, a node or the command line says, if anything."""
+
+    provider: str | None
+    model: str | None
+
+
+@dataclass(frozen=True, slots=True)
+class _Resolved:
+    provider: str
+    model: str
+    tier: str | None = None
+    preset: Preset | None = None
+    warning: str = ""
+
+
+def check_provider_is_known(name: str) -> None:
+    if name not in PROVIDERS and name not in _UNSUPPORTED_PROVIDERS:
+        hint = suggestion(name, PROVIDERS) or f"; use {', '.join(PROVIDERS)}"
+        raise InvalidArgument(f"there is no provider `{name}`{hint}")
+
+
+def choose_model(
+    levels: Sequence[Asked],
+    defaults: ModelDefaults,
+    config: Config,
+    override: Asked,
+    warn: Callable[[str], None],
+) -> ModelChoice:
+    """`levels` run from the workflow in to the node."""
+    chosen = _defaults_of(_default_provider(config), config)
+    if override.provider and override.model:
+        levels = ()
+    for level in levels:
+        if override.model and level.model and level.model.startswith("@"):
+            # The alias is replaced, so it need not exist.
+            level = level if level.model in config.aliases else Asked(level.provider, None)
+        chosen = _narrow(chosen, level, config)
+    if override.provider or override.model:
+        chosen = _overridden(chosen, override, config)
+    elif chosen.warning:
+        warn(chosen.warning)
+    _check_can_call(chosen)
+    return ModelChoice(
+        provider=chosen.provider,
+        model=chosen.model,
+        options=_default_options(chosen, defaults, config),
+        persist_session=defaults.persist_sessions,
+    )
+
+
+def _default_provider(config: Config) -> str:
+    return config.assistant or config.defaultAssistant or "claude"
+
+
+def _defaults_of(provider: str, config: Config) -> _Resolved:
+    return _Resolved(provider, config.assistants.get(provider, Assistant()).model or "")
+
+
+def _narrow(outer: _Resolved, asked: Asked, config: Config) -> _Resolved:
+    provider, name = asked.provider or outer.provider, asked.model
+    if not name:
+        return outer if provider == outer.provider else _defaults_of(provider, config)
+    if name in _TIERS:
+        check_provider_is_known(provider)
+        owner = provider if provider in PROVIDERS else _default_provider(config)
+        preset = config.tiers.get(name) or _built_in_tier(owner, name)
+    elif name.startswith("@"):
+        if name not in config.aliases:
+            hint = suggestion(name, config.aliases) or "; add it under `aliases` in config.yaml"
+            raise InvalidArgument(f"there is no model alias `{name}`{hint}")
+        preset = config.aliases[name]
+    else:
+        return _Resolved(provider, name)
+    warning = ""
+    if asked.provider and asked.provider != preset.provider:
+        warning = f"`{name}` is a model of {preset.provider}, which replaces provider {provider}"
+    tier = name if name in _TIERS else None
+    return _Resolved(preset.provider, preset.model, tier, preset, warning)
+
+
+def _built_in_tier(provider: str, name: str) -> Preset:
+    if provider not in PROVIDERS:
+        # Refused later, by the provider's name, unless an override replaces it.
+        return Preset(provider=provider, model=name)
+    tier = PROVIDERS[provider].tiers[name]
+    return Preset(provider=provider, model=tier.model, effort=tier.effort or None)
+
+
+def _overridden(chosen: _Resolved, override: Asked, config: Config) -> _Resolved:
+    if override.model:
+        chosen = _narrow(chosen, override, config)
+    if not override.provider or override.provider == chosen.provider:
+        return chosen
+    # One provider's model means nothing to another, but a tier does.
+    if chosen.tier:
+        preset = _built_in_tier(override.provider, chosen.tier)
+        return _Resolved(preset.provider, preset.model, chosen.tier, preset)
+    if override.model:
+        raise InvalidArgument(f"`{override.model}` is not a model of {override.provider}")
+    return _defaults_of(override.provider, config)
+
+
+def _check_can_call(chosen: _Resolved) -> None:
+    check_provider_is_known(chosen.provider)
+    if chosen.provider in _UNSUPPORTED_PROVIDERS:
+        raise Unsupported(
+            f"provider {chosen.provider} is not supported; "
+            f"pass --provider with one of {', '.join(PROVIDERS)}"
+        )
+    if PROVIDERS[chosen.provider].needs_model and not chosen.model:
+        raise InvalidArgument(f"provider {chosen.provider} has no default model; set `model`")
+
+
+def _default_options(chosen: _Resolved, defaults: ModelDefaults, config: Config) -> dict[str, Any]:
+    assistant = config.assistants.get(chosen.provider, Assistant())
+    preset = chosen.preset or Preset(provider=chosen.provider, model=chosen.model)
+    options = {
+        "effort": defaults.effort
+        or defaults.modelReasoningEffort
+        or (preset.effort if preset.effort in EFFORTS else assistant.modelReasoningEffort),
+        "thinking": defaults.thinking or preset.thinking,
+        "fallbackModel": defaults.fallbackModel,
+        "betas": defaults.betas,
+        "sandbox": defaults.sandbox,
+        "webSearchMode": defaults.webSearchMode or assistant.webSearchMode,
+        "settingSources": assistant.settingSources,
+    }
+    return {key: value for key, value in options.items() if value is not None}

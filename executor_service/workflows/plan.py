@@ -1,0 +1,263 @@
+"""Lays out one graph: copies included blocks in, resolves `depends_on` and finds the layers."""
+
+from __future__ import annotations
+
+import re
+from collections import ChainMap
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from executor_service.expressions.bindings import Constant
+from executor_service.expressions.references import LOOP_PREV
+from executor_service.expressions.scope import Binding, Producer, Scope
+from executor_service.graph.model import TriggerRule
+from executor_service.nodes.include import IncludeKeys
+from executor_service.nodes.inputs import parse_with
+from executor_service.workflows import inputs
+from executor_service.workflows.bundle import Bundle
+from executor_service.workflows.document import Document, NodeSpec
+from executor_service.workflows.layers import find_cycle, in_layers
+from executor_service.workflows.limits import MAX_INCLUDE_DEPTH, MAX_NODES
+from executor_service.workflows.models import Asked
+from executor_service.workflows.problems import Problems
+from service_kit.errors import InvalidArgument, NotFound
+
+_RESERVED_IDS = ("INPUTS", LOOP_PREV)
+# An id becomes a file's name, and `:` marks the nodes that a loop or a gate adds.
+_NOT_IN_AN_ID = re.compile(r"[/\\:\x00-\x1f]|^\.|^.{129}")
+
+
+class TooManyNodes(Exception):
+    """Ends the load at once, since includes multiply nodes."""
+
+
+@dataclass(frozen=True, slots=True)
+class Inclusion:
+    spec: NodeSpec
+    caller: Frame
+    # What the `include` node gives, without the block's defaults.
+    given: Mapping[str, Binding]
+
+
+@dataclass(frozen=True, slots=True)
+class Frame:
+    """What the nodes of one list in one file have in common."""
+
+    document: Document
+    models: tuple[Asked, ...]
+    scope: Scope = field(default_factory=Scope)
+    # Before each id in the graph, and before each id in the ledger.
+    prefix: str = ""
+    ledger_prefix: str = ""
+    # The includes that brought the file in, the outermost first.
+    inclusions: tuple[Inclusion, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Entrance:
+    """An `include` node's join and condition, which keep its whole block from running."""
+
+    inclusion: Inclusion
+    depends_on: tuple[str, ...]
+    rules: frozenset[TriggerRule]
+
+
+@dataclass(slots=True)
+class Placed:
+    id: str
+    spec: NodeSpec
+    frame: Frame
+    trigger_rule: TriggerRule
+    depends_on: tuple[str, ...] = ()
+    entrances: tuple[Entrance, ...] = ()
+    starts_block: bool = False
+    layer: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Members:
+    """A list of nodes, with the blocks that it includes."""
+
+    frame: Frame
+    nodes: list[Placed]
+    # By the ids that the list's own nodes use.
+    producers: Mapping[str, Producer]
+
+    def sinks(self) -> tuple[str, ...]:
+        needed = {name for node in self.nodes for name in node.depends_on}
+        return tuple(node.id for node in self.nodes if node.id not in needed)
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    members: Members
+    nodes: Mapping[str, Placed]
+    depends_on: Mapping[str, tuple[str, ...]]
+    layers: list[list[str]]
+
+
+def top_frame(document: Document) -> Frame:
+    return Frame(document, (Asked(document.keys.provider, document.keys.model),))
+
+
+class Planner:
+    def __init__(self, bundle: Bundle, problems: Problems) -> None:
+        self._bundle = bundle
+        self._problems = problems
+        self._count = 0
+
+    def plan(self, specs: Sequence[NodeSpec], frame: Frame) -> Plan:
+        members = self._place(specs, frame)
+        nodes: dict[str, Placed] = {}
+        for node in members.nodes:
+            if nodes.setdefault(node.id, node) is not node:
+                self._problems.error(
+                    node.spec.place, f"an included node has the id `{node.id}` too"
+                )
+        depends_on = {name: node.depends_on for name, node in nodes.items()}
+        layers = in_layers(depends_on)
+        if sum(map(len, layers)) < len(nodes):
+            cycle = find_cycle(depends_on, layers)
+            shown = cycle if len(cycle) < 12 else [*cycle[:5], "...", *cycle[-5:]]
+            self._problems.error(
+                nodes[cycle[0]].spec.place.at("depends_on"),
+                f"dependencies form a cycle: {' -> '.join(shown)}",
+            )
+            layers = []
+        for number, layer in enumerate(layers):
+            for name in layer:
+                nodes[name].layer = number
+        return Plan(members, nodes, depends_on, layers)
+
+    def _place(self, specs: Sequence[NodeSpec], frame: Frame) -> Members:
+        self._count += len(specs)
+        if self._count > MAX_NODES:
+            raise TooManyNodes
+        outer = frame.scope.producers
+        own: dict[str, Producer] = {}
+        producers = ChainMap(own, outer) if outer else own  # type: ignore[arg-type]
+        frame = replace(frame, scope=replace(frame.scope, producers=producers))
+        parts: list[tuple[NodeSpec, Placed | Members]] = []
+        # What depending on each id waits for.
+        ends: dict[str, tuple[str, ...]] = {}
+        for spec in specs:
+            keys = spec.keys
+            if complaint := _complaint_about_id(keys.id, ends, outer):
+                self._problems.error(spec.place.at("id"), complaint)
+            elif not isinstance(keys, IncludeKeys):
+                name = frame.prefix + keys.id
+                parts.append((spec, Placed(name, spec, frame, keys.trigger_rule)))
+                own[keys.id], ends[keys.id] = Producer(name, _fields_of(spec)), (name,)
+            elif (block := self._include(spec, keys, frame)) and (sinks := block.sinks()):
+                parts.append((spec, block))
+                returns = block.producers.get(block.frame.document.keys.returns)
+                first = next(node for node in block.nodes if node.id == sinks[0])
+                own[keys.id] = returns or Producer(first.id, _fields_of(first.spec))
+                ends[keys.id] = sinks
+            else:
+                # Its error is reported; what names it need not be.
+                own[keys.id], ends[keys.id] = Producer(""), ()
+                if block:
+                    self._problems.error(spec.place, "the block's dependencies form a cycle")
+        nodes = []
+        for spec, part in parts:
+            depends_on = self._dependencies(spec, ends, outer)
+            if isinstance(part, Placed):
+                part.depends_on = depends_on
+                nodes.append(part)
+            else:
+                _attach(part, depends_on)
+                nodes += part.nodes
+        return Members(frame, nodes, own)
+
+    def _dependencies(
+        self, spec: NodeSpec, ends: Mapping[str, tuple[str, ...]], outer: Mapping[str, Producer]
+    ) -> tuple[str, ...]:
+        names = spec.keys.depends_on
+        if len(names) == 1 and names[0] in ends:
+            return ends[names[0]]
+        for name in names:
+            if name not in ends:
+                place = spec.place.at("depends_on")
+                if name in outer:
+                    self._problems.error(place, f"`{name}` is outside the group's body")
+                else:
+                    self._problems.error(
+                        place, f"it depends on an unknown node `{name}`", name, ends
+                    )
+        return tuple(dict.fromkeys(end for name in names for end in ends.get(name, ())))
+
+    def _include(self, spec: NodeSpec, keys: IncludeKeys, caller: Frame) -> Members | None:
+        try:
+            document = self._bundle.document(self._bundle.workflow(keys.include, exact=True))
+            _check_nesting(document, caller)
+            declared = document.keys.inputs
+            inputs.check_given(document.keys.name, declared, keys.with_)
+            given = parse_with(keys.with_, caller.scope)
+        except (InvalidArgument, NotFound) as error:
+            self._problems.error(spec.place.at("include"), str(error))
+            return None
+        self._problems.add_once(document.problems)
+        if document.problems.errors:
+            return None
+        defaults = {name: Constant(value) for name, value in inputs.defaults(declared).items()}
+        frame = replace(
+            top_frame(document),
+            scope=Scope(inputs={**caller.scope.inputs, **defaults, **given}),
+            prefix=f"{caller.prefix}{keys.id}__",
+            ledger_prefix=f"{caller.ledger_prefix}{keys.id}__",
+            inclusions=(*caller.inclusions, Inclusion(spec, caller, given)),
+        )
+        block = self._place(document.nodes, frame)
+        check_returns(block, self._problems)
+        return block if block.nodes else None
+
+
+def check_returns(members: Members, problems: Problems) -> None:
+    document = members.frame.document
+    if (name := document.keys.returns) and name not in members.producers:
+        place = document.place.at("returns")
+        problems.error(place, f"`returns` names an unknown node `{name}`", name, members.producers)
+
+
+def _complaint_about_id(name: str, taken: Mapping[str, object], outer: Mapping[str, object]) -> str:
+    if name in taken:
+        return "another node has the same id"
+    if name in outer:
+        return "a node outside the group has the same id"
+    if name in _RESERVED_IDS:
+        return "this id is reserved"
+    if _NOT_IN_AN_ID.search(name):
+        return "an id has at most 128 characters, no `/`, `\\` or `:`, and no `.` first"
+    return ""
+
+
+def _fields_of(spec: NodeSpec) -> frozenset[str] | None:
+    schema = spec.kind.output_schema(spec.keys)
+    properties = schema.get("properties") if schema else None
+    return frozenset(properties) if isinstance(properties, dict) else None
+
+
+def _check_nesting(document: Document, caller: Frame) -> None:
+    chain = [*(each.caller.document for each in caller.inclusions), caller.document]
+    names = " -> ".join(each.keys.name for each in [*chain, document])
+    if any(each.file == document.file for each in chain):
+        raise InvalidArgument(f"includes form a cycle: {names}")
+    if len(chain) > MAX_INCLUDE_DEPTH:
+        raise InvalidArgument(f"includes go more than {MAX_INCLUDE_DEPTH} levels deep: {names}")
+
+
+def _attach(block: Members, depends_on: tuple[str, ...]) -> None:
+    """Put an `include` node's dependencies and conditions on its block."""
+    inclusion = block.frame.inclusions[-1]
+    entries = [node for node in block.nodes if not node.depends_on]
+    for node in entries:
+        if "trigger_rule" not in node.spec.raw and "trigger_rule" in inclusion.spec.raw:
+            node.trigger_rule = inclusion.spec.keys.trigger_rule
+    entrance = Entrance(inclusion, depends_on, frozenset(node.trigger_rule for node in entries))
+    for node in block.nodes:
+        # Under any other rule a node runs only after one of the block has completed.
+        if not node.depends_on or node.trigger_rule is TriggerRule.ALL_DONE:
+            node.entrances = (entrance, *node.entrances)
+    for node in entries:
+        node.depends_on, node.starts_block = depends_on, True

@@ -1,0 +1,95 @@
+"""Errors and warnings about a file, gathered so that several can be reported at once."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from executor_service.nodes.kind import Unsupported
+from executor_service.workflows.yaml_text import KeyPath, find_lines
+from service_kit.errors import InvalidArgument
+
+_MOST_ERRORS = 15
+_MOST_WARNINGS = 50
+_LONGEST_MESSAGE = 400
+
+
+class Place(NamedTuple):
+    file: str
+    path: KeyPath = ()
+    node: str = ""
+
+    def at(self, *steps: str | int) -> Place:
+        return Place(self.file, self.path + steps, self.node)
+
+
+class _Problem(NamedTuple):
+    place: Place
+    message: str
+    # A word that may be misspelt, and what it could be. Compared only if the problem is shown.
+    word: str = ""
+    choices: Collection[str] = ()
+
+
+def suggestion(word: str, choices: Collection[str]) -> str:
+    from difflib import get_close_matches
+
+    close = get_close_matches(word[:_LONGEST_MESSAGE], choices, n=1, cutoff=0.7)
+    return f"; did you mean `{close[0]}`?" if close else ""
+
+
+@dataclass(slots=True)
+class Problems:
+    errors: list[_Problem] = field(default_factory=list)
+    warnings: list[_Problem] = field(default_factory=list)
+    unsupported: bool = False
+    _added: set[int] = field(default_factory=set)
+
+    def error(
+        self, place: Place, message: str, word: str = "", choices: Collection[str] = ()
+    ) -> None:
+        self.errors.append(_Problem(place, message, word, choices))
+
+    def refuse(self, place: Place, error: InvalidArgument) -> None:
+        self.unsupported |= isinstance(error, Unsupported)
+        self.error(place, str(error))
+
+    def warn(
+        self, place: Place, message: str, word: str = "", choices: Collection[str] = ()
+    ) -> None:
+        self.warnings.append(_Problem(place, message, word, choices))
+
+    def add_once(self, other: Problems) -> None:
+        if id(other) in self._added:
+            return
+        self._added.add(id(other))
+        self.errors += other.errors
+        self.warnings += other.warnings
+        self.unsupported |= other.unsupported
+
+    def raise_errors(self, texts: Mapping[str, str]) -> None:
+        if self.errors:
+            report = "\n".join(_render(self.errors, _MOST_ERRORS, texts))
+            raise Unsupported(report) if self.unsupported else InvalidArgument(report)
+
+    def warning_lines(self, texts: Mapping[str, str]) -> tuple[str, ...]:
+        return tuple(_render(self.warnings, _MOST_WARNINGS, texts))
+
+
+def _render(problems: list[_Problem], most: int, texts: Mapping[str, str]) -> list[str]:
+    # A block that is included twice has each of its problems twice.
+    distinct = list({problem[:2]: problem for problem in problems}.values())
+    shown = distinct[:most]
+    lines = []
+    for file in dict.fromkeys(problem.place.file for problem in shown):
+        own = [problem for problem in shown if problem.place.file == file]
+        numbers = find_lines(texts[file], [problem.place.path for problem in own])
+        for number, problem in sorted(zip(numbers, own, strict=True), key=lambda pair: pair[0]):
+            node = f"node `{problem.place.node}`: " if problem.place.node else ""
+            message = (node + problem.message)[:_LONGEST_MESSAGE]
+            hint = suggestion(problem.word, problem.choices) if problem.word else ""
+            lines.append(f"{file}:{number}: {message}{hint}")
+    if len(distinct) > most:
+        lines.append(f"and {len(distinct) - most:,} more")
+    return lines

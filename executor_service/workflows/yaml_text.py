@@ -1,0 +1,206 @@
+"""YAML 1.2 values from libyaml's events.
+
+PyYAML's own loaders read YAML 1.1, where `no` is false. They also keep the last of two equal keys,
+put no bound on aliases or nesting, and are several times slower.
+"""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import yaml
+
+from executor_service.workflows.limits import MAX_ALIAS_EXPANSION, MAX_YAML_DEPTH, MAX_YAML_VALUES
+
+# The keys and list positions that lead to a value.
+KeyPath = tuple[str | int, ...]
+
+_WORDS: dict[str, object] = {
+    **dict.fromkeys(("", "~", "null", "Null", "NULL")),
+    **dict.fromkeys(("true", "True", "TRUE"), True),
+    **dict.fromkeys(("false", "False", "FALSE"), False),
+}
+_NUMBER = re.compile(
+    r"(?P<whole>[-+]?[0-9]{1,100})|(?P<based>0o[0-7]{1,100}|0x[0-9a-fA-F]{1,100})"
+    r"|[-+]?(?:\.[0-9]+|[0-9]+(?:\.[0-9]*)?)(?:[eE][-+]?[0-9]+)?"
+)
+_TOO_DEEP = f"values are nested more than {MAX_YAML_DEPTH} deep"
+# What an aliased value counts for besides its text, so that empty ones are bounded too.
+_VALUE_WEIGHT = 16
+
+
+class YamlError(Exception):
+    def __init__(self, line: int, message: str) -> None:
+        super().__init__(message)
+        self.line = line
+
+
+def parse_yaml(text: str) -> object:
+    """The file's one document. Aliased values are shared, so do not change the result."""
+    try:
+        return _Reader(text).document()
+    except yaml.MarkedYAMLError as error:
+        raise _syntax_error(error, text) from None
+    except yaml.reader.ReaderError as error:
+        line = text.encode()[: error.position].count(b"\n") + 1
+        raise YamlError(line, f"this is not YAML: {error.reason}") from None
+
+
+def top_level_text(text: str, key: str) -> str:
+    """One scalar of a file, read without parsing what follows it. Empty if there is none."""
+    next_event: Any = yaml.CBaseLoader(text).get_event
+    depth, siblings = 0, []
+    try:
+        while (event := next_event()) and depth <= MAX_YAML_DEPTH:
+            if isinstance(event, yaml.CollectionEndEvent):
+                depth -= 1
+            elif depth == 1:
+                siblings.append(getattr(event, "value", ""))
+                if len(siblings) % 2 == 0 and siblings[-2] == key:
+                    return str(siblings[-1])
+            depth += isinstance(event, yaml.CollectionStartEvent)
+    except yaml.YAMLError:
+        pass
+    return ""
+
+
+def find_lines(text: str, paths: Sequence[KeyPath]) -> list[int]:
+    """The line of each path, or of as much of it as exists, in a text that `parse_yaml` took.
+
+    Only a file with problems pays for positions.
+    """
+    root = yaml.compose(text, yaml.CBaseLoader)
+    return [_line_of(root, path) for path in paths]
+
+
+def _line_of(node: yaml.Node | None, path: KeyPath) -> int:
+    line = 0
+    for step in path:
+        if isinstance(node, yaml.SequenceNode) and isinstance(step, int):
+            marked = node = node.value[step]
+        elif isinstance(node, yaml.MappingNode) and (
+            pair := next((pair for pair in node.value if pair[0].value == step), None)
+        ):
+            marked, node = pair
+        else:
+            break
+        line = marked.start_mark.line
+    return line + 1
+
+
+def _syntax_error(error: yaml.MarkedYAMLError, text: str) -> YamlError:
+    line = error.problem_mark.line if error.problem_mark else 0
+    message = f"this is not valid YAML: {error.problem}"
+    if error.context and error.context_mark and error.context_mark.line != line:
+        message += f" {error.context} that starts on line {error.context_mark.line + 1}"
+    if re.match(r" *\t", "".join(text.split("\n")[line : line + 1])):
+        message += "; indent with spaces, not tabs"
+    return YamlError(line + 1, message)
+
+
+def _plain_value(text: str) -> object:
+    if text in _WORDS:
+        return _WORDS[text]
+    if text[0] > "9" or not (number := _NUMBER.fullmatch(text)):
+        return text
+    if number["whole"]:
+        return int(text)
+    return int(text, 0) if number["based"] else float(text)
+
+
+def _refuse(event: Any, message: str) -> YamlError:
+    return YamlError(event.start_mark.line + 1, message)
+
+
+class _Reader:
+    def __init__(self, text: str) -> None:
+        self._next: Any = yaml.CBaseLoader(text).get_event
+        self._anchors: dict[str, object] = {}
+        self._extents: dict[int, tuple[int, int, object]] = {}
+        self._values = 0
+        self._expansion = 0
+
+    def document(self) -> object:
+        self._next()
+        if type(self._next()) is yaml.StreamEndEvent:
+            return None
+        value = self._value(self._next(), 0)
+        self._next()
+        while type(event := self._next()) is not yaml.StreamEndEvent:
+            # A closing `---` opens a document with nothing in it.
+            if self._value(self._next(), 0) is not None:
+                raise _refuse(event, "a second document starts here; a file holds only one")
+            self._next()
+        return value
+
+    def _value(self, event: Any, depth: int) -> object:
+        self._values += 1
+        if self._values > MAX_YAML_VALUES:
+            raise _refuse(event, f"the file holds more than {MAX_YAML_VALUES:,} values")
+        kind = type(event)
+        if kind is yaml.AliasEvent:
+            return self._alias(event, depth)
+        tag = event.tag
+        if tag and not tag.startswith("tag:yaml.org,2002:"):
+            raise _refuse(event, f"{tag} is read as a YAML tag; put text like this in quotes")
+        value: object
+        if kind is yaml.ScalarEvent:
+            typed = not tag.endswith(":str") if tag else event.implicit[0]
+            value = _plain_value(event.value) if typed else event.value
+        elif depth >= MAX_YAML_DEPTH:
+            raise _refuse(event, _TOO_DEEP)
+        elif kind is yaml.MappingStartEvent:
+            value = self._mapping(depth + 1)
+        else:
+            value = items = []
+            while type(item := self._next()) is not yaml.SequenceEndEvent:
+                items.append(self._value(item, depth + 1))
+        if event.anchor:
+            self._anchors[event.anchor] = value
+        return value
+
+    def _mapping(self, depth: int) -> dict[str, object]:
+        mapping: dict[str, object] = {}
+        next_event = self._next
+        while type(event := next_event()) is yaml.ScalarEvent:
+            key = event.value
+            if key in mapping:
+                raise _refuse(event, f"the key `{key}` is given twice")
+            mapping[key] = self._value(next_event(), depth)
+        if type(event) is not yaml.MappingEndEvent:
+            raise _refuse(event, "a key must be text; put text that holds braces in quotes")
+        if "<<" in mapping:
+            merged = mapping.pop("<<")
+            for source in merged if isinstance(merged, list) else [merged]:
+                if not isinstance(source, dict):
+                    raise _refuse(event, "`<<` merges a mapping or a list of mappings")
+                for key, value in source.items():
+                    mapping.setdefault(key, value)
+        return mapping
+
+    def _alias(self, event: Any, depth: int) -> object:
+        if event.anchor not in self._anchors:
+            raise _refuse(event, f"*{event.anchor} names no anchor that ends before it")
+        value = self._anchors[event.anchor]
+        size, height = self._extent(value)
+        self._expansion += size
+        if self._expansion > MAX_ALIAS_EXPANSION:
+            raise _refuse(event, f"aliases expand to more than {MAX_ALIAS_EXPANSION >> 20} MiB")
+        if depth + height > MAX_YAML_DEPTH:
+            raise _refuse(event, _TOO_DEEP)
+        return value
+
+    def _extent(self, value: object) -> tuple[int, int]:
+        """The size and depth that a value would have if it were written out."""
+        if not isinstance(value, dict | list):
+            return _VALUE_WEIGHT + (len(value) if isinstance(value, str) else 0), 0
+        if id(value) not in self._extents:
+            parts = [*value, *value.values()] if isinstance(value, dict) else value
+            extents = [self._extent(part) for part in parts]
+            # The value is kept so that its id is not used again.
+            self._extents[id(value)] = (
+                _VALUE_WEIGHT + sum(size for size, _ in extents),
+                1 + max((height for _, height in extents), default=0),
+                value,
+            )
+        return self._extents[id(value)][:2]
