@@ -2,8 +2,10 @@
 
 import hashlib
 import hmac
+import re
 import secrets
 from collections.abc import Callable, Mapping
+from itertools import takewhile
 from pathlib import Path
 
 from service_kit.environment import hide, variable
@@ -51,13 +53,18 @@ def read_tokens(path: Path) -> dict[str, Role]:
     tokens = {}
     lines = read_file(path).decode("utf-8-sig", errors="replace").splitlines()
     for number, line in enumerate(lines, 1):
-        token, *rest = f" {line}".replace("\t", " ").partition(" #")[0].split() or [""]
-        if not token:
+        words = list(takewhile(lambda word: not word.startswith("#"), line.split()))
+        if not words:
             continue
-        role = " ".join(rest).lower() or Role.OPERATE
-        if role not in _RANK:
-            # The line is not quoted: with its words swapped, the role would be the token.
-            raise InvalidArgument(f"{path}:{number}: write a token, then one of {', '.join(Role)}")
+        # Errors never quote the line: with its words swapped, the role would be the token.
+        token, role = words[0], " ".join(words[1:]).lower() or Role.OPERATE
+        # `TOKEN:read` must not pass as one token that may do everything.
+        if role not in _RANK or re.split("[:,;=]", token)[-1].lower() in _RANK:
+            raise InvalidArgument(
+                f"{path}:{number}: write a token, a space, then one of {', '.join(Role)}"
+            )
+        if token in tokens:
+            raise InvalidArgument(f"{path}:{number}: this token is on an earlier line too")
         tokens[checked_token(token, f"{path}:{number}")] = Role(role)
     return tokens
 

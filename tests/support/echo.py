@@ -1,10 +1,20 @@
-"""A small servicer on the real accounting contract, for testing what hosts and calls services."""
+"""A small servicer on the real accounting contract, for testing what hosts and calls services.
+
+`python -m tests.support.echo OPTIONS_JSON` serves it. It drains until the file `drained` exists.
+"""
 
 import asyncio
+import json
+import os
+import sys
+import time
+from contextlib import asynccontextmanager
 
 from runtally_api.accounting.v1 import accounting_pb2 as pb
 from service_kit import errors
+from service_kit.daemon import ServerOptions, run_server
 from service_kit.service import Role, Service
+from tests.support.waiting import eventually
 
 DESCRIPTOR = pb.DESCRIPTOR.services_by_name["AccountingService"]
 
@@ -22,6 +32,13 @@ class Echo:
         action, _, text = request.run_id.partition(":")
         if action == "sleep":
             await asyncio.sleep(float(text))
+        elif action == "block":
+            while not os.path.exists(text):
+                time.sleep(0.02)
+        elif action == "fall_ill":
+            self.problem = text
+        elif action == "environment":
+            raise errors.NotFound(" ".join(os.environ))
         elif action == "bug":
             raise KeyError(text)
         elif action:
@@ -57,3 +74,15 @@ class Echo:
         roles = {method.name: Role.READ for method in DESCRIPTOR.methods}
         roles |= {"RecordEvents": Role.WRITE}
         return Service(DESCRIPTOR, self, roles, self.check_ready, drain)
+
+
+@asynccontextmanager
+async def open_echo():
+    async def drain(seconds):
+        await eventually(lambda: os.path.exists("drained"), seconds)
+
+    yield Echo().service(drain)
+
+
+if __name__ == "__main__":
+    run_server(ServerOptions(**json.loads(sys.argv[1])), open_echo)
