@@ -1,5 +1,6 @@
 """Runs one command, and turns whatever ends it into a message and an exit status."""
 
+import gc
 import os
 import sys
 from itertools import takewhile
@@ -7,18 +8,12 @@ from typing import NoReturn
 
 import click
 
+from runtally.cli import exit_status
 from runtally.cli.output import emit_json, tell
 from runtally.cli.registry import LazyGroup
-from service_kit.errors import RuntallyError
-
-FAILED = 1
-BAD_USAGE = 2
-PAUSED = 3
-INTERRUPTED = 130
-BROKEN_PIPE = 141
-
-# Errors that the same command may get past later. All others need a different command.
-_NOT_THE_CALLERS = {"UNAVAILABLE", "RESOURCE_EXHAUSTED", "DEADLINE_EXCEEDED", "INTERNAL", "UNKNOWN"}
+from service_kit.environment import redact, take_secrets
+from service_kit.errors import InvalidArgument, RuntallyError
+from service_kit.logs import configure_logging
 
 runtally = click.version_option(package_name="runtally", message="runtally %(version)s")(
     LazyGroup(
@@ -30,11 +25,16 @@ runtally = click.version_option(package_name="runtally", message="runtally %(ver
 
 
 def main() -> NoReturn:
+    # Imports make several hundred thousand objects and no garbage.
+    gc.set_threshold(200_000)
+    take_secrets()
     try:
         status = _run(sys.argv[1:])
         sys.stdout.flush()
     except BrokenPipeError:
-        os._exit(BROKEN_PIPE)
+        os._exit(exit_status.BROKEN_PIPE)
+    # Otherwise the interpreter walks all of those objects on its way out.
+    gc.freeze()
     sys.exit(status)
 
 
@@ -42,20 +42,29 @@ def _run(arguments: list[str]) -> int:
     # Read here, because an error in another option comes before click has seen this one.
     as_json = "--json" in takewhile("--".__ne__, arguments)
     try:
-        return runtally.main(arguments, "runtally", standalone_mode=False) or 0
+        _refuse_undecodable(arguments)
+        configure_logging(as_json=False)
+        return runtally.main(arguments, "runtally", standalone_mode=False) or exit_status.OK
     except click.ClickException as error:
         error.show()
-        message, code, status = error.format_message(), "INVALID_ARGUMENT", BAD_USAGE
-    except click.Abort:
-        message, code, status = "interrupted", "CANCELLED", INTERRUPTED
+        message, code, status = error.format_message(), "INVALID_ARGUMENT", exit_status.BAD_USAGE
+    except (click.Abort, KeyboardInterrupt):
+        message, code, status = "interrupted", "CANCELLED", exit_status.INTERRUPTED
     except RuntallyError as error:
-        message, code = str(error), error.status
-        status = FAILED if code in _NOT_THE_CALLERS else BAD_USAGE
+        message, code, status = redact(str(error)), error.status, exit_status.of_error(error)
         tell(f"error: {message}")
     except OSError as error:
         message = f"{error.filename}: {error.strerror}" if error.filename else str(error)
-        code, status = "FAILED_PRECONDITION", BAD_USAGE
+        code, status = "FAILED_PRECONDITION", exit_status.BAD_USAGE
         tell(f"error: {message}")
     if as_json:
         emit_json({"error": message, "code": code})
     return status
+
+
+def _refuse_undecodable(arguments: list[str]) -> None:
+    for argument in arguments:
+        try:
+            argument.encode()
+        except UnicodeEncodeError:
+            raise InvalidArgument(f"the argument {argument!a} is not valid UTF-8") from None

@@ -3,37 +3,52 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Awaitable, Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from runtally.cli.output import warn
+from service_kit.errors import Unavailable
+
+if TYPE_CHECKING:
+    from click.shell_completion import CompletionItem
+
+    from runtally.client import AsyncClient
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON value.")
 run_argument = click.argument("run_id", metavar="RUN")
+db_option = click.option(
+    "--db", metavar="URL", help="The database of embedded mode.  [default: RUNTALLY_DB, or SQLite]"
+)
+
+
+def use_client(
+    database_url: str | None, work: Callable[[AsyncClient], Awaitable[int | None]]
+) -> int | None:
+    import asyncio
+
+    from runtally.client import AsyncClient, rpc_errors
+
+    async def connect_and_work() -> int | None:
+        async with AsyncClient(database_url=database_url, on_warning=warn) as client:
+            try:
+                with rpc_errors():
+                    return await work(client)
+            except Unavailable as error:
+                raise client.services.explain(error) from error
+
+    return asyncio.run(connect_and_work())
 
 
 def with_client(command: Callable[..., Awaitable[int | None]]) -> Callable[..., int | None]:
     """Make a command of `async def command(client, ...)`, which may return an exit status."""
 
-    @click.option(
-        "--db",
-        metavar="URL",
-        help="The embedded services' database.  [default: RUNTALLY_DB, else files in RUNTALLY_HOME]",
-    )
+    @db_option
     @functools.wraps(command)
     def connected(db: str | None, **parameters: Any) -> int | None:
-        import asyncio
-
-        from runtally.client import AsyncClient, translated_errors
-
-        async def connect_and_run() -> int | None:
-            async with AsyncClient(database_url=db, on_warning=warn) as client:
-                with translated_errors():
-                    return await command(client, **parameters)
-
-        return asyncio.run(connect_and_run())
+        return use_client(db, lambda client: command(client, **parameters))
 
     return connected
 
@@ -58,3 +73,33 @@ def budget_options(command: Callable[..., Any]) -> Callable[..., Any]:
         "--max-tokens", metavar="N", type=int, help="A limit on input plus output tokens."
     )
     return cost(tokens(command))
+
+
+def model_options(command: Callable[..., Any]) -> Callable[..., Any]:
+    """Adds `provider` and `model`."""
+    for flag in ("--model", "--provider"):
+        option = click.option(flag, default="", metavar="NAME", help="Use it for every model node.")
+        command = option(command)
+    return command
+
+
+class Number(click.FloatRange):
+    """A range that NaN is outside of."""
+
+    name = "number"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        number = super().convert(value, param, ctx)
+        return self.fail(f"{value} is not a number", param, ctx) if math.isnan(number) else number
+
+
+def complete_workflow(_: click.Context, __: click.Parameter, start: str) -> list[CompletionItem]:
+    """The project's workflows by name, or else files."""
+    from click.shell_completion import CompletionItem
+
+    from executor_service.workflows.discovery import list_workflows
+    from runtally.client.projects import project_root
+
+    names = [entry.name for entry in list_workflows(project_root())]
+    matches = [CompletionItem(name) for name in names if name.startswith(start)]
+    return matches or [CompletionItem(start, type="file")]

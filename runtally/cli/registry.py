@@ -18,12 +18,14 @@ SECTIONS: dict[str, list[tuple[str, str, str]]] = {
         ("runs", "reading:runs", "List runs, newest first."),
         ("show", "reading:show", "Show a run's nodes, result and usage."),
         ("watch", "running:watch", "Follow a run until it ends or pauses."),
+        ("output", "reading:output", "Print a run's result, or one node's output."),
         ("logs", "reading:logs", "Print the transcripts of a run's nodes."),
         ("events", "reading:events", "List the events in a run's ledger."),
     ],
     "Account for usage": [],
     "Set up a project": [
         ("init", "setup:init", "Write a starter workflow."),
+        ("workflows", "validating:workflows", "List the project's workflows."),
         ("validate", "validating:validate", "Check workflows without running them."),
         ("schema", "validating:schema", "Print the JSON Schema of workflow files."),
         ("doctor", "doctor:doctor", "Say what is missing and how to get it."),
@@ -60,6 +62,6 @@ class LazyGroup(click.Group):
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         width = max(map(len, self.commands))
-        for title, commands in SECTIONS.items():
+        for title, commands in filter(lambda section: section[1], SECTIONS.items()):
             with formatter.section(title):
                 formatter.write_dl([(name.ljust(width), summary) for name, _, summary in commands])

@@ -10,17 +10,18 @@ from contextlib import AsyncExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
-from runtally.client.connections import Patience, Services, open_services, translated_errors
+from runtally.client.connections import Patience, Services, open_services, service_addresses
+from runtally.client.projects import StrPath, project_root, read_workflow
 from runtally.client.values import Dollars, budget_limit, is_active, status_number
 from runtally_api.accounting.v1 import accounting_pb2
 from runtally_api.executor.v1 import executor_pb2 as pb
+from service_kit.channels import rpc_errors
 from service_kit.errors import FailedPrecondition, InvalidArgument, Unavailable
+from service_kit.home import home_dir
 
 if TYPE_CHECKING:
     from runtally_api.accounting.v1.accounting_pb2_grpc import AccountingServiceAsyncStub
     from runtally_api.executor.v1.executor_pb2_grpc import ExecutorServiceAsyncStub
-
-StrPath = str | os.PathLike[str]
 
 _AFTER_EVERY_EVENT = (2**31 - 1, 0)
 _LARGEST_PAGE = 1000
@@ -38,13 +39,14 @@ class AsyncClient:
         executor: str | None = None,
         accounting: str | None = None,
         *,
-        token: str | None = None,
+        token: str = "",
         home: StrPath | None = None,
         database_url: str | None = None,
         on_warning: Callable[[str], None] = warnings.warn,
     ) -> None:
+        state = Path(home).absolute() if home else home_dir()
         self._opening = open_services(
-            executor, accounting, token, Path(home) if home else None, database_url
+            service_addresses(executor, accounting), token, state, database_url
         )
         self._on_warning = on_warning
         self._exit = AsyncExitStack()
@@ -66,7 +68,7 @@ class AsyncClient:
 
     @property
     def executor(self) -> ExecutorServiceAsyncStub:
-        """The gRPC stub. Its errors are gRPC's, except inside `translated_errors()`."""
+        """The gRPC stub. Its errors are gRPC's, except inside `rpc_errors()`."""
         return self.services.executor
 
     @property
@@ -76,13 +78,6 @@ class AsyncClient:
     @property
     def embedded(self) -> bool:
         return self.services.drain is not None
-
-    @staticmethod
-    def read_workflow(workflow: StrPath, project: StrPath = ".") -> pb.WorkflowFiles:
-        """Gather a workflow's files once, to start many runs from them."""
-        from executor_service.workflows.discovery import collect_files
-
-        return collect_files(os.fspath(workflow), Path(project).absolute())
 
     async def start(
         self,
@@ -107,7 +102,7 @@ class AsyncClient:
         remote one in a directory of its own, unless `workspace` says otherwise.
         """
         if not isinstance(workflow, pb.WorkflowFiles):
-            workflow = self.read_workflow(workflow, project)
+            workflow = read_workflow(workflow, project)
         request = pb.StartRunRequest(
             source=workflow,
             message=message,
@@ -124,12 +119,14 @@ class AsyncClient:
         if not self.embedded:
             request.idempotency_key = idempotency_key or uuid.uuid4().hex
         elif not request.workspace.git_url:
-            request.workspace.directory = os.path.abspath(request.workspace.directory or project)
+            request.workspace.directory = os.path.abspath(
+                request.workspace.directory or project_root(project)
+            )
         patience = Patience(self.services)
         while True:
             try:
                 await self.services.connect()
-                with translated_errors():
+                with rpc_errors():
                     response = await self.executor.StartRun(request)
                 break
             except Unavailable as error:
@@ -157,7 +154,7 @@ class AsyncClient:
             # A broken ResumeRun cannot be sent again, but a broken watch can.
             wait=wait and self.embedded,
         )
-        with translated_errors():
+        with rpc_errors():
             response = await self.executor.ResumeRun(request)
         for warning in response.warnings:
             self._on_warning(warning)
@@ -170,14 +167,14 @@ class AsyncClient:
         request = pb.DecideApprovalRequest(
             run_id=run_id, decision=decision, comment=comment, wait=wait and self.embedded
         )
-        with translated_errors():
+        with rpc_errors():
             response = await self.executor.DecideApproval(request)
         return await self._settle(response.run, wait)
 
     async def cancel(self, run_id: str, *, abandon: bool = False, wait: bool = False) -> pb.Run:
         """Stop a run for good. With `abandon`, a failed run is cancelled too."""
         request = pb.CancelRunRequest(run_id=run_id, abandon=abandon, wait=wait)
-        with translated_errors():
+        with rpc_errors():
             return (await self.executor.CancelRun(request)).run
 
     async def wait(self, run_id: str) -> pb.Run:
@@ -206,7 +203,7 @@ class AsyncClient:
             active = True
             try:
                 await self.services.connect()
-                with translated_errors():
+                with rpc_errors():
                     async for update in call:
                         patience.renew()
                         if update.HasField("run"):
@@ -227,7 +224,7 @@ class AsyncClient:
 
     async def get(self, run_id: str) -> pb.GetRunResponse:
         """A run, its graph and its usage so far."""
-        with translated_errors():
+        with rpc_errors():
             return await self.executor.GetRun(pb.GetRunRequest(run_id=run_id))
 
     async def usage(self, run_id: str) -> accounting_pb2.GetRunUsageResponse:
@@ -237,7 +234,7 @@ class AsyncClient:
             found = await self.get(run_id)
             request.run_id = found.run.run_id
             request.expected.extend(found.expected)
-        with translated_errors():
+        with rpc_errors():
             return await self.accounting.GetRunUsage(request)
 
     async def output(self, run_id: str, node_id: str = "") -> str:
@@ -246,7 +243,7 @@ class AsyncClient:
         if not (node_id := node_id or run.result_node_id):
             raise InvalidArgument(f"run {run.run_id} has no result; name one of its nodes")
         request = accounting_pb2.ReadOutputRequest(run_id=run.run_id, node_id=node_id)
-        with translated_errors():
+        with rpc_errors():
             return "".join([part.text async for part in self.accounting.ReadOutput(request)])
 
     async def list(
@@ -268,7 +265,7 @@ class AsyncClient:
         runs: list[pb.Run] = []
         while len(runs) < limit:
             request.page_size = min(limit - len(runs), _LARGEST_PAGE)
-            with translated_errors():
+            with rpc_errors():
                 page = await self.executor.ListRuns(request)
             runs.extend(page.runs)
             if not page.next_page_token:

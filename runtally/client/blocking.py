@@ -7,8 +7,8 @@ from collections.abc import Awaitable, Callable, Iterator
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 from runtally.client.asynchronous import AsyncClient
-from runtally.client.connections import translated_errors
 from runtally_api.executor.v1.executor_pb2 import WatchRunResponse
+from service_kit.channels import rpc_errors
 from service_kit.errors import FailedPrecondition
 
 P = ParamSpec("P")
@@ -48,7 +48,6 @@ class Client:
     usage = _blocking(AsyncClient.usage)
     output = _blocking(AsyncClient.output)
     list = _blocking(AsyncClient.list)
-    read_workflow = staticmethod(AsyncClient.read_workflow)
 
     def __enter__(self) -> Self:
         self._loop = asyncio.new_event_loop()
@@ -82,7 +81,7 @@ class Client:
             raise FailedPrecondition("the client is not open; use it in a `with` block")
 
         async def translated() -> T:
-            with translated_errors():
+            with rpc_errors():
                 return await work(self._client)
 
         future = asyncio.run_coroutine_threadsafe(translated(), self._loop)

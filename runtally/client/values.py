@@ -2,6 +2,7 @@
 
 from decimal import Decimal, InvalidOperation
 
+from runtally.reports.run_view import RUN_STATUSES
 from runtally_api.accounting.v1.budgets_pb2 import Limit
 from runtally_api.executor.v1 import executor_pb2 as pb
 from service_kit.errors import InvalidArgument
@@ -11,7 +12,7 @@ Dollars = Decimal | str | float
 
 def status_name(run: pb.Run) -> str:
     """Such as "completed"."""
-    return pb.RunStatus.Name(run.status).removeprefix("RUN_STATUS_").lower()
+    return RUN_STATUSES.get(run.status, "unknown")
 
 
 def status_number(name: str) -> pb.RunStatus.ValueType:

@@ -113,7 +113,7 @@ class Server:
 
 
 class Cli:
-    """Use it with `with`, which kills whatever it started. Arguments may be any printable values."""
+    """Use it with `with`, which kills whatever it started. Arguments go through `str`."""
 
     def __init__(self, folder: Path, env):
         self.project = folder / "project"

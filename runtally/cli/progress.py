@@ -1,0 +1,126 @@
+"""What a run's events say about its nodes so far. Both views of a run in progress draw on it."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+from heapq import nsmallest
+
+from google.protobuf.timestamp_pb2 import Timestamp
+
+from runtally.reports.run_view import STOP_REASONS, top_level_id
+from runtally_api.accounting.v1.events_pb2 import Event
+from runtally_api.accounting.v1.usage_pb2 import Totals
+from runtally_api.executor.v1.executor_pb2 import Run, WatchRunResponse
+
+_URGENCY = {"running": 0, "failed": 1, "stopped": 1, "pending": 3}
+_ENDED_QUIETLY = 2
+
+
+@dataclass(slots=True)
+class NodeProgress:
+    node_id: str
+    # Its place in the file; a body's nodes follow their group.
+    position: tuple[int, int]
+    state: str = "pending"
+    iteration: str = ""
+    attempt: int = 0
+    # What it is doing, or why it ended as it did.
+    note: str = ""
+    started_at: float = 0.0
+    ended_at: float = 0.0
+
+    @property
+    def label(self) -> str:
+        iteration = f" [{self.iteration}]" if self.iteration else ""
+        return self.node_id + iteration + (f" (try {self.attempt})" if self.attempt > 1 else "")
+
+    def elapsed(self, now: float) -> float | None:
+        return max(0.0, (self.ended_at or now) - self.started_at) if self.started_at else None
+
+
+class Progress:
+    def __init__(self, run: Run, node_ids: Iterable[str] = ()) -> None:
+        self.run = run
+        self.started_at = seconds(run.updated_at)
+        self.usage: Totals | None = None
+        self.waiting_for = ""
+        self.nodes = {id_: NodeProgress(id_, (index, 0)) for index, id_ in enumerate(node_ids)}
+
+    def apply_header(self, update: WatchRunResponse) -> None:
+        if update.HasField("run"):
+            self.run = update.run
+        if update.HasField("usage"):
+            self.usage = update.usage
+        self.waiting_for = update.waiting_for
+
+    def apply(self, event: Event) -> NodeProgress | None:
+        """Returns the node, if the event changed what is shown of it."""
+        kind, at = event.WhichOneof("payload"), seconds(event.time)
+        if kind == "invocation_started":
+            self._start_over(at)
+        if not event.node_id or kind == "output_chunk":
+            return None
+        node = self._node(event.node_id)
+        if kind == "usage_reported":
+            activity = event.usage_reported.activity
+            if node.state != "running" or activity in ("", node.note):
+                return None
+            node.note = activity
+            return node
+        if node.state != "running" or node.iteration != event.iteration:
+            node.started_at = 0.0
+        node.iteration, node.attempt, node.ended_at = event.iteration, event.attempt, at
+        node.state, node.note = _state_and_note(event)
+        if kind == "node_started":
+            node.started_at, node.ended_at = at, 0.0
+        return node
+
+    def most_urgent(self, count: int) -> list[NodeProgress]:
+        """What runs, what failed, the latest to end and the next to start; in file order."""
+        nodes = list(self.nodes.values())
+        upcoming = [node for node in nodes if node.state == "pending"][: count // 4]
+        next_ids = {node.node_id for node in upcoming}
+
+        def urgency(node: NodeProgress) -> tuple[float, float]:
+            rank = 1.5 if node.node_id in next_ids else _URGENCY.get(node.state, _ENDED_QUIETLY)
+            return rank, -node.ended_at
+
+        return sorted(nsmallest(count, nodes, key=urgency), key=lambda node: node.position)
+
+    def counts(self) -> str:
+        states = Counter(node.state for node in self.nodes.values())
+        return ", ".join(f"{count:,} {state}" for state, count in sorted(states.items()))
+
+    def _node(self, node_id: str) -> NodeProgress:
+        if node_id not in self.nodes:
+            outer = self.nodes.get(top_level_id(node_id, self.nodes))
+            place = outer.position[0] if outer else len(self.nodes)
+            self.nodes[node_id] = NodeProgress(node_id, (place, len(self.nodes)))
+        return self.nodes[node_id]
+
+    def _start_over(self, at: float) -> None:
+        self.started_at = at
+        for node_id, node in self.nodes.items():
+            if node.state == "completed":
+                node.note = "restored"
+            else:
+                self.nodes[node_id] = NodeProgress(node_id, node.position)
+
+
+def seconds(time: Timestamp) -> float:
+    return time.seconds + time.nanos / 1e9
+
+
+def _state_and_note(event: Event) -> tuple[str, str]:
+    match event.WhichOneof("payload"):
+        case "node_started":
+            return "running", f"{event.node_started.provider} {event.node_started.model}".strip()
+        case "node_failed":
+            return "failed", event.node_failed.error
+        case "node_skipped":
+            return "skipped", event.node_skipped.reason
+        case "node_stopped":
+            reason = STOP_REASONS.get(event.node_stopped.reason, "")
+            state = reason if reason == "superseded" else "stopped"
+            return state, event.node_stopped.detail or reason
+    return "completed", ""

@@ -1,0 +1,186 @@
+"""The commands that look at runs and change nothing."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+from datetime import UTC
+
+import click
+
+from runtally.cli.endings import print_run
+from runtally.cli.options import json_option, run_argument, with_client
+from runtally.cli.output import emit, emit_json, tell
+from runtally.cli.progress import Progress
+from runtally.client import AsyncClient, is_active, status_name
+from runtally.reports import figures
+from runtally.reports.gather import pages
+from runtally.reports.plain_text import aligned, one_line
+from runtally.reports.run_json import run_header_json
+from runtally.reports.run_view import RUN_STATUSES, top_level_id
+from runtally_api.accounting.v1.accounting_pb2 import ListEventsRequest, StoredEvent
+from runtally_api.executor.v1.executor_pb2 import ReadLogsRequest, ReadLogsResponse, Run
+from service_kit.errors import NotFound
+
+
+@click.command()
+@run_argument
+@json_option
+@with_client
+async def show(client: AsyncClient, run_id: str, as_json: bool) -> None:
+    """Show the nodes, result and usage of RUN."""
+    await print_run(client, run_id, as_json)
+
+
+@click.command()
+@click.option("--status", type=click.Choice(list(RUN_STATUSES.values())), help="Only these runs.")
+@click.option("--workflow", default="", metavar="NAME", help="Only runs of this workflow.")
+@click.option("--parent", default="", metavar="RUN", help="The sub-runs of this run.")
+@click.option("--all", "sub_runs", is_flag=True, help="Sub-runs too; their parents count them.")
+@click.option(
+    "--limit", type=click.IntRange(1), metavar="N", help="[default: 20; 1,000 with --json]"
+)
+@json_option
+@with_client
+async def runs(
+    client: AsyncClient,
+    status: str | None,
+    workflow: str,
+    parent: str,
+    sub_runs: bool,
+    limit: int | None,
+    as_json: bool,
+) -> None:
+    """List runs, newest first, with the totals stored when each last ended or paused."""
+    limit = limit or (1000 if as_json else 20)
+    found = await client.list(
+        status=status or "",
+        workflow=workflow,
+        parent_run_id=parent,
+        include_sub_runs=sub_runs,
+        limit=limit + 1,
+    )
+    if as_json:
+        emit_json([run_header_json(run) for run in found[:limit]])
+    elif found:
+        header = ("RUN", "WORKFLOW", "STATUS", "STARTED", "COST", "")
+        emit("\n".join(aligned([header, *map(_run_row, found[:limit])], right={4})))
+    else:
+        tell("No runs.")
+    if len(found) > limit:
+        tell(f"These are the newest {limit:,}; --limit shows more.")
+
+
+@click.command()
+@run_argument
+@click.argument("node", default="")
+@with_client
+async def output(client: AsyncClient, run_id: str, node: str) -> None:
+    """Print the whole output of NODE, or else the result of RUN."""
+    text = await client.output(run_id, node)
+    emit(text, end="" if text.endswith("\n") else "\n")
+
+
+@click.command()
+@run_argument
+@click.argument("node", default="")
+@json_option
+@with_client
+async def logs(client: AsyncClient, run_id: str, node: str, as_json: bool) -> None:
+    """Print what the agents of RUN said and did, and what its scripts printed."""
+    attempts: dict[str, ReadLogsResponse] = {}
+    texts: dict[str, list[str]] = {}
+    line_end = ""
+    async for part in client.executor.ReadLogs(ReadLogsRequest(run_id=run_id, node_id=node)):
+        heading = _attempt_heading(part)
+        if as_json:
+            texts.setdefault(heading, []).append(part.text)
+        else:
+            emit(part.text if heading in attempts else f"{line_end}{heading}\n{part.text}", end="")
+            line_end = "" if part.text.endswith("\n") else "\n"
+        attempts.setdefault(heading, part)
+    if node and not attempts:
+        await _check_node(client, run_id, node)
+    if as_json:
+        emit_json([_attempt_json(attempts[key], parts) for key, parts in texts.items()])
+    elif attempts:
+        emit(line_end, end="")
+    else:
+        tell("Nothing was logged.")
+
+
+@click.command()
+@run_argument
+@json_option
+@with_client
+async def events(client: AsyncClient, run_id: str, as_json: bool) -> None:
+    """List the events of RUN as accounting stored them, with what validation left out."""
+    from google.protobuf.json_format import MessageToDict
+
+    request = ListEventsRequest(run_id=await _whole_id(client, run_id), omit_outputs=not as_json)
+    stored = [
+        one for page in await pages(client.accounting.ListEvents, request) for one in page.events
+    ]
+    if not stored:
+        raise NotFound(f"accounting has no events of run {run_id!r}")
+    if as_json:
+        emit_json([MessageToDict(one, preserving_proto_field_name=True) for one in stored])
+    else:
+        emit("\n".join(aligned(_event_rows(stored))))
+
+
+def _run_row(run: Run) -> tuple[str, ...]:
+    started = run.created_at.ToDatetime(UTC).astimezone().strftime("%Y-%m-%d %H:%M")
+    # What was stored at an earlier pause says nothing of a run that has gone on since.
+    usage = run.metadata.usage if run.metadata.HasField("usage") and not is_active(run) else None
+    spent = ("", "") if usage is None else (figures.cost(usage), figures.mark(usage))
+    return run.run_id, one_line(run.workflow, 24), status_name(run), started, *spent
+
+
+def _attempt_heading(part: ReadLogsResponse) -> str:
+    iteration = f", iteration {part.iteration}" if part.iteration else ""
+    return one_line(
+        f"== {part.node_id} (invocation {part.invocation}{iteration}, attempt {part.attempt}) =="
+    )
+
+
+def _attempt_json(first: ReadLogsResponse, texts: list[str]) -> dict[str, object]:
+    return {
+        "node": first.node_id,
+        "invocation": first.invocation,
+        "iteration": first.iteration or None,
+        "attempt": first.attempt,
+        "text": "".join(texts),
+    }
+
+
+async def _check_node(client: AsyncClient, run_id: str, node_id: str) -> None:
+    known = [node.node_id for node in (await client.get(run_id)).nodes]
+    if top_level_id(node_id, known) not in known:
+        raise NotFound(f"the run has no node {node_id!r}; it has {one_line(', '.join(known), 200)}")
+
+
+async def _whole_id(client: AsyncClient, run_id: str) -> str:
+    """A run that another orchestrator recorded is known only to accounting, by its whole id."""
+    if client.services.has_executor:
+        with suppress(NotFound):
+            return (await client.get(run_id)).run.run_id
+    return run_id
+
+
+def _event_rows(stored: Iterable[StoredEvent]) -> list[tuple[str, ...]]:
+    rows, progress = [], Progress(Run())
+    for one in stored:
+        event = one.event
+        node = progress.apply(event)
+        ended = event.invocation_ended
+        note = node.note if node else event.invocation_started.cause or ended.status
+        left_out = (f"left out: {reason}" for reason in one.left_out)
+        rows.append(
+            (
+                f"{event.invocation}.{event.sequence}",
+                event.time.ToDatetime(UTC).astimezone().strftime("%H:%M:%S"),
+                event.WhichOneof("payload") or "",
+                event.node_id + (event.iteration and f" [{event.iteration}]"),
+                "; ".join(filter(None, [one_line(note, 100), *left_out])),
+            )
+        )
+    return rows

@@ -1,0 +1,260 @@
+"""The commands that start, continue, follow and stop runs."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+from runtally.cli import exit_status
+from runtally.cli.endings import print_run
+from runtally.cli.following import Manner, follow, leave, see_through
+from runtally.cli.interrupts import interruptions
+from runtally.cli.options import (
+    budget_options,
+    complete_workflow,
+    db_option,
+    json_option,
+    model_options,
+    pairs,
+    run_argument,
+    use_client,
+    with_client,
+)
+from runtally.cli.output import reserve_stdout
+from runtally.client import AsyncClient, budget_limit, is_active
+from runtally.client.connections import service_addresses
+from runtally.client.projects import project_root, read_workflow
+from runtally_api.executor.v1.executor_pb2 import GetRunResponse, Workspace
+from service_kit.errors import FailedPrecondition
+
+
+def _manner_options(command: Callable[..., Any]) -> Callable[..., Any]:
+    detach = click.option("--detach", is_flag=True, help="Leave the run to a running executor.")
+    quiet = click.option("-q", "--quiet", is_flag=True, help="Show no progress.")
+    return detach(quiet(json_option(command)))
+
+
+def _prepare(as_json: bool, quiet: bool, detach: bool) -> Manner:
+    """Refuse what would fail only after the run had been set going."""
+    addresses = service_addresses()
+    if detach and "executor" not in addresses:
+        raise FailedPrecondition(
+            "--detach needs a running executor: start `runtally serve accounting` and `runtally "
+            "serve executor`, and set RUNTALLY_ACCOUNTING and RUNTALLY_EXECUTOR"
+        )
+    if len(addresses) == 1:
+        raise FailedPrecondition("set both RUNTALLY_EXECUTOR and RUNTALLY_ACCOUNTING, or neither")
+    reserve_stdout()
+    return Manner(as_json, quiet, detach)
+
+
+@click.command()
+@click.argument("workflow", shell_complete=complete_workflow)
+@click.argument("message", nargs=-1, metavar="[MESSAGE]")
+@click.option(
+    "--input",
+    "inputs",
+    metavar="K=V",
+    multiple=True,
+    callback=pairs,
+    help="One of the workflow's inputs.",
+)
+@click.option(
+    "--label",
+    "labels",
+    metavar="K=V",
+    multiple=True,
+    callback=pairs,
+    help="For grouping spend, and for standing budgets.",
+)
+@budget_options
+@model_options
+@click.option(
+    "--max-parallel",
+    type=click.IntRange(1, 10_000),
+    metavar="N",
+    help="How many nodes may run at once.",
+)
+@click.option("--no-worktree", is_flag=True, help="Work in the directory itself.")
+@click.option(
+    "--directory", default="", metavar="PATH", help="Work here, on the executor's machine."
+)
+@click.option("--git-url", default="", metavar="URL", help="Work in a clone of this repository.")
+@click.option(
+    "--from", "git_ref", default="", metavar="REF", help="Where the worktree or clone starts."
+)
+@click.option("--branch", default="", metavar="NAME", help="The name of the run's branch.")
+@click.option("--base", default="", metavar="BRANCH", help="The base branch, $BASE_BRANCH.")
+@click.option(
+    "--idempotency-key",
+    default="",
+    metavar="KEY",
+    help="Repeating the command with this key starts no second run.",
+)
+@click.option("--dry-run", is_flag=True, help="Show the graph, models and budget, and run nothing.")
+@_manner_options
+@db_option
+def run(
+    workflow: str,
+    message: tuple[str, ...],
+    inputs: dict[str, str],
+    labels: dict[str, str],
+    max_cost: str | None,
+    max_tokens: int | None,
+    provider: str,
+    model: str,
+    max_parallel: int | None,
+    no_worktree: bool,
+    directory: str,
+    git_url: str,
+    git_ref: str,
+    branch: str,
+    base: str,
+    idempotency_key: str,
+    dry_run: bool,
+    db: str | None,
+    **manner_options: bool,
+) -> int | None:
+    """Run WORKFLOW, a name or a file's path. Its nodes read MESSAGE as $ARGUMENTS.
+
+    Exit status: 0 completed, 1 failed or cancelled, 2 bad usage or workflow, 3 paused.
+    """
+    if directory and git_url:
+        raise click.UsageError("give --directory or --git-url, not both")
+    if no_worktree and not git_url and (branch or git_ref):
+        raise click.UsageError("--branch and --from shape a worktree; leave out --no-worktree")
+    budget = budget_limit(max_cost, max_tokens)
+    files = read_workflow(workflow)
+    if dry_run:
+        from runtally.cli.dry_run import print_plan
+
+        print_plan(files, inputs, budget, provider, model, manner_options["as_json"])
+        return exit_status.OK
+    manner = _prepare(**manner_options)
+    workspace = Workspace(
+        directory=directory,
+        no_worktree=no_worktree,
+        git_url=git_url,
+        git_ref=git_ref,
+        branch=branch,
+        base_branch=base,
+    )
+
+    async def start(client: AsyncClient) -> int:
+        starting = client.start(
+            files,
+            " ".join(message),
+            inputs=inputs,
+            labels=labels,
+            max_cost_usd=max_cost,
+            max_tokens=max_tokens,
+            workspace=workspace,
+            provider=provider,
+            model=model,
+            max_parallel=max_parallel or 0,
+            idempotency_key=idempotency_key,
+        )
+        return await see_through(client, starting, manner)
+
+    return use_client(db, start)
+
+
+@click.command()
+@run_argument
+@budget_options
+@click.option("--reload", is_flag=True, help="Take the edited files, and run again what changed.")
+@click.option(
+    "--workflow",
+    default="",
+    metavar="PATH",
+    help="Reload from this file, if it has moved or is outside the project.",
+)
+@click.option("--force", is_flag=True, help="Go on although accounting has lost events.")
+@_manner_options
+@with_client
+async def resume(
+    client: AsyncClient,
+    run_id: str,
+    max_cost: str | None,
+    max_tokens: int | None,
+    reload: bool,
+    workflow: str,
+    force: bool,
+    **manner_options: bool,
+) -> int:
+    """Continue a failed or paused run. Completed nodes are restored, not run again.
+
+    A new limit replaces the run's, and what was spent still counts against it.
+    """
+    manner = _prepare(**manner_options)
+    files = None
+    if reload or workflow:
+        found = await client.get(run_id)
+        run_id = found.run.run_id
+        files = read_workflow(*_origin(found, workflow, client.embedded))
+    resuming = client.resume(
+        run_id, max_cost_usd=max_cost, max_tokens=max_tokens, reload=files, force=force
+    )
+    return await see_through(client, resuming, manner)
+
+
+def _origin(found: GetRunResponse, workflow: str, embedded: bool) -> tuple[str | Path, Path]:
+    """The workflow to read again, and its project."""
+    started_here = embedded and found.source_directory
+    projects = [*([Path(found.source_directory)] if started_here else []), project_root()]
+    for project in projects:
+        if not workflow and (project / found.source_workflow).is_file():
+            return project / found.source_workflow, project
+    return workflow or found.run.workflow, projects[0]
+
+
+def _decision_command(fixed_decision: str, description: str) -> click.Command:
+    async def answer(
+        client: AsyncClient,
+        run_id: str,
+        comment: tuple[str, ...],
+        decision: str = fixed_decision,
+        **manner_options: bool,
+    ) -> int:
+        manner = _prepare(**manner_options)
+        return await see_through(client, client.decide(run_id, decision, " ".join(comment)), manner)
+
+    command = _manner_options(with_client(answer))
+    command = click.argument("comment", nargs=-1, metavar="[COMMENT]")(command)
+    if not fixed_decision:
+        command = click.argument("decision")(command)
+    return click.command(help=description)(run_argument(command))
+
+
+approve = _decision_command("approve", "Approve the gate that RUN is paused at, and continue it.")
+reject = _decision_command("reject", "Reject the gate that RUN is paused at.")
+decide = _decision_command("", "Give the gate that RUN is paused at one of its decisions.")
+
+
+@click.command()
+@run_argument
+@click.option("--abandon", is_flag=True, help="Cancel a failed run too, so that it can be pruned.")
+@json_option
+@with_client
+async def cancel(client: AsyncClient, run_id: str, abandon: bool, as_json: bool) -> None:
+    """Stop RUN and its sub-runs for good, and keep their usage."""
+    cancelled = await client.cancel(run_id, abandon=abandon, wait=True)
+    await print_run(client, cancelled.run_id, as_json)
+
+
+@click.command()
+@run_argument
+@click.option("--exit-status", "as_status", is_flag=True, help="Exit as `run` would, not with 0.")
+@json_option
+@with_client
+async def watch(client: AsyncClient, run_id: str, as_status: bool, as_json: bool) -> int:
+    """Follow RUN until it ends or pauses. Ctrl-C leaves it going."""
+    watched = (await client.get(run_id)).run
+    if is_active(watched):
+        with interruptions() as interrupted:
+            watched = await follow(client, watched, interrupted, quiet=False, ours=False)
+    if is_active(watched):
+        return await leave(client, watched, as_json)
+    status = await print_run(client, watched.run_id, as_json)
+    return exit_status.of_run(status) if as_status else exit_status.OK

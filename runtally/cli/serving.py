@@ -1,0 +1,181 @@
+"""The commands that host a service and prepare its database."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from importlib import import_module
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from runtally.cli.options import Number
+from runtally.cli.output import tell
+from runtally.home_files import default_database_url, default_prices_file
+from service_kit.environment import variable
+from service_kit.home import home_dir, private_dir
+
+if TYPE_CHECKING:
+    from service_kit.service import Service
+
+_SERVICES = ("accounting", "executor")
+_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+
+Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
+
+
+def _option(flag: str, description: str, *, read_by_kit: bool = False, **more: Any) -> Decorator:
+    """An option that can also be set as a variable: --max-runs as RUNTALLY_MAX_RUNS."""
+    name = "RUNTALLY_" + flag.removeprefix("--").replace("-", "_").upper()
+    envvar = None if read_by_kit else name
+    return click.option(
+        flag, help=f"{description}  [{name}]", envvar=envvar, show_default=True, **more
+    )
+
+
+_db_option = _option("--db", "Default: SQLite in RUNTALLY_HOME.", read_by_kit=True, metavar="URL")
+
+
+def _server_options(port: int) -> Decorator:
+    """`db`, and the fields of ServerOptions."""
+    options = [
+        _option("--listen", "HOST:PORT or unix:PATH.", default=f"127.0.0.1:{port}", metavar="ADDR"),
+        _db_option,
+        _option(
+            "--status-listen", "HTTP for /livez, /readyz and /metrics.", default="", metavar="ADDR"
+        ),
+        _option(
+            "--grace-seconds",
+            "How long work may go on after SIGTERM.",
+            default=20,
+            type=Number(0, 86_400),
+        ),
+        _option(
+            "--connection-age-seconds",
+            "Clients reconnect at this age; 0 for never.",
+            default=300,
+            type=Number(0, 86_400),
+        ),
+        _option("--accepted-tokens-file", "One `TOKEN ROLE` a line.", read_by_kit=True, type=_FILE),
+        _option("--tls-cert", "This server's certificate chain.", read_by_kit=True, type=_FILE),
+        _option("--tls-key", "Its private key.", read_by_kit=True, type=_FILE),
+        _option(
+            "--tls-client-ca",
+            "Require client certificates from this authority.",
+            read_by_kit=True,
+            type=_FILE,
+        ),
+        _option(
+            "--allow-plaintext", "Do without TLS off loopback.", read_by_kit=True, is_flag=True
+        ),
+    ]
+
+    def decorate(command: Callable[..., Any]) -> Callable[..., Any]:
+        for option in reversed(options):
+            command = option(command)
+        return command
+
+    return decorate
+
+
+def _database_url(given: str | None, service: str) -> str:
+    return given or variable("RUNTALLY_DB") or default_database_url(home_dir(), service)
+
+
+@click.group()
+def serve() -> None:
+    """Serve one of the two services until SIGTERM or Ctrl-C.
+
+    Callers must send RUNTALLY_TOKEN. If it is unset, a token is generated into RUNTALLY_HOME/token,
+    where clients on this machine find it.
+    """
+
+
+@serve.command()
+@_server_options(port=50052)
+@_option("--prices", "Your own prices. Default: RUNTALLY_HOME/prices.yaml.", type=_FILE)
+def accounting(db: str | None, prices: Path | None, **server: Any) -> None:
+    """Store events, and price and add up their usage."""
+    from accounting_service.app import open_accounting
+    from service_kit.daemon import ServerOptions, run_server
+
+    url, prices = _database_url(db, "accounting"), prices or default_prices_file(home_dir())
+    run_server(ServerOptions(**server), lambda: open_accounting(url, prices))
+
+
+@serve.command()
+@_server_options(port=50051)
+@_option("--accounting", "The accounting service.", required=True, metavar="ADDR")
+@_option(
+    "--data-dir",
+    "For workspaces and transcripts; replicas share it. Default: RUNTALLY_HOME.",
+    type=click.Path(file_okay=False, path_type=Path),
+)
+@_option(
+    "--lease-seconds",
+    "A lost executor's runs are taken over after this.",
+    default=30,
+    type=Number(0.1, 86_400),
+)
+@_option(
+    "--max-runs", "Runs at once on this executor.", default=32, type=click.IntRange(1), metavar="N"
+)
+@_option(
+    "--max-queued",
+    "Runs that may wait, over all replicas.",
+    default=1000,
+    type=click.IntRange(0),
+    metavar="N",
+)
+def executor(
+    db: str | None,
+    accounting: str,
+    data_dir: Path | None,
+    lease_seconds: float,
+    max_runs: int,
+    max_queued: int,
+    **server: Any,
+) -> None:
+    """Run workflows, and send their events to accounting."""
+    from executor_service.app import open_executor
+
+    from executor_service.settings import ExecutorSettings
+    from service_kit.channels import open_aio_channel
+    from service_kit.daemon import ServerOptions, run_server
+
+    settings = ExecutorSettings(
+        database_url=_database_url(db, "executor"),
+        data_dir=private_dir((data_dir or home_dir()).absolute()),
+        lease_seconds=lease_seconds,
+        max_runs=max_runs,
+        max_queued=max_queued,
+    )
+
+    @asynccontextmanager
+    async def open_service() -> AsyncIterator[Service]:
+        async with (
+            open_aio_channel(accounting) as channel,
+            open_executor(settings, channel) as service,
+        ):
+            yield service
+
+    run_server(ServerOptions(**server), open_service)
+
+
+@click.command()
+@click.argument("service", type=click.Choice(_SERVICES), required=False)
+@_db_option
+def migrate(service: str | None, db: str | None) -> None:
+    """Bring the tables of one service, or both, up to date. Replicas may do so at the same time."""
+    import asyncio
+    from contextlib import closing
+
+    from service_kit.database import Database
+    from service_kit.migrations import ensure_schema
+
+    for name in [service] if service else _SERVICES:
+        schema = import_module(f"{name}_service.app").SCHEMA
+        with closing(Database(_database_url(db, name))) as database:
+            asyncio.run(ensure_schema(database, schema))
+        tell(f"The {name} tables are at schema {schema.head}.")

@@ -1,0 +1,56 @@
+"""Both services in this process, for the length of one command, over real gRPC."""
+
+import re
+import tempfile
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import grpc
+from executor_service.app import open_executor
+
+from accounting_service.app import open_accounting
+from executor_service.settings import ExecutorSettings
+from runtally.home_files import default_database_url, default_prices_file
+from service_kit.channels import open_aio_channel
+from service_kit.environment import take_secrets
+from service_kit.home import private_dir
+from service_kit.serving import serve
+
+# A socket's whole path has to fit in about 100 bytes, and gRPC reads it as a URI.
+_FIT_FOR_SOCKETS = re.compile(r"[\w./-]{1,60}", re.ASCII)
+
+
+@dataclass(frozen=True)
+class Embedded:
+    executor: grpc.aio.Channel
+    accounting: grpc.aio.Channel
+    # Stops calls as `shutdown` after the given seconds, and pauses their runs.
+    drain: Callable[[float], Awaitable[None]]
+
+
+@asynccontextmanager
+async def open_embedded(home: Path, database_url: str = "") -> AsyncIterator[Embedded]:
+    """With a `database_url` both services use that database, else each has a file in `home`."""
+    take_secrets()
+    private_dir(home)
+    accounting_url = database_url or default_database_url(home, "accounting")
+    executor_url = database_url or default_database_url(home, "executor")
+    settings = ExecutorSettings(executor_url, data_dir=home, embedded=True)
+    parent = None if _FIT_FOR_SOCKETS.fullmatch(tempfile.gettempdir()) else "/tmp"
+    with tempfile.TemporaryDirectory(prefix="runtally-", dir=parent) as sockets:
+        # The executor sends events as it opens and as it closes, so accounting serves around it.
+        async with (
+            open_accounting(accounting_url, default_prices_file(home)) as accounting,
+            serve([accounting], f"unix:{sockets}/accounting") as accounting_address,
+            open_aio_channel(accounting_address) as accounting_channel,
+            open_executor(settings, accounting_channel) as executor,
+            serve([executor], f"unix:{sockets}/executor") as executor_address,
+            open_aio_channel(executor_address) as executor_channel,
+        ):
+            assert executor.drain
+            try:
+                yield Embedded(executor_channel, accounting_channel, executor.drain)
+            finally:
+                await executor.drain(0)
