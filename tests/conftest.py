@@ -8,6 +8,7 @@ from hypothesis import HealthCheck, settings
 
 from service_kit import environment
 from tests.support import waiting
+from tests.support.cli import Cli
 from tests.support.models import ModelServer, scrubbed_environment
 from tests.support.postgres import Postgres, find_postgres
 from tests.support.programs import Grpcurl
@@ -110,3 +111,10 @@ def grpcurl():
 @pytest.fixture
 def wait_until():
     return waiting.wait_until
+
+
+@pytest.fixture
+def cli(scrubbed_env, tmp_path):
+    """The real command line, in a scratch project."""
+    with Cli(tmp_path, scrubbed_env) as command_line:
+        yield command_line
