@@ -167,7 +167,8 @@ async def _whole_id(client: AsyncClient, run_id: str) -> str:
 
 
 def _event_rows(stored: Iterable[StoredEvent]) -> list[tuple[str, ...]]:
-    rows, progress = [], Progress(Run())
+    rows: list[tuple[str, ...]] = []
+    progress = Progress(Run())
     for one in stored:
         event = one.event
         node = progress.apply(event)

@@ -1,6 +1,8 @@
 """Finds the project that a directory belongs to, and its workflows."""
 
 import os
+import stat
+from itertools import takewhile
 from pathlib import Path
 
 from runtally_api.executor.v1.executor_pb2 import WorkflowFiles
@@ -27,14 +29,18 @@ def project_root(start: StrPath = ".") -> Path:
         here = Path(start).resolve()
     except FileNotFoundError:
         raise InvalidArgument("the current directory has been removed") from None
-    if any(os.path.exists(here / mark) for mark in _MARKS):
-        return here
-    # These hold the user's own workflows and settings, for every project.
-    shared = {home_dir(), Path(os.path.expanduser("~/.archon"))}
-    owner = here.stat().st_uid
-    for folder in here.parents:
-        marks = [folder / mark for mark in _MARKS if folder / mark not in shared]
-        # Anyone can put a folder in /tmp, and workflows are code.
-        if any(os.path.exists(mark) and mark.stat().st_uid == owner for mark in marks):
+    for folder in (here, *takewhile(_is_not_public, here.parents)):
+        if _is_project(folder):
             return folder
     return here
+
+
+def _is_not_public(folder: Path) -> bool:
+    """Workflows are code, and anyone can leave some in a folder like /tmp."""
+    return not folder.stat().st_mode & stat.S_IWOTH
+
+
+def _is_project(folder: Path) -> bool:
+    # These hold the user's own workflows and settings, for every project.
+    personal = {home_dir(), Path(os.path.expanduser("~/.archon"))}
+    return any(os.path.exists(folder / mark) and folder / mark not in personal for mark in _MARKS)
