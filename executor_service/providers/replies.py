@@ -24,7 +24,7 @@ def is_limit_notice(text: str) -> bool:
 def accept_reply(reply: Reply, schema: Json | None) -> Completed | Failed:
     if is_limit_notice(reply.text):
         return Failed(f"usage limit reached: {reply.text.strip()}")
-    answer = reply.text if reply.json_text is None else reply.json_text
+    answer = reply.text if schema is None else reply.json_text or reply.text
     if not answer.strip():
         return Failed("the model gave an empty reply")
     if schema is None:

@@ -123,5 +123,5 @@ class Request:
 class Reply:
     text: str
     session_id: str = ""
-    # Set by a provider that hands over the answer to `output_schema` apart from the text.
-    json_text: str | None = None
+    # Where the answer to `output_schema` is, if `text` holds more than that.
+    json_text: str = ""

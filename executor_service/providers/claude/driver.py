@@ -22,7 +22,8 @@ from executor_service.providers.request import Json, Reply, Request
 def find_login() -> str | None:
     async def start_and_ask() -> str | None:
         async with sdk.ClaudeSDKClient(sdk.ClaudeAgentOptions(setting_sources=["user"])) as client:
-            return await _login(client)
+            login = await _login(client)
+        return login
 
     return asyncio.run(start_and_ask())
 

@@ -51,7 +51,7 @@ class ClaudeReader:
         self._response_ids: set[str] = set()
         self._session_id = ""
         self._result: sdk.ResultMessage | None = None
-        self._json_text: str | None = None
+        self._json_text = ""
         self._error_kind = ""
         self._broken_off = False
         self._interrupted = False
@@ -99,7 +99,8 @@ class ClaudeReader:
             return self._failure(self._result)
         whole = (turn for turn in self._main if turn.response.stop_reason)
         text = "".join(part for turn in whole for part in turn.text)
-        return Reply(text or self._result.result or "", self._session_id, self._json_text)
+        last_text = self._result.result or ""
+        return Reply(text or last_text, self._session_id, self._json_text or last_text)
 
     def _read_event(self, event: Json, now: float) -> list[News]:
         delta = event.get("delta") or {}

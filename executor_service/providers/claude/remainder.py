@@ -63,8 +63,8 @@ def _settle_account(account: _Account, broken_off: bool) -> list[News]:
     seen = [*account.main, *account.subagent]
     remainder = _difference(account.growth, seen)
     news: list[News] = []
-    if not all(is_count(getattr(remainder, leg)) for leg in ("input_tokens", "output_tokens")):
-        # The totals lack something that was seen, so they say nothing about what was not.
+    if not all(is_count(u.input_tokens) and is_count(u.output_tokens) for u in (remainder, *seen)):
+        # Totals that are at odds with what was seen say nothing about what was not.
         return [Short("Claude Code's totals disagree with its responses")]
     if account.subagent and remainder.input_tokens and not broken_off:
         # Claude Code retries a subagent's cut response silently, and this is its only trace.

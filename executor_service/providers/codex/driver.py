@@ -122,20 +122,21 @@ class _Conversation:
         if self._interrupted:
             return Failed("stopped")
         self._attempt.mark_sent()
-        await self._codex.send(
-            "turn/start",
-            threadId=thread_id,
-            input=[{"type": "text", "text": prompt}],
-            outputSchema=schema,
-            effort=effort,
-        )
         try:
+            await self._codex.send(
+                "turn/start",
+                threadId=thread_id,
+                input=[{"type": "text", "text": prompt}],
+                outputSchema=schema,
+                effort=effort,
+            )
             while reader.outcome is None and not self._interrupted:
                 await self._follow(reader)
             while not self._codex.notifications.empty():
                 await self._follow(reader)
-        except Exception:
-            publish(self._attempt, [Short("Codex ended in mid-call")])
+        except Exception as error:
+            if not isinstance(error, JsonRpcError):
+                publish(self._attempt, [Short("Codex ended in mid-call")])
             raise
         finally:
             # Ending the process stops subagents and commands, and completes its files.
@@ -157,7 +158,7 @@ class _Conversation:
                 raise message
             publish(self._attempt, reader.read(message["method"], message.get("params") or {}))
         for thread_id in reader.rollouts.keys() - self._files.keys():
-            # A thread that cannot be read yet is asked for again; never read, it makes a lower bound.
+            # If it cannot be read yet we ask again. Never read, it makes a lower bound.
             with suppress(JsonRpcError):
                 thread = (await self._codex.send("thread/read", threadId=thread_id))["thread"]
                 if thread.get("path"):

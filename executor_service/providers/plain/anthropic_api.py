@@ -5,7 +5,6 @@ import os
 from typing import Any
 
 import anthropic
-import anthropic.resources  # Otherwise the first request imports it, on the event loop.
 
 from executor_service.graph.contexts import Attempt
 from executor_service.graph.outcomes import Failed
@@ -42,32 +41,39 @@ async def ask(request: Request, attempt: Attempt) -> Reply | Failed:
         timeout=TIMEOUT,
     )
     async with client:
-        opening = client.messages.create(stream=True, **_arguments(request))
+        betas = ",".join(request.options.betas)
+        opening = client.post(
+            "/v1/messages",
+            body=_body(request),
+            options={"headers": {"anthropic-beta": betas} if betas else {}},
+            cast_to=object,
+            stream=True,
+            stream_cls=anthropic.AsyncStream[object],
+        )
         reader = MessagesReader(request.model)
         return await exchange("anthropic", opening, anthropic.AnthropicError, reader, attempt)
 
 
-def _arguments(request: Request) -> dict[str, Any]:
+def _body(request: Request) -> dict[str, Any]:
     options = request.options
     prompt, schema = fit_schema(request.prompt, request.output_schema)
-    arguments: dict[str, Any] = {
+    body: dict[str, Any] = {
         "model": request.model,
+        "stream": True,
         "messages": [{"role": "user", "content": prompt}],
         "max_tokens": _MAX_ANSWER_TOKENS,
     }
     if options.system_prompt:
-        arguments["system"] = options.system_prompt
+        body["system"] = options.system_prompt
     if options.thinking:
-        arguments["thinking"] = {"type": options.thinking}
+        body["thinking"] = {"type": options.thinking}
     if options.thinking == "enabled":
         budget = options.thinking_budget_tokens or DEFAULT_THINKING_BUDGET_TOKENS
-        arguments["thinking"]["budget_tokens"] = budget
-        arguments["max_tokens"] += budget
+        body["thinking"]["budget_tokens"] = budget
+        body["max_tokens"] += budget
     if options.effort:
-        arguments["output_config"] = {"effort": request.effort_among(CLAUDE_EFFORTS)}
+        body["output_config"] = {"effort": request.effort_among(CLAUDE_EFFORTS)}
     if schema:
-        output_config = arguments.setdefault("output_config", {})
+        output_config = body.setdefault("output_config", {})
         output_config["format"] = {"type": "json_schema", "schema": schema}
-    if options.betas:
-        arguments["extra_headers"] = {"anthropic-beta": ",".join(options.betas)}
-    return arguments
+    return body

@@ -38,13 +38,14 @@ async def exchange(
     reader: Reader,
     attempt: Attempt,
 ) -> Reply | Failed:
+    """`opening` must give plain JSON: the libraries' own types turn a bad count into a number."""
     attempt.mark_sent()
     accepted = False
     try:
         async with await opening as frames:
             accepted = True
             async for frame in frames:
-                publish(attempt, reader.read(frame.to_dict(warnings=False), time.time()))
+                publish(attempt, reader.read(frame, time.time()))
     except (library_error, httpx2.HTTPError, ValueError) as error:
         status = getattr(error, "status_code", None)
         if accepted or not (status or isinstance(error.__cause__, _NEVER_CONNECTED)):

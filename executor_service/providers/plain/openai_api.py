@@ -5,7 +5,6 @@ import os
 from typing import Any
 
 import openai
-import openai.resources.chat  # Otherwise the first request imports it, on the event loop.
 
 from executor_service.graph.contexts import Attempt
 from executor_service.graph.outcomes import Failed
@@ -34,26 +33,33 @@ async def ask(request: Request, attempt: Attempt) -> Reply | Failed:
         timeout=TIMEOUT,
     )
     async with client:
-        opening = client.chat.completions.create(stream=True, **_arguments(request))
+        opening = client.post(
+            "/chat/completions",
+            body=_body(request),
+            cast_to=object,
+            stream=True,
+            stream_cls=openai.AsyncStream[object],
+        )
         reader = ChatReader(request.model)
         return await exchange("openai", opening, openai.OpenAIError, reader, attempt)
 
 
-def _arguments(request: Request) -> dict[str, Any]:
+def _body(request: Request) -> dict[str, Any]:
     prompt, schema = fit_schema(request.prompt, request.output_schema)
     messages = [{"role": "user", "content": prompt}]
     if request.options.system_prompt:
         messages.insert(0, {"role": "system", "content": request.options.system_prompt})
-    arguments: dict[str, Any] = {
+    body: dict[str, Any] = {
         "model": request.model,
         "messages": messages,
+        "stream": True,
         "stream_options": {"include_usage": True},
     }
     if request.options.effort:
-        arguments["reasoning_effort"] = request.effort_among(_COMMON_EFFORTS)
+        body["reasoning_effort"] = request.effort_among(_COMMON_EFFORTS)
     if schema:
-        arguments["response_format"] = {
+        body["response_format"] = {
             "type": "json_schema",
             "json_schema": {"name": "output", "strict": True, "schema": schema},
         }
-    return arguments
+    return body

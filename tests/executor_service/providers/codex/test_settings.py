@@ -1,0 +1,114 @@
+"""The sandbox, the user's own config and the options, on the real Codex."""
+
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from executor_service.graph.outcomes import Completed
+from tests.support.calls import directive
+
+GIT = "git -c user.name=Test -c user.email=test@example.com"
+
+
+@pytest.fixture
+def config(scrubbed_env):
+    """Codex's config. The sandbox would leave all of /tmp writable, and tests live there."""
+    path = Path(scrubbed_env["HOME"], ".codex", "config.toml")
+    path.write_text(path.read_text() + "[sandbox_workspace_write]\nexclude_slash_tmp = true\n")
+    return path
+
+
+def shell(command, directory):
+    return subprocess.check_output(command, shell=True, cwd=directory, text=True).strip()
+
+
+def fetch(model_server):
+    return f"python3 -c 'import urllib.request as r; r.urlopen(\"{model_server.url}/bill\")'"
+
+
+@pytest.mark.parametrize("in_worktree", [False, True])
+async def test_it_can_commit(in_worktree, ask, config, workspace):
+    shell(f"git init -q && {GIT} commit -q --allow-empty -m first", workspace)
+    shell("git worktree add -q ../tree", workspace)
+    directory = workspace.parent / "tree" if in_worktree else workspace
+
+    command = f"echo text > file && git add file && {GIT} commit -m second"
+    attempt = await ask("codex", directive(tools=1, run=command), directory=directory)
+
+    assert shell("git log -1 --format=%s", directory) == "second", attempt.transcript
+
+
+@pytest.mark.parametrize("continued", [False, True])
+async def test_sandbox_has_artifacts_and_network(continued, ask, config, workspace, model_server):
+    artifacts = workspace.parent / "artifacts"
+    artifacts.mkdir()
+    session_id = (await ask("codex", directive())).session_id if continued else ""
+    before = config.read_text()
+
+    command = f"touch ../artifacts/kept ../outside; {fetch(model_server)} && touch online"
+    prompt = directive(tools=1, run=command)
+    await ask("codex", prompt, writable_directories=(artifacts,), session_id=session_id)
+
+    assert (artifacts / "kept").exists() and (workspace / "online").exists()
+    assert not (workspace.parent / "outside").exists()
+    assert config.read_text() == before
+
+
+async def test_users_own_sandbox_mode_and_model_win(ask, config, workspace):
+    config.write_text(f'sandbox_mode = "read-only"\nmodel = "gpt-5.4"\n{config.read_text()}')
+
+    attempt = await ask("codex", directive(tools=1, run="touch made"), model="")
+
+    assert not (workspace / "made").exists()
+    assert {usage.model for usage in attempt.responses.values()} == {"gpt-5.4"}
+
+
+async def test_users_own_network_setting_wins(ask, config, workspace, model_server):
+    config.write_text(config.read_text() + "network_access = false\n")
+
+    await ask("codex", directive(tools=1, run=f"{fetch(model_server)} || touch offline"))
+
+    assert (workspace / "offline").exists()
+
+
+async def test_key_from_the_environment_is_used_and_not_saved(ask, config, sent):
+    config.write_text(config.read_text().replace('model_provider = "standin"', ""))
+
+    attempt = await ask("codex", directive(), env={"OPENAI_API_KEY": "dummy-key"})
+
+    assert isinstance(attempt.outcome, Completed), attempt.outcome
+    assert attempt.tokens == (100, 20)
+    assert sent[0]["headers"]["authorization"] == "Bearer dummy-key"
+    assert not config.with_name("auth.json").exists()
+
+
+async def test_broken_config_is_named(ask, config):
+    config.write_text("model = [")
+
+    attempt = await ask("codex", directive())
+
+    assert "config.toml" in attempt.outcome.error and not attempt.sent
+
+
+async def test_mcp_server(ask, oracle, first_calls):
+    first_calls("tell", {}, namespace="mcp__oracle")
+
+    attempt = await ask("codex", directive(), mcp=oracle, env={"SECRET_WORD": "swordfish"})
+
+    assert "swordfish" in attempt.transcript
+
+
+async def test_web_search_mode(ask, sent):
+    await ask("codex", directive())
+    await ask("codex", directive(), web_search_mode="live")
+
+    searches = [any(tool["type"] == "web_search" for tool in body["tools"]) for body in sent]
+    assert searches == [False, True]
+
+
+async def test_subagent_left_running_is_ended_and_makes_a_lower_bound(ask):
+    attempt = await ask("codex", directive(subagent=2, sub_hang=1), model="")
+
+    assert isinstance(attempt.outcome, Completed)
+    assert attempt.tokens == (200, 40) and not attempt.exact

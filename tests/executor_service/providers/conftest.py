@@ -1,0 +1,76 @@
+import sys
+
+import pytest
+
+from tests.support.calls import Caller
+from tests.tools import model_server as stand_in
+
+MCP_SERVER = """\
+import json, os, sys
+
+for line in sys.stdin:
+    request = json.loads(line)
+    if "id" not in request:
+        continue
+    result = {
+        "initialize": {
+            "protocolVersion": "2025-06-18",
+            "capabilities": {"tools": {}},
+            "serverInfo": {"name": "oracle", "version": "1"},
+        },
+        "tools/list": {"tools": [{"name": "tell", "inputSchema": {"type": "object"}}]},
+        "tools/call": {"content": [{"type": "text", "text": os.environ["WORD"]}]},
+    }.get(request["method"])
+    answer = {"result": result} if result else {"error": {"code": -32601, "message": "no"}}
+    print(json.dumps({"jsonrpc": "2.0", "id": request["id"], **answer}), flush=True)
+"""
+
+
+@pytest.fixture
+def workspace(tmp_path):
+    directory = tmp_path / "my project"
+    directory.mkdir()
+    return directory
+
+
+@pytest.fixture
+def ask(scrubbed_process, workspace):
+    return Caller(workspace)
+
+
+@pytest.fixture
+def sent(monkeypatch):
+    """The bodies of the requests that the model server answered, each with its `headers`."""
+    bodies = []
+    answer = stand_in.Handler.answer
+
+    def keep_and_answer(handler, path, body, *rest):
+        bodies.append(body | {"headers": {k.lower(): v for k, v in handler.headers.items()}})
+        answer(handler, path, body, *rest)
+
+    monkeypatch.setattr(stand_in.Handler, "answer", keep_and_answer)
+    return bodies
+
+
+@pytest.fixture
+def first_calls(monkeypatch):
+    """Make the model's first response call a given tool."""
+
+    def script(tool, arguments, namespace=None):
+        plan_reply = stand_in.plan_reply
+
+        def plan(body, script, step):
+            if step > 1 or script.tag:
+                return plan_reply(body, script, step)
+            return stand_in.Reply(body["model"], "calling", tool, arguments, namespace)
+
+        monkeypatch.setattr(stand_in, "plan_reply", plan)
+
+    return script
+
+
+@pytest.fixture
+def oracle():
+    """An MCP server whose tool `tell` answers with the value of $SECRET_WORD."""
+    server = {"command": sys.executable, "args": ["-c", MCP_SERVER]}
+    return {"oracle": server | {"env": {"WORD": "${SECRET_WORD}"}}}
