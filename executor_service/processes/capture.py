@@ -12,10 +12,18 @@ if TYPE_CHECKING:
     from executor_service.graph.contexts import Attempt
 
 OUTPUT_LIMIT_BYTES = 64 << 20
+OUTPUT_TOO_LARGE = (
+    f"the output is over the limit of {OUTPUT_LIMIT_BYTES >> 20} MiB; "
+    "write it to a file in $ARTIFACTS_DIR instead"
+)
 
 _READ_BYTES = 1 << 16
 _ACTIVITY_CHARACTERS = 200
 _Decoder = codecs.getincrementaldecoder("utf-8")
+
+
+def activity_in(text: str) -> str:
+    return text.rstrip().rpartition("\n")[2][:_ACTIVITY_CHARACTERS]
 
 
 class Capture:
@@ -89,6 +97,6 @@ class Capture:
             self._pieces.append(text)
         if not self.overflowed:
             attempt.log(text)
-            attempt.progress(text.rstrip().rpartition("\n")[2][:_ACTIVITY_CHARACTERS])
+            attempt.progress(activity_in(text))
         elif self._on_overflow is not None:
             self._on_overflow()

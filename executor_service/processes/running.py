@@ -14,7 +14,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from executor_service.graph.outcomes import Completed, Failed
-from executor_service.processes.capture import OUTPUT_LIMIT_BYTES, Capture
+from executor_service.processes.capture import OUTPUT_TOO_LARGE, Capture
+from executor_service.processes.environment import attempt_environment
 from executor_service.processes.trees import end_processes
 from executor_service.processes.watchdog import watching_session
 from service_kit.errors import FailedPrecondition, ResourceExhausted
@@ -68,7 +69,7 @@ async def run_command(command: Command, attempt: Attempt) -> Finished:
     stdout = Capture(attempt, on_overflow=ended.set)
     stderr = Capture(attempt, keep_characters=_ERROR_TAIL_CHARACTERS)
     with stdout, stderr:
-        process = _spawn(command, attempt, mark, stdout.write_fd, stderr.write_fd)
+        process = _spawn(command, attempt, stdout.write_fd, stderr.write_fd)
         stdout.start()
         stderr.start()
         with watching_session(mark, process.pid):
@@ -76,10 +77,7 @@ async def run_command(command: Command, attempt: Attempt) -> Finished:
                 await _wait_for_exit(process, ended)
                 await Capture.wait_for_ends([stdout, stderr], _LINGER_SECONDS)
                 if stdout.overflowed:
-                    raise ResourceExhausted(
-                        f"the output is over the limit of {OUTPUT_LIMIT_BYTES >> 20} MiB; "
-                        "write it to a file in $ARTIFACTS_DIR instead"
-                    )
+                    raise ResourceExhausted(OUTPUT_TOO_LARGE)
             except BaseException:
                 await end_processes(mark, [process.pid] if process.returncode is None else [])
                 process.poll()
@@ -87,10 +85,8 @@ async def run_command(command: Command, attempt: Attempt) -> Finished:
     return Finished(process.wait(), stdout.text(), stderr.text().strip())
 
 
-def _spawn(
-    command: Command, attempt: Attempt, mark: Mapping[str, str], stdout: int, stderr: int
-) -> subprocess.Popen[bytes]:
-    environment = {**command.environment, **mark, "RUNTALLY_USAGE_FILE": str(attempt.usage_file)}
+def _spawn(command: Command, attempt: Attempt, stdout: int, stderr: int) -> subprocess.Popen[bytes]:
+    environment = {**command.environment, **attempt_environment(attempt)}
     with ExitStack() as files:
         stdin = _file_holding(command.stdin, files) if command.stdin else subprocess.DEVNULL
         handed = [_file_holding(command.handed, files)] if command.handed else []

@@ -1,0 +1,68 @@
+"""Inline Python and JavaScript with references in them: fixed code, and values kept apart."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from executor_service.expressions.json_values import NOT_JSON, compact_json, parse_json
+from executor_service.expressions.references import (
+    InputReference,
+    OutputReference,
+    Reference,
+    find_code_mentions,
+    split_at,
+)
+
+if TYPE_CHECKING:
+    from executor_service.expressions.scope import Scope
+    from executor_service.graph.contexts import Step
+
+
+@dataclass(frozen=True, slots=True)
+class ScriptText:
+    # It asks for a value by the position of its reference.
+    code: str
+    references: tuple[Reference, ...]
+    scope: Scope
+
+    def values(self, step: Step) -> list[tuple[str, bool]]:
+        """Each one's text, and whether that text stands for a JSON value where code is expected."""
+        found = {reference: self._value(reference, step) for reference in self.references}
+        return [found[reference] for reference in self.references]
+
+    def _value(self, reference: Reference, step: Step) -> tuple[str, bool]:
+        if isinstance(reference, InputReference) or (
+            isinstance(reference, OutputReference) and not reference.field
+        ):
+            text = self.scope.text(reference, step)
+            return text, parse_json(text) is not NOT_JSON
+        value = self.scope.value(reference, step)
+        return (value, False) if isinstance(value, str) else (compact_json(value), True)
+
+
+def parse_python(text: str, scope: Scope) -> ScriptText:
+    """Each reference becomes a name, which is valid in code, strings and comments alike.
+
+    The interpreter that runs the script finds those names with its own parser, so every kind of
+    literal that it knows is covered; see `processes/launchers/python_launcher.py`.
+    """
+    references: dict[Reference, int] = {}
+    pieces = [
+        part
+        if isinstance(part, str)
+        else f"_runtally_value_{references.setdefault(part, len(references))}_"
+        for part in split_at(text, find_code_mentions(text))
+    ]
+    return ScriptText("".join(pieces), tuple(references), scope)
+
+
+def parse_javascript(text: str, scope: Scope) -> ScriptText:
+    """TypeScript too."""
+    mentions = find_code_mentions(text)
+    if not mentions:
+        return ScriptText(text, (), scope)
+
+    from executor_service.expressions.javascript_parser import rewrite_javascript
+
+    return ScriptText(*rewrite_javascript(text, mentions), scope)

@@ -1,0 +1,65 @@
+"""Bash text with references in it: fixed code, and values that reach it in variables."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from executor_service.expressions.references import Reference, find_code_mentions
+from executor_service.expressions.scope import UnresolvedReference
+from service_kit.errors import InvalidArgument
+
+if TYPE_CHECKING:
+    from executor_service.expressions.scope import Scope
+    from executor_service.expressions.shell_words import Slot
+    from executor_service.graph.contexts import Step
+
+
+@dataclass(frozen=True, slots=True)
+class ShellText:
+    code: str
+    scope: Scope
+    # By the name of the variable that the code expands.
+    slots: Mapping[str, Slot]
+
+    @property
+    def references(self) -> tuple[Reference, ...]:
+        parts = (part for slot in self.slots.values() for part in slot.parts)
+        return tuple(part for part in parts if not isinstance(part, str))
+
+    def variables(self, step: Step) -> dict[str, str]:
+        return {name: self._fill(slot, step) for name, slot in self.slots.items()}
+
+    def _fill(self, slot: Slot, step: Step) -> str:
+        return "".join(
+            [part if isinstance(part, str) else self._text(part, slot, step) for part in slot.parts]
+        )
+
+    def _text(self, reference: Reference, slot: Slot, step: Step) -> str:
+        text = self.scope.text(reference, step)
+        if "\0" in text:
+            raise UnresolvedReference(
+                f"{reference} holds a NUL character, which bash cannot; "
+                "read it in a script or call node instead"
+            )
+        if not slot.demand.admits(text):
+            raise UnresolvedReference(f"{reference} must be {slot.demand.value[1]}")
+        return text
+
+
+def parse_shell(text: str, scope: Scope) -> ShellText:
+    if not find_code_mentions(text):
+        return ShellText(text, scope, {})
+
+    from executor_service.expressions.shell_parser import Findings, ShellParser, value_variable
+    from executor_service.expressions.shell_words import restrict_values
+
+    findings = Findings()
+    try:
+        code = ShellParser(text, findings).rewrite()
+    except RecursionError:
+        raise InvalidArgument("the shell text is nested too deeply") from None
+    restrict_values(findings.commands)
+    slots = {value_variable(index): slot for index, slot in enumerate(findings.slots)}
+    return ShellText(code, scope, slots)

@@ -1,0 +1,322 @@
+"""A recursive-descent parser of bash that turns each reference into the expansion of a variable.
+
+Values never enter the script, so a mistake here can garble one but cannot splice it into the code.
+It follows bash's own rules for quotes, expansions and here-documents, and leaves it to bash to
+find syntax errors. tree-sitter-bash is no substitute: it silently misreads `${x:$n}`, `=~`
+patterns, and arithmetic, backticks and terminators in here-documents.
+"""
+
+import re
+from dataclasses import dataclass, field
+
+from executor_service.expressions.references import Reference, find_code_mentions, split_at
+from executor_service.expressions.shell_words import ASSIGNMENT, Demand, Slot, Word, demand
+
+# How to expand a variable as exactly its text, by the quoting that is in force.
+_BARE = '"${%s}"'
+_IN_DOUBLE_QUOTES = "${%s}"
+_IN_SINGLE_QUOTES = "'\"${%s}\"'"
+_IN_ANSI_QUOTES = "'\"${%s}\"$'"
+
+_BLANKS = re.compile(r"(?:[ \t]|\\\n)*")
+_COMMENT = re.compile(r"#[^\n]*")
+_PLAIN = re.compile(r"[\w./,%^~-]+")
+_REDIRECTION = re.compile(r"\d*(<<<|<<-|<<|>&|<&|>>|>\||<>|[<>](?!\())|&>>?")
+_DELIMITER = re.compile(r"""(?:'[^']*'|"[^"]*"|\\.|[^\s;&|<>()'"\\])+""")
+_DELIMITER_QUOTING = re.compile(r"""'([^']*)'|"([^"]*)"|\\(.)""")
+_PARAMETER = re.compile(r"[#!]?(?:\w+|[@*#?!$-])?")
+_DEFAULTING = re.compile(r":?[-=+?]")
+_SUBSCRIPTED = re.compile(r"(?:[A-Za-z_]\w*)?\[(?=[^\n]{0,500}?\]\+?=)")
+_BACKTICKED = re.compile(r"`((?:[^`\\]|\\.)*+)`?", re.DOTALL)
+_WORD_ENDS = " \t\n;&|<>()"
+# After one of these a new command begins.
+_KEYWORDS = frozenset(
+    ("!", "{", "coproc", "do", "elif", "else", "if", "then", "time", "until", "while")
+)
+
+
+def value_variable(index: int) -> str:
+    return f"RUNTALLY_VALUE_{index}"
+
+
+@dataclass(slots=True)
+class Findings:
+    # The value of slot N is expected in `value_variable(N)`.
+    slots: list[Slot] = field(default_factory=list)
+    commands: list[list[Word]] = field(default_factory=list)
+
+
+@dataclass(frozen=True, slots=True)
+class _HereDocument:
+    delimiter: re.Match[str]
+    strips_tabs: bool
+
+
+class ShellParser:
+    def __init__(self, text: str, findings: Findings) -> None:
+        self._text = text
+        self._findings = findings
+        self._mentions = {mention.start: mention for mention in find_code_mentions(text)}
+        self._at = 0
+        self._end = len(text)
+        self._edits: list[tuple[int, int, str]] = []
+        self._word_slots: list[Slot] = []
+        self._here_documents: list[_HereDocument] = []
+        self._not_arithmetic: set[int] = set()
+
+    def rewrite(self) -> str:
+        self._commands(nested=False)
+        pieces, position = [], 0
+        for start, end, replacement in sorted(self._edits):
+            pieces += [self._text[position:start], replacement]
+            position = end
+        return "".join([*pieces, self._text[position:]])
+
+    # Commands
+
+    def _commands(self, nested: bool) -> None:
+        """Up to the end, or if `nested` to the `)` that closes a subshell or substitution."""
+        outer_slots, self._word_slots = self._word_slots, []
+        words: list[Word] = []
+        open_cases = 0
+        while character := self._skip_blanks():
+            if self._match(_COMMENT):
+                continue
+            if redirection := self._match(_REDIRECTION):
+                self._redirection(redirection[1])
+            elif character in _WORD_ENDS and character not in "<>":
+                self._findings.commands.append(words)
+                words = []
+                # Inside `case`, a `)` that closes nothing ends a pattern.
+                if self._operator(nested) == ")" and nested and not open_cases:
+                    break
+            elif words and words[0].text != "function":
+                assigning = ASSIGNMENT.match(words[-1].text) and ASSIGNMENT.match(words[0].text)
+                words.append(self._word(may_assign=bool(assigning)))
+            else:
+                word = self._word(may_assign=True)
+                open_cases += word.text == "case" and self._peek() != ")"
+                open_cases -= word.text == "esac" and open_cases > 0
+                words = [] if word.text in _KEYWORDS else [*words, word]
+                if word.text == "[[":
+                    words += self._words_until("]]")
+        self._findings.commands.append(words)
+        self._word_slots = outer_slots
+
+    def _operator(self, nested: bool) -> str:
+        character = self._peek()
+        if character == "(":
+            self._parentheses()
+        else:
+            self._at += 1
+            if character == "\n":
+                self._read_here_documents(nested)
+        return character
+
+    def _parentheses(self) -> None:
+        """`(( arithmetic ))` or `( commands )`. Like bash, try the first and fall back."""
+        start, findings = self._at, self._findings
+        if self._text.startswith("((", start) and start not in self._not_arithmetic:
+            records = (self._edits, self._word_slots, findings.slots, findings.commands)
+            sizes = [len(record) for record in records]
+            self._at += 2
+            self._arithmetic("(", ")")
+            if self._take(")"):
+                return
+            self._not_arithmetic.add(start)
+            for record, size in zip(records, sizes, strict=True):
+                del record[size:]
+        self._at = start + 1
+        waiting, self._here_documents = self._here_documents, []
+        self._commands(nested=True)
+        self._here_documents[:0] = waiting
+
+    def _words_until(self, closer: str) -> list[Word]:
+        """The inside of `[[ ]]`, an array or a pattern group, where operators end no command."""
+        words = []
+        while character := self._skip_blanks():
+            if closer == ")" and self._take(")"):
+                break
+            if self._text[self._at - 1].isspace() and self._match(_COMMENT):
+                continue
+            if character in _WORD_ENDS and not self._text.startswith(("<(", ">("), self._at):
+                self._at += 1
+                continue
+            words.append(self._word(may_assign=closer == ")"))
+            if words[-1].text == closer:
+                break
+        return words
+
+    def _redirection(self, operator: str | None) -> None:
+        self._skip_blanks()
+        if operator in ("<<", "<<-"):
+            if delimiter := self._match(_DELIMITER):
+                self._here_documents.append(_HereDocument(delimiter, operator == "<<-"))
+            return
+        target = self._word(may_assign=False)
+        if operator == ">&":
+            # Bash expands this word a second time if it is not a number.
+            demand(target.slots, Demand.INERT)
+
+    # Words
+
+    def _word(self, may_assign: bool) -> Word:
+        start, first_slot = self._at, len(self._word_slots)
+        if may_assign and self._match(_SUBSCRIPTED):
+            self._arithmetic("[", "]")
+        while character := self._peek():
+            if self._text.startswith(("<(", ">("), self._at):
+                self._at += 2
+                self._commands(nested=True)
+            elif character == "(" and self._opens_group(self._text[start : self._at]):
+                self._at += 1
+                self._words_until(")")
+            elif character in _WORD_ENDS:
+                break
+            else:
+                self._piece(_BARE)
+        return Word(self._text[start : self._at], start, self._word_slots[first_slot:])
+
+    @staticmethod
+    def _opens_group(before: str) -> bool:
+        return before != "!" and before.endswith(("=", "?", "*", "+", "@", "!"))
+
+    def _piece(self, expansion: str, quotes: str = "'\"", in_double_quotes: bool = False) -> None:
+        """One quoted string, expansion, escape or run of plain characters."""
+        character = self._peek()
+        if self._reference(expansion) or self._match(_PLAIN):
+            return
+        if character == "`":
+            self._backticks(in_double_quotes)
+            return
+        self._at += 1
+        if character == "\\":
+            self._at += 1
+        elif character == "$":
+            self._dollar(quotes)
+        elif character == "'" and "'" in quotes:
+            self._single_quotes(_IN_SINGLE_QUOTES)
+        elif character == '"' and '"' in quotes:
+            while self._peek() and not self._take('"'):
+                self._piece(_IN_DOUBLE_QUOTES, quotes="", in_double_quotes=True)
+
+    def _single_quotes(self, expansion: str) -> None:
+        while self._peek() and not self._take("'"):
+            if not self._reference(expansion) and not self._match(_PLAIN):
+                self._at += 2 if expansion == _IN_ANSI_QUOTES and self._peek() == "\\" else 1
+
+    def _dollar(self, quotes: str) -> None:
+        if self._at in self._mentions:
+            # `$$price.output` is a dollar sign and a reference, not the shell's process id.
+            self._edits.append((self._at - 1, self._at, "\\$"))
+        elif self._peek() == "(":
+            self._parentheses()
+        elif self._take("["):
+            self._arithmetic("[", "]")
+        elif self._take("{"):
+            self._parameter(quoted="'" not in quotes)
+        elif "'" in quotes and self._take("'"):
+            self._single_quotes(_IN_ANSI_QUOTES)
+        else:
+            self._take("$")
+
+    def _parameter(self, quoted: bool) -> None:
+        self._match(_PARAMETER)
+        if self._take("["):
+            self._arithmetic("[", "]")
+        defaulting = self._match(_DEFAULTING)
+        if not defaulting and self._take(":"):
+            self._arithmetic("{", "}")
+            return
+        # In "${x:-'a'}" the single quotes are text, while in "${x#'a'}" they quote.
+        quotes = '"' if quoted and defaulting else "'\""
+        while self._peek() and not self._take("}"):
+            self._piece(_BARE, quotes)
+
+    def _arithmetic(self, opener: str, closer: str) -> None:
+        first_slot, depth = len(self._word_slots), 1
+        while depth and (character := self._peek()):
+            depth += (character == opener) - (character == closer)
+            self._piece(_IN_DOUBLE_QUOTES)
+        demand(self._word_slots[first_slot:], Demand.NUMBER)
+
+    def _backticks(self, in_double_quotes: bool) -> None:
+        """Bash takes one level of backslashes off what they hold, and then parses that."""
+        match = self._match(_BACKTICKED)
+        if match and find_code_mentions(match[1]):
+            escaped = r'\\([$`\\"])' if in_double_quotes else r"\\([$`\\])"
+            inner = ShellParser(re.sub(escaped, r"\1", match[1]), self._findings).rewrite()
+            self._edits.append((*match.span(1), re.sub(r"[`\\]", r"\\\g<0>", inner)))
+
+    def _reference(self, expansion: str) -> bool:
+        mention = self._mentions.get(self._at)
+        if mention is None:
+            return False
+        self._edits.append((mention.start, mention.end, expansion % self._slot(mention.reference)))
+        self._word_slots.append(self._findings.slots[-1])
+        self._at = mention.end
+        return True
+
+    def _slot(self, *parts: str | Reference) -> str:
+        self._findings.slots.append(Slot(parts, self._at))
+        return value_variable(len(self._findings.slots) - 1)
+
+    # Here-documents
+
+    def _read_here_documents(self, nested: bool) -> None:
+        documents, self._here_documents = self._here_documents, []
+        for document in documents:
+            written = document.delimiter[0]
+            name = _DELIMITER_QUOTING.sub(lambda part: part[part.lastindex or 0], written)
+            terminator = re.compile(
+                ("" if name != written else r"(?<![^\\]\\\n)")
+                + ("^\t*" if document.strips_tabs else "^")
+                + re.escape(name)
+                + (r"(?=\)|$)" if nested else "$"),
+                re.MULTILINE,
+            ).search(self._text, self._at, self._end)
+            body_end, end = terminator.span() if terminator else (self._end, self._end)
+            if name == written:
+                self._expanding_body(body_end)
+            else:
+                self._literal_body(document, body_end, end)
+            self._at = end
+            self._take("\n")
+
+    def _expanding_body(self, body_end: int) -> None:
+        outer_end, self._end = self._end, body_end
+        while self._peek():
+            self._piece(_IN_DOUBLE_QUOTES, quotes="")
+        self._end = outer_end
+
+    def _literal_body(self, document: _HereDocument, body_end: int, end: int) -> None:
+        """Nothing expands under a quoted delimiter, so the whole body becomes one value."""
+        body = self._text[self._at : body_end].removesuffix("\n")
+        if document.strips_tabs:
+            body = re.sub(r"(?m)^\t+", "", body)
+        if mentions := find_code_mentions(body):
+            expansion = _IN_DOUBLE_QUOTES % self._slot(*split_at(body, mentions))
+            # Continued lines keep the line numbers in bash's messages right.
+            padding = "\\\n" * body.count("\n")
+            self._edits.append((*document.delimiter.span(), "RUNTALLY_END"))
+            self._edits.append((self._at, end, f"{padding}{expansion}\nRUNTALLY_END"))
+
+    # The cursor
+
+    def _peek(self) -> str:
+        return self._text[self._at] if self._at < self._end else ""
+
+    def _take(self, character: str) -> bool:
+        found = self._peek() == character
+        self._at += found
+        return found
+
+    def _match(self, pattern: re.Pattern[str]) -> re.Match[str] | None:
+        match = pattern.match(self._text, self._at, self._end)
+        if match:
+            self._at = match.end()
+        return match
+
+    def _skip_blanks(self) -> str:
+        self._match(_BLANKS)
+        return self._peek()

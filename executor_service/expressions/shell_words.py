@@ -1,0 +1,154 @@
+"""Where bash would evaluate a value that it was given as data, and what may stand there.
+
+Quoting does not help in these places: `[[ "$x" -eq 1 ]]` runs the command in `a[$(command)]`.
+"""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from enum import Enum
+from itertools import pairwise
+
+from executor_service.expressions.references import Reference
+
+
+class Demand(Enum):
+    """The pattern that a value must match, and how to say so. They go from loose to strict."""
+
+    ANY = (r"(?s).*", "")
+    INERT = (r"""[^$`;&|<>(){}\[\]'"\\\n]*""", "text without shell syntax, as it is run as code")
+    NAME = (r"[A-Za-z0-9_]*", "a variable's name")
+    NUMBER = (r"\s*[-+]?[0-9]*\s*", "a whole number, as it is used in arithmetic")
+
+    def admits(self, text: str) -> bool:
+        return self is Demand.ANY or re.fullmatch(self.value[0], text) is not None
+
+
+@dataclass(slots=True)
+class Slot:
+    """A value that the script reads from a variable."""
+
+    parts: tuple[str | Reference, ...]
+    # Where it stands in the text that was parsed.
+    start: int
+    demand: Demand = Demand.ANY
+
+
+@dataclass(frozen=True, slots=True)
+class Word:
+    text: str
+    start: int
+    # Not those inside a command substitution, which reach the word only through a command.
+    slots: Sequence[Slot]
+
+    @property
+    def unquoted(self) -> str:
+        return re.sub(r"""['"\\]""", "", self.text)
+
+
+ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)(?:\[.*\])?\+?=", re.DOTALL)
+
+_ARITHMETIC_TESTS = frozenset({"-eq", "-ne", "-lt", "-le", "-gt", "-ge"})
+_DECLARERS = frozenset({"declare", "typeset", "local", "readonly", "export"})
+_SHELLS = frozenset({"sh", "bash", "dash", "ksh", "zsh"})
+_BASH_INTEGERS = frozenset({"RANDOM", "SRANDOM", "SECONDS", "OPTIND", "HISTCMD"})
+_OPTION_THEN_NAME = {"printf": "-v", "test": "-v", "[": "-v", "[[": "-v", "wait": "-p"}
+_READ_OPTION_WITH_VALUE = re.compile(r"-\w*[dinNptu]")
+
+
+def demand(slots: Iterable[Slot], wanted: Demand) -> None:
+    for slot in slots:
+        slot.demand = max(slot.demand, wanted, key=list(Demand).index)
+
+
+def restrict_values(commands: Sequence[Sequence[Word]]) -> None:
+    """Set the demands that follow from what the simple commands of a script are."""
+    integers = set(_BASH_INTEGERS)
+    for words in commands:
+        name, arguments = _split(words)
+        if name in _DECLARERS and "i" in _flags(arguments):
+            integers.update(re.split(r"\W", word.unquoted)[0] for word in arguments)
+    for words in commands:
+        if any(word.slots for word in words):
+            _restrict_command(words, integers - {""})
+
+
+def _restrict_command(words: Sequence[Word], integers: set[str]) -> None:
+    name, arguments = _split(words)
+    for word in words:
+        if (assignment := ASSIGNMENT.match(word.unquoted)) and assignment[1] in integers:
+            demand(word.slots, Demand.NUMBER)
+    for word in _arithmetic_words(name, arguments):
+        demand(word.slots, Demand.NUMBER)
+    for word in _naming_words(name, arguments):
+        _demand_name(word.slots, word.text)
+    for word in _code_words(name, arguments):
+        # A value that is all of the code is there to be run: its author asks for just that.
+        if [word.unquoted] != [str(part) for slot in word.slots for part in slot.parts]:
+            demand(word.slots, Demand.INERT)
+    if name in _DECLARERS:
+        _restrict_declaration(name, arguments)
+
+
+def _split(words: Sequence[Word]) -> tuple[str, Sequence[Word]]:
+    for index, word in enumerate(words):
+        if not ASSIGNMENT.match(word.text) and word.unquoted not in ("builtin", "command"):
+            return word.unquoted, words[index + 1 :]
+    return "", ()
+
+
+def _flags(arguments: Sequence[Word]) -> str:
+    return "".join(word.unquoted for word in arguments if word.unquoted.startswith("-"))
+
+
+def _arithmetic_words(name: str, arguments: Sequence[Word]) -> Iterator[Word]:
+    if name == "let":
+        yield from arguments
+    elif name == "[[":
+        for left, right in pairwise(arguments):
+            if left.text in _ARITHMETIC_TESTS or right.text in _ARITHMETIC_TESTS:
+                yield from (left, right)
+
+
+def _naming_words(name: str, arguments: Sequence[Word]) -> Iterator[Word]:
+    if name == "unset":
+        yield from arguments
+    elif name == "read":
+        yield from arguments[:1]
+        for option, word in pairwise(arguments):
+            if not _READ_OPTION_WITH_VALUE.fullmatch(option.unquoted):
+                yield word
+    elif name in _OPTION_THEN_NAME:
+        candidates = arguments[:2] if name == "printf" else arguments
+        for option, word in pairwise(candidates):
+            if option.unquoted == _OPTION_THEN_NAME[name]:
+                yield word
+
+
+def _code_words(name: str, arguments: Sequence[Word]) -> Iterator[Word]:
+    if name in ("eval", "trap"):
+        yield from arguments
+    # Any word may be the shell: `xargs sh -c`, `timeout 5 bash -c`.
+    after_shell = name.rpartition("/")[2] in _SHELLS
+    for before, word in pairwise(arguments):
+        if after_shell and re.fullmatch(r"-[a-z]*c[a-z]*", before.unquoted):
+            yield word
+        after_shell = after_shell or before.unquoted.rpartition("/")[2] in _SHELLS
+
+
+def _restrict_declaration(name: str, arguments: Sequence[Word]) -> None:
+    flags = _flags(arguments)
+    for word in arguments:
+        target, equals, value = word.text.partition("=")
+        if "n" in flags and name != "export":
+            _demand_name(word.slots, word.text)
+        elif name != "export":
+            end = word.start + len(target)
+            _demand_name([slot for slot in word.slots if slot.start < end], target)
+        # An array given as a string, as in `declare -a list="(...)"`, is parsed a second time.
+        if ("a" in flags or "A" in flags) and not (equals and value.startswith("(")):
+            demand(word.slots, Demand.INERT)
+
+
+def _demand_name(slots: Iterable[Slot], written: str) -> None:
+    demand(slots, Demand.NUMBER if "[" in written else Demand.NAME)

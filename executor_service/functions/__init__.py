@@ -1,0 +1,1 @@
+"""Importing and calling the Python functions of `call` nodes."""

@@ -1,0 +1,76 @@
+"""`script`: Python under uv, or JavaScript and TypeScript under bun, inline or in a named file."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Literal
+
+import msgspec
+
+from executor_service.expressions.environment import run_environment
+from executor_service.expressions.scripts import parse_javascript, parse_python
+from executor_service.graph.model import Work
+from executor_service.nodes.bash import DEFAULT_TIMEOUT_MS
+from executor_service.nodes.inputs import bind_with
+from executor_service.nodes.keys import Text, WorkKeys, retry_policy
+from executor_service.nodes.kind import Need, NodeKind, Site
+from executor_service.processes.commands import Script, bun_command, uv_command
+from executor_service.processes.running import run_command
+
+if TYPE_CHECKING:
+    from executor_service.expressions.scope import Scope
+    from executor_service.graph.contexts import Attempt, Step
+    from executor_service.graph.outcomes import Completed, Failed
+
+_SIGN_OF_CODE = re.compile(r"""[\n `;(){}&|<>$"']""")
+
+
+class ScriptKeys(WorkKeys, kw_only=True):
+    """Runs inline code or a named script. Its output is stdout, less one final newline."""
+
+    script: Text
+    runtime: Literal["bun", "uv"]
+    deps: tuple[Text, ...] = ()
+    with_: dict[str, Any] = msgspec.field(name="with", default_factory=dict)
+
+    @property
+    def is_inline(self) -> bool:
+        return _SIGN_OF_CODE.search(self.script) is not None
+
+
+def build(keys: ScriptKeys, site: Site) -> Work:
+    scope = site.scope.with_inputs(bind_with(keys.with_, site))
+    runtime: str = keys.runtime
+    script_for: Callable[[Step], Script]
+    if keys.is_inline:
+        script_for = _inline(keys, scope, site)
+    else:
+        path = site.script(keys.script)
+        script_for = lambda step: Script(path=str(step.run.files_dir / path))  # noqa: E731
+        runtime = "uv" if path.endswith(".py") else "bun"
+        if runtime != keys.runtime:
+            site.warn(f"{path} is run by {runtime}, not by `runtime: {keys.runtime}`")
+    if keys.deps and runtime == "bun":
+        site.warn("`deps` is ignored under bun, which installs what a script imports")
+
+    async def run(step: Step, attempt: Attempt) -> Completed | Failed:
+        script, variables = script_for(step), run_environment(scope, step)
+        if runtime == "uv":
+            command = uv_command(script, keys.deps, variables, step.run.directory)
+        else:
+            command = bun_command(script, variables, step.run.directory)
+        return (await run_command(command, attempt)).outcome()
+
+    return Work(run, retry_policy(keys.retry), keys.timeout or DEFAULT_TIMEOUT_MS)
+
+
+def _inline(keys: ScriptKeys, scope: Scope, site: Site) -> Callable[[Step], Script]:
+    parse = parse_python if keys.runtime == "uv" else parse_javascript
+    text = site.reads(parse(keys.script, scope))
+    return lambda step: Script(text.code, text.values(step))
+
+
+KIND = NodeKind(
+    ScriptKeys, build, needs=lambda keys: () if keys.is_inline else [Need("script", keys.script)]
+)

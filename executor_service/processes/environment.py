@@ -1,0 +1,24 @@
+"""What the environment of a node's process takes from the executor and from the attempt."""
+
+from __future__ import annotations
+
+import os
+from typing import TYPE_CHECKING
+
+from service_kit.environment import SECRET_VARIABLES
+
+if TYPE_CHECKING:
+    from executor_service.graph.contexts import Attempt
+
+
+def inherited_environment() -> dict[str, str]:
+    """When this executor itself runs inside a node, the outer run's inputs are not passed on."""
+    return {
+        name: value
+        for name, value in os.environ.items()
+        if name not in SECRET_VARIABLES and not name.startswith("INPUTS_")
+    }
+
+
+def attempt_environment(attempt: Attempt) -> dict[str, str]:
+    return {**attempt.process_mark, "RUNTALLY_USAGE_FILE": str(attempt.usage_file)}
