@@ -34,6 +34,10 @@ def is_exact(totals: Totals | None) -> bool:
     return totals is not None and totals.complete and totals.cost_complete
 
 
+def exact_cost(totals: Totals) -> Decimal | None:
+    return cost_of(totals) if is_exact(totals) else None
+
+
 def totals_json(totals: Totals | None) -> dict[str, Any] | None:
     if totals is None:
         return None
@@ -69,6 +73,10 @@ def tokens(totals: Totals | None, leg: Leg) -> str:
 
 def mark(totals: Totals | None) -> str:
     return "" if is_exact(totals) else PARTIAL
+
+
+def marked_cost(totals: Totals | None) -> str:
+    return f"{cost(totals)} {mark(totals)}".rstrip()
 
 
 def usage_line(totals: Totals | None) -> str:

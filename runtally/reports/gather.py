@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING, Protocol, TypeVar
 
 import grpc
 
@@ -18,13 +18,34 @@ from runtally.reports.run_view import (
 from runtally_api.accounting.v1 import accounting_pb2 as ledger
 from runtally_api.accounting.v1.events_pb2 import Event
 from runtally_api.accounting.v1.spend_pb2 import Waste
-from runtally_api.accounting.v1.usage_pb2 import Call, ExpectedEvents, NodeRecord
+from runtally_api.accounting.v1.usage_pb2 import NodeRecord
 from runtally_api.executor.v1.executor_pb2 import GetRunRequest, GetRunResponse, Run, RunStatus
 from service_kit.errors import NotFound
 
 if TYPE_CHECKING:
     from runtally_api.accounting.v1.accounting_pb2_grpc import AccountingServiceAsyncStub
     from runtally_api.executor.v1.executor_pb2_grpc import ExecutorServiceAsyncStub
+
+
+class _PageRequest(Protocol):
+    page_token: str
+
+
+class _Page(Protocol):
+    next_page_token: str
+
+
+RequestT = TypeVar("RequestT", bound=_PageRequest)
+PageT = TypeVar("PageT", bound=_Page)
+
+
+async def pages(rpc: Callable[[RequestT], Awaitable[PageT]], request: RequestT) -> list[PageT]:
+    """Every page of a list."""
+    found = [await rpc(request)]
+    while found[-1].next_page_token:
+        request.page_token = found[-1].next_page_token
+        found.append(await rpc(request))
+    return found
 
 
 async def gather_run(
@@ -42,9 +63,12 @@ async def gather_run(
     run = found.run if found else await _recorded_run(accounting, run_id)
     expected = found.expected if found else ()
     try:
-        (snapshot, records), calls, breakdown = await asyncio.gather(
-            _snapshot(accounting, run.run_id, expected),
-            _calls(accounting, run.run_id),
+        snapshots, call_pages, breakdown = await asyncio.gather(
+            pages(
+                accounting.GetResumeSnapshot,
+                ledger.GetResumeSnapshotRequest(run_id=run.run_id, expected=expected),
+            ),
+            pages(accounting.ListCalls, ledger.ListCallsRequest(run_id=run.run_id)),
             accounting.GetRunBreakdown(
                 ledger.GetRunBreakdownRequest(run_id=run.run_id, expected=expected)
             ),
@@ -54,9 +78,12 @@ async def gather_run(
             raise
         # The run has not written its first event.
         nothing = NOTHING_SPENT
-        snapshot = ledger.GetResumeSnapshotResponse(usage=nothing, completed_usage=nothing)
+        snapshots = [ledger.GetResumeSnapshotResponse(usage=nothing, completed_usage=nothing)]
         waste = Waste(failed=nothing, superseded=nothing, repeated=nothing, total=nothing)
-        records, calls, breakdown = [], [], ledger.GetRunBreakdownResponse(waste=waste)
+        call_pages, breakdown = [], ledger.GetRunBreakdownResponse(waste=waste)
+    snapshot = snapshots[0]
+    records = [record for page in snapshots for record in page.nodes]
+    calls = [call for page in call_pages for call in page.calls]
     graph = found.nodes if found else implied_graph(records)
     nodes = node_views(run, graph, records, breakdown.by_node, snapshot.missing_events)
     if large_outputs:
@@ -88,18 +115,13 @@ async def read_output(
 async def gather_events(accounting: AccountingServiceAsyncStub, run_id: str) -> list[Event]:
     """A run's own events in order, without the text of outputs."""
     request = ledger.ListEventsRequest(run_id=run_id, omit_outputs=True)
-    events: list[Event] = []
     try:
-        while True:
-            page = await accounting.ListEvents(request)
-            events.extend(stored.event for stored in page.events)
-            if not page.next_page_token:
-                return events
-            request.page_token = page.next_page_token
+        listed = await pages(accounting.ListEvents, request)
     except (grpc.RpcError, NotFound) as error:
         if not _is_not_found(error):
             raise
         return []
+    return [stored.event for page in listed for stored in page.events]
 
 
 def _is_not_found(error: Exception) -> bool:
@@ -137,27 +159,3 @@ async def _recorded_run(accounting: AccountingServiceAsyncStub, run_id: str) -> 
             run.status = RunStatus.Value(f"RUN_STATUS_{event.invocation_ended.status.upper()}")
             run.error = event.invocation_ended.error
     return run
-
-
-async def _snapshot(
-    accounting: AccountingServiceAsyncStub, run_id: str, expected: Sequence[ExpectedEvents]
-) -> tuple[ledger.GetResumeSnapshotResponse, list[NodeRecord]]:
-    request = ledger.GetResumeSnapshotRequest(run_id=run_id, expected=expected)
-    first = page = await accounting.GetResumeSnapshot(request)
-    records = list(page.nodes)
-    while page.next_page_token:
-        request.page_token = page.next_page_token
-        page = await accounting.GetResumeSnapshot(request)
-        records.extend(page.nodes)
-    return first, records
-
-
-async def _calls(accounting: AccountingServiceAsyncStub, run_id: str) -> list[Call]:
-    request = ledger.ListCallsRequest(run_id=run_id)
-    calls: list[Call] = []
-    while True:
-        page = await accounting.ListCalls(request)
-        calls.extend(page.calls)
-        if not page.next_page_token:
-            return calls
-        request.page_token = page.next_page_token

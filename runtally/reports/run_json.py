@@ -36,11 +36,15 @@ def run_json(view: RunView) -> Json:
 
 def report_json(view: RunView) -> Json:
     """`run_json`, and the total split in several ways."""
+    return run_json(view) | breakdown_json(view)
+
+
+def breakdown_json(view: RunView) -> Json:
     breakdown = view.breakdown
-    return run_json(view) | {
-        "by_node": _keyed_json(breakdown.by_node),
-        "by_model": _keyed_json(breakdown.by_model),
-        "by_invocation": _keyed_json(breakdown.by_invocation),
+    return {
+        "by_node": keyed_json(breakdown.by_node),
+        "by_model": keyed_json(breakdown.by_model),
+        "by_invocation": keyed_json(breakdown.by_invocation),
         **efficiency_json(view.usage, breakdown.waste),
     }
 
@@ -96,7 +100,7 @@ def time_json(time: Timestamp) -> str | None:
     return time.ToJsonString() if time.seconds else None
 
 
-def _keyed_json(totals: Mapping[Any, Totals]) -> Json:
+def keyed_json(totals: Mapping[Any, Totals]) -> Json:
     return {str(key): totals_json(totals[key]) for key in sorted(totals)}
 
 
@@ -124,7 +128,7 @@ def _call_json(call: Call) -> Json:
         "stop_reason": STOP_REASONS.get(call.stop_reason),
         "session_id": call.session_id or None,
         "usage": totals_json(call_usage(call)),
-        "usage_by_model": _keyed_json(call.usage_by_model),
+        "usage_by_model": keyed_json(call.usage_by_model),
         "usage_until_stop": {
             "reports": until_stop.reports,
             "last_report_at": time_json(until_stop.last_report_at),

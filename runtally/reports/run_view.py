@@ -31,7 +31,7 @@ _ENDED_STATES: dict[int, str] = {
     usage_pb2.NODE_STATE_FAILED: "failed",
     usage_pb2.NODE_STATE_SKIPPED: "skipped",
 }
-_STOPPED_STATES: dict[int, str] = {
+STOPPED_STATES: dict[int, str] = {
     events_pb2.STOP_REASON_SUPERSEDED: "superseded",
     events_pb2.STOP_REASON_TIMEOUT: "failed",
     events_pb2.STOP_REASON_IDLE_TIMEOUT: "failed",
@@ -52,6 +52,10 @@ class NodeView:
     @property
     def output(self) -> str:
         return self.record.output if self.state == "completed" else ""
+
+    @property
+    def state_in_words(self) -> str:
+        return f"{self.state} (restored)" if self.restored else self.state
 
 
 @dataclass(slots=True)
@@ -77,6 +81,17 @@ class RunView:
 
 def call_usage(call: Call) -> Totals | None:
     return call.usage if call.HasField("usage") else None
+
+
+def call_name(call: Call, run_id: str) -> str:
+    """Its node, its iteration, and its run if that is a sub-run of `run_id`."""
+    iteration = call.iteration and f" [{call.iteration}]"
+    return f"{call.node_id}{iteration}{'' if call.run_id == run_id else f' in {call.run_id}'}"
+
+
+def call_outcome(call: Call) -> str:
+    reason = STOP_REASONS.get(call.stop_reason)
+    return f"{CALL_STATES[call.state]} ({reason})" if reason else CALL_STATES[call.state]
 
 
 def top_level_id(node_id: str, top_level: Container[str]) -> str:
@@ -112,7 +127,8 @@ def node_views(
         spent[top_level_id(node_id, nodes)].append(totals)
     latest: dict[str, NodeRecord] = {}
     for record in records:
-        if record.node_id in nodes and not (record.iteration and record.node_id in latest):
+        earlier = latest.get(record.node_id)
+        if earlier is None or earlier.iteration:
             latest[record.node_id] = record
     nothing = NOTHING_KNOWN if missing_events else NOTHING_SPENT
     not_started = NodeRecord()
@@ -135,7 +151,7 @@ def _node_state(run: Run, node: GraphNode, record: NodeRecord) -> str:
             return _ENDED_STATES[record.state]
         if record.state == usage_pb2.NODE_STATE_STOPPED:
             interrupted = "pending" if record.not_sent else "uncertain"
-            return _STOPPED_STATES.get(record.stop_reason, interrupted)
+            return STOPPED_STATES.get(record.stop_reason, interrupted)
     if run.status == executor_pb2.RUN_STATUS_PAUSED and _waits_at_gate(run, node):
         return "paused"
     if node.kind in ("cancel", "approval") and run.status == executor_pb2.RUN_STATUS_CANCELLED:

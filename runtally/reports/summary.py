@@ -1,17 +1,19 @@
 """The plain-text summary of a run, for a terminal."""
 
 from collections import Counter
+from collections.abc import Sequence
 
 from runtally.reports import figures
 from runtally.reports.plain_text import aligned, one_line, printable
 from runtally.reports.run_view import (
-    CALL_STATES,
     NOTHING_SPENT,
-    STOP_REASONS,
     NodeView,
     RunView,
+    call_name,
+    call_outcome,
     call_usage,
 )
+from runtally_api.accounting.v1.usage_pb2 import Totals
 
 _MOST_ROWS = 40
 _QUIET_STATES = ("completed", "skipped", "pending")
@@ -28,16 +30,16 @@ def run_summary(view: RunView) -> str:
     return "\n".join(lines)
 
 
-def caveats(view: RunView) -> list[str]:
-    """Why the run's figures may be short, and how to read them."""
-    notes = []
-    if view.missing_events:
-        notes.append(f"Events missing from accounting: {view.missing_events:,}.")
-    if view.breakdown.unpriced:
-        notes.append(f"No price for: {', '.join(view.breakdown.unpriced)}.")
-    if not figures.is_exact(view.usage):
-        notes.append(figures.LEGEND)
-    return notes
+def caveats(total: Totals, unpriced: Sequence[str]) -> list[str]:
+    """Why the figures may be short, and how to read them."""
+    notes = [f"No price for: {', '.join(unpriced)}."] if unpriced else []
+    return notes if figures.is_exact(total) else [*notes, figures.LEGEND]
+
+
+def run_caveats(view: RunView) -> list[str]:
+    missing = view.missing_events
+    notes = [f"Events missing from accounting: {missing:,}."] if missing else []
+    return [*notes, *caveats(view.usage, view.breakdown.unpriced)]
 
 
 def _nodes(view: RunView) -> list[str]:
@@ -48,7 +50,7 @@ def _nodes(view: RunView) -> list[str]:
     rows = [
         (
             node.node.node_id,
-            f"{node.state} (restored)" if node.restored else node.state,
+            node.state_in_words,
             "" if node.usage == NOTHING_SPENT else figures.usage_line(node.usage),
         )
         for node in shown
@@ -69,8 +71,8 @@ def _stopped_calls(view: RunView) -> list[str]:
     calls = view.stopped_calls
     rows = [
         (
-            call.node_id,
-            f"{CALL_STATES[call.state]} ({STOP_REASONS.get(call.stop_reason, 'no reason given')})",
+            call_name(call, view.run.run_id),
+            call_outcome(call),
             figures.usage_line(call_usage(call)),
         )
         for call in calls[:_MOST_ROWS]
@@ -85,4 +87,4 @@ def _totals(view: RunView) -> list[str]:
     rows = [("Total", figures.usage_line(view.usage))]
     if view.completed_usage != view.usage:
         rows.append(("Completed work", figures.usage_line(view.completed_usage)))
-    return [*aligned(rows), *map(one_line, caveats(view))]
+    return [*aligned(rows), *map(one_line, run_caveats(view))]
