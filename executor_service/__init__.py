@@ -1,0 +1,1 @@
+"""Loads workflows, schedules nodes, drives providers, and owns run state and leases."""

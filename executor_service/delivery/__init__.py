@@ -1,0 +1,1 @@
+"""How events get from a node to accounting, and what the executor reads back."""

@@ -1,0 +1,78 @@
+"""Outcomes as events, and accounting's records as outcomes again."""
+
+from collections.abc import Iterator
+
+from executor_service.graph.outcomes import Completed, Ended, Failed, Skipped, Stopped, StopReason
+from executor_service.graph.recovery import Recorded
+from executor_service.store.run import Run
+from runtally_api.accounting.v1 import events_pb2, usage_pb2
+from runtally_api.accounting.v1.events_pb2 import Event, NodeCompleted, NodeFailed, NodeStopped
+
+# At four bytes a character, an event stays far below gRPC's 4 MiB.
+_CHUNK_CHARACTERS = 64 * 1024
+_ERROR_CHARACTERS = 8000
+
+_TO_WIRE = {reason: getattr(events_pb2, f"STOP_REASON_{reason.name}") for reason in StopReason}
+_FROM_WIRE = {number: reason for reason, number in _TO_WIRE.items()}
+
+EndPayload = NodeCompleted | NodeFailed | NodeStopped
+
+
+def sendable(text: str) -> str:
+    """Python and JSON allow half a surrogate pair; protobuf does not."""
+    return text if text.isascii() else text.encode(errors="replace").decode()
+
+
+def brief(error: str) -> str:
+    if len(error) > _ERROR_CHARACTERS:
+        error = f"{error[: _ERROR_CHARACTERS // 2]} ... {error[-_ERROR_CHARACTERS // 2 :]}"
+    return sendable(error)
+
+
+def invocation_started(run: Run) -> Event:
+    event = Event(run_id=run.id, invocation=run.invocation, sequence=1)
+    event.time.FromNanoseconds(int(run.updated_at * 1e9))
+    started = event.invocation_started
+    started.workflow, started.cause = run.workflow, run.course.cause
+    started.labels.update(run.request.labels)
+    started.parent_run_id, started.parent_node_id = run.parent_id or "", run.request.parent_node
+    return event
+
+
+def leading_chunks(output: str) -> Iterator[str]:
+    """All of an output but the part that its node_completed carries."""
+    for start in range(0, _last_chunk_start(output), _CHUNK_CHARACTERS):
+        yield sendable(output[start : start + _CHUNK_CHARACTERS])
+
+
+def _last_chunk_start(output: str) -> int:
+    return max(len(output) - 1, 0) // _CHUNK_CHARACTERS * _CHUNK_CHARACTERS
+
+
+def write_end(event: Event, outcome: Completed | Failed | Stopped, sent: bool) -> EndPayload:
+    if isinstance(outcome, Completed):
+        completed, start = event.node_completed, _last_chunk_start(outcome.output)
+        completed.output = sendable(outcome.output[start:])
+        completed.output_chunks = start // _CHUNK_CHARACTERS
+        completed.structured, completed.session_id = outcome.structured, outcome.session_id
+        return completed
+    if isinstance(outcome, Failed):
+        event.node_failed.error, event.node_failed.not_sent = brief(outcome.error), not sent
+        return event.node_failed
+    stopped = event.node_stopped
+    stopped.reason, stopped.detail = _TO_WIRE[outcome.reason], brief(outcome.detail)
+    stopped.not_sent = not sent
+    return stopped
+
+
+def recorded(record: usage_pb2.NodeRecord, output: str) -> Recorded:
+    outcome: Ended | None = None
+    if record.state == usage_pb2.NODE_STATE_COMPLETED:
+        outcome = Completed(output, record.structured, record.session_id, restored=True)
+    elif record.state == usage_pb2.NODE_STATE_FAILED:
+        outcome = Failed(record.error)
+    elif record.state == usage_pb2.NODE_STATE_STOPPED:
+        outcome = Stopped(_FROM_WIRE[record.stop_reason], record.error)
+    elif record.state == usage_pb2.NODE_STATE_SKIPPED:
+        outcome = Skipped(record.error)
+    return Recorded(outcome, record.invocation, record.fingerprint)

@@ -1,0 +1,52 @@
+"""Waiting for a database or a service to come back."""
+
+import asyncio
+import random
+import time
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
+from service_kit.errors import RuntallyError, Unavailable
+from service_kit.logs import get_logger
+
+T = TypeVar("T")
+log = get_logger(__name__)
+
+_FIRST_DELAY_SECONDS = 0.02
+_LONGEST_DELAY_SECONDS = 1.0
+
+
+class Outage:
+    """Whether something that we depend on is failing, and since when."""
+
+    def __init__(self, subject: str) -> None:
+        self._subject = subject
+        # For each action that is being retried, oldest first: since when, and the last error.
+        self._failing: dict[object, tuple[float, str]] = {}
+
+    @property
+    def reason(self) -> str:
+        """Empty while all is well."""
+        return next((f"{self._subject}: {error}" for _, error in self._failing.values()), "")
+
+    @property
+    def seconds(self) -> float:
+        return next((time.monotonic() - since for since, _ in self._failing.values()), 0.0)
+
+    async def outlast(
+        self, action: Callable[[], Awaitable[T]], kind: type[RuntallyError] = Unavailable
+    ) -> T:
+        """Try `action` until it no longer raises that kind of error."""
+        this, since, delay = object(), time.monotonic(), _FIRST_DELAY_SECONDS
+        try:
+            while True:
+                try:
+                    return await action()
+                except kind as error:
+                    if not self._failing:
+                        log.warning("waiting", subject=self._subject, error=str(error))
+                    self._failing[this] = (since, str(error))
+                await asyncio.sleep(delay * random.uniform(0.5, 1))
+                delay = min(delay * 2, _LONGEST_DELAY_SECONDS)
+        finally:
+            self._failing.pop(this, None)

@@ -1,0 +1,61 @@
+"""One RecordEvents stream to accounting, opened when needed."""
+
+import asyncio
+import time
+from typing import Any
+
+import grpc
+
+from runtally_api.accounting.v1.accounting_pb2 import DESCRIPTOR, RecordEventsResponse
+from service_kit.channels import rpc_errors
+from service_kit.errors import Unavailable
+
+_METHOD = f"/{DESCRIPTOR.services_by_name['AccountingService'].full_name}/RecordEvents"
+_ANSWER_SECONDS = 60
+# A stream stays with one replica, so a new one now and then spreads the load.
+_MAX_AGE_SECONDS = 20
+
+
+class EventStream:
+    def __init__(self, channel: grpc.aio.Channel) -> None:
+        # No serialiser: the outbox holds requests as bytes.
+        self._open: Any = channel.stream_stream(
+            _METHOD, response_deserializer=RecordEventsResponse.FromString
+        )
+        self._call: Any = None
+        self._opened_at = 0.0
+
+    async def send(self, request: bytes) -> RecordEventsResponse:
+        """Returns the acknowledgement, or raises a RuntallyError."""
+        if time.monotonic() - self._opened_at > _MAX_AGE_SECONDS:
+            await self.close()
+        if self._call is not None:
+            try:
+                return await self._exchange(request)
+            except Unavailable:
+                pass  # A replica may end a stream at any time; only a new one tells if it is down.
+        self._call, self._opened_at = self._open(), time.monotonic()
+        return await self._exchange(request)
+
+    async def close(self) -> None:
+        call, self._call = self._call, None
+        if call is not None and not call.done():
+            await call.done_writing()
+
+    async def _exchange(self, request: bytes) -> RecordEventsResponse:
+        call, self._call = self._call, None
+        try:
+            async with asyncio.timeout(_ANSWER_SECONDS):
+                with rpc_errors():
+                    try:
+                        await call.write(request)
+                    except (asyncio.InvalidStateError, grpc.RpcError):
+                        await call.code()  # The read gives the reason why the stream ended.
+                    response = await call.read()
+        except TimeoutError:
+            call.cancel()
+            raise Unavailable(f"no acknowledgement in {_ANSWER_SECONDS} s") from None
+        if not isinstance(response, RecordEventsResponse):
+            raise Unavailable("the event stream ended early")
+        self._call = call
+        return response

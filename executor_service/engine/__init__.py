@@ -1,0 +1,1 @@
+"""Drives runs: it does the waiting, and records what node kinds return."""

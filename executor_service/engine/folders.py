@@ -1,0 +1,72 @@
+"""Where a run's files lie under the executor's data directory."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from functools import cached_property
+from pathlib import Path
+from urllib.parse import quote
+
+from executor_service.graph.fingerprints import short_hash
+from service_kit.errors import InvalidArgument
+from service_kit.home import private_dir
+
+
+@dataclass
+class RunFolders:
+    """Each folder but `root` is created when it is first asked for."""
+
+    data_dir: Path
+    run_id: str
+
+    @cached_property
+    def root(self) -> Path:
+        return self.data_dir / "runs" / self.run_id
+
+    @cached_property
+    def artifacts(self) -> Path:
+        return self._made("artifacts")
+
+    @cached_property
+    def logs(self) -> Path:
+        return self._made("logs")
+
+    @cached_property
+    def attempts(self) -> Path:
+        """Transcripts and usage files."""
+        return self._made("attempts")
+
+    def usage_file(self, node_id: str, iteration: str, invocation: int, attempt: int) -> Path:
+        return self.attempts / f"{short_hash(node_id, iteration)}-{invocation}-{attempt}.usage"
+
+    def usage_files(self, node_id: str, iteration: str, invocation: int) -> dict[int, Path]:
+        """A node's usage files of one invocation, by attempt."""
+        pattern = f"attempts/{short_hash(node_id, iteration)}-{invocation}-*.usage"
+        return {int(path.stem.rpartition("-")[2]): path for path in self.root.glob(pattern)}
+
+    def write_files(self, digest: str, by_path: Mapping[str, str]) -> Path:
+        folder = self._made(f"files-{digest[:12]}")
+        for name, text in by_path.items():
+            path = (folder / name).resolve()
+            if not path.is_relative_to(folder.resolve()):
+                raise InvalidArgument(f"the file {name!r} lies outside the workflow's files")
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(text.encode())
+        return folder
+
+    def write_typed_output(self, node_id: str, output_type: str, output: str) -> None:
+        stem, content = quote(node_id, safe=""), output.encode(errors="replace")
+        folder = private_dir(self.artifacts / "nodes")
+        (folder / f"{stem}.md").write_bytes(content)
+        about = {
+            "nodeId": node_id,
+            "outputType": output_type,
+            "runId": self.run_id,
+            "producedAt": datetime.now(UTC).isoformat(),
+            "size": len(content),
+        }
+        (folder / f"{stem}.meta.json").write_text(json.dumps(about))
+
+    def _made(self, name: str) -> Path:
+        return private_dir(private_dir(self.root) / name)

@@ -1,0 +1,108 @@
+"""What all the runs of one executor share."""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import TYPE_CHECKING, Concatenate, ParamSpec, TypeVar
+from weakref import WeakValueDictionary
+
+import grpc
+from sqlalchemy import Connection
+
+from executor_service.delivery.journal import Committer
+from executor_service.delivery.ledger import Ledger
+from executor_service.delivery.patience import Outage
+from executor_service.delivery.shipper import Shipper
+from executor_service.delivery.stream import EventStream
+from executor_service.engine.attempts import Sweeper
+from executor_service.engine.loading import WorkflowCache
+from executor_service.engine.run_writer import Change, RunWriter
+from executor_service.engine.slots import Slots
+from executor_service.graph.outcomes import Stopped
+from executor_service.processes.watchdog import Watchdog
+from executor_service.settings import ExecutorSettings
+from executor_service.store.appending import appender_for
+from executor_service.store.run import Run
+from service_kit.database import Database
+
+if TYPE_CHECKING:
+    from executor_service.engine.invocation import Invocation
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_LABEL_SETS_REMEMBERED = 10_000
+
+
+class Plant:
+    def __init__(
+        self,
+        settings: ExecutorSettings,
+        database: Database,
+        accounting: grpc.aio.Channel,
+        holder: str,
+        watchdog: Watchdog,
+    ) -> None:
+        self.settings = settings
+        self.database = database
+        self.holder = holder
+        self.watchdog = watchdog
+        self.loop = asyncio.get_running_loop()
+        self.storage = Outage("the executor's database")
+        self.accounting = Outage("the accounting service")
+        self.stream = EventStream(accounting)
+        self.appender = appender_for(database)
+        self.shipper = Shipper(database, self.stream, self.storage, self.accounting)
+        self.committer = Committer(self.appender, self.shipper, self.storage)
+        self.ledger = Ledger(accounting, database, self.shipper)
+        self.writer = RunWriter(database)
+        self.workflows = WorkflowCache(database)
+        self.sweeper = Sweeper()
+        self.slot_freed = asyncio.Event()
+        self.slots = Slots(settings.max_runs, self.slot_freed.set)
+        # The runs that it holds, sub-runs included.
+        self.active: dict[str, Invocation] = {}
+        self._news: WeakValueDictionary[str, asyncio.Event] = WeakValueDictionary()
+        # Runs that an embedded executor could not finish, and why.
+        self.given_up: dict[str, str] = {}
+        # It is shutting down, so no node starts.
+        self.draining = False
+        self.unlimited_labels: dict[frozenset[tuple[str, str]], None] = {}
+
+    @property
+    def outage(self) -> str:
+        return self.storage.reason or self.accounting.reason
+
+    async def read(
+        self, work: Callable[Concatenate[Connection, P], T], *args: P.args, **kwargs: P.kwargs
+    ) -> T:
+        """Like `Database.read`, but waits out an outage."""
+        return await self.storage.outlast(partial(self.database.read, work, *args, **kwargs))
+
+    async def write(self, change: Change) -> Run | None:
+        """Like `RunWriter.write`, but waits out an outage."""
+        return await self.storage.outlast(partial(self.writer.write, change))
+
+    def let_go(self, why: Stopped) -> None:
+        for invocation in list(self.active.values()):
+            invocation.tenure.stop(why)
+
+    def announce(self, run_id: str) -> None:
+        """Wake those who wait for this run: an invocation of it began or ended here."""
+        if news := self._news.pop(run_id, None):
+            news.set()
+
+    async def await_news(self, run_id: str, seconds: float) -> None:
+        news = self._news.setdefault(run_id, asyncio.Event())
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await news.wait()
+
+    def note_limited(self, labels: frozenset[tuple[str, str]], limited: bool) -> None:
+        """Remember the labels that no standing budget covers, for when accounting is down."""
+        self.unlimited_labels.pop(labels, None)
+        if not limited:
+            self.unlimited_labels[labels] = None
+            if len(self.unlimited_labels) > _LABEL_SETS_REMEMBERED:
+                del self.unlimited_labels[next(iter(self.unlimited_labels))]

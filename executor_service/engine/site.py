@@ -1,0 +1,92 @@
+"""The one place that turns what a node did into events."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from executor_service.delivery.events import leading_chunks, write_end
+from executor_service.delivery.journal import Journal
+from executor_service.graph.model import Node, Work
+from executor_service.graph.outcomes import Completed, Failed, Skipped, Stopped
+from runtally_api.accounting.v1.events_pb2 import Event, NodeStopped, Usage
+
+_RESPONSES_PER_EVENT = 500
+
+
+@dataclass(slots=True)
+class Site:
+    """A node in one iteration of one invocation."""
+
+    journal: Journal
+    node_id: str
+    iteration: str
+    # The number of its latest attempt.
+    attempt: int = 0
+
+    def record_start(self, node: Node, fingerprint: str) -> None:
+        self.attempt += 1
+        event = self._event(self.attempt)
+        started = event.node_started
+        started.kind, started.fingerprint = node.kind, fingerprint
+        if not isinstance(node.action, Work):
+            started.spends_nothing = True
+        elif node.action.provider:
+            started.provider, started.model = node.action.provider, node.action.model
+        self.journal.add(event)
+
+    def record_usage(
+        self,
+        attempt: int,
+        responses: Sequence[Usage],
+        session_id: str = "",
+        activity: str = "",
+        *,
+        of_invocation: int = 0,
+    ) -> None:
+        for start in range(0, len(responses) or 1, _RESPONSES_PER_EVENT):
+            event = self._event(attempt)
+            news = event.usage_reported
+            news.responses.extend(responses[start : start + _RESPONSES_PER_EVENT])
+            news.session_id, news.activity = session_id, activity
+            news.attempt_invocation = of_invocation
+            self.journal.add(event)
+
+    def record_end(
+        self,
+        outcome: Completed | Failed | Stopped,
+        fingerprint: str,
+        *,
+        sent: bool = True,
+        responses: Sequence[Usage] = (),
+        all_reported: bool = True,
+        session_id: str = "",
+    ) -> None:
+        if len(responses) > _RESPONSES_PER_EVENT:
+            self.record_usage(self.attempt, responses)
+            responses = ()
+        if isinstance(outcome, Completed):
+            for text in leading_chunks(outcome.output):
+                chunk = self._event(self.attempt)
+                chunk.output_chunk.text = text
+                self.journal.add(chunk)
+        event = self._event(self.attempt)
+        end = write_end(event, outcome, sent)
+        end.fingerprint = fingerprint
+        end.responses.extend(responses)
+        if session_id:
+            end.session_id = session_id
+        if not isinstance(end, NodeStopped):
+            end.all_reported = all_reported
+        self.journal.add(event)
+
+    def record_unstarted(self, outcome: Failed | Stopped | Skipped, fingerprint: str) -> None:
+        """The node ended without beginning an attempt."""
+        self.attempt += 1
+        if isinstance(outcome, Skipped):
+            event = self._event(self.attempt)
+            event.node_skipped.reason = outcome.reason
+            self.journal.add(event)
+        else:
+            self.record_end(outcome, fingerprint, sent=False)
+
+    def _event(self, attempt: int) -> Event:
+        return Event(node_id=self.node_id, iteration=self.iteration, attempt=attempt)

@@ -1,0 +1,39 @@
+"""Fingerprints tell whether a node's recorded result still applies."""
+
+from hashlib import blake2b
+
+from executor_service.graph.model import Node
+from executor_service.graph.outcomes import Completed, Ended, failure_of
+
+
+def short_hash(*parts: str) -> str:
+    return blake2b("\0".join(parts).encode(errors="replace"), digest_size=12).hexdigest()
+
+
+class Fingerprints:
+    """A node's fingerprint covers the definitions of all nodes above it, but only the results of
+    those that it depends on or reads. So an edit runs everything below it again, while a node
+    that runs again with the same output leaves its dependants alone.
+    """
+
+    def __init__(self, salt: str) -> None:
+        self._salt = salt
+        self._lineage: dict[str, str] = {}
+        self._results: dict[str, str] = {}
+
+    def of(self, node: Node) -> str:
+        """Ask once the nodes that it needs have ended."""
+        needs = node.depends_on + node.reads
+        lineage = short_hash(node.digest, *[self._lineage[name] for name in needs])
+        self._lineage[node.id] = lineage
+        return short_hash(self._salt, lineage, *[self._results[name] for name in needs])
+
+    def end(self, node: Node, outcome: Ended, invocation: int) -> None:
+        if isinstance(outcome, Completed):
+            result = short_hash(outcome.output)
+        elif failure_of(outcome) is not None:
+            # Each new failure is news to a node that cleans up after it.
+            result = f"failed in {invocation}"
+        else:
+            result = "skipped"
+        self._results[node.id] = result

@@ -1,0 +1,1 @@
+"""The ExecutorService: requests in, messages out."""

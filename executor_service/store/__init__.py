@@ -1,0 +1,1 @@
+"""The executor's own database: runs, leases and the outbox."""

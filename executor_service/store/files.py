@@ -1,0 +1,37 @@
+"""The copies of workflow files that runs execute. Runs with the same files share one."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from hashlib import sha256
+
+import msgspec
+from sqlalchemy import Connection, select
+
+from executor_service.store import tables
+from service_kit.database import Database
+
+
+@dataclass(frozen=True, slots=True)
+class Files:
+    by_path: Mapping[str, str]
+    digest: str
+    content: bytes
+
+    @classmethod
+    def of(cls, by_path: Mapping[str, str]) -> "Files":
+        ordered = dict(sorted(by_path.items()))
+        content = msgspec.json.encode(ordered)
+        return cls(ordered, sha256(content).hexdigest(), content)
+
+
+def keep(connection: Connection, database: Database, copies: Iterable[Files]) -> None:
+    distinct = {files.digest: files.content for files in copies}
+    rows = [{"digest": digest, "content": distinct[digest]} for digest in sorted(distinct)]
+    if rows:
+        connection.execute(database.insert(tables.files).on_conflict_do_nothing(), rows)
+
+
+def load(connection: Connection, digest: str) -> Files:
+    query = select(tables.files.c.content).where(tables.files.c.digest == digest)
+    content = connection.execute(query).scalar_one()
+    return Files(msgspec.json.decode(content), digest, content)

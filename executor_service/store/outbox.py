@@ -1,0 +1,120 @@
+"""The outbox: events that are on disk here, and not yet acknowledged by accounting."""
+
+from collections.abc import Iterable, Sequence
+from itertools import islice
+from typing import NamedTuple
+
+from sqlalchemy import Connection, Text, bindparam, case, delete, func, select, tuple_, union_all
+
+from executor_service.store.tables import outbox, set_aside, shipped
+from runtally_api.accounting.v1.events_pb2 import Event
+from runtally_api.accounting.v1.usage_pb2 import ExpectedEvents
+from service_kit.database import Database
+
+
+class Parcel(NamedTuple):
+    """Consecutive events of one invocation: one row of the outbox."""
+
+    run_id: str
+    invocation: int
+    last_sequence: int
+    written_at: float
+    # A serialised RecordEventsRequest. Joined together, several are one too.
+    events: bytes
+
+
+ParcelKey = tuple[str, int, int]
+
+_KEY = (outbox.c.run_id, outbox.c.invocation, outbox.c.last_sequence)
+_DELETE = delete(outbox).where(
+    outbox.c.run_id == bindparam("run_id"),
+    outbox.c.invocation == bindparam("invocation"),
+    outbox.c.last_sequence <= bindparam("last_sequence"),
+)
+_IDS = bindparam("ids", type_=Text, expanding=True)
+_PROGRESS = union_all(
+    select(shipped).where(shipped.c.run_id.in_(_IDS)),
+    select(*_KEY).where(outbox.c.run_id.in_(_IDS)),
+)
+_REFUSED = select(set_aside.c.run_id, set_aside.c.invocation).where(set_aside.c.run_id.in_(_IDS))
+
+
+def add(connection: Connection, parcels: Sequence[Parcel]) -> None:
+    """For a transaction that holds the runs already. Otherwise see `appending`."""
+    if parcels:
+        connection.execute(outbox.insert(), [parcel._asdict() for parcel in parcels])
+
+
+def waiting(
+    connection: Connection, run_id: str | None, before: float, after: ParcelKey, max_bytes: int
+) -> list[Parcel]:
+    """The next parcels written before a time, of one run or of all."""
+    conditions = [tuple_(*_KEY) > tuple_(*after), outbox.c.written_at < before]
+    if run_id:
+        conditions.append(outbox.c.run_id == run_id)
+    sizes = select(func.length(outbox.c.events)).where(*conditions).order_by(*_KEY).limit(5000)
+    count = 0
+    for size in connection.scalars(sizes).all():
+        if max_bytes <= 0:
+            break
+        count, max_bytes = count + 1, max_bytes - size
+    if not count:
+        return []
+    query = select(outbox).where(*conditions).order_by(*_KEY).limit(count)
+    return [Parcel(*row) for row in connection.execute(query)]
+
+
+def runs_waiting(connection: Connection, run_ids: Sequence[str]) -> list[str]:
+    query = select(outbox.c.run_id).distinct().where(outbox.c.run_id.in_(_IDS))
+    return [run_id for ids in _slices(run_ids) for run_id in connection.scalars(query, ids)]
+
+
+def remove(connection: Connection, database: Database, reached: dict[tuple[str, int], int]) -> None:
+    """Drop each invocation's parcels up to a sequence, and remember how far it got."""
+    rows = [
+        {"run_id": run_id, "invocation": invocation, "last_sequence": last}
+        for (run_id, invocation), last in sorted(reached.items())
+    ]
+    insert = database.insert(shipped)
+    old, new = shipped.c.last_sequence, insert.excluded.last_sequence
+    furthest = {"last_sequence": case((new > old, new), else_=old)}
+    upsert = insert.on_conflict_do_update(index_elements=["run_id", "invocation"], set_=furthest)
+    connection.execute(upsert, rows)
+    connection.execute(_DELETE, rows)
+
+
+def put_aside(
+    connection: Connection, database: Database, refused: Sequence[tuple[Event, str]]
+) -> None:
+    rows = [
+        {
+            "run_id": event.run_id,
+            "invocation": event.invocation,
+            "sequence": event.sequence,
+            "reason": reason,
+            "event": event.SerializeToString(),
+        }
+        for event, reason in refused
+    ]
+    connection.execute(database.insert(set_aside).on_conflict_do_nothing(), rows)
+
+
+def expected_events(connection: Connection, run_ids: Sequence[str]) -> list[ExpectedEvents]:
+    """How many events each invocation of these runs has written."""
+    written: dict[tuple[str, int], int] = {}
+    for ids in _slices(run_ids):
+        for run_id, invocation, last in connection.execute(_PROGRESS, ids):
+            written[run_id, invocation] = max(last, written.get((run_id, invocation), 0))
+        # Another event may hold a refused one's place, so each is counted as still to come.
+        for run_id, invocation in connection.execute(_REFUSED, ids):
+            written[run_id, invocation] += 1
+    return [
+        ExpectedEvents(run_id=run_id, invocation=invocation, last_sequence=last)
+        for (run_id, invocation), last in written.items()
+    ]
+
+
+def _slices(run_ids: Sequence[str]) -> Iterable[dict[str, list[str]]]:
+    remaining = iter(run_ids)
+    while ids := list(islice(remaining, 500)):
+        yield {"ids": ids}

@@ -1,0 +1,181 @@
+"""Reads and writes of runs. Each change of status is one compare-and-set."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import msgspec
+from sqlalchemy import ColumnElement, Connection, Row, bindparam, exists, func, select, update
+
+from executor_service.store import leases, tables
+from executor_service.store.run import Course, Ending, Place, Request, Run, Status
+from service_kit.database import Database
+from service_kit.errors import InvalidArgument, NotFound
+
+_runs = tables.runs
+_FIELDS = Run.__struct_fields__
+_DECODERS: dict[str, Callable[[Any], object]] = {
+    "request": msgspec.json.Decoder(Request).decode,
+    "place": msgspec.json.Decoder(Place).decode,
+    "course": msgspec.json.Decoder(Course).decode,
+    "ending": msgspec.json.Decoder(Ending).decode,
+}
+_SELECT = select(*[_runs.c[name] for name in _FIELDS])
+_BY_ID = _SELECT.where(_runs.c.id == bindparam("run_id"))
+_IS_TOP_LEVEL = _runs.c.parent_id.is_(None)
+_SWAP = (
+    update(_runs)
+    .where(_runs.c.id == bindparam("run_id"))
+    .where(_runs.c.status == bindparam("old_status"))
+    .where(_runs.c.invocation == bindparam("old_invocation"))
+    .returning(_runs.c.cancel_requested)
+)
+
+
+def _stored(run: Run, name: str) -> object:
+    value = getattr(run, name)
+    return msgspec.json.encode(value).decode() if name in _DECODERS and value is not None else value
+
+
+def _from_row(row: Row[Any]) -> Run:
+    values: dict[str, Any] = dict(zip(_FIELDS, row, strict=False))
+    for name, decode in _DECODERS.items():
+        if values[name] is not None:
+            values[name] = decode(values[name])
+    values["status"] = Status(values["status"])
+    return Run(**values)
+
+
+def _where(connection: Connection, *conditions: ColumnElement[bool]) -> list[Run]:
+    query = _SELECT.where(*conditions).order_by(_runs.c.number)
+    return [_from_row(row) for row in connection.execute(query)]
+
+
+def insert(connection: Connection, database: Database, new: Sequence[Run]) -> set[str]:
+    """Returns the ids inserted. A run whose id or idempotency key is taken is left out."""
+    statement = database.insert(_runs).on_conflict_do_nothing().returning(_runs.c.id)
+    rows = [
+        {name: _stored(run, name) for name in _FIELDS} | {"pruned": False, "cleaned": False}
+        for run in new
+    ]
+    return set(connection.scalars(statement, rows))
+
+
+def swap(connection: Connection, old: Run, new: Run) -> Run | None:
+    """Store what differs in `new`, unless the run's status or invocation has moved on."""
+    values = {
+        name: _stored(new, name) for name in _FIELDS if getattr(new, name) != getattr(old, name)
+    }
+    values |= {"run_id": old.id, "old_status": old.status, "old_invocation": old.invocation}
+    values["status"] = new.status
+    row = connection.execute(_SWAP, values).first()
+    return None if row is None else msgspec.structs.replace(new, cancel_requested=row[0])
+
+
+def get(connection: Connection, run_id: str) -> Run | None:
+    row = connection.execute(_BY_ID, {"run_id": run_id}).first()
+    return None if row is None else _from_row(row)
+
+
+def find(connection: Connection, name: str) -> Run:
+    """The run that a person means by an id, a prefix of one, or "last"."""
+    if not name:
+        raise InvalidArgument("run_id is required")
+    rows: Sequence[Row[Any]] = []
+    if name == "last":
+        query = _SELECT.where(_IS_TOP_LEVEL).order_by(_runs.c.number.desc()).limit(1)
+        rows = connection.execute(query).all()
+    elif re.fullmatch("[0-9a-f]{1,32}", name):
+        if run := get(connection, name):
+            return run
+        query = _SELECT.where(_runs.c.id.between(name, f"{name}g")).limit(2)
+        rows = connection.execute(query).all()
+    if not rows:
+        raise NotFound("there are no runs yet" if name == "last" else f"no run {name[:80]!r}")
+    if len(rows) > 1:
+        raise InvalidArgument(f"several runs begin with {name!r}; give more of the id")
+    return _from_row(rows[0])
+
+
+def with_key(connection: Connection, idempotency_key: str) -> Run | None:
+    return next(iter(_where(connection, _runs.c.idempotency_key == idempotency_key)), None)
+
+
+def children(connection: Connection, run_id: str, statuses: Sequence[Status]) -> list[Run]:
+    found = _where(connection, _runs.c.parent_id == run_id)
+    return [child for child in found if child.status in statuses]
+
+
+def tree(connection: Connection, run: Run) -> list[str]:
+    """The ids of a run and all its descendants."""
+    found, level = [run.id], [run.id]
+    while level:
+        below = select(_runs.c.id).where(_runs.c.parent_id.in_(level[:500]))
+        new = list(connection.scalars(below))
+        found += new
+        level = level[500:] + new
+    return found
+
+
+def newest(
+    connection: Connection,
+    *,
+    status: Status | None,
+    workflow: str,
+    parent_id: str | None,
+    include_sub_runs: bool,
+    before: int | None,
+    limit: int,
+) -> dict[int, Run]:
+    """Runs by their number, newest first."""
+    query = _SELECT.add_columns(_runs.c.number).order_by(_runs.c.number.desc()).limit(limit)
+    if status:
+        query = query.where(_runs.c.status == status)
+    if workflow:
+        query = query.where(_runs.c.workflow == workflow)
+    if parent_id or not include_sub_runs:
+        query = query.where(_runs.c.parent_id == parent_id)
+    if before is not None:
+        query = query.where(_runs.c.number < before)
+    return {row.number: _from_row(row) for row in connection.execute(query)}
+
+
+def count_queued(connection: Connection) -> int:
+    return connection.scalar(select(func.count()).where(_runs.c.status == Status.PENDING)) or 0
+
+
+def held_by(connection: Connection, holder: str) -> list[Run]:
+    return _where(connection, _runs.c.status == Status.RUNNING, _runs.c.holder == holder)
+
+
+def holdings(connection: Connection, holder: str) -> Mapping[str, tuple[int, bool]]:
+    """The invocation of each run that `holder` has, and whether it is to be cancelled."""
+    query = select(_runs.c.id, _runs.c.invocation, _runs.c.cancel_requested).where(
+        _runs.c.status == Status.RUNNING, _runs.c.holder == holder
+    )
+    return {
+        run_id: (invocation, cancel) for run_id, invocation, cancel in connection.execute(query)
+    }
+
+
+def claimable(
+    connection: Connection, database: Database, spared_holders: str, limit: int, *, lock: bool
+) -> list[Run]:
+    """Top-level runs that are queued or whose lease has run out, the longest waiting first.
+
+    Holders whose name begins with `spared_holders` keep their runs.
+    """
+    lease = tables.leases.c
+    is_held = exists().where(lease.holder == _runs.c.holder, lease.expires_at > database.now)
+    query = (
+        _SELECT.where(_runs.c.status.in_([Status.PENDING, Status.RUNNING]))
+        .where(_runs.c.id == _runs.c.root_id, ~is_held)
+        .where(~func.coalesce(_runs.c.holder, "").startswith(spared_holders))
+        .order_by(_runs.c.updated_at, _runs.c.number)
+        .limit(limit)
+    )
+    if not lock:
+        return [_from_row(row) for row in connection.execute(query)]
+    locked = map(_from_row, connection.execute(query.with_for_update(skip_locked=True)).all())
+    # A row that was claimed just before we locked it comes back with its new holder.
+    return [run for run in locked if not leases.is_live(connection, database, run.holder)]

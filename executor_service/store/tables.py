@@ -1,0 +1,104 @@
+"""The executor's tables. Changing one takes a revision in `migrations`."""
+
+from sqlalchemy import (
+    BigInteger,
+    Boolean,
+    Column,
+    Double,
+    Index,
+    Integer,
+    LargeBinary,
+    MetaData,
+    Table,
+    Text,
+)
+
+metadata = MetaData()
+_serial = BigInteger().with_variant(Integer, "sqlite")
+
+# The columns are the fields of `run.Run`, whose nested values are stored as JSON.
+runs = Table(
+    "executor_runs",
+    metadata,
+    Column("number", _serial, primary_key=True),
+    Column("id", Text().with_variant(Text(collation="C"), "postgresql"), nullable=False),
+    Column("root_id", Text, nullable=False),
+    Column("parent_id", Text),
+    Column("idempotency_key", Text),
+    Column("workflow", Text, nullable=False),
+    Column("files_digest", Text, nullable=False),
+    Column("status", Text, nullable=False),
+    Column("invocation", Integer, nullable=False),
+    Column("holder", Text),
+    Column("cancel_requested", Boolean, nullable=False),
+    Column("request", Text, nullable=False),
+    Column("place", Text),
+    Column("course", Text, nullable=False),
+    Column("ending", Text, nullable=False),
+    Column("totals", LargeBinary),
+    Column("created_at", Double, nullable=False),
+    Column("updated_at", Double, nullable=False),
+    Column("pruned", Boolean, nullable=False),
+    Column("cleaned", Boolean, nullable=False),
+    Index("executor_runs_id", "id", unique=True),
+    Index("executor_runs_idempotency_key", "idempotency_key", unique=True),
+    Index("executor_runs_parent", "parent_id", "number"),
+    Index("executor_runs_status", "status", "number"),
+)
+
+# The copies of workflow files that runs execute, as a JSON object of text by path.
+files = Table(
+    "executor_files",
+    metadata,
+    Column("digest", Text, primary_key=True),
+    Column("content", LargeBinary, nullable=False),
+)
+
+# An executor's lease covers every run that names it as holder.
+leases = Table(
+    "executor_leases",
+    metadata,
+    Column("holder", Text, primary_key=True),
+    Column("expires_at", Double, nullable=False),
+)
+
+# Events that accounting has not acknowledged. `events` is a serialised RecordEventsRequest.
+outbox = Table(
+    "executor_outbox",
+    metadata,
+    Column("run_id", Text, primary_key=True),
+    Column("invocation", Integer, primary_key=True),
+    Column("last_sequence", Integer, primary_key=True),
+    Column("written_at", Double, nullable=False),
+    Column("events", LargeBinary, nullable=False),
+    sqlite_with_rowid=False,
+)
+
+# How far each invocation's events have left the outbox.
+shipped = Table(
+    "executor_shipped",
+    metadata,
+    Column("run_id", Text, primary_key=True),
+    Column("invocation", Integer, primary_key=True),
+    Column("last_sequence", Integer, nullable=False),
+    sqlite_with_rowid=False,
+)
+
+# Events that accounting refused. `event` is a serialised Event.
+set_aside = Table(
+    "executor_set_aside",
+    metadata,
+    Column("run_id", Text, primary_key=True),
+    Column("invocation", Integer, primary_key=True),
+    Column("sequence", Integer, primary_key=True),
+    Column("reason", Text, nullable=False),
+    Column("event", LargeBinary, nullable=False),
+)
+
+# Provider sessions that outlive their run (`persist_session`).
+sessions = Table(
+    "executor_sessions",
+    metadata,
+    Column("key", Text, primary_key=True),
+    Column("session_id", Text, nullable=False),
+)

@@ -1,0 +1,48 @@
+"""Removes a finished run's workspace, but never work that exists nowhere else."""
+
+import asyncio
+import shutil
+from pathlib import Path
+
+from executor_service.store.run import Place, PlaceKind
+from executor_service.workspaces.git import git
+from executor_service.workspaces.preparing import OWN_BRANCHES
+
+
+def removable_folder(place: Place) -> Path | None:
+    """The folder that the run made, if it is still there."""
+    if place.kind in (PlaceKind.SHARED, PlaceKind.PARENTS):
+        return None
+    folder = Path(place.checkout or place.directory)
+    return folder if folder.exists() else None
+
+
+async def reason_to_keep(place: Place, folder: Path) -> str:
+    if place.kind is PlaceKind.OWN:
+        return "it holds files, and is not a git checkout" if any(folder.iterdir()) else ""
+    status = ("status", "--porcelain", "--untracked-files=all", "--ignore-submodules=none")
+    if await git(folder, *status):
+        return "it has uncommitted changes"
+    if place.kind is PlaceKind.CLONE:
+        unmerged = ["HEAD", "--exclude=refs/tags/*", "--all", "--not", "--remotes"]
+    else:
+        # The branch that it is on now may not be the one that it was given.
+        current = await git(folder, "branch", "--show-current")
+        names = {place.branch, current or place.branch, f"{OWN_BRANCHES}*"}
+        others = [*(f"--exclude={name}" for name in names), "--branches", "--remotes"]
+        unmerged = ["--ignore-missing", "HEAD", f"refs/heads/{place.branch}", "--not", *others]
+    if await git(folder, "rev-list", "--max-count=1", *unmerged):
+        return "it has commits that are neither merged nor pushed"
+    return ""
+
+
+async def remove(place: Place, folder: Path) -> None:
+    if place.kind is not PlaceKind.WORKTREE:
+        await asyncio.to_thread(shutil.rmtree, folder)
+        return
+    repository = await git(folder, "rev-parse", "--path-format=absolute", "--git-common-dir")
+    await git(repository, "worktree", "remove", str(folder))
+    if place.branch.startswith(OWN_BRANCHES) and await git(
+        repository, "branch", "-l", place.branch
+    ):
+        await git(repository, "branch", "-D", place.branch)
