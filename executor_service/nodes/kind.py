@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Generic, Literal, NamedTuple, Protocol, TypeVar
+
+from msgspec import Struct, field
 
 from executor_service.nodes.keys import NodeKeys
 from service_kit.errors import InvalidArgument
@@ -43,7 +44,7 @@ class Parsed(Protocol):
 Expression = TypeVar("Expression", bound=Parsed)
 
 
-class Body(NamedTuple):
+class Body(Struct, frozen=True):
     graph: Graph
     sinks: tuple[str, ...]
     # The sessions that an iteration leaves for the next.
@@ -99,8 +100,7 @@ class Site(Protocol):
         """A body of one node, which is recorded under this node's id and the suffix."""
 
 
-@dataclass(frozen=True, slots=True)
-class NodeKind(Generic[Keys]):
+class NodeKind(Struct, Generic[Keys], frozen=True):
     # The struct that a node of this kind is checked against. Other keys warn and are dropped.
     keys: type[Keys]
     # Raises InvalidArgument to refuse the node; the loader adds file, line and node.

@@ -93,6 +93,13 @@ class SingleCallKeys(ModelKeys, kw_only=True):
     persist_session: bool | None = None
 
 
+class Asked(Struct, frozen=True):
+    """What a workflow, a group, a node or the command line says, if anything."""
+
+    provider: str | None
+    model: str | None
+
+
 class ModelChoice(Struct, kw_only=True, frozen=True):
     """A node's provider and model, with the options that it gets unless it sets its own."""
 

@@ -6,10 +6,10 @@ finished answers at once with what it gave before.
 
 from collections import ChainMap
 from collections.abc import Awaitable, Callable, Mapping
-from dataclasses import dataclass, field, replace
 from typing import Annotated
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field
+from msgspec.structs import replace
 
 from executor_service.expressions.json_values import json_in
 from executor_service.expressions.references import LOOP_PREV_OUTPUT, LOOP_USER_INPUT
@@ -42,8 +42,7 @@ class RepetitionKeys(Struct, kw_only=True):
     signal_completes: bool = False
 
 
-@dataclass(frozen=True, slots=True)
-class Iteration:
+class Iteration(Struct, frozen=True):
     """What one iteration gave."""
 
     result: Completed
@@ -135,7 +134,7 @@ class Repetition:
 
 def _after_body(step: Step) -> Step:
     outcomes = step.variables[_BODY_OUTCOMES]
-    return replace(step, outcomes=ChainMap(outcomes, step.outcomes))  # type: ignore[arg-type]
+    return Step(step.run, ChainMap(outcomes, step.outcomes), step.variables)  # type: ignore[arg-type]
 
 
 def _check(text: str, site: Site) -> Work:

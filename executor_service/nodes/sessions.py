@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import NamedTuple, cast
+from typing import cast
+
+from msgspec import Struct
 
 from executor_service.graph.outcomes import Completed, Ended
 
@@ -12,13 +13,12 @@ from executor_service.graph.outcomes import Completed, Ended
 CARRIED_SESSION = "carried session"
 
 
-class Session(NamedTuple):
+class Session(Struct, frozen=True):
     provider: str
     id: str
 
 
-@dataclass(frozen=True, slots=True, eq=False, repr=False)
-class Lineage:
+class Lineage(Struct, frozen=True, eq=False):
     """Model nodes that are each alone in their layer, the latest first.
 
     It ends in None at a layer of several nodes, and in BEFORE_THE_GRAPH if there is no such layer.

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from functools import lru_cache
 from typing import Annotated, Any, Literal
 
@@ -76,8 +75,7 @@ class WorkflowKeys(ModelDefaults, kw_only=True):
     requires: tuple[str, ...] = ()
 
 
-@dataclass(slots=True)
-class NodeSpec:
+class NodeSpec(Struct):
     kind_name: str
     kind: NodeKind[Any]
     keys: NodeKeys
@@ -86,8 +84,7 @@ class NodeSpec:
     body: Sequence[NodeSpec] = ()
 
 
-@dataclass(frozen=True, slots=True)
-class Document:
+class Document(Struct, frozen=True):
     file: str
     keys: WorkflowKeys
     nodes: Sequence[NodeSpec]

@@ -9,5 +9,6 @@ MAX_YAML_DEPTH = 64
 MAX_ALIAS_EXPANSION = 16 << 20
 # With includes copied in, and the bodies of groups.
 MAX_NODES = 20_000
+MAX_DEPENDENCIES = 500_000
 MAX_INCLUDE_DEPTH = 3
 MAX_FAN_OUT_ITEMS = 10_000

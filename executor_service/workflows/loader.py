@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from decimal import Decimal
 from functools import partial
+
+from msgspec import Struct
 
 from executor_service.graph.fingerprints import short_hash
 from executor_service.graph.model import Budget, Workflow
 from executor_service.nodes.kind import Unsupported
-from executor_service.nodes.model_keys import ModelChoice
+from executor_service.nodes.model_keys import Asked, ModelChoice
 from executor_service.nodes.schemas import requires_boolean
 from executor_service.workflows import inputs
 from executor_service.workflows.bundle import HOME_SCOPES, PROJECT_SCOPES, Bundle, checked_path
@@ -21,10 +23,8 @@ from executor_service.workflows.limits import (
     MAX_BUNDLE_BYTES,
     MAX_FILE_BYTES,
     MAX_FILES,
-    MAX_NODES,
 )
-from executor_service.workflows.models import Asked, check_provider_is_known
-from executor_service.workflows.plan import Plan, Planner, TooManyNodes, check_returns, top_frame
+from executor_service.workflows.plan import Plan, Planner, TooLarge, check_returns, top_frame
 from executor_service.workflows.problems import Problems
 from service_kit.errors import InvalidArgument, NotFound
 
@@ -78,7 +78,7 @@ def _start(files: Mapping[str, str], workflow: str, provider: str, model: str) -
         if checked_path(path) != path:
             raise InvalidArgument(f"write the path {path!r} as {checked_path(path)!r}")
     if provider:
-        check_provider_is_known(provider)
+        _check_provider(provider)
     texts = {
         path: text.removeprefix("\ufeff").replace("\r\n", "\n") for path, text in files.items()
     }
@@ -94,30 +94,28 @@ def _start(files: Mapping[str, str], workflow: str, provider: str, model: str) -
     return Load(bundle, bundle.document(path), Asked(provider, model))
 
 
-@dataclass(frozen=True, slots=True)
-class _Child:
+class _Child(Struct, frozen=True):
     digest: str = ""
     models: tuple[ModelUse, ...] = ()
     error: InvalidArgument | None = None
 
 
-@dataclass(slots=True)
 class Load:
     """The loading of one workflow."""
 
-    bundle: Bundle
-    document: Document
-    override: Asked
-    depth: int = 0
-    # By path, shared with the loads of its children.
-    children: dict[str, _Child] = field(default_factory=dict)
-    digests: dict[str, str] = field(default_factory=dict)
-    problems: Problems = field(default_factory=Problems)
-    models: dict[ModelUse, None] = field(default_factory=dict)
-    planner: Planner = field(init=False)
-
-    def __post_init__(self) -> None:
-        self.planner = Planner(self.bundle, self.problems)
+    def __init__(
+        self, bundle: Bundle, document: Document, override: Asked, parent: Load | None = None
+    ) -> None:
+        self.bundle = bundle
+        self.document = document
+        self.override = override
+        self.problems = Problems()
+        self.planner = Planner(bundle, self.problems)
+        self.models: dict[ModelUse, None] = {}
+        self._depth: int = parent._depth + 1 if parent else 0
+        # By path, and shared with the loads of its children.
+        self._children: dict[str, _Child] = parent._children if parent else {}
+        self._digests: dict[str, str] = parent._digests if parent else {}
 
     @property
     def reruns_uncertain(self) -> bool:
@@ -125,16 +123,16 @@ class Load:
 
     def run(self) -> Workflow:
         document, keys, problems = self.document, self.document.keys, self.problems
-        self.children[document.file] = _Child()
+        self._children[document.file] = _Child()
         problems.add_once(document.problems)
         # With nodes missing, whatever names them would be reported too.
         problems.raise_errors(self.bundle.files)
         try:
             plan = self.planner.plan(document.nodes, top_frame(document))
             graph = GraphBuilder(self, plan).build()
-        except TooManyNodes:
+        except TooLarge as limit:
             raise InvalidArgument(
-                f"{document.file}: with its includes and groups it has over {MAX_NODES:,} nodes"
+                f"{document.file}: with its includes and groups it has over {limit}"
             ) from None
         self._check_top_level(plan)
         problems.raise_errors(self.bundle.files)
@@ -172,14 +170,14 @@ class Load:
         # With model nodes, each of them reports it.
         if keys.provider and not self.override.provider and not self.problems.errors:
             try:
-                check_provider_is_known(keys.provider)
+                _check_provider(keys.provider)
             except InvalidArgument as error:
                 self.problems.refuse(place.at("provider"), error)
 
     def file_digest(self, path: str) -> str:
-        if path not in self.digests:
-            self.digests[path] = short_hash(self.bundle.files[path])
-        return self.digests[path]
+        if path not in self._digests:
+            self._digests[path] = short_hash(self.bundle.files[path])
+        return self._digests[path]
 
     def record_model(self, node: str, choice: ModelChoice, effort: str | None) -> None:
         effort = effort or choice.options.get("effort", "")
@@ -204,20 +202,24 @@ class Load:
         return child.digest
 
     def _child(self, path: str) -> _Child:
-        if self.depth >= _DEEPEST_CHILD:
+        if self._depth >= _DEEPEST_CHILD:
             return _Child()
-        if path not in self.children:
+        if path not in self._children:
             document = self.bundle.document(path)
-            load = Load(
-                self.bundle, document, self.override, self.depth + 1, self.children, self.digests
-            )
+            load = Load(self.bundle, document, self.override, self)
             try:
                 nodes = load.run().graph.nodes.values()
                 digest = short_hash(self.file_digest(path), *(node.digest for node in nodes))
-                self.children[path] = _Child(digest, tuple(load.models))
+                self._children[path] = _Child(digest, tuple(load.models))
             except InvalidArgument as error:
-                self.children[path] = _Child(error=error)
-        return self.children[path]
+                self._children[path] = _Child(error=error)
+        return self._children[path]
+
+
+def _check_provider(name: str) -> None:
+    from executor_service.workflows.models import check_provider_is_known
+
+    check_provider_is_known(name)
 
 
 def _budget(keys: BudgetKeys) -> Budget:

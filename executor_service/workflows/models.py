@@ -1,11 +1,12 @@
 """Which provider and model a node gets: tiers, aliases, defaults and a run's overrides."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
+
+from msgspec import Struct
 
 from executor_service.nodes.kind import Unsupported
-from executor_service.nodes.model_keys import ModelChoice, ModelDefaults
+from executor_service.nodes.model_keys import Asked, ModelChoice, ModelDefaults
 from executor_service.providers import EFFORTS, PROVIDERS
 from executor_service.workflows.config import Assistant, Config, Preset
 from executor_service.workflows.problems import suggestion
@@ -15,15 +16,7 @@ _UNSUPPORTED_PROVIDERS = ("pi", "opencode", "copilot")
 _TIERS = ("small", "medium", "large")
 
 
-class Asked(NamedTuple):
-    """What a workflow, a group, a node or the command line says, if anything."""
-
-    provider: str | None
-    model: str | None
-
-
-@dataclass(frozen=True, slots=True)
-class _Resolved:
+class _Resolved(Struct, frozen=True):
     provider: str
     model: str
     tier: str | None = None

@@ -5,7 +5,9 @@ from __future__ import annotations
 import re
 from collections import ChainMap
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+
+from msgspec import Struct, field
+from msgspec.structs import replace
 
 from executor_service.expressions.bindings import Constant
 from executor_service.expressions.references import LOOP_PREV
@@ -13,12 +15,12 @@ from executor_service.expressions.scope import Binding, Producer, Scope
 from executor_service.graph.model import TriggerRule
 from executor_service.nodes.include import IncludeKeys
 from executor_service.nodes.inputs import parse_with
+from executor_service.nodes.model_keys import Asked
 from executor_service.workflows import inputs
 from executor_service.workflows.bundle import Bundle
 from executor_service.workflows.document import Document, NodeSpec
 from executor_service.workflows.layers import find_cycle, in_layers
-from executor_service.workflows.limits import MAX_INCLUDE_DEPTH, MAX_NODES
-from executor_service.workflows.models import Asked
+from executor_service.workflows.limits import MAX_DEPENDENCIES, MAX_INCLUDE_DEPTH, MAX_NODES
 from executor_service.workflows.problems import Problems
 from service_kit.errors import InvalidArgument, NotFound
 
@@ -27,20 +29,18 @@ _RESERVED_IDS = ("INPUTS", LOOP_PREV)
 _NOT_IN_AN_ID = re.compile(r"[/\\:\x00-\x1f]|^\.|^.{129}")
 
 
-class TooManyNodes(Exception):
-    """Ends the load at once, since includes multiply nodes."""
+class TooLarge(Exception):
+    """Ends the load at once, since includes multiply nodes and dependencies."""
 
 
-@dataclass(frozen=True, slots=True)
-class Inclusion:
+class Inclusion(Struct, frozen=True):
     spec: NodeSpec
     caller: Frame
     # What the `include` node gives, without the block's defaults.
     given: Mapping[str, Binding]
 
 
-@dataclass(frozen=True, slots=True)
-class Frame:
+class Frame(Struct, frozen=True):
     """What the nodes of one list in one file have in common."""
 
     document: Document
@@ -53,8 +53,7 @@ class Frame:
     inclusions: tuple[Inclusion, ...] = ()
 
 
-@dataclass(frozen=True, slots=True)
-class Entrance:
+class Entrance(Struct, frozen=True):
     """An `include` node's join and condition, which keep its whole block from running."""
 
     inclusion: Inclusion
@@ -62,8 +61,7 @@ class Entrance:
     rules: frozenset[TriggerRule]
 
 
-@dataclass(slots=True)
-class Placed:
+class Placed(Struct):
     id: str
     spec: NodeSpec
     frame: Frame
@@ -74,8 +72,7 @@ class Placed:
     layer: int = 0
 
 
-@dataclass(frozen=True, slots=True)
-class Members:
+class Members(Struct, frozen=True):
     """A list of nodes, with the blocks that it includes."""
 
     frame: Frame
@@ -88,8 +85,7 @@ class Members:
         return tuple(node.id for node in self.nodes if node.id not in needed)
 
 
-@dataclass(frozen=True, slots=True)
-class Plan:
+class Plan(Struct, frozen=True):
     members: Members
     nodes: Mapping[str, Placed]
     depends_on: Mapping[str, tuple[str, ...]]
@@ -105,6 +101,7 @@ class Planner:
         self._bundle = bundle
         self._problems = problems
         self._count = 0
+        self._dependency_count = 0
 
     def plan(self, specs: Sequence[NodeSpec], frame: Frame) -> Plan:
         members = self._place(specs, frame)
@@ -132,11 +129,11 @@ class Planner:
     def _place(self, specs: Sequence[NodeSpec], frame: Frame) -> Members:
         self._count += len(specs)
         if self._count > MAX_NODES:
-            raise TooManyNodes
+            raise TooLarge(f"{MAX_NODES:,} nodes")
         outer = frame.scope.producers
         own: dict[str, Producer] = {}
         producers = ChainMap(own, outer) if outer else own  # type: ignore[arg-type]
-        frame = replace(frame, scope=replace(frame.scope, producers=producers))
+        frame = replace(frame, scope=Scope(producers, frame.scope.inputs))
         parts: list[tuple[NodeSpec, Placed | Members]] = []
         # What depending on each id waits for.
         ends: dict[str, tuple[str, ...]] = {}
@@ -165,9 +162,15 @@ class Planner:
             if isinstance(part, Placed):
                 part.depends_on = depends_on
                 nodes.append(part)
+                self._dependency_count += len(depends_on)
             else:
                 _attach(part, depends_on)
                 nodes += part.nodes
+                self._dependency_count += len(depends_on) * sum(
+                    bool(node.entrances) for node in part.nodes
+                )
+            if self._dependency_count > MAX_DEPENDENCIES:
+                raise TooLarge(f"{MAX_DEPENDENCIES:,} dependencies")
         return Members(frame, nodes, own)
 
     def _dependencies(

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
 from typing import NamedTuple
+
+from msgspec import Struct, field
 
 from executor_service.nodes.kind import Unsupported
 from executor_service.workflows.yaml_text import KeyPath, find_lines
@@ -24,7 +25,7 @@ class Place(NamedTuple):
         return Place(self.file, self.path + steps, self.node)
 
 
-class _Problem(NamedTuple):
+class _Problem(Struct, frozen=True):
     place: Place
     message: str
     # A word that may be misspelt, and what it could be. Compared only if the problem is shown.
@@ -39,11 +40,10 @@ def suggestion(word: str, choices: Collection[str]) -> str:
     return f"; did you mean `{close[0]}`?" if close else ""
 
 
-@dataclass(slots=True)
-class Problems:
+class Problems(Struct):
     errors: list[_Problem] = field(default_factory=list)
     warnings: list[_Problem] = field(default_factory=list)
-    unsupported: bool = False
+    unsupported: set[str] = field(default_factory=set)
     _added: set[int] = field(default_factory=set)
 
     def error(
@@ -52,7 +52,11 @@ class Problems:
         self.errors.append(_Problem(place, message, word, choices))
 
     def refuse(self, place: Place, error: InvalidArgument) -> None:
-        self.unsupported |= isinstance(error, Unsupported)
+        if isinstance(error, Unsupported):
+            # Said once, since a workflow's provider would be refused on each of its nodes.
+            if str(error) in self.unsupported:
+                return
+            self.unsupported.add(str(error))
         self.error(place, str(error))
 
     def warn(
@@ -79,7 +83,7 @@ class Problems:
 
 def _render(problems: list[_Problem], most: int, texts: Mapping[str, str]) -> list[str]:
     # A block that is included twice has each of its problems twice.
-    distinct = list({problem[:2]: problem for problem in problems}.values())
+    distinct = list({(problem.place, problem.message): problem for problem in problems}.values())
     shown = distinct[:most]
     lines = []
     for file in dict.fromkeys(problem.place.file for problem in shown):

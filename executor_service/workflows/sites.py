@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Collection
-from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import msgspec
+from msgspec.structs import replace
 
 from executor_service.expressions.references import InputReference, OutputReference
 from executor_service.expressions.scope import Scope
@@ -14,9 +14,8 @@ from executor_service.expressions.templates import Template, parse_template
 from executor_service.graph.fingerprints import short_hash
 from executor_service.graph.model import Control, Graph, Node, Work
 from executor_service.nodes.kind import Body, Expression, Need, Parsed
-from executor_service.nodes.model_keys import ModelChoice
+from executor_service.nodes.model_keys import Asked, ModelChoice
 from executor_service.nodes.sessions import Lineage
-from executor_service.workflows.models import Asked, choose_model
 from executor_service.workflows.plan import Frame, Placed
 from executor_service.workflows.problems import Place
 from service_kit.errors import InvalidArgument, NotFound
@@ -166,16 +165,18 @@ class NodeSite:
                     readable[reference.node] = producer
                 else:
                     self.warn(f"{reference} in command `{name}` names no earlier node")
-        return replace(template, scope=replace(scope, producers=readable))
+        return Template(template.parts, Scope(readable, scope.inputs))
 
     def choose_model(self, provider: str | None, model: str | None) -> ModelChoice:
+        from executor_service.workflows.models import choose_model
+
         load, frame = self._load, self.node.frame
         levels = (*frame.models, Asked(provider, model))
         choice = choose_model(
             levels, frame.document.keys, load.bundle.config, load.override, self.warn
         )
         if self.graph.group:
-            choice = msgspec.structs.replace(choice, persist_session=False)
+            choice = replace(choice, persist_session=False)
         self.provider = choice.provider
         self._content.append(_json(choice))
         load.record_model(self.ledger_id, choice, self.node.spec.raw.get("effort"))

@@ -1,0 +1,96 @@
+import json
+import subprocess
+import sys
+
+from tests.executor_service.nodes import projects
+from tests.executor_service.nodes.projects import outputs, spend, tokens
+
+project = projects.project
+
+
+def counting(third):
+    return f"""
+        nodes:
+          - id: count
+            loop_group:
+              max_iterations: 9
+              until_bash: test $next.output = 4
+              nodes:
+                - id: next
+                  bash: |
+                    n=$LOOP_PREV.next.output; n=$((n + 1))
+                    echo $n >> paid; {spend(10, 1)}; echo $n
+                - id: check
+                  depends_on: [next]
+                  bash: |
+                    if [ $next.output = 3 ] && mkdir once; then {third}; fi
+                    echo checked $next.output
+    """
+
+
+async def test_a_failed_group_goes_on_in_the_iteration_that_it_reached(project):
+    run = await project.run(counting("exit 1"))
+    assert "iteration 3" in run["error"]
+    run = await project.resume(run)
+    assert outputs(run) == {"count": "checked 4"}
+    assert project.lines("paid") == ["1", "2", "3", "4"]
+    assert tokens(run["usage"]) == (40, 4)
+
+
+async def test_no_iteration_is_paid_for_again_after_a_crash(project, wait_until):
+    project.workflow("main", counting("sleep 60"))
+    command = [sys.executable, "-m", "runtally"]
+    with subprocess.Popen([*command, "run", "main"], cwd=project.folder) as process:
+        wait_until((project.folder / "once").exists)
+        process.kill()
+    resumed = subprocess.run(
+        [*command, "resume", "last", "--json"], cwd=project.folder, stdout=subprocess.PIPE
+    )
+    run = json.loads(resumed.stdout)
+    assert outputs(run) == {"count": "checked 4"}
+    assert project.lines("paid") == ["1", "2", "3", "4"]
+    assert tokens(run["usage"]) == (40, 4)
+
+
+async def test_groups_nest_and_read_outer_nodes_blocks_and_earlier_iterations(project):
+    project.workflow("block", "nodes: [{id: grow, bash: echo $LOOP_PREV.grow.output$INPUTS.by}]")
+    run = await project.run("""
+        nodes:
+          - {id: slow, bash: sleep 0.1; echo x}
+          - {id: quick, bash: "true"}
+          - id: outer
+            depends_on: [quick]
+            loop_group:
+              max_iterations: 3
+              until_bash: test $row.output = xx
+              nodes:
+                - {id: row, include: block, with: {by: $slow.output}}
+                - id: inner
+                  depends_on: [row]
+                  loop_group:
+                    max_iterations: 3
+                    until_bash: test -n "$LOOP_PREV.cell.output"
+                    nodes:
+                      - id: cell
+                        bash: echo "$LOOP_PREV.row.output>$row.output" | tee -a cells
+    """)
+    assert outputs(run)["outer"] == "x>xx"
+    assert project.lines("cells") == [">x", ">x", "x>xx", "x>xx"]
+
+
+async def test_a_gate_in_a_body_is_asked_in_each_iteration(project):
+    run = await project.run("""
+        nodes:
+          - id: rounds
+            loop_group:
+              max_iterations: 3
+              until: STOP
+              nodes:
+                - {id: work, bash: echo work >> log}
+                - id: ask
+                  depends_on: [work]
+                  approval: {message: More, capture_response: true}
+    """)
+    for comment in ("more", "STOP"):
+        run = await project.decide(run, "approve", comment)
+    assert (outputs(run), project.lines("log")) == ({"rounds": "STOP"}, ["work", "work"])

@@ -1,0 +1,69 @@
+"""Sessions, with the real Claude program: an earlier prompt is sent again only if shared."""
+
+import re
+
+from tests.executor_service.nodes import projects
+from tests.executor_service.nodes.projects import tokens
+
+project = projects.project
+
+
+def histories(project, tag):
+    """For each request with this tag, the tags of the prompts in it."""
+    return [re.findall(r"\[\[model tag=(\w+)", text) for text in project.sent(tag)]
+
+
+async def test_who_continues_whose_session(project, model_server):
+    run = await project.run("""
+        model: claude-sonnet-4-6
+        nodes:
+          - {id: a, prompt: "[[model tag=a]]"}
+          - {id: shell, depends_on: [a], bash: "true"}
+          - {id: b, depends_on: [shell], prompt: "[[model tag=b]]"}
+          - {id: left, depends_on: [b], prompt: "[[model tag=left]]", context: {resume: a}}
+          - {id: right, depends_on: [b], bash: "true"}
+          - {id: c, depends_on: [left, right], prompt: "[[model tag=c]]"}
+    """)
+    assert run["status"] == "completed"
+    assert histories(project, "b") == [["a", "b"]]
+    assert histories(project, "left") == [["a", "left"]]
+    assert histories(project, "c") == [["c"]]
+    assert tokens(run["usage"]) == model_server.billed() == (40, 20)
+
+
+async def test_a_loop_keeps_its_session_over_a_pause_and_other_nodes_do_not(project, model_server):
+    run = await project.run("""
+        model: claude-sonnet-4-6
+        nodes:
+          - id: talk
+            loop:
+              prompt: "[[model tag=talk say=DONE]]"
+              until: DONE
+              max_iterations: 3
+              interactive: true
+              gate_message: More?
+          - {id: gate, depends_on: [talk], approval: {message: Go on}}
+          - {id: after, depends_on: [gate], prompt: "[[model tag=after]]"}
+    """)
+    run = await project.decide(await project.decide(run, "approve", "again"), "approve")
+    assert histories(project, "talk") == [["talk"], ["talk", "talk"]]
+    assert histories(project, "after") == [["after"]]
+    assert tokens(run["usage"]) == model_server.billed() == (30, 15)
+
+
+async def test_a_group_carries_its_session_to_the_next_iteration(project):
+    await project.run("""
+        nodes:
+          - id: twice
+            loop_group:
+              max_iterations: 2
+              until_bash: test -n "$LOOP_PREV.a.output"
+              nodes: [{id: a, prompt: "[[model tag=a]]"}]
+    """)
+    assert histories(project, "a") == [["a"], ["a", "a"]]
+
+
+async def test_a_persistent_session_goes_on_in_the_next_run(project):
+    for _ in range(2):
+        await project.run('nodes: [{id: a, prompt: "[[model tag=a]]", persist_session: true}]')
+    assert histories(project, "a") == [["a"], ["a", "a"]]
