@@ -1,0 +1,1 @@
+"""The accounting service: stores events, validates and prices usage, and adds it up."""

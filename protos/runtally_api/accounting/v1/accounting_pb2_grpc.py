@@ -76,6 +76,11 @@ class AccountingServiceStub:
                 request_serializer=runtally__api_dot_accounting_dot_v1_dot_accounting__pb2.ListEventsRequest.SerializeToString,
                 response_deserializer=runtally__api_dot_accounting_dot_v1_dot_accounting__pb2.ListEventsResponse.FromString,
                 _registered_method=True)
+        self.ListRecordedRuns = channel.unary_unary(
+                '/runtally_api.accounting.v1.AccountingService/ListRecordedRuns',
+                request_serializer=runtally__api_dot_accounting_dot_v1_dot_accounting__pb2.ListRecordedRunsRequest.SerializeToString,
+                response_deserializer=runtally__api_dot_accounting_dot_v1_dot_accounting__pb2.ListRecordedRunsResponse.FromString,
+                _registered_method=True)
         self.GetSpend = channel.unary_unary(
                 '/runtally_api.accounting.v1.AccountingService/GetSpend',
                 request_serializer=runtally__api_dot_accounting_dot_v1_dot_spend__pb2.GetSpendRequest.SerializeToString,
@@ -182,6 +187,13 @@ class AccountingServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ListRecordedRuns(self, request, context):
+        """Lists the runs that have events, newest first, whoever sent them.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def GetSpend(self, request, context):
         """Adds up usage over a window of days. The rows always add up to the total.
         """
@@ -276,6 +288,11 @@ def add_AccountingServiceServicer_to_server(servicer, server):
                     servicer.ListEvents,
                     request_deserializer=runtally__api_dot_accounting_dot_v1_dot_accounting__pb2.ListEventsRequest.FromString,
                     response_serializer=runtally__api_dot_accounting_dot_v1_dot_accounting__pb2.ListEventsResponse.SerializeToString,
+            ),
+            'ListRecordedRuns': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListRecordedRuns,
+                    request_deserializer=runtally__api_dot_accounting_dot_v1_dot_accounting__pb2.ListRecordedRunsRequest.FromString,
+                    response_serializer=runtally__api_dot_accounting_dot_v1_dot_accounting__pb2.ListRecordedRunsResponse.SerializeToString,
             ),
             'GetSpend': grpc.unary_unary_rpc_method_handler(
                     servicer.GetSpend,
@@ -512,6 +529,33 @@ class AccountingService:
             '/runtally_api.accounting.v1.AccountingService/ListEvents',
             runtally__api_dot_accounting_dot_v1_dot_accounting__pb2.ListEventsRequest.SerializeToString,
             runtally__api_dot_accounting_dot_v1_dot_accounting__pb2.ListEventsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListRecordedRuns(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/runtally_api.accounting.v1.AccountingService/ListRecordedRuns',
+            runtally__api_dot_accounting_dot_v1_dot_accounting__pb2.ListRecordedRunsRequest.SerializeToString,
+            runtally__api_dot_accounting_dot_v1_dot_accounting__pb2.ListRecordedRunsResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -66,6 +66,8 @@ class AccountingServiceStub:
     """
     ListEvents: _grpc.UnaryUnaryMultiCallable[_accounting_pb2.ListEventsRequest, _accounting_pb2.ListEventsResponse]
     """Lists a run's events by invocation and sequence, with what validation left out and why."""
+    ListRecordedRuns: _grpc.UnaryUnaryMultiCallable[_accounting_pb2.ListRecordedRunsRequest, _accounting_pb2.ListRecordedRunsResponse]
+    """Lists the runs that have events, newest first, whoever sent them."""
     GetSpend: _grpc.UnaryUnaryMultiCallable[_spend_pb2.GetSpendRequest, _spend_pb2.GetSpendResponse]
     """Adds up usage over a window of days. The rows always add up to the total."""
     Reprice: _grpc.UnaryUnaryMultiCallable[_spend_pb2.RepriceRequest, _spend_pb2.RepriceResponse]
@@ -121,6 +123,8 @@ class AccountingServiceAsyncStub(AccountingServiceStub):
     """
     ListEvents: _aio.UnaryUnaryMultiCallable[_accounting_pb2.ListEventsRequest, _accounting_pb2.ListEventsResponse]  # type: ignore[assignment]
     """Lists a run's events by invocation and sequence, with what validation left out and why."""
+    ListRecordedRuns: _aio.UnaryUnaryMultiCallable[_accounting_pb2.ListRecordedRunsRequest, _accounting_pb2.ListRecordedRunsResponse]  # type: ignore[assignment]
+    """Lists the runs that have events, newest first, whoever sent them."""
     GetSpend: _aio.UnaryUnaryMultiCallable[_spend_pb2.GetSpendRequest, _spend_pb2.GetSpendResponse]  # type: ignore[assignment]
     """Adds up usage over a window of days. The rows always add up to the total."""
     Reprice: _aio.UnaryUnaryMultiCallable[_spend_pb2.RepriceRequest, _spend_pb2.RepriceResponse]  # type: ignore[assignment]
@@ -215,6 +219,14 @@ class AccountingServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_accounting_pb2.ListEventsResponse, _abc.Awaitable[_accounting_pb2.ListEventsResponse]]:
         """Lists a run's events by invocation and sequence, with what validation left out and why."""
+
+    @_abc_1.abstractmethod
+    def ListRecordedRuns(
+        self,
+        request: _accounting_pb2.ListRecordedRunsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_accounting_pb2.ListRecordedRunsResponse, _abc.Awaitable[_accounting_pb2.ListRecordedRunsResponse]]:
+        """Lists the runs that have events, newest first, whoever sent them."""
 
     @_abc_1.abstractmethod
     def GetSpend(

@@ -165,6 +165,7 @@ class CheckBudgetRequest(_message.Message):
     BUDGETS_FIELD_NUMBER: _builtins.int
     LABELS_FIELD_NUMBER: _builtins.int
     CALL_FIELD_NUMBER: _builtins.int
+    RUNNING_FIELD_NUMBER: _builtins.int
     run_id: _builtins.str
     """The run that wants to spend."""
     @_builtins.property
@@ -179,6 +180,10 @@ class CheckBudgetRequest(_message.Message):
     def call(self) -> Global___PlannedCall:
         """Set before a call starts; unset to ask only whether a limit has been reached."""
 
+    @_builtins.property
+    def running(self) -> _containers.RepeatedCompositeFieldContainer[Global___PlannedCall]:
+        """Calls of this run that are in flight and have a cap, which is given as their reserve_usd."""
+
     def __init__(
         self,
         *,
@@ -186,10 +191,11 @@ class CheckBudgetRequest(_message.Message):
         budgets: _abc.Iterable[Global___RunBudget] | None = ...,
         labels: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         call: Global___PlannedCall | None = ...,
+        running: _abc.Iterable[Global___PlannedCall] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["call", b"call"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["budgets", b"budgets", "call", b"call", "labels", b"labels", "run_id", b"run_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["budgets", b"budgets", "call", b"call", "labels", b"labels", "run_id", b"run_id", "running", b"running"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -214,10 +220,13 @@ class PlannedCall(_message.Message):
     attempt: _builtins.int
     provider: _builtins.str
     model: _builtins.str
-    """Under a dollar budget, a model that has no price is refused."""
+    """Under a dollar budget, or with reserve_usd, a model that has no price is refused. An empty name,
+    or an agent's alias such as "sonnet", is allowed until usage with no price is stored.
+    """
     reserve_usd: _builtins.str
     """A decimal. If allowed, what the call has not yet spent of it is held against every budget,
-    until the attempt or its invocation ends, or a later invocation starts.
+    until the attempt or its invocation ends, or a later invocation starts, and for 24 hours at
+    most. Asking again for the same attempt holds it once.
     """
     def __init__(
         self,
@@ -248,6 +257,7 @@ class CheckBudgetResponse(_message.Message):
     REASON_FIELD_NUMBER: _builtins.int
     LIMITED_FIELD_NUMBER: _builtins.int
     BUDGET_RUN_ID_FIELD_NUMBER: _builtins.int
+    OVER_CAP_FIELD_NUMBER: _builtins.int
     verdict: Global___BudgetVerdict.ValueType
     reason: _builtins.str
     """Names the budget, and the way out."""
@@ -255,6 +265,12 @@ class CheckBudgetResponse(_message.Message):
     """Some budget applies. If none does, there is no need to ask while a call runs."""
     budget_run_id: _builtins.str
     """The run whose budget refused; empty for a standing budget."""
+    @_builtins.property
+    def over_cap(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The positions in `running` of the calls that have cost their cap or more, or have usage with no
+        price. Answered even if no budget applies.
+        """
+
     def __init__(
         self,
         *,
@@ -262,10 +278,11 @@ class CheckBudgetResponse(_message.Message):
         reason: _builtins.str = ...,
         limited: _builtins.bool = ...,
         budget_run_id: _builtins.str = ...,
+        over_cap: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["budget_run_id", b"budget_run_id", "limited", b"limited", "reason", b"reason", "verdict", b"verdict"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["budget_run_id", b"budget_run_id", "limited", b"limited", "over_cap", b"over_cap", "reason", b"reason", "verdict", b"verdict"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -257,7 +257,9 @@ Global___Usage: _TypeAlias = Usage  # noqa: Y015
 
 @_typing.final
 class InvocationStarted(_message.Message):
-    """A run started, was resumed or was taken over. Optional for other orchestrators."""
+    """A run started, was resumed or was taken over. Optional for other orchestrators. A run's earliest
+    one gives its workflow, labels and parent. A sub-run has only the labels that it states.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -291,7 +293,7 @@ class InvocationStarted(_message.Message):
     """Set on a sub-run. The parent's totals include this run's."""
     parent_node_id: _builtins.str
     cause: _builtins.str
-    """Why: "start", "resume", "decision", "takeover" or "cancel"."""
+    """Why, in any words. The executor says "start", "resume", "decision", "takeover" or "cancel"."""
     @_builtins.property
     def labels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """For grouping spend, and for standing budgets."""

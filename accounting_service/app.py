@@ -1,0 +1,40 @@
+"""Opens the accounting service, for a server or an embedded command to host."""
+
+import time
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, closing
+from pathlib import Path
+
+from accounting_service.prices.source import PriceSource
+from accounting_service.rpc.servicer import ROLES, Accounting
+from accounting_service.store import runs
+from accounting_service.store.tables import metadata
+from runtally_api.accounting.v1.accounting_pb2 import DESCRIPTOR
+from service_kit.database import Database
+from service_kit.migrations import Schema, ensure_schema
+from service_kit.service import Service
+
+SCHEMA = Schema("accounting", metadata, Path(__file__).parent / "migrations", head="0001")
+
+
+def _microseconds_now() -> int:
+    return time.time_ns() // 1000
+
+
+@asynccontextmanager
+async def open_accounting(
+    database_url: str, prices_file: Path | None, *, clock: Callable[[], int] = _microseconds_now
+) -> AsyncIterator[Service]:
+    prices = PriceSource(prices_file)
+    with closing(Database(database_url)) as database:
+        await ensure_schema(database, SCHEMA)
+        accounting = Accounting(database, prices, clock)
+
+        async def check_ready() -> None:
+            await database.read(runs.ids_after, "", 1)
+
+        try:
+            descriptor = DESCRIPTOR.services_by_name["AccountingService"]
+            yield Service(descriptor, accounting, ROLES, check_ready)
+        finally:
+            await accounting.intake.finish()

@@ -1,0 +1,113 @@
+"""Whether a budget lets a call go on."""
+
+import re
+from typing import NamedTuple
+
+from accounting_service.ledger.counting import amount_of, count
+from accounting_service.ledger.money import MAX_USD, format_usd, parse_usd
+from accounting_service.ledger.nodes import Attempt
+from accounting_service.ledger.runs import Run, last_closed_invocation
+from accounting_service.ledger.sums import Sum
+from runtally_api.accounting.v1 import budgets_pb2 as pb
+from service_kit.errors import InvalidArgument
+
+# Such as "sonnet" or "opus[1m]". Only the agent program knows which model it stands for.
+_ALIAS = re.compile(r"[a-z]*(\[1m\])?")
+_PLAIN_APIS = ("anthropic", "openai")
+
+_ADD_A_PRICE = "add it to the price file"
+
+
+class Limit(NamedTuple):
+    max_cost: int | None
+    max_tokens: int | None
+
+
+class Standing(NamedTuple):
+    """Where one budget stands."""
+
+    # Such as "the budget of run r1".
+    name: str
+    way_out: str
+    limit: Limit
+    spent: Sum
+    # Reserved by other calls and not yet spent.
+    held: int = 0
+    run_id: str = ""
+
+
+def read_usd(field: str, text: str) -> int:
+    amount = parse_usd(text)
+    if amount is None:
+        raise InvalidArgument(
+            f"{field} is {text[:40]!r}; give dollars from 0 to {MAX_USD}, as 0.50"
+        )
+    return amount
+
+
+def read_limit(limit: pb.Limit) -> Limit:
+    if limit.max_tokens < 0:
+        raise InvalidArgument(f"max_tokens is {limit.max_tokens}; it cannot be negative")
+    return Limit(
+        read_usd("max_cost_usd", limit.max_cost_usd) if limit.HasField("max_cost_usd") else None,
+        limit.max_tokens if limit.HasField("max_tokens") else None,
+    )
+
+
+def can_be_priced_in_advance(call: pb.PlannedCall) -> bool:
+    return bool(call.model) and (call.provider in _PLAIN_APIS or not _ALIAS.fullmatch(call.model))
+
+
+def refusal(standing: Standing, reserve: int, unpriced_model: str) -> str:
+    """Why the budget refuses, or "". `unpriced_model` is a planned model that has no price."""
+    name, way_out, (max_cost, max_tokens), spent, _, _ = standing
+    tokens = spent.input + spent.output
+    if max_tokens is not None and tokens >= max_tokens:
+        return f"{name} is used up: {tokens:,} of {max_tokens:,} tokens; {way_out}"
+    if max_cost is None:
+        return ""
+    used = f"${format_usd(spent.cost)} of ${format_usd(max_cost)}"
+    if spent.cost >= max_cost:
+        return f"{name} is used up: {used}; {way_out}"
+    if spent.unpriced:
+        return (
+            f"{name} is in dollars, and some usage under it has no price; "
+            f"`runtally spend` names it: {_ADD_A_PRICE} and run `runtally reprice`"
+        )
+    if unpriced_model:
+        return f"{name} is in dollars, and {unpriced_model} has no price; {_ADD_A_PRICE}"
+    if spent.cost + reserve > max_cost:
+        return f"{name} has {used} spent, too much to reserve ${format_usd(reserve)}; {way_out}"
+    return ""
+
+
+def reason_to_wait(standing: Standing, reserve: int) -> str:
+    max_cost, taken = standing.limit.max_cost, standing.spent.cost + standing.held
+    if max_cost is None or (taken < max_cost and taken + reserve <= max_cost):
+        return ""
+    return (
+        f"{standing.name} has ${format_usd(standing.spent.cost)} of ${format_usd(max_cost)} spent, "
+        f"and calls in flight hold ${format_usd(standing.held)}; waiting for them to end"
+    )
+
+
+def refusal_of_cap(unpriced_model: str) -> str:
+    return f"the call has a cap in dollars, and {unpriced_model} has no price; {_ADD_A_PRICE}"
+
+
+def still_held(
+    amount: int, invocation: int, run: Run | None, attempt: Attempt | None
+) -> int | None:
+    """What is left of a reservation, or None once it is over. Its events may not be here yet."""
+    if run is not None and invocation <= last_closed_invocation(run):
+        return None
+    if attempt is None:
+        return amount
+    if attempt.end.outcome:
+        return None
+    return max(0, amount - amount_of(count(attempt, 0)).cost)
+
+
+def is_over_cap(attempt: Attempt, cap: int) -> bool:
+    spent = amount_of(count(attempt, 0))
+    return spent.cost >= cap or spent.unpriced > 0

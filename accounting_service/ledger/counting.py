@@ -1,0 +1,113 @@
+"""The figure that counts for a call. Every total, breakdown and budget is built on it."""
+
+from collections.abc import Sequence
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from accounting_service.ledger.nodes import Attempt, Outcome
+from accounting_service.ledger.reports import Report
+from accounting_service.ledger.sums import UNKNOWN, Fate, Sum, total_of
+from runtally_api.accounting.v1 import events_pb2 as events
+from runtally_api.accounting.v1 import usage_pb2 as usage
+
+_UNCERTAIN_STOPS = (events.STOP_REASON_CANCELLED, events.STOP_REASON_LEASE_LOST)
+
+
+class Figure(Struct, gc=False):
+    state: usage.CallState.ValueType
+    fate: Fate
+    # What counts. Each is of one model and one quarter of an hour, and is marked if it is short.
+    lines: Sequence[Report] = ()
+    disagreement: str = ""
+
+
+_NO_CALL = Figure(usage.CALL_STATE_UNSPECIFIED, Fate.OPEN)
+_NOT_SENT = Figure(usage.CALL_STATE_NOT_SENT, Fate.OPEN)
+
+
+def count(attempt: Attempt, last_closed_invocation: int) -> Figure:
+    start, end, aggregate = attempt.start, attempt.end, attempt.aggregate
+    if start.spends_nothing:
+        return _NO_CALL
+    lines = [*attempt.merged, *attempt.responses.values()]
+    if not lines and aggregate is None:
+        if end.outcome is Outcome.SKIPPED:
+            return _NO_CALL
+        if end.not_sent:
+            return _NOT_SENT
+
+    state, fate = _standing(attempt, last_closed_invocation)
+    exact = end.outcome is Outcome.COMPLETED or end.outcome is Outcome.FAILED
+    disagreement = ""
+    if aggregate is not None and aggregate.amount.reports:
+        lines, disagreement = _reconcile(aggregate, lines)
+        exact = exact and not aggregate.amount.short
+    elif aggregate is not None:
+        lines, exact = lines or [aggregate], False
+    elif lines:
+        exact = exact and end.all_reported
+    elif start.provider:
+        # A refusal bills nothing, but an answer always costs something.
+        exact = end.outcome is Outcome.FAILED and end.all_reported
+
+    if not exact:
+        lines = [_with_short(line, 1) for line in lines] or [
+            Report("", start.model, attempt.started_at, UNKNOWN)
+        ]
+    return Figure(state, fate, lines, disagreement)
+
+
+def amount_of(figure: Figure) -> Sum:
+    return total_of(line.amount for line in figure.lines)
+
+
+def _standing(
+    attempt: Attempt, last_closed_invocation: int
+) -> tuple[usage.CallState.ValueType, Fate]:
+    end = attempt.end
+    if end.outcome is Outcome.COMPLETED:
+        return usage.CALL_STATE_COMPLETED, Fate.REPEATED if attempt.repeated else Fate.COMPLETED
+    if end.outcome is Outcome.FAILED:
+        return usage.CALL_STATE_FAILED, Fate.FAILED
+    if end.outcome is Outcome.NONE:
+        if attempt.invocation > last_closed_invocation:
+            return usage.CALL_STATE_RUNNING, Fate.OPEN
+        return usage.CALL_STATE_UNCERTAIN, Fate.FAILED
+    if end.stop_reason in _UNCERTAIN_STOPS:
+        return usage.CALL_STATE_UNCERTAIN, Fate.FAILED
+    superseded = end.stop_reason == events.STOP_REASON_SUPERSEDED
+    return usage.CALL_STATE_STOPPED, Fate.SUPERSEDED if superseded else Fate.FAILED
+
+
+def _reconcile(aggregate: Report, responses: list[Report]) -> tuple[list[Report], str]:
+    """The aggregate decides. Single responses are priced better, so they stay if they agree."""
+    responses = [response for response in responses if response.amount.reports]
+    if not responses:
+        return [aggregate], ""
+    final, seen = aggregate.amount, total_of(response.amount for response in responses)
+    differences = [
+        f"{leg} is {final_count} against {seen_count}"
+        for leg, reported, final_count, seen_count in (
+            ("input_tokens", 1, final.input, seen.input),
+            ("output_tokens", 1, final.output, seen.output),
+            ("cache_read_tokens", final.cache_read_reports, final.cache_read, seen.cache_read),
+            ("cache_write_tokens", final.cache_write_reports, final.cache_write, seen.cache_write),
+            ("reasoning_tokens", final.reasoning_reports, final.reasoning, seen.reasoning),
+        )
+        if reported and final_count != seen_count
+    ]
+    if not differences and (final.unpriced or not seen.unpriced):
+        return [_with_short(response, 0) for response in responses], ""
+
+    if seen.reports > 1 and aggregate.base_cost is not None:
+        # A tier applies to one large request, not to a sum of several.
+        rough = replace(final, cost=aggregate.base_cost, roughly_priced=1)
+        aggregate = replace(aggregate, amount=rough)
+    if not differences:
+        return [aggregate], ""
+    return [aggregate], f"the final usage disagrees with its responses: {', '.join(differences)}"
+
+
+def _with_short(line: Report, short: int) -> Report:
+    return replace(line, amount=replace(line.amount, short=short))

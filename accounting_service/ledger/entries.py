@@ -1,0 +1,134 @@
+"""An event as the ledger holds it: checked, timed, and with its usage validated."""
+
+from collections.abc import Sequence
+from hashlib import sha256
+from typing import Any
+
+from msgspec import Struct
+
+from accounting_service.ledger.names import MAX_RUN_ID_BYTES, check_id, check_node, check_run_id
+from accounting_service.ledger.periods import read_time
+from accounting_service.ledger.reports import AGGREGATE, Report, response_id_of, validate
+from runtally_api.accounting.v1.events_pb2 import Event
+from service_kit.errors import InvalidArgument
+
+# Leaves room for what ListEvents adds, inside the 4 MiB that a gRPC client accepts.
+MAX_EVENT_BYTES = 4 * 2**20 - 2**16
+MAX_LABELS = 64
+MAX_NOTES = 20
+
+ABSURD_TIME = "the event's time is not in the years 1970 to 9998, so its arrival is used"
+
+_ABOUT_THE_RUN = frozenset({"invocation_started", "invocation_ended"})
+_WITH_AGGREGATE = frozenset({"node_completed", "node_failed"})
+_WITH_RESPONSES = _WITH_AGGREGATE | {"node_stopped", "usage_reported"}
+
+
+class Entry(Struct, gc=False):
+    run_id: str
+    invocation: int
+    sequence: int
+    # Empty if the event is about the run.
+    node_id: str
+    iteration: str
+    attempt: int
+    # The name of the payload's field, and its message.
+    kind: str
+    payload: Any
+    time: int
+    body: bytes
+    reports: Sequence[Report] = ()
+    absurd_time: bool = False
+    pruned: bool = False
+
+
+def admit(event: Event, arrival: int) -> Entry:
+    """Raises InvalidArgument for an event that cannot be stored."""
+    entry = entry_of(event, arrival, event.SerializeToString())
+    check_run_id(entry.run_id)
+    if not entry.invocation or not entry.sequence:
+        raise InvalidArgument("invocation and sequence are required, and are numbered from 1")
+    if len(entry.body) > MAX_EVENT_BYTES:
+        raise InvalidArgument(
+            f"the event is larger than {MAX_EVENT_BYTES} bytes; send its output as chunks"
+        )
+    kind, payload = entry.kind, entry.payload
+    if kind not in _ABOUT_THE_RUN:
+        check_node(entry.node_id, entry.iteration)
+    elif kind == "invocation_started":
+        check_id("parent_run_id", payload.parent_run_id, MAX_RUN_ID_BYTES, required=False)
+        if len(payload.labels) > MAX_LABELS:
+            raise InvalidArgument(f"a run may have at most {MAX_LABELS} labels")
+    if kind == "usage_reported" and payload.attempt_invocation and not entry.attempt:
+        raise InvalidArgument("attempt_invocation needs the event's attempt")
+    if event.HasField("time"):
+        time = read_time(event.time)
+        if time is None:
+            entry.absurd_time = True
+        else:
+            entry.time = time
+    return entry
+
+
+def entry_of(event: Event, time: int, body: bytes) -> Entry:
+    kind = event.WhichOneof("payload")
+    if kind is None:
+        raise InvalidArgument("the event has no payload, such as node_completed")
+    return Entry(
+        event.run_id,
+        event.invocation,
+        event.sequence,
+        "" if kind in _ABOUT_THE_RUN else event.node_id,
+        event.iteration,
+        event.attempt,
+        kind,
+        getattr(event, kind),
+        time,
+        body,
+    )
+
+
+def reports_in(entry: Entry) -> Sequence[Report]:
+    if entry.kind not in _WITH_RESPONSES:
+        return ()
+    payload = entry.payload
+    reports = [
+        validate(usage, response_id_of(usage, position), entry.time)
+        for position, usage in enumerate(payload.responses[:])
+    ]
+    if entry.kind in _WITH_AGGREGATE and payload.HasField("usage"):
+        reports.append(validate(payload.usage, AGGREGATE, entry.time))
+    return reports
+
+
+def left_out(entry: Entry) -> list[str]:
+    problems = [report.problem for report in entry.reports if report.problem]
+    return [ABSURD_TIME, *problems] if entry.absurd_time else problems
+
+
+def content_digest(body: bytes) -> bytes:
+    """Of everything but the time. It stands in for an event whose output has been pruned."""
+    event = Event.FromString(body)
+    event.ClearField("time")
+    return sha256(event.SerializeToString(deterministic=True)).digest()
+
+
+def is_duplicate(offered: bytes, stored: bytes, stored_digest: bytes | None) -> bool:
+    """Whether two events of one identity say the same. A time counts only if both give one."""
+    if stored_digest is None and offered == stored:
+        return True
+    first, second = Event.FromString(offered), Event.FromString(stored)
+    if first.HasField("time") and second.HasField("time") and first.time != second.time:
+        return False
+    return content_digest(offered) == (stored_digest or content_digest(stored))
+
+
+def output_of(event: Event) -> str:
+    return event.node_completed.output or event.output_chunk.text
+
+
+def blank_output(event: Event) -> None:
+    if event.HasField("node_completed"):
+        event.node_completed.ClearField("output")
+    elif event.HasField("output_chunk"):
+        event.output_chunk.ClearField("text")

@@ -1,0 +1,147 @@
+"""What is known of a run as a whole, and which of its events are missing."""
+
+from collections.abc import Iterable, Mapping
+
+from msgspec import field
+
+from accounting_service.ledger.entries import Entry
+from accounting_service.ledger.names import MAX_NODE_ID_BYTES, tidy_name
+from accounting_service.ledger.nodes import Position
+from accounting_service.ledger.sums import UNKNOWN, Fate, Stored, Sum, total_of
+from runtally_api.accounting.v1.usage_pb2 import ExpectedEvents
+
+MAX_ERROR_LENGTH = 1024
+
+
+class Invocation(Stored):
+    first_time: int
+    last_time: int
+    events: int = 0
+    last_sequence: int = 0
+    # The sequence of its invocation_ended, and what that said.
+    ended: int = 0
+    status: str = ""
+    error: str = ""
+
+
+class Origin(Stored):
+    """From the run's earliest invocation_started."""
+
+    position: Position | None = None
+    workflow: str = ""
+    labels: dict[str, str] = field(default_factory=dict)
+    parent_run_id: str = ""
+    parent_node_id: str = ""
+
+
+class Run(Stored):
+    invocations: dict[int, Invocation] = field(default_factory=dict)
+    origin: Origin = field(default_factory=Origin)
+    # The figures of its own calls.
+    sums: dict[Fate, Sum] = field(default_factory=dict)
+    # The description of each price that its reports name.
+    prices: dict[int, str] = field(default_factory=dict)
+
+
+def may_hold(run: Run, entry: Entry) -> bool:
+    """False if the entry's identity is certain to be new."""
+    invocation = run.invocations.get(entry.invocation)
+    return invocation is not None and entry.sequence <= invocation.last_sequence
+
+
+def note_entry(run: Run, entry: Entry) -> None:
+    time = entry.time
+    invocation = run.invocations.get(entry.invocation)
+    if invocation is None:
+        invocation = run.invocations[entry.invocation] = Invocation(time, time)
+    invocation.events += 1
+    if entry.sequence > invocation.last_sequence:
+        invocation.last_sequence = entry.sequence
+    if time > invocation.last_time:
+        invocation.last_time = time
+    elif time < invocation.first_time:
+        invocation.first_time = time
+    if entry.node_id:
+        return
+    position = (entry.invocation, entry.sequence)
+    if entry.kind == "invocation_ended":
+        if entry.sequence > invocation.ended:
+            invocation.ended = entry.sequence
+            invocation.status = tidy_name(entry.payload.status)
+            invocation.error = entry.payload.error[:MAX_ERROR_LENGTH]
+    elif run.origin.position is None or position < run.origin.position:
+        started = entry.payload
+        run.origin = Origin(
+            position,
+            tidy_name(started.workflow),
+            tidy_labels(started.labels),
+            started.parent_run_id,
+            started.parent_node_id[:MAX_NODE_ID_BYTES],
+        )
+
+
+def tidy_labels(labels: Mapping[str, str]) -> dict[str, str]:
+    return {tidy_name(key): tidy_name(labels[key]) for key in sorted(labels)}
+
+
+def last_closed_invocation(run: Run) -> int:
+    """Nothing runs any more in this invocation or an earlier one."""
+    if not run.invocations:
+        return 0
+    latest = max(run.invocations)
+    return latest if run.invocations[latest].ended else latest - 1
+
+
+def started_at(run: Run) -> int:
+    return min(invocation.first_time for invocation in run.invocations.values())
+
+
+def children_by_parent(runs: Mapping[str, Run]) -> dict[str, list[str]]:
+    children: dict[str, list[str]] = {}
+    for run_id, run in runs.items():
+        children.setdefault(run.origin.parent_run_id, []).append(run_id)
+    return children
+
+
+def tree_of(
+    root: str, runs: Mapping[str, Run], children: Mapping[str, list[str]]
+) -> dict[str, Run]:
+    """A run and its descendants, parents first. Each is there once, even in a cycle."""
+    order = [root]
+    for run_id in order:
+        order += (child for child in children.get(run_id, ()) if child != root)
+    return {run_id: runs[run_id] for run_id in order if run_id in runs}
+
+
+def gap_times(run: Run) -> list[int]:
+    """If events are missing between those stored, the times around which they may have spent."""
+    invocations = run.invocations.values()
+    if not _missing_from(run, {}):
+        return []
+    return [time for each in invocations for time in (each.first_time, each.last_time)]
+
+
+def missing_events(tree: Mapping[str, Run], expected: Iterable[ExpectedEvents]) -> int:
+    last_sequences: dict[str, dict[int, int]] = {run_id: {} for run_id in tree}
+    for each in expected:
+        of_run = last_sequences.setdefault(each.run_id, {})
+        of_run[each.invocation] = max(each.last_sequence, of_run.get(each.invocation, 0))
+    return sum(
+        _missing_from(tree.get(run_id) or Run(), of_run)
+        for run_id, of_run in last_sequences.items()
+    )
+
+
+def _missing_from(run: Run, last_sequences: dict[int, int]) -> int:
+    missing = sum(last for number, last in last_sequences.items() if number not in run.invocations)
+    for number, invocation in run.invocations.items():
+        missing += max(invocation.last_sequence, last_sequences.get(number, 0)) - invocation.events
+    # An invocation that left no trace had at least one event.
+    latest = max(run.invocations, default=0)
+    accounted = {number for number in (*run.invocations, *last_sequences) if 0 < number <= latest}
+    return missing + latest - len(accounted)
+
+
+def usage_of(runs: Iterable[Run], fates: Iterable[Fate] = Fate, missing: int = 0) -> Sum:
+    amount = total_of(run.sums[fate] for run in runs for fate in fates if fate in run.sums)
+    return amount + UNKNOWN if missing else amount

@@ -1,0 +1,1 @@
+"""What a response costs: the operator's price file, else genai-prices."""

@@ -1,0 +1,28 @@
+"""The current prices. An edit of the price file takes effect without a restart."""
+
+from pathlib import Path
+
+from accounting_service.prices.book import PriceBook
+from service_kit.watched_file import Watched, read_file
+
+
+class PriceSource:
+    def __init__(self, file: Path | None) -> None:
+        self._file = file
+        self._content: bytes | None = None
+        self._book = PriceBook({})
+        self._watched = Watched(self.read_now)
+
+    def current(self) -> PriceBook:
+        """While an edit has left the file broken, the prices from before it."""
+        self._watched.get()
+        return self._book
+
+    def read_now(self) -> PriceBook:
+        """Raises InvalidArgument if the file is broken."""
+        if self._file is not None and (content := read_file(self._file)) != self._content:
+            from accounting_service.prices.price_file import parse_price_file
+
+            self._book = PriceBook(parse_price_file(self._file, content))
+            self._content = content
+        return self._book

@@ -1,0 +1,1 @@
+"""The gRPC side: requests in, messages out."""

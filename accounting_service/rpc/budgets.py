@@ -1,0 +1,192 @@
+"""CheckBudget, and the RPCs that manage standing budgets."""
+
+from collections.abc import Sequence
+
+from sqlalchemy import Connection
+
+from accounting_service.ledger import budgets as rules
+from accounting_service.ledger.budgets import Limit, Standing, read_limit, read_usd
+from accounting_service.ledger.money import format_usd
+from accounting_service.ledger.names import check_node, check_run_id, tidy_name
+from accounting_service.ledger.periods import zone_named
+from accounting_service.ledger.runs import tidy_labels, usage_of
+from accounting_service.ledger.sums import to_totals
+from accounting_service.prices.book import PriceBook
+from accounting_service.rpc.pages import fill_page
+from accounting_service.store import budgets, runs
+from accounting_service.store.budgets import AttemptKey, LabelBudget
+from runtally_api.accounting.v1 import budgets_pb2 as pb
+from service_kit.errors import InvalidArgument, NotFound
+from service_kit.paging import decode_page_token, page_size
+
+_NO_LIMIT = Limit(None, None)
+
+
+def reserves(request: pb.CheckBudgetRequest) -> bool:
+    """Whether `check` needs a transaction that writes."""
+    return request.call.HasField("reserve_usd") and bool(request.budgets or request.labels)
+
+
+def check(
+    connection: Connection, request: pb.CheckBudgetRequest, prices: PriceBook, now: int
+) -> pb.CheckBudgetResponse:
+    run_id, call = check_run_id(request.run_id), request.call
+    key = _key_of(run_id, call) if call.HasField("reserve_usd") else None
+    reserve = read_usd("reserve_usd", call.reserve_usd) if key else 0
+    of_runs = [(check_run_id(each.run_id), read_limit(each.limit)) for each in request.budgets]
+    of_runs = [(owner, limit) for owner, limit in of_runs if limit != _NO_LIMIT]
+    of_labels = budgets.of_labels(connection, tidy_labels(request.labels))
+    in_dollars = sorted(
+        {budgets.scope_of_run(owner) for owner, limit in of_runs if limit.max_cost is not None}
+        | {budget.scope for budget in of_labels if budget.limit.max_cost is not None}
+    )
+
+    # Holds are read before spend. A call that ends in between then counts twice, never not at all.
+    if key:
+        budgets.lock_scopes(connection, in_dollars)
+    holds = budgets.holds(connection, in_dollars if request.HasField("call") else (), now)
+    held = dict.fromkeys(in_dollars, 0)
+    for (scope, holder), amount in holds.items():
+        if holder != key:
+            held[scope] += amount or 0
+    standings = [_of_run(connection, run_id, *budget, held) for budget in of_runs]
+    standings += [_of_label(connection, budget, held, now) for budget in of_labels]
+
+    # An attempt that asks again was let in before. Others have counted on its reservation since.
+    own = [
+        scope for (scope, holder), amount in holds.items() if holder == key and amount is not None
+    ]
+    repeats = bool(own) and len(own) == len(in_dollars)
+    needs_price = (key or in_dollars) and rules.can_be_priced_in_advance(call)
+    model = tidy_name(call.model)
+    unpriced_model = model if needs_price and not prices.has_price(model, now) else ""
+    response = _judge(standings, 0 if repeats else reserve, unpriced_model, may_wait=not repeats)
+    if key and unpriced_model and response.verdict != pb.BUDGET_VERDICT_REFUSED:
+        response.verdict = pb.BUDGET_VERDICT_REFUSED
+        response.reason = rules.refusal_of_cap(unpriced_model)
+
+    if key and in_dollars:
+        budgets.release(connection, [each for each, amount in holds.items() if amount is None])
+        if response.verdict == pb.BUDGET_VERDICT_ALLOWED and not repeats:
+            budgets.reserve(connection, in_dollars, key, reserve, now)
+            budgets.forget_expired(connection, now)
+    response.limited = bool(standings)
+    response.over_cap.extend(_over_cap(connection, run_id, request.running))
+    return response
+
+
+def _judge(
+    standings: Sequence[Standing], reserve: int, unpriced_model: str, may_wait: bool
+) -> pb.CheckBudgetResponse:
+    for standing in standings:
+        if reason := rules.refusal(standing, reserve, unpriced_model):
+            return pb.CheckBudgetResponse(
+                verdict=pb.BUDGET_VERDICT_REFUSED, reason=reason, budget_run_id=standing.run_id
+            )
+    for standing in standings:
+        if may_wait and (reason := rules.reason_to_wait(standing, reserve)):
+            return pb.CheckBudgetResponse(verdict=pb.BUDGET_VERDICT_WAIT, reason=reason)
+    return pb.CheckBudgetResponse(verdict=pb.BUDGET_VERDICT_ALLOWED)
+
+
+def _of_run(
+    connection: Connection, asking_run: str, owner: str, limit: Limit, held: dict[int, int]
+) -> Standing:
+    tree = runs.load_tree(connection, owner)
+    if asking_run not in tree and asking_run != owner:
+        # The event that links it to its parent may not have arrived.
+        tree |= runs.load_tree(connection, asking_run)
+    return Standing(
+        f"the budget of run {owner}",
+        "resume the run with a higher --max-cost or --max-tokens",
+        limit,
+        usage_of(tree.values()),
+        held.get(budgets.scope_of_run(owner), 0),
+        owner,
+    )
+
+
+def _of_label(
+    connection: Connection, budget: LabelBudget, held: dict[int, int], now: int
+) -> Standing:
+    every = "daily" if budget.period == "day" else "monthly"
+    return Standing(
+        f"the {every} budget of label {budget.label_key}={budget.label_value}",
+        f"raise it, or wait for the next {budget.period} in {budget.time_zone}",
+        budget.limit,
+        budgets.spent_under(connection, budget, now),
+        held.get(budget.scope, 0),
+    )
+
+
+def _over_cap(connection: Connection, run_id: str, running: Sequence[pb.PlannedCall]) -> list[int]:
+    keys = [_key_of(run_id, call) for call in running]
+    caps = [read_usd("reserve_usd", call.reserve_usd) for call in running]
+    attempts = budgets.find_attempts(connection, keys)
+    return [
+        index
+        for index, (key, cap) in enumerate(zip(keys, caps, strict=True))
+        if key in attempts and rules.is_over_cap(attempts[key], cap)
+    ]
+
+
+def _key_of(run_id: str, call: pb.PlannedCall) -> AttemptKey:
+    check_node(call.node_id, call.iteration)
+    if not call.invocation or not call.attempt:
+        raise InvalidArgument("a call with reserve_usd needs its invocation and attempt")
+    return AttemptKey(run_id, call.node_id, call.iteration, call.invocation, call.attempt)
+
+
+def set_budget(connection: Connection, budget: pb.StandingBudget) -> None:
+    limit = read_limit(budget.limit)
+    if limit == _NO_LIMIT:
+        raise InvalidArgument("a budget needs max_cost_usd, max_tokens or both")
+    zone_named(budget.time_zone)
+    budgets.save(connection, LabelBudget(*_identity(budget), budget.time_zone or "UTC", limit))
+
+
+def delete_budget(connection: Connection, request: pb.DeleteBudgetRequest) -> None:
+    label_key, label_value, period = identity = _identity(request)
+    if not budgets.remove(connection, identity):
+        raise NotFound(f"label {label_key}={label_value} has no budget for each {period}")
+
+
+def _identity(budget: pb.StandingBudget | pb.DeleteBudgetRequest) -> tuple[str, str, str]:
+    if not budget.label_key:
+        raise InvalidArgument("label_key is required")
+    if budget.period not in ("day", "month"):
+        raise InvalidArgument(f"period is {budget.period[:40]!r}; use day or month")
+    return tidy_name(budget.label_key), tidy_name(budget.label_value), budget.period
+
+
+def list_budgets(
+    connection: Connection, request: pb.ListBudgetsRequest, now: int
+) -> pb.ListBudgetsResponse:
+    size = page_size(request.page_size, default=100, maximum=1000)
+    after = decode_page_token(request.page_token, str, str, str)
+    items = (
+        (budget[:3], _status(connection, budget, now))
+        for budget in budgets.after(connection, after, size + 1)
+    )
+    response = pb.ListBudgetsResponse()
+    response.next_page_token = fill_page(response.budgets, items, size)
+    return response
+
+
+def _status(connection: Connection, budget: LabelBudget, now: int) -> pb.BudgetStatus:
+    max_cost, max_tokens = budget.limit
+    held = sum(amount or 0 for amount in budgets.holds(connection, [budget.scope], now).values())
+    return pb.BudgetStatus(
+        budget=pb.StandingBudget(
+            label_key=budget.label_key,
+            label_value=budget.label_value,
+            period=budget.period,
+            time_zone=budget.time_zone,
+            limit=pb.Limit(
+                max_cost_usd=None if max_cost is None else format_usd(max_cost),
+                max_tokens=max_tokens,
+            ),
+        ),
+        spent=to_totals(budgets.spent_under(connection, budget, now)),
+        reserved_usd=format_usd(held),
+    )

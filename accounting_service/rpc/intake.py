@@ -1,0 +1,174 @@
+"""RecordEvents. Requests that arrive while a commit is under way share the next one."""
+
+import asyncio
+from collections import Counter as Tally
+from collections import deque
+from collections.abc import AsyncIterator, Callable, Sequence
+from dataclasses import dataclass
+
+from accounting_service.ledger.entries import ABSURD_TIME, Entry, admit, left_out
+from accounting_service.ledger.money import DOLLAR
+from accounting_service.ledger.reports import LEFT_OUT_WHOLE
+from accounting_service.ledger.sums import Sum
+from accounting_service.prices.source import PriceSource
+from accounting_service.store.recording import record
+from runtally_api.accounting.v1 import accounting_pb2 as pb
+from service_kit import metrics
+from service_kit.crash_points import crash_point
+from service_kit.database import Database
+from service_kit.errors import InvalidArgument
+from service_kit.logs import get_logger
+
+# How many requests of one stream may wait for their commit before it is pushed back.
+MAX_UNACKNOWLEDGED = 16
+EVENTS_PER_COMMIT = 2000
+MAX_PROBLEMS = 1000
+
+CONFLICT = "another event is stored with this run_id, invocation and sequence"
+
+TOKENS = metrics.Counter("runtally_tokens_total", "Tokens recorded.", ["model", "leg"])
+COST = metrics.Counter("runtally_cost_usd_total", "List-price cost recorded.", ["model"])
+REJECTED = metrics.Counter("runtally_usage_rejected_total", "Usage reports left out as invalid.")
+EVENTS = metrics.Counter("runtally_events_total", "Events offered.", ["verdict"])
+
+log = get_logger(__name__)
+
+
+@dataclass(slots=True)
+class _Batch:
+    entries: list[Entry]
+    # Why each event that is not among the entries was refused, by its position in the request.
+    refused: dict[int, str]
+    answer: asyncio.Future[pb.RecordEventsResponse | Exception]
+
+
+class Intake:
+    def __init__(self, database: Database, prices: PriceSource, clock: Callable[[], int]) -> None:
+        self._database = database
+        self._prices = prices
+        self._clock = clock
+        self._waiting: deque[_Batch] = deque()
+        self._committer: asyncio.Task[None] | None = None
+
+    async def answer(
+        self, requests: AsyncIterator[pb.RecordEventsRequest]
+    ) -> AsyncIterator[pb.RecordEventsResponse]:
+        submitted: asyncio.Queue[_Batch | Exception | None] = asyncio.Queue(MAX_UNACKNOWLEDGED)
+
+        async def read_ahead() -> None:
+            try:
+                async for request in requests:
+                    await submitted.put(self._submit(request))
+            except Exception as error:
+                await submitted.put(error)
+            else:
+                await submitted.put(None)
+
+        reader = asyncio.create_task(read_ahead())
+        try:
+            while batch := await submitted.get():
+                answer = batch if isinstance(batch, Exception) else await batch.answer
+                if isinstance(answer, Exception):
+                    raise answer
+                crash_point("accounting_before_ack")
+                yield answer
+                crash_point("accounting_after_ack")
+        finally:
+            reader.cancel()
+
+    async def finish(self) -> None:
+        if self._committer is not None:
+            await self._committer
+
+    def _submit(self, request: pb.RecordEventsRequest) -> _Batch:
+        batch = _Batch([], {}, asyncio.get_running_loop().create_future())
+        arrival = self._clock()
+        for index, event in enumerate(request.events[:]):
+            try:
+                batch.entries.append(admit(event, arrival))
+            except InvalidArgument as error:
+                batch.refused[index] = str(error)
+        self._waiting.append(batch)
+        if self._committer is None:
+            self._committer = asyncio.create_task(self._commit_waiting())
+        return batch
+
+    async def _commit_waiting(self) -> None:
+        while self._waiting:
+            batches: list[_Batch] = []
+            entries: list[Entry] = []
+            while self._waiting and len(entries) < EVENTS_PER_COMMIT:
+                batches.append(self._waiting.popleft())
+                entries += batches[-1].entries
+            answers: Sequence[pb.RecordEventsResponse | Exception]
+            try:
+                answers = await self._commit(batches, entries)
+            except Exception as error:
+                answers = [error] * len(batches)
+            for batch, answer in zip(batches, answers, strict=True):
+                # It is cancelled if its sender has gone.
+                if not batch.answer.done():
+                    batch.answer.set_result(answer)
+        self._committer = None
+
+    async def _commit(
+        self, batches: list[_Batch], entries: list[Entry]
+    ) -> list[pb.RecordEventsResponse]:
+        verdicts: list[pb.Verdict.ValueType] = []
+        if entries:
+            verdicts, by_model = await self._database.write(record, entries, self._prices.current())
+            crash_point("accounting_after_commit")
+            _count_usage(by_model)
+        answers, done = [], 0
+        for batch in batches:
+            answers.append(_answer(batch, verdicts[done : done + len(batch.entries)]))
+            done += len(batch.entries)
+        return answers
+
+
+def _answer(batch: _Batch, verdicts: list[pb.Verdict.ValueType]) -> pb.RecordEventsResponse:
+    problems = list(batch.refused.items())
+    indexes = [i for i in range(len(verdicts) + len(problems)) if i not in batch.refused]
+    all_verdicts = [pb.VERDICT_INVALID] * (len(verdicts) + len(problems))
+    for index, entry, verdict in zip(indexes, batch.entries, verdicts, strict=True):
+        all_verdicts[index] = verdict
+        if verdict == pb.VERDICT_CONFLICT:
+            problems.append((index, CONFLICT))
+        elif verdict == pb.VERDICT_STORED and (entry.reports or entry.absurd_time):
+            for message in left_out(entry):
+                problems.append((index, message))
+                _warn(entry, message)
+    if batch.refused:
+        log.warning("events_refused", count=len(batch.refused), first_reason=problems[0][1])
+    if metrics.enabled():
+        for verdict, events in Tally(all_verdicts).items():
+            EVENTS.inc(events, verdict=pb.Verdict.Name(verdict).removeprefix("VERDICT_").lower())
+    response = pb.RecordEventsResponse(verdicts=all_verdicts)
+    for index, message in sorted(problems)[:MAX_PROBLEMS]:
+        response.problems.add(index=index, message=message)
+    return response
+
+
+def _warn(entry: Entry, reason: str) -> None:
+    log.warning(
+        "time_left_out" if reason is ABSURD_TIME else "usage_left_out",
+        run_id=entry.run_id,
+        node_id=entry.node_id,
+        invocation=entry.invocation,
+        sequence=entry.sequence,
+        reason=reason,
+    )
+    if reason.startswith(LEFT_OUT_WHOLE):
+        REJECTED.inc()
+
+
+def _count_usage(by_model: dict[str, Sum]) -> None:
+    if not metrics.enabled():
+        return
+    for model, change in by_model.items():
+        for leg in ("input", "output", "cache_read", "cache_write", "reasoning"):
+            # A counter cannot go down, as the ledger does when a later report says less.
+            if (tokens := getattr(change, leg)) > 0:
+                TOKENS.inc(tokens, model=model, leg=leg)
+        if change.cost > 0:
+            COST.inc(change.cost / DOLLAR, model=model)

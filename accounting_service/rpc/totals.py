@@ -1,0 +1,101 @@
+"""GetRunUsage and ListRecordedRuns, which read only the runs' own rows."""
+
+from collections.abc import Mapping, Sequence
+from itertools import islice
+
+from sqlalchemy import Connection
+
+from accounting_service.ledger.names import MAX_RUN_ID_BYTES, check_id, check_run_id, tidy_name
+from accounting_service.ledger.periods import to_timestamp
+from accounting_service.ledger.runs import (
+    Run,
+    children_by_parent,
+    missing_events,
+    started_at,
+    tree_of,
+    usage_of,
+)
+from accounting_service.ledger.sums import Fate, to_totals
+from accounting_service.rpc.pages import fill_page
+from accounting_service.store import runs
+from runtally_api.accounting.v1 import accounting_pb2 as pb
+from runtally_api.accounting.v1.usage_pb2 import ExpectedEvents
+from service_kit.errors import NotFound
+from service_kit.paging import decode_page_token, page_size
+
+MAX_UINT32 = 2**32 - 1
+
+
+def find_tree(
+    connection: Connection, run_id: str, expected: Sequence[ExpectedEvents] = ()
+) -> dict[str, Run]:
+    tree = runs.load_tree(connection, check_run_id(run_id))
+    if not tree and not expected:
+        raise NotFound(f"no events are recorded for run {run_id}")
+    return tree
+
+
+def run_usage(
+    connection: Connection, run_id: str, expected: Sequence[ExpectedEvents]
+) -> pb.GetRunUsageResponse:
+    tree = find_tree(connection, run_id, expected)
+    missing = missing_events(tree, expected)
+    usage = own_usage = to_totals(usage_of(tree.values(), missing=missing))
+    if tree.keys() != {run_id} or missing:
+        own = {run_id: tree[run_id]} if run_id in tree else {}
+        own_missing = missing_events(own, [each for each in expected if each.run_id == run_id])
+        own_usage = to_totals(usage_of(own.values(), missing=own_missing))
+    completed = usage_of(tree.values(), (Fate.COMPLETED, Fate.REPEATED), missing)
+    return pb.GetRunUsageResponse(
+        usage=usage,
+        completed_usage=to_totals(completed),
+        missing_events=min(missing, MAX_UINT32),
+        own_usage=own_usage,
+    )
+
+
+def list_runs(
+    connection: Connection, request: pb.ListRecordedRunsRequest
+) -> pb.ListRecordedRunsResponse:
+    size = page_size(request.page_size, default=100, maximum=1000)
+    prefix = check_id("run_id_prefix", request.run_id_prefix, MAX_RUN_ID_BYTES, required=False)
+    before = decode_page_token(request.page_token, int, str)
+    newest = runs.newest_first(connection, before, prefix, request.include_sub_runs)
+    listed = dict(islice((each for each in newest if _matches(request, each[1])), size + 1))
+    found = dict(listed)
+    runs.add_descendants(connection, found, listed)
+    children = children_by_parent(found)
+
+    response = pb.ListRecordedRunsResponse()
+    items = (
+        ((started_at(run), run_id), _recorded_run(run_id, tree_of(run_id, found, children)))
+        for run_id, run in listed.items()
+    )
+    response.next_page_token = fill_page(response.runs, items, size)
+    return response
+
+
+def _matches(request: pb.ListRecordedRunsRequest, run: Run) -> bool:
+    if request.workflow and run.origin.workflow != tidy_name(request.workflow):
+        return False
+    if not request.label_key:
+        return True
+    value = run.origin.labels.get(tidy_name(request.label_key))
+    return value is not None and tidy_name(request.label_value) in ("", value)
+
+
+def _recorded_run(run_id: str, tree: Mapping[str, Run]) -> pb.RecordedRun:
+    run = tree[run_id]
+    latest = max(run.invocations)
+    return pb.RecordedRun(
+        run_id=run_id,
+        workflow=run.origin.workflow,
+        labels=run.origin.labels,
+        parent_run_id=run.origin.parent_run_id,
+        status=run.invocations[latest].status,
+        error=run.invocations[latest].error,
+        invocation=latest,
+        started_at=to_timestamp(started_at(run)),
+        updated_at=to_timestamp(max(each.last_time for each in run.invocations.values())),
+        usage=to_totals(usage_of(tree.values(), missing=missing_events(tree, ()))),
+    )

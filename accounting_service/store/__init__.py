@@ -1,0 +1,1 @@
+"""The tables, and the transactions that read and write them."""

@@ -1,0 +1,118 @@
+"""Reads and writes many rows in one statement.
+
+A statement for each row would cost a round trip on PostgreSQL, and on SQLite a hand-over of the
+interpreter's lock, which the executor shares in embedded mode.
+"""
+
+from collections.abc import Sequence
+from functools import cache
+from itertools import chain
+from typing import Any, Literal
+
+from msgspec import json
+from sqlalchemy import BigInteger, Column, Connection, LargeBinary, Table
+
+# What happens to a stored row that has the same primary key as a written one.
+OnConflict = Literal["fail", "replace", "add", "lock"]
+
+_MAX_SQLITE_ROWS = 512
+
+
+def is_sqlite(connection: Connection) -> bool:
+    return connection.dialect.name == "sqlite"
+
+
+def write_rows(
+    connection: Connection, table: Table, rows: Sequence[Sequence[Any]], on_conflict: OnConflict
+) -> None:
+    """Each row has a value for each column. Rows are written, and so locked, in their order."""
+    if not is_sqlite(connection):
+        if rows:
+            connection.exec_driver_sql(_postgres_insert(table, on_conflict), _as_json(rows))
+        return
+    done = 0
+    while left := len(rows) - done:
+        # Only a few sizes, so that the prepared statements stay in the driver's cache.
+        size = left if left <= 8 else min(1 << (left.bit_length() - 1), _MAX_SQLITE_ROWS)
+        values = tuple(chain.from_iterable(rows[done : done + size]))
+        connection.exec_driver_sql(_sqlite_insert(table, size, on_conflict), values)
+        done += size
+
+
+def lock_rows(
+    connection: Connection, table: Table, blanks: Sequence[Sequence[Any]], columns: str
+) -> Sequence[Any]:
+    """PostgreSQL only: locks and reads the rows with these keys. A new one is written blank."""
+    statement = f"{_postgres_insert(table, 'lock')} RETURNING {columns}"
+    return connection.exec_driver_sql(statement, _as_json(blanks)).all()
+
+
+def read_rows(
+    connection: Connection, table: Table, by: str, keys: Sequence[Sequence[Any]], columns: str
+) -> Sequence[Any]:
+    """The rows whose columns `by`, which must lead an index, equal one of `keys`."""
+    if not keys:
+        return ()
+    statement = _select(table, by, columns, is_sqlite(connection))
+    return connection.exec_driver_sql(statement, _as_json(keys)).all()
+
+
+def _as_json(rows: Sequence[Sequence[Any]]) -> tuple[str]:
+    return (json.encode(rows).decode(),)
+
+
+@cache
+def _select(table: Table, by: str, columns: str, sqlite: bool) -> str:
+    key_columns = [table.c[name] for name in by.split(", ")]
+    if sqlite:
+        matches = " AND ".join(
+            f"{column.name} = json_extract(wanted.value, '$[{index}]')"
+            for index, column in enumerate(key_columns)
+        )
+        return f"SELECT {columns} FROM json_each(?) wanted CROSS JOIN {table.name} ON {matches}"
+    matches = " AND ".join(
+        f"{column.name} = {_from_json(column, index)}" for index, column in enumerate(key_columns)
+    )
+    # OFFSET keeps the planner to one index look-up for each key, whatever its statistics say.
+    return (
+        "SELECT found.* FROM jsonb_array_elements(%s::jsonb) item, "
+        f"LATERAL (SELECT {columns} FROM {table.name} WHERE {matches} OFFSET 0) found"
+    )
+
+
+@cache
+def _sqlite_insert(table: Table, rows: int, on_conflict: OnConflict) -> str:
+    row = f"({','.join('?' * len(table.columns))})"
+    return _insert(table, f"VALUES {','.join([row] * rows)}", on_conflict)
+
+
+@cache
+def _postgres_insert(table: Table, on_conflict: OnConflict) -> str:
+    values = ", ".join(_from_json(column, index) for index, column in enumerate(table.columns))
+    return _insert(table, f"SELECT {values} FROM jsonb_array_elements(%s::jsonb) item", on_conflict)
+
+
+def _from_json(column: Column[Any], index: int) -> str:
+    if isinstance(column.type, LargeBinary):
+        return f"decode(item ->> {index}, 'base64')"
+    if isinstance(column.type, BigInteger):
+        return f"(item {'->>' if column.nullable else '->'} {index})::bigint"
+    return f"(item ->> {index})"
+
+
+def _insert(table: Table, source: str, on_conflict: OnConflict) -> str:
+    statement = f"INSERT INTO {table.name} ({', '.join(table.c.keys())}) {source}"
+    if on_conflict == "fail":
+        return statement
+    new_value = {
+        "replace": "excluded.{0}",
+        "add": f"{table.name}.{{0}} + excluded.{{0}}",
+        "lock": f"{table.name}.{{0}}",
+    }[on_conflict]
+    changes = ", ".join(
+        f"{column.name} = {new_value.format(column.name)}"
+        for column in table.columns
+        if not column.primary_key
+    )
+    key = ", ".join(column.name for column in table.primary_key)
+    return f"{statement} ON CONFLICT ({key}) DO UPDATE SET {changes}"

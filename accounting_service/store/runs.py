@@ -1,0 +1,85 @@
+"""The stored runs."""
+
+from collections.abc import Iterable, Iterator, Mapping
+
+from msgspec import json
+from sqlalchemy import Connection, bindparam, func, select, tuple_, union_all
+
+from accounting_service.ledger.runs import Run, started_at
+from accounting_service.store import bulk
+from accounting_service.store.tables import runs
+
+_decode = json.Decoder(Run).decode
+_BLANK = json.encode(Run())
+_STATES = select(runs.c.run_id, runs.c.state)
+_RUN_AND_CHILDREN = union_all(
+    _STATES.where(runs.c.run_id == bindparam("run_id")),
+    _STATES.where(runs.c.parent_run_id == bindparam("run_id")),
+)
+
+
+def load(connection: Connection, run_ids: Iterable[str], by: str = "run_id") -> dict[str, Run]:
+    rows = bulk.read_rows(connection, runs, by, [(each,) for each in run_ids], "run_id, state")
+    return {run_id: _decode(state) for run_id, state in rows}
+
+
+def lock(connection: Connection, run_ids: Iterable[str]) -> dict[str, Run]:
+    """Each run as stored, or a new one, for this transaction alone. All must then be saved."""
+    # One order for all replicas, so that they cannot deadlock.
+    ordered = sorted(run_ids)
+    if bulk.is_sqlite(connection):
+        stored = load(connection, ordered)
+        return {run_id: stored.get(run_id) or Run() for run_id in ordered}
+    blanks = [(run_id, None, 0, _BLANK) for run_id in ordered]
+    rows = bulk.lock_rows(connection, runs, blanks, "run_id, state")
+    return {run_id: _decode(state) for run_id, state in rows}
+
+
+def save(connection: Connection, changed: Mapping[str, Run]) -> None:
+    rows = [
+        (run_id, run.origin.parent_run_id or None, started_at(run), json.encode(run))
+        for run_id, run in changed.items()
+    ]
+    bulk.write_rows(connection, runs, rows, "replace")
+
+
+def load_tree(connection: Connection, root: str) -> dict[str, Run]:
+    """A run, if it is stored, and its descendants."""
+    rows = connection.execute(_RUN_AND_CHILDREN, {"run_id": root}).all()
+    tree = {run_id: _decode(state) for run_id, state in rows}
+    add_descendants(connection, tree, tree.keys() - {root})
+    return tree
+
+
+def add_descendants(connection: Connection, found: dict[str, Run], parents: Iterable[str]) -> None:
+    while children := load(connection, parents, by="parent_run_id"):
+        parents = children.keys() - found.keys()
+        found.update(children)
+
+
+def ids_after(connection: Connection, run_id: str, limit: int) -> list[str]:
+    query = select(runs.c.run_id).where(runs.c.run_id > run_id).order_by(runs.c.run_id)
+    return list(connection.scalars(query.limit(limit)))
+
+
+def newest_first(
+    connection: Connection, before: tuple[int, str] | None, prefix: str, with_sub_runs: bool
+) -> Iterator[tuple[str, Run]]:
+    query = _STATES.order_by(runs.c.started_at.desc(), runs.c.run_id.desc())
+    if prefix:
+        query = query.where(func.substr(runs.c.run_id, 1, len(prefix)) == prefix)
+    if not with_sub_runs:
+        # As an expression, so that SQLite walks the index of start times and not that of parents.
+        query = query.where(func.coalesce(runs.c.parent_run_id, "") == "")
+    limit = 128
+    while True:
+        position = tuple_(runs.c.started_at, runs.c.run_id)
+        rest = query.where(position < tuple_(*before)) if before else query
+        rows = connection.execute(rest.limit(limit)).all()
+        for run_id, state in rows:
+            run = _decode(state)
+            before = (started_at(run), run_id)
+            yield run_id, run
+        if len(rows) < limit:
+            return
+        limit = min(limit * 4, 8192)

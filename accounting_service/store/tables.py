@@ -1,0 +1,143 @@
+"""The tables. Events are the truth; runs, nodes, responses and spend follow from them."""
+
+from typing import Any
+
+from sqlalchemy import BigInteger, Column, Index, LargeBinary, MetaData, Table, Text
+
+metadata = MetaData()
+
+
+def _key(name: str, kind: Any = Text) -> Column[Any]:
+    return Column(name, kind, primary_key=True, autoincrement=False)
+
+
+def _required(name: str, kind: Any) -> Column[Any]:
+    return Column(name, kind, nullable=False)
+
+
+events = Table(
+    "accounting_events",
+    metadata,
+    _key("run_id"),
+    _key("invocation", BigInteger),
+    _key("sequence", BigInteger),
+    _required("node_id", Text),
+    # Microseconds since 1970: the event's own time, else its arrival.
+    _required("time", BigInteger),
+    # Set once its output is pruned: the digest of the event as it was.
+    Column("digest", LargeBinary),
+    # Its usage, validated and priced: a list of ledger.reports.Report.
+    Column("reports", LargeBinary),
+    # The Event message, as it was offered.
+    _required("body", LargeBinary),
+)
+
+runs = Table(
+    "accounting_runs",
+    metadata,
+    _key("run_id"),
+    Column("parent_run_id", Text),
+    _required("started_at", BigInteger),
+    # A ledger.runs.Run. Its row is the lock on everything that belongs to the run.
+    _required("state", LargeBinary),
+    Index("accounting_runs_by_parent", "parent_run_id"),
+    Index("accounting_runs_by_start", "started_at", "run_id"),
+)
+
+nodes = Table(
+    "accounting_nodes",
+    metadata,
+    _key("run_id"),
+    _key("node_id"),
+    _key("iteration"),
+    # 0 holds the current attempts. A node with many has its old ones on further pages.
+    _key("page", BigInteger),
+    # When the page's earliest and latest attempts started.
+    _required("first_start", BigInteger),
+    _required("last_start", BigInteger),
+    # A ledger.nodes.Node.
+    _required("state", LargeBinary),
+)
+
+# The single responses of attempts that have too many to rewrite with each event.
+responses = Table(
+    "accounting_responses",
+    metadata,
+    _key("run_id"),
+    _key("node_id"),
+    _key("iteration"),
+    # A digest of the attempt and the response's id.
+    _key("response"),
+    _required("report", LargeBinary),
+)
+
+# The fields of ledger.sums.Sum, with its cost in two parts.
+SPEND_FIGURES = (
+    "reports",
+    "priced",
+    "input",
+    "output",
+    "cost_nanos",
+    "short",
+    "unpriced",
+    "roughly_priced",
+    "cache_read",
+    "cache_read_reports",
+    "cache_write",
+    "cache_write_reports",
+    "reasoning",
+    "reasoning_reports",
+    "cost_attos",
+)
+
+# All usage, once for each way to group it, by UTC day and again by quarter of an hour.
+spend = Table(
+    "accounting_spend",
+    metadata,
+    # "model", "workflow", "node", "label:KEY", or "unpriced" for the names of missing prices.
+    _key("dimension"),
+    # The period's length and its start since 1970, in quarters of an hour.
+    _key("span", BigInteger),
+    _key("start", BigInteger),
+    _key("name"),
+    _key("fate", BigInteger),
+    # The row's figures count times store.spend.LIMB to this power, so that no sum overflows.
+    _key("limb", BigInteger),
+    *(_required(figure, BigInteger) for figure in SPEND_FIGURES),
+    sqlite_with_rowid=False,
+)
+
+budgets = Table(
+    "accounting_budgets",
+    metadata,
+    _key("label_key"),
+    _key("label_value"),
+    _key("period"),
+    _required("time_zone", Text),
+    Column("max_cost_usd", Text),
+    Column("max_tokens", BigInteger),
+)
+
+reservations = Table(
+    "accounting_reservations",
+    metadata,
+    # A digest of the run or label whose budget it is held against.
+    _key("scope", BigInteger),
+    _key("run_id"),
+    _key("node_id"),
+    _key("iteration"),
+    _key("invocation", BigInteger),
+    _key("attempt", BigInteger),
+    _required("amount_usd", Text),
+    _required("made_at", BigInteger),
+    Index("accounting_reservations_by_age", "made_at"),
+)
+
+repricings = Table(
+    "accounting_repricings",
+    metadata,
+    _key("time", BigInteger),
+    _key("id"),
+    # The Repricing message.
+    _required("body", LargeBinary),
+)
