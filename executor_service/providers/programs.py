@@ -11,6 +11,7 @@ from executor_service.providers.request import Reply
 
 # How long an interrupted program has to give its last usage and close.
 _LAST_WORDS_SECONDS = 0.5
+_STOP_SECONDS = 1.0
 
 
 class Conversation(Protocol):
@@ -26,7 +27,10 @@ async def supervise(conversation: Conversation, attempt: Attempt) -> Reply | Fai
     try:
         reply = await asyncio.shield(talk)
     except BaseException:
-        await _stop(conversation, talk, attempt)
+        # The processes are ended even if we stop waiting for that.
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_STOP_SECONDS):
+                await _stop(conversation, talk, attempt)
         raise
     await end_processes(attempt.process_mark)
     return reply
@@ -44,7 +48,7 @@ async def _stop(
         interruption.cancel()
         talk.cancel()
         await end_processes(attempt.process_mark, also=await listing)
-    await asyncio.wait([talk], timeout=_LAST_WORDS_SECONDS)
+    await asyncio.wait([talk])
 
 
 async def _interrupt(conversation: Conversation) -> None:

@@ -1,5 +1,6 @@
 """The providers, and what can be known about each without importing its SDK."""
 
+import threading
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from importlib import import_module
@@ -10,6 +11,9 @@ from executor_service.graph.contexts import Attempt
 from executor_service.graph.outcomes import Failed
 from executor_service.providers.request import Reply, Request
 from service_kit.errors import FailedPrecondition, InvalidArgument
+
+# The SDKs share libraries whose modules import each other, which two threads cannot do at once.
+_IMPORT_LOCK = threading.Lock()
 
 
 class Driver(Protocol):
@@ -46,7 +50,8 @@ class Provider:
 
     def load_driver(self) -> Driver:
         """Imports the SDK, which takes about a second."""
-        return cast(Driver, import_module(self.driver_module))
+        with _IMPORT_LOCK:
+            return cast(Driver, import_module(self.driver_module))
 
 
 # A plain API call has no tools, so it keeps within any tool limit.

@@ -107,7 +107,7 @@ class Caller:
         task.cancel()
         with pytest.raises(asyncio.CancelledError):
             await task
-        assert attempt.processes() == []
+        await eventually(lambda: not attempt.processes(), timeout=20)
         return attempt
 
     async def crash(self, provider, prompt, when, **fields):

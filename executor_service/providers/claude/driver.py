@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections import deque
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -17,13 +18,17 @@ from executor_service.providers.claude.reader import ClaudeReader
 from executor_service.providers.news import Short, notice, publish
 from executor_service.providers.programs import supervise
 from executor_service.providers.request import Json, Reply, Request
+from executor_service.providers.session_files import SessionFile
 
 
 def find_login() -> str | None:
     async def start_and_ask() -> str | None:
-        async with sdk.ClaudeSDKClient(sdk.ClaudeAgentOptions(setting_sources=["user"])) as client:
-            login = await _login(client)
-        return login
+        client = sdk.ClaudeSDKClient(sdk.ClaudeAgentOptions(setting_sources=["user"]))
+        await client.connect()
+        try:
+            return await _login(client)
+        finally:
+            await client.disconnect()
 
     return asyncio.run(start_and_ask())
 
@@ -39,6 +44,7 @@ class _Conversation:
         self._attempt = attempt
         self._reader = ClaudeReader()
         self._stderr: deque[str] = deque(maxlen=20)
+        self._transcripts: set[str] = set()
         self._sent = False
         self._interrupted = False
         options = claude_options(request, attempt.process_mark, scratch)
@@ -62,7 +68,7 @@ class _Conversation:
         except Exception as error:
             return failures.refused("claude", None, " ".join([str(error), *self._stderr]))
         finally:
-            await self._client.disconnect()
+            await self._close()
 
     async def interrupt(self) -> None:
         self._interrupted = True
@@ -77,6 +83,9 @@ class _Conversation:
             await self._client.query(self._request.prompt)
             async for message in self._client.receive_response():
                 publish(self._attempt, self._reader.read(message, time.time()))
+                if path := self._reader.subagent_transcript(message):
+                    self._transcripts.add(path)
+                    await self._read_transcript(path)
                 if self._interrupted and isinstance(message, sdk.ResultMessage):
                     break
                 if self._reader.hopeless:
@@ -86,8 +95,26 @@ class _Conversation:
             self._reader.interrupt()
             publish(self._attempt, [Short("Claude Code ended in mid-call")])
             raise
+
+    async def _read_transcript(self, path: str) -> None:
+        def read() -> list[Json]:
+            with suppress(OSError):
+                return list(SessionFile(path).new_lines())
+            return []
+
+        publish(
+            self._attempt, self._reader.subagents.read_transcript(await asyncio.to_thread(read))
+        )
+
+    async def _close(self) -> None:
+        try:
+            await self._client.disconnect()
+            # Claude Code writes them in batches, so only now are they sure to be whole.
+            for path in self._transcripts:
+                await self._read_transcript(path)
         finally:
-            publish(self._attempt, self._reader.settle())
+            if self._sent:
+                publish(self._attempt, self._reader.settle())
 
     def _complain(self, line: str) -> None:
         self._stderr.append(line)

@@ -9,10 +9,10 @@ import claude_agent_sdk as sdk
 from executor_service.graph.outcomes import Failed
 from executor_service.providers import failures
 from executor_service.providers.claude.remainder import settle
+from executor_service.providers.claude.subagents import Subagents
 from executor_service.providers.counts import has_tokens
 from executor_service.providers.messages_response import MessagesResponse
 from executor_service.providers.news import (
-    NO_USAGE,
     News,
     Progress,
     Session,
@@ -44,10 +44,10 @@ class ClaudeReader:
         self.starting_totals: Mapping[str, Json] = {}
         # Set once there is no point in letting Claude Code go on.
         self.hopeless: Failed | None = None
+        self.subagents = Subagents()
         self._main: list[_Turn] = []
         self._streaming_id: str | None = None
-        self._subagent: dict[str, MessagesResponse] = {}
-        self._running_subagents: set[str] = set()
+        self._agent_tasks: set[str] = set()
         self._response_ids: set[str] = set()
         self._session_id = ""
         self._result: sdk.ResultMessage | None = None
@@ -71,22 +71,32 @@ class ClaudeReader:
                 return self._read_result(message)
         return []
 
+    def subagent_transcript(self, message: sdk.Message) -> str:
+        """If the message says that a subagent has ended, the path of its transcript."""
+        if (
+            isinstance(message, sdk.TaskNotificationMessage)
+            and message.task_id in self._agent_tasks
+        ):
+            return message.output_file
+        return ""
+
     def interrupt(self) -> None:
         self._interrupted = self._broken_off = True
 
     def settle(self) -> list[News]:
         """The last news, however the call ended."""
         if self._result is None:
-            return [] if self.hopeless else [Short("Claude Code gave no result")]
+            return [] if self.hopeless and not self._main else [Short("Claude Code gave no result")]
         unfinished = any(not turn.response.stop_reason for turn in self._main)
-        news = self._break_off("a subagent did not finish") if self._running_subagents else []
+        news = self._break_off("a subagent did not finish") if self.subagents.unfinished else []
         if unfinished:
             news += self._break_off("a response was cut off")
         return news + settle(
             self.starting_totals,
             self._result.model_usage or {},
             _counted([turn.response for turn in self._main]),
-            _counted(list(self._subagent.values())),
+            _counted(list(self.subagents.responses.values())),
+            subagent_may_have_retried=self.subagents.may_have_retried,
             broken_off=self._broken_off,
         )
 
@@ -130,11 +140,7 @@ class ClaudeReader:
         news: list[News] = []
         message_id = message.message_id or ""
         if message.parent_tool_use_id:
-            if message_id not in self._subagent:
-                self._subagent[message_id] = self._new_response(message_id, message.model, now)
-            response = self._subagent[message_id]
-            news += response.update(message.usage)
-            news += [] if has_tokens(response.usage) else [NO_USAGE]
+            news += self.subagents.read_message(message_id, message.model, message.usage, now)
         else:
             if message_id != self._streaming_id:
                 news += self._break_off("a stream failed, and was asked for again unstreamed")
@@ -161,9 +167,10 @@ class ClaudeReader:
             case "status" if data.get("status") == "compacting":
                 return [Progress("compacting the conversation")]
             case "task_started" if data.get("task_type") == "local_agent":
-                self._running_subagents.add(data["task_id"])
+                self._agent_tasks.add(data["task_id"])
+                self.subagents.unfinished.add(data["task_id"])
             case "task_notification" if data.get("status") == "completed":
-                self._running_subagents.discard(data["task_id"])
+                self.subagents.unfinished.discard(data["task_id"])
             case "task_progress":
                 return [Progress()]
         return []
@@ -200,7 +207,7 @@ class ClaudeReader:
         return failures.refused("claude", status, detail)
 
     def _new_response(self, message_id: str, model: str, now: float) -> MessagesResponse:
-        # Gateways have been seen to give every response the same id, or none.
+        # A gateway may give every response the same id, or none.
         if not message_id or message_id in self._response_ids:
             message_id = f"{message_id}#{len(self._response_ids)}"
         self._response_ids.add(message_id)

@@ -1,6 +1,6 @@
 """Settling the responses that the stream showed against Claude Code's totals per model.
 
-Only those totals hold the output of subagents, and compaction and other side requests at all.
+Only those totals hold compaction and other side requests.
 """
 
 import re
@@ -32,6 +32,7 @@ def settle(
     subagent: Sequence[Usage],
     *,
     broken_off: bool,
+    subagent_may_have_retried: bool = False,
 ) -> list[News]:
     """`broken_off` says that a response was cut or stopped, so the totals hold an estimate."""
     growth = [
@@ -39,7 +40,11 @@ def settle(
         for name, totals in final.items()
     ]
     accounts = _accounts(list(filter(has_tokens, growth)), main, subagent)
-    return [item for account in accounts for item in _settle_account(account, broken_off)]
+    return [
+        item
+        for account in accounts
+        for item in _settle_account(account, broken_off, subagent_may_have_retried)
+    ]
 
 
 def _accounts(
@@ -59,15 +64,15 @@ def _accounts(
     return accounts.values()
 
 
-def _settle_account(account: _Account, broken_off: bool) -> list[News]:
+def _settle_account(account: _Account, broken_off: bool, may_have_retried: bool) -> list[News]:
     seen = [*account.main, *account.subagent]
     remainder = _difference(account.growth, seen)
     news: list[News] = []
     if not all(is_count(u.input_tokens) and is_count(u.output_tokens) for u in (remainder, *seen)):
         # Totals that are at odds with what was seen say nothing about what was not.
         return [Short("Claude Code's totals disagree with its responses")]
-    if account.subagent and remainder.input_tokens and not broken_off:
-        # Claude Code retries a subagent's cut response silently, and this is its only trace.
+    if may_have_retried and account.subagent and remainder.input_tokens and not broken_off:
+        # Claude Code retries a subagent's cut response silently, but its input is in the totals.
         news.append(Short("a subagent's response may have been cut off"))
         broken_off = True
     if broken_off:
@@ -75,7 +80,7 @@ def _settle_account(account: _Account, broken_off: bool) -> list[News]:
         remainder.ClearField("reasoning_tokens")
         remainder.partial = True
     else:
-        news += map(_finished, account.subagent)
+        news += [_finished(usage) for usage in account.subagent if usage.partial]
     if has_tokens(remainder):
         remainder.model = seen[0].model if seen else account.model
         remainder.model_assumed = not seen

@@ -3,7 +3,6 @@
 import asyncio
 import json
 import subprocess
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -21,6 +20,7 @@ from executor_service.providers.news import Session, Short, publish
 from executor_service.providers.programs import supervise
 from executor_service.providers.request import Json, Reply, Request
 from executor_service.providers.schemas import fit_schema
+from executor_service.providers.session_files import SessionFile
 
 _KEY_VARIABLES = ("CODEX_API_KEY", "OPENAI_API_KEY")
 _ROLLOUT_POLL_SECONDS = 0.05
@@ -42,30 +42,13 @@ async def ask(request: Request, attempt: Attempt) -> Reply | Failed:
     return await supervise(_Conversation(request, attempt), attempt)
 
 
-class _RolloutFile:
-    def __init__(self, path: str, *, from_end: bool) -> None:
-        self._path = Path(path)
-        self._offset = self._path.stat().st_size if from_end and self._path.exists() else 0
-
-    def new_lines(self) -> Iterator[Json]:
-        # It is created with the thread's first turn.
-        with suppress(FileNotFoundError), self._path.open("rb") as file:
-            file.seek(self._offset)
-            for line in file:
-                if line.endswith(b"\n"):
-                    self._offset += len(line)
-                    # A process that was killed can leave half a line for the next one to end.
-                    with suppress(ValueError):
-                        yield json.loads(line)
-
-
 class _Conversation:
     def __init__(self, request: Request, attempt: Attempt) -> None:
         self._request = request
         self._attempt = attempt
         environment = {**request.env, **attempt.process_mark}
         self._codex = Connection(CodexConfig(cwd=str(request.directory), env=environment))
-        self._files: dict[str, _RolloutFile] = {}
+        self._files: dict[str, SessionFile] = {}
         self._interrupted = False
 
     async def talk(self) -> Reply | Failed:
@@ -116,7 +99,7 @@ class _Conversation:
         thread_id = opened["thread"]["id"]
         publish(self._attempt, [Session(thread_id)])
         reader = CodexReader(thread_id, opened["model"])
-        self._files[thread_id] = _RolloutFile(opened["thread"]["path"], from_end=True)
+        self._files[thread_id] = SessionFile(opened["thread"]["path"], from_end=True)
         prompt, schema = fit_schema(self._request.prompt, self._request.output_schema)
         effort = await self._effort(opened["model"])
         if self._interrupted:
@@ -162,7 +145,7 @@ class _Conversation:
             with suppress(JsonRpcError):
                 thread = (await self._codex.send("thread/read", threadId=thread_id))["thread"]
                 if thread.get("path"):
-                    self._files[thread_id] = _RolloutFile(thread["path"], from_end=False)
+                    self._files[thread_id] = SessionFile(thread["path"])
         self._read_files(reader)
 
     def _read_files(self, reader: CodexReader) -> None:

@@ -1,0 +1,26 @@
+"""Following the JSON Lines files in which the agent programs record their sessions."""
+
+import json
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from executor_service.providers.request import Json
+
+
+class SessionFile:
+    def __init__(self, path: str, *, from_end: bool = False) -> None:
+        self._path = Path(path)
+        self._offset = self._path.stat().st_size if from_end and self._path.exists() else 0
+
+    def new_lines(self) -> Iterator[Json]:
+        """The whole lines written since the last call. The file need not exist yet."""
+        with suppress(FileNotFoundError), self._path.open("rb") as file:
+            file.seek(self._offset)
+            for line in file:
+                if not line.endswith(b"\n"):
+                    return
+                self._offset += len(line)
+                # A program that was killed can leave half a line for the next one to end.
+                with suppress(ValueError):
+                    yield json.loads(line)
