@@ -22,7 +22,14 @@ SECTIONS: dict[str, list[tuple[str, str, str]]] = {
         ("logs", "reading:logs", "Print the transcripts of a run's nodes."),
         ("events", "reading:events", "List the events in a run's ledger."),
     ],
-    "Account for usage": [],
+    "Account for usage": [
+        ("report", "reporting:report", "Write a run's report as Markdown, JSON or HTML."),
+        ("compare", "reporting:compare", "Set runs side by side."),
+        ("spend", "spending:spend", "Say where the money went."),
+        ("budget", "budgeting:budget", "Set, list and delete standing budgets."),
+        ("reprice", "spending:reprice", "Price past usage again with today's prices."),
+        ("import", "importing:import_", "Import the runs of another tool."),
+    ],
     "Set up a project": [
         ("init", "setup:init", "Write a starter workflow."),
         ("workflows", "validating:workflows", "List the project's workflows."),

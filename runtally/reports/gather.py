@@ -3,24 +3,24 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, Protocol, TypeVar
-
-import grpc
 
 from runtally.reports.run_view import (
     NOTHING_SPENT,
-    RUN_STATUSES,
     RunView,
     implied_graph,
     node_views,
+    recorded_run,
 )
 from runtally_api.accounting.v1 import accounting_pb2 as ledger
-from runtally_api.accounting.v1.events_pb2 import Event
+from runtally_api.accounting.v1.events_pb2 import Event, InvocationStarted
 from runtally_api.accounting.v1.spend_pb2 import Waste
 from runtally_api.accounting.v1.usage_pb2 import NodeRecord
-from runtally_api.executor.v1.executor_pb2 import GetRunRequest, GetRunResponse, Run, RunStatus
-from service_kit.errors import NotFound
+from runtally_api.executor.v1.executor_pb2 import GetRunRequest, GetRunResponse
+from service_kit.errors import InvalidArgument, NotFound
+from service_kit.statuses import rpc_errors
 
 if TYPE_CHECKING:
     from runtally_api.accounting.v1.accounting_pb2_grpc import AccountingServiceAsyncStub
@@ -59,23 +59,21 @@ async def gather_run(
 
     Without `large_outputs`, an output too large to be inline in the snapshot is left empty.
     """
-    found = await _executor_run(executor, run_id)
-    run = found.run if found else await _recorded_run(accounting, run_id)
-    expected = found.expected if found else ()
+    found, executed = await _find_run(executor, accounting, run_id)
+    run, expected = found.run, found.expected
     try:
-        snapshots, call_pages, breakdown = await asyncio.gather(
-            pages(
-                accounting.GetResumeSnapshot,
-                ledger.GetResumeSnapshotRequest(run_id=run.run_id, expected=expected),
-            ),
-            pages(accounting.ListCalls, ledger.ListCallsRequest(run_id=run.run_id)),
-            accounting.GetRunBreakdown(
-                ledger.GetRunBreakdownRequest(run_id=run.run_id, expected=expected)
-            ),
-        )
-    except (grpc.RpcError, NotFound) as error:
-        if not _is_not_found(error):
-            raise
+        with rpc_errors():
+            snapshots, call_pages, breakdown = await asyncio.gather(
+                pages(
+                    accounting.GetResumeSnapshot,
+                    ledger.GetResumeSnapshotRequest(run_id=run.run_id, expected=expected),
+                ),
+                pages(accounting.ListCalls, ledger.ListCallsRequest(run_id=run.run_id)),
+                accounting.GetRunBreakdown(
+                    ledger.GetRunBreakdownRequest(run_id=run.run_id, expected=expected)
+                ),
+            )
+    except NotFound:
         # The run has not written its first event.
         nothing = NOTHING_SPENT
         snapshots = [ledger.GetResumeSnapshotResponse(usage=nothing, completed_usage=nothing)]
@@ -84,8 +82,7 @@ async def gather_run(
     snapshot = snapshots[0]
     records = [record for page in snapshots for record in page.nodes]
     calls = [call for page in call_pages for call in page.calls]
-    graph = found.nodes if found else implied_graph(records)
-    nodes = node_views(run, graph, records, breakdown.by_node, snapshot.missing_events)
+    nodes = node_views(run, found.nodes, records, breakdown.by_node, snapshot.missing_events)
     if large_outputs:
         for node in nodes.values():
             if node.state == "completed" and node.record.output_bytes:
@@ -98,6 +95,7 @@ async def gather_run(
         nodes,
         calls,
         breakdown,
+        executed,
     )
 
 
@@ -115,47 +113,60 @@ async def read_output(
 async def gather_events(accounting: AccountingServiceAsyncStub, run_id: str) -> list[Event]:
     """A run's own events in order, without the text of outputs."""
     request = ledger.ListEventsRequest(run_id=run_id, omit_outputs=True)
-    try:
+    with suppress(NotFound), rpc_errors():
         listed = await pages(accounting.ListEvents, request)
-    except (grpc.RpcError, NotFound) as error:
-        if not _is_not_found(error):
-            raise
-        return []
-    return [stored.event for page in listed for stored in page.events]
+        return [stored.event for page in listed for stored in page.events]
+    return []
 
 
-def _is_not_found(error: Exception) -> bool:
-    if isinstance(error, grpc.aio.AioRpcError):
-        return error.code() == grpc.StatusCode.NOT_FOUND
-    return isinstance(error, NotFound)
-
-
-async def _executor_run(
-    executor: ExecutorServiceAsyncStub | None, run_id: str
-) -> GetRunResponse | None:
+async def _find_run(
+    executor: ExecutorServiceAsyncStub | None, accounting: AccountingServiceAsyncStub, run_id: str
+) -> tuple[GetRunResponse, bool]:
+    """A whole id comes first. A prefix or "last" means the executor's run, if it has one."""
+    found = ambiguous = None
     try:
-        return await executor.GetRun(GetRunRequest(run_id=run_id)) if executor else None
-    except (grpc.RpcError, NotFound) as error:
-        if not _is_not_found(error):
-            raise
-        return None
-
-
-async def _recorded_run(accounting: AccountingServiceAsyncStub, run_id: str) -> Run:
+        with suppress(NotFound), rpc_errors():
+            found = await executor.GetRun(GetRunRequest(run_id=run_id)) if executor else None
+    except InvalidArgument as error:
+        ambiguous = error
+    if found and found.run.run_id == run_id:
+        return found, True
     events = await gather_events(accounting, run_id)
     if not events:
-        raise NotFound(f"no run matches {run_id!r}; `runtally runs` lists them")
-    run = Run(run_id=run_id, created_at=events[0].time, updated_at=events[-1].time)
+        if found:
+            return found, True
+        if ambiguous:
+            raise ambiguous
+        events = await gather_events(accounting, await _whole_id(accounting, run_id))
+    run = recorded_run(_as_recorded(events))
+    return GetRunResponse(run=run, nodes=implied_graph(events)), False
+
+
+async def _whole_id(accounting: AccountingServiceAsyncStub, prefix: str) -> str:
+    request = ledger.ListRecordedRunsRequest(page_size=1)
+    if prefix != "last":
+        request.run_id_prefix, request.include_sub_runs, request.page_size = prefix, True, 2
+    runs = (await accounting.ListRecordedRuns(request)).runs
+    if not runs:
+        raise NotFound(f"no run matches {prefix!r}; `runtally runs` lists them")
+    if len(runs) > 1:
+        raise InvalidArgument(f"several runs start with {prefix!r}; give more of the id")
+    return runs[0].run_id
+
+
+def _as_recorded(events: Sequence[Event]) -> ledger.RecordedRun:
+    starts = (event.invocation_started for event in events if event.HasField("invocation_started"))
+    origin, last = next(starts, InvocationStarted()), events[-1]
+    run = ledger.RecordedRun(
+        run_id=last.run_id,
+        workflow=origin.workflow,
+        labels=origin.labels,
+        parent_run_id=origin.parent_run_id,
+        invocation=last.invocation,
+        started_at=events[0].time,
+        updated_at=last.time,
+    )
     for event in events:
-        if event.invocation > run.invocation:
-            run.invocation, run.error = event.invocation, ""
-            run.ClearField("status")
-        if event.HasField("invocation_started"):
-            started = event.invocation_started
-            run.workflow = started.workflow or run.workflow
-            run.parent_run_id = started.parent_run_id or run.parent_run_id
-            run.labels.update(started.labels)
-        elif event.invocation_ended.status in RUN_STATUSES.values():
-            run.status = RunStatus.Value(f"RUN_STATUS_{event.invocation_ended.status.upper()}")
-            run.error = event.invocation_ended.error
+        if event.invocation == last.invocation and event.HasField("invocation_ended"):
+            run.status, run.error = event.invocation_ended.status, event.invocation_ended.error
     return run

@@ -76,7 +76,9 @@ def run_header_json(run: Run) -> Json:
         else None,
         "metadata": {
             "usage": totals_json(metadata.usage),
-            "completed_usage": totals_json(metadata.completed_usage),
+            "completed_usage": totals_json(metadata.completed_usage)
+            if metadata.HasField("completed_usage")
+            else None,
         }
         if metadata.HasField("usage")
         else None,

@@ -8,7 +8,8 @@ from decimal import MAX_PREC, Decimal, localcontext
 
 from runtally.reports.figures import LEGS
 from runtally_api.accounting.v1 import events_pb2, usage_pb2
-from runtally_api.accounting.v1.accounting_pb2 import GetRunBreakdownResponse
+from runtally_api.accounting.v1.accounting_pb2 import GetRunBreakdownResponse, RecordedRun
+from runtally_api.accounting.v1.events_pb2 import Event
 from runtally_api.accounting.v1.usage_pb2 import Call, NodeRecord, Totals
 from runtally_api.executor.v1 import executor_pb2
 from runtally_api.executor.v1.executor_pb2 import GraphNode, Run
@@ -67,6 +68,8 @@ class RunView:
     nodes: dict[str, NodeView]
     calls: list[Call]
     breakdown: GetRunBreakdownResponse
+    # False if only accounting knows the run, so that runtally cannot resume it.
+    executed: bool
 
     @property
     def status(self) -> str:
@@ -77,6 +80,25 @@ class RunView:
     def stopped_calls(self) -> list[Call]:
         stopped = (usage_pb2.CALL_STATE_STOPPED, usage_pb2.CALL_STATE_UNCERTAIN)
         return [call for call in self.calls if call.state in stopped]
+
+
+def recorded_run(recorded: RecordedRun) -> Run:
+    """A run that only accounting knows, in the executor's terms."""
+    run = Run(
+        run_id=recorded.run_id,
+        workflow=recorded.workflow,
+        error=recorded.error,
+        invocation=recorded.invocation,
+        labels=recorded.labels,
+        parent_run_id=recorded.parent_run_id,
+        created_at=recorded.started_at,
+        updated_at=recorded.updated_at,
+    )
+    if recorded.status in RUN_STATUSES.values():
+        run.status = executor_pb2.RunStatus.Value(f"RUN_STATUS_{recorded.status.upper()}")
+    if recorded.HasField("usage"):
+        run.metadata.usage.CopyFrom(recorded.usage)
+    return run
 
 
 def call_usage(call: Call) -> Totals | None:
@@ -103,15 +125,18 @@ def top_level_id(node_id: str, top_level: Container[str]) -> str:
     return node_id
 
 
-def implied_graph(records: Sequence[NodeRecord]) -> list[GraphNode]:
-    """The nodes of a run that only accounting knows."""
-    node_ids = dict.fromkeys(record.node_id for record in records)
+def implied_graph(events: Sequence[Event]) -> list[GraphNode]:
+    """The nodes of a run that only accounting knows, in the order of their first events."""
+    node_ids: dict[str, str] = {}
+    for event in events:
+        if event.node_id and not node_ids.get(event.node_id):
+            node_ids[event.node_id] = event.node_started.kind
     outermost = (
         node_id
         for node_id in node_ids
         if not any(node_id[: at.start()] in node_ids for at in _INNER_SEPARATOR.finditer(node_id))
     )
-    return [GraphNode(node_id=node_id) for node_id in outermost]
+    return [GraphNode(node_id=node_id, kind=node_ids[node_id]) for node_id in outermost]
 
 
 def node_views(
@@ -146,7 +171,7 @@ def _node_state(run: Run, node: GraphNode, record: NodeRecord) -> str:
     if not record.state:
         return "pending"
     # The end of one iteration is not the end of a workflow's loop.
-    if not (record.iteration and node.kind):
+    if not (record.iteration and node.kind in ("loop", "loop_group")):
         if record.state in _ENDED_STATES:
             return _ENDED_STATES[record.state]
         if record.state == usage_pb2.NODE_STATE_STOPPED:

@@ -1,0 +1,54 @@
+"""The options of commands that write a report, and where the report goes."""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+from runtally.cli.output import emit, tell
+
+_SUFFIXES = {".md": "md", ".json": "json", ".html": "html", ".htm": "html", ".csv": "csv"}
+
+
+def format_options(*formats: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Adds `form` and `file`. The first format is the default."""
+
+    def choose(context: click.Context, _: click.Parameter, given: str | None) -> str:
+        if context.params.pop("as_json"):
+            if given not in (None, "json"):
+                raise click.BadParameter(f"{given!r} contradicts --json")
+            return "json"
+        file = context.params["file"]
+        implied = _SUFFIXES.get(file.suffix.lower(), "") if file else ""
+        return given or (implied if implied in formats else formats[0])
+
+    # The two eager options are read before --format, which depends on them.
+    as_json = click.option("--json", "as_json", is_flag=True, is_eager=True, help="--format json.")
+    file = click.option(
+        "-o",
+        "--output",
+        "file",
+        type=click.Path(dir_okay=False, path_type=Path),
+        is_eager=True,
+        help="Write to this file. Its suffix implies the format.",
+    )
+    form = click.option(
+        "--format",
+        "form",
+        type=click.Choice(formats),
+        callback=choose,
+        help=f"[default: {formats[0]}]",
+    )
+    return lambda command: form(as_json(file(command)))
+
+
+def deliver(report: str | dict[str, Any], file: Path | None) -> None:
+    text = report if isinstance(report, str) else json.dumps(report, indent=2)
+    text = text.removesuffix("\n")
+    if file is None:
+        emit(text)
+    else:
+        file.write_text(f"{text}\n", "utf-8")
+        tell(f"Wrote {file}")

@@ -1,0 +1,95 @@
+"""The commands that look at a window of days."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+from runtally.cli.formats import deliver, format_options
+from runtally.cli.options import json_option, with_client
+from runtally.cli.output import emit, emit_json
+from runtally.client import AsyncClient
+from runtally.reports.documents import as_markdown, as_text
+from runtally.reports.gather import pages
+from runtally.reports.repricings import repricing_json, repricings_table
+from runtally.reports.spend import gather_spend, spend_csv, spend_json, spend_report
+from runtally.reports.tables import Document
+from runtally_api.accounting.v1.spend_pb2 import (
+    GetSpendRequest,
+    ListRepricingsRequest,
+    RepriceRequest,
+)
+
+
+def _window_options(command: Callable[..., Any]) -> Callable[..., Any]:
+    since = click.option(
+        "--since", default="", metavar="DATE", help="The first day, as YYYY-MM-DD."
+    )
+    until = click.option("--until", default="", metavar="DATE", help="The last day, included.")
+    zone = click.option(
+        "--tz", default="", metavar="ZONE", help="As in Asia/Tokyo.  [default: UTC]"
+    )
+    return since(until(zone(command)))
+
+
+@click.command()
+@click.option(
+    "--by", default="model", metavar="WHAT", help="model (default), workflow, node, day, label:KEY."
+)
+@_window_options
+@format_options("table", "md", "json", "csv", "html")
+@with_client
+async def spend(
+    client: AsyncClient, by: str, since: str, until: str, tz: str, form: str, file: Path | None
+) -> None:
+    """Add up the usage of all runs, with the share that was thrown away."""
+
+    def request(by: str) -> GetSpendRequest:
+        return GetSpendRequest(by=by, since=since, until=until, time_zone=tz)
+
+    found = await gather_spend(client.accounting, request(by))
+    if form == "html":
+        from runtally.reports.html.pages import spend_page
+
+        splits = {by: found}
+        for other in ("model", "workflow", "node", "day"):
+            if other != by:
+                splits[other] = await gather_spend(client.accounting, request(other))
+        deliver(spend_page(request(by), splits), file)
+    elif form == "json":
+        deliver(spend_json(request(by), found), file)
+    elif form == "csv":
+        deliver(spend_csv(found), file)
+    else:
+        deliver((as_markdown if form == "md" else as_text)(spend_report(request(by), found)), file)
+
+
+@click.command()
+@_window_options
+@click.option("--model", default="", metavar="NAME", help="Only this model.")
+@click.option("--reason", default="", metavar="TEXT", help="Kept with the record of the change.")
+@click.option("--dry-run", is_flag=True, help="Show the change without making it.")
+@click.option("--history", is_flag=True, help="List past repricings instead.")
+@json_option
+@with_client
+async def reprice(
+    client: AsyncClient, tz: str, dry_run: bool, history: bool, as_json: bool, **scope: str
+) -> None:
+    """Price stored usage again with the current prices, and record the change."""
+    if history:
+        if tz or dry_run or any(scope.values()):
+            raise click.UsageError("--history lists every repricing, and takes only --json")
+        listed = await pages(client.accounting.ListRepricings, ListRepricingsRequest())
+        repricings = [repricing for page in listed for repricing in page.repricings]
+        title = "Repricings, newest first" if repricings else "Nothing has been repriced."
+    else:
+        request = RepriceRequest(time_zone=tz, dry_run=dry_run, **scope)
+        repricings = [(await client.accounting.Reprice(request)).repricing]
+        title = "Would reprice; nothing was changed" if dry_run else "Repriced"
+        title = title if repricings[0].changes else "Every cost already agrees with the prices."
+    if as_json:
+        described = [repricing_json(repricing) for repricing in repricings]
+        emit_json(described if history else described[0])
+    else:
+        emit(as_text(Document(title, [], [repricings_table(repricings)], [])))

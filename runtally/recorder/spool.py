@@ -1,0 +1,119 @@
+"""Events on their way to accounting, in a SQLite file that all recorders of a user share."""
+
+import sqlite3
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from sqlalchemy import URL
+
+from runtally.recorder.sending import BATCH_BYTES, BATCH_EVENTS
+from runtally_api.accounting.v1.events_pb2 import Event
+from service_kit.drivers import SqliteDriver
+
+# A writer is one use of a recorder. Its row goes when its last event has been delivered.
+_TABLES = (
+    "CREATE TABLE IF NOT EXISTS writers (id TEXT PRIMARY KEY, destination TEXT NOT NULL,"
+    " invocation INTEGER NOT NULL DEFAULT 0, ended INTEGER NOT NULL DEFAULT 0)",
+    "CREATE TABLE IF NOT EXISTS events (writer TEXT NOT NULL, sequence INTEGER NOT NULL,"
+    " body BLOB NOT NULL, PRIMARY KEY (writer, sequence))",
+)
+_WAITING = "FROM events CROSS JOIN writers ON id = writer WHERE destination = ?"
+
+
+@dataclass(frozen=True)
+class Waiting:
+    """The oldest undelivered events of one writer."""
+
+    writer: str
+    # 0 until one has been chosen.
+    invocation: int
+    events: list[Event]
+
+
+class Spool:
+    """Safe to use from several threads. Any process may deliver any writer's events."""
+
+    def __init__(self, path: Path, destination: str) -> None:
+        self.path = path
+        self._destination = destination
+        self._driver = SqliteDriver(URL.create("sqlite", database=str(path)))
+        self._lock = threading.Lock()
+        with self._explained():
+            self._connection = self._driver.connect()
+        with self._transaction() as connection:
+            for table in _TABLES:
+                connection.execute(table)
+
+    def append(self, writer: str, events: Sequence[Event]) -> None:
+        with self._transaction() as connection:
+            if events[0].sequence == 1:
+                connection.execute(
+                    "INSERT INTO writers (id, destination) VALUES (?, ?)",
+                    (writer, self._destination),
+                )
+            rows = ((writer, event.sequence, event.SerializeToString()) for event in events)
+            connection.executemany("INSERT INTO events VALUES (?, ?, ?)", rows)
+            if events[-1].HasField("invocation_ended"):
+                connection.execute("UPDATE writers SET ended = 1 WHERE id = ?", (writer,))
+
+    def oldest(self) -> Waiting | None:
+        with self._transaction(self._driver.begin_read) as connection:
+            found = connection.execute(
+                f"SELECT id, invocation {_WAITING} ORDER BY events.rowid LIMIT 1",
+                (self._destination,),
+            ).fetchone()
+            if found is None:
+                return None
+            waiting, size = Waiting(found[0], found[1], []), 0
+            query = "SELECT body FROM events WHERE writer = ? ORDER BY sequence LIMIT ?"
+            with closing(connection.execute(query, (waiting.writer, BATCH_EVENTS))) as rows:
+                for (body,) in rows:
+                    waiting.events.append(Event.FromString(body))
+                    waiting.events[-1].invocation = waiting.invocation
+                    if (size := size + len(body)) > BATCH_BYTES:
+                        break
+            return waiting
+
+    def renumber(self, waiting: Waiting, invocation: int) -> None:
+        """Does nothing if another process has renumbered the writer since `waiting` was read."""
+        with self._transaction() as connection:
+            connection.execute(
+                "UPDATE writers SET invocation = ? WHERE id = ? AND invocation = ?",
+                (invocation, waiting.writer, waiting.invocation),
+            )
+
+    def remove(self, writer: str, last_sequence: int) -> None:
+        with self._transaction() as connection:
+            connection.execute(
+                "DELETE FROM events WHERE writer = ? AND sequence <= ?", (writer, last_sequence)
+            )
+            connection.execute(
+                "DELETE FROM writers WHERE id = ? AND ended"
+                " AND NOT EXISTS (SELECT 1 FROM events WHERE writer = id)",
+                (writer,),
+            )
+
+    def count(self, writer: str) -> int:
+        with self._transaction(self._driver.begin_read) as connection:
+            query = "SELECT count(*) FROM events WHERE writer = ?"
+            return int(connection.execute(query, (writer,)).fetchone()[0])
+
+    def close(self) -> None:
+        with self._lock:
+            self._connection.close()
+
+    @contextmanager
+    def _transaction(self, begin: str = SqliteDriver.begin_write) -> Iterator[sqlite3.Connection]:
+        with self._lock, self._explained(), self._connection as connection:
+            connection.execute(begin)
+            yield connection
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except sqlite3.Error as error:
+            raise (self._driver.explain(error) or error) from None

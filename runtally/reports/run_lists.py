@@ -1,0 +1,60 @@
+"""Adds to the executor's list of runs those that only accounting knows."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterator, Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from runtally.reports.run_view import recorded_run
+from runtally_api.accounting.v1.accounting_pb2 import ListRecordedRunsRequest, RecordedRun
+from runtally_api.executor.v1.executor_pb2 import GetRunRequest, Run
+from service_kit.errors import InvalidArgument, NotFound
+from service_kit.statuses import rpc_errors
+
+if TYPE_CHECKING:
+    from runtally_api.accounting.v1.accounting_pb2_grpc import AccountingServiceAsyncStub
+    from runtally_api.executor.v1.executor_pb2_grpc import ExecutorServiceAsyncStub
+
+
+async def with_recorded_runs(
+    executor: ExecutorServiceAsyncStub | None,
+    accounting: AccountingServiceAsyncStub,
+    executed: Sequence[Run],
+    filters: ListRecordedRunsRequest,
+    limit: int,
+) -> list[Run]:
+    """The newest `limit` of both. `executed` holds the executor's newest, filtered alike."""
+    listed = {run.run_id for run in executed}
+    oldest = _started(executed[-1]) if len(executed) >= limit else -1
+    others: list[Run] = []
+    filters.page_size = limit + 1
+    async for recorded in _newest_first(accounting, filters):
+        if len(others) == limit or recorded.started_at.ToNanoseconds() <= oldest:
+            break
+        if recorded.run_id not in listed and not await _executes(executor, recorded.run_id):
+            others.append(recorded_run(recorded))
+    return sorted([*executed, *others], key=_started, reverse=True)[:limit]
+
+
+async def _newest_first(
+    accounting: AccountingServiceAsyncStub, request: ListRecordedRunsRequest
+) -> AsyncIterator[RecordedRun]:
+    while True:
+        page = await accounting.ListRecordedRuns(request)
+        for run in page.runs:
+            yield run
+        if not page.next_page_token:
+            return
+        request.page_token = page.next_page_token
+
+
+async def _executes(executor: ExecutorServiceAsyncStub | None, run_id: str) -> bool:
+    with suppress(NotFound, InvalidArgument), rpc_errors():
+        if executor:
+            return (await executor.GetRun(GetRunRequest(run_id=run_id))).run.run_id == run_id
+    return False
+
+
+def _started(run: Run) -> int:
+    return run.created_at.ToNanoseconds()
