@@ -17,6 +17,7 @@ from service_kit.watched_file import Watched, read_file
 
 # Each role includes those before it.
 _RANK = {role: rank for rank, role in enumerate(Role)}
+_DIGEST = "sha256:([0-9a-fA-F]{64})"
 
 
 def _local_token_file() -> Path:
@@ -63,6 +64,8 @@ def read_tokens(path: Path) -> dict[str, Role]:
             raise InvalidArgument(
                 f"{path}:{number}: write a token, a space, then one of {', '.join(Role)}"
             )
+        if token.startswith("sha256:") and not re.fullmatch(_DIGEST, token):
+            raise InvalidArgument(f"{path}:{number}: a SHA-256 digest is 64 hex digits")
         if token in tokens:
             raise InvalidArgument(f"{path}:{number}: this token is on an earlier line too")
         tokens[checked_token(token, f"{path}:{number}")] = Role(role)
@@ -80,7 +83,7 @@ class Guard:
 
     def __init__(self, accepted: Callable[[], Mapping[str, Role]]) -> None:
         self._digests = Watched(
-            lambda: [(_digest(token), role) for token, role in accepted().items()]
+            lambda: [(_accepted_digest(token), role) for token, role in accepted().items()]
         )
 
     def check(self, authorization: str, needed: Role) -> None:
@@ -112,6 +115,12 @@ def server_guard() -> Guard:
     create_private_file(path, f"{secrets.token_urlsafe(32)}\n".encode())
     get_logger(__name__).info("using_local_token", path=path)
     return Guard(lambda: {_first_token(path): Role.OPERATE})
+
+
+def _accepted_digest(entry: str) -> bytes:
+    """A server that is given only `sha256:HEX` holds nothing that a node could call it with."""
+    given = re.fullmatch(_DIGEST, entry)
+    return bytes.fromhex(given[1]) if given else _digest(entry)
 
 
 def _digest(token: str) -> bytes:

@@ -1,20 +1,31 @@
 import subprocess
 import sys
 
+# With fork support on, gRPC notes each fork that happens while a server's thread is busy.
 SCRIPT = """
-import os, subprocess
+import concurrent.futures, os, subprocess
 import grpc  # first, as an import sorter has it
 from service_kit.channels import open_channel
-channel = open_channel("unix:absent")
-assert not [name for name in os.environ if name.startswith("GRPC_") and name != "GRPC_VERBOSITY"]
-attempt = grpc.channel_ready_future(channel)
-for _ in range(30):
-    subprocess.run(["/bin/sh", "-c", ":"], preexec_fn=lambda: None, check=True)
+channel = open_channel("unix:socket")
+print("GRPC_ENABLE_FORK_SUPPORT" in os.environ)
+server = grpc.server(concurrent.futures.ThreadPoolExecutor(1))
+server.add_insecure_port("unix:socket")
+server.start()
+grpc.channel_ready_future(channel).result()
+for _ in range(10):
+    subprocess.run(["/bin/sh", "-c", ":"], preexec_fn=lambda: None)
 """
 
 
+def run(folder, **env):
+    command, env = [sys.executable, "-c", SCRIPT], {"GRPC_VERBOSITY": "INFO", **env}
+    done = subprocess.run(command, env=env, cwd=folder, capture_output=True, text=True, check=True)
+    return {"inherited": done.stdout == "True\n", "fork support": "fork()" in done.stderr}
+
+
 def test_fork_support_is_off_and_children_do_not_inherit_that(tmp_path):
-    command, env = [sys.executable, "-c", SCRIPT], {"GRPC_VERBOSITY": "INFO"}
-    done = subprocess.run(command, env=env, cwd=tmp_path, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    assert "fork" not in done.stderr
+    assert run(tmp_path) == {"inherited": False, "fork support": False}
+
+
+def test_the_users_own_setting_is_kept(tmp_path):
+    assert run(tmp_path, GRPC_ENABLE_FORK_SUPPORT="1") == {"inherited": True, "fork support": True}

@@ -1,3 +1,5 @@
+import hashlib
+
 import pytest
 
 from service_kit.errors import InvalidArgument, PermissionDenied, Unauthenticated
@@ -28,6 +30,14 @@ def test_anything_but_a_whole_bearer_token_is_refused(header):
         GUARD.check(header, Role.READ)
 
 
+def test_a_digest_accepts_its_token_and_is_not_one_itself():
+    entry = "sha256:" + hashlib.sha256(b"a-token").hexdigest()
+    guard = Guard(lambda: {entry: Role.READ})
+    guard.check("Bearer a-token", Role.READ)
+    with pytest.raises(Unauthenticated):
+        guard.check(f"Bearer {entry}", Role.READ)
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_a_token_file_as_people_save_it(tmp_path, encoding):
     text = "# équipe\r\n\r\n  one#1\tREAD  # dashboards\r\ntwo write\r\nthree"
@@ -36,7 +46,15 @@ def test_a_token_file_as_people_save_it(tmp_path, encoding):
 
 
 @pytest.mark.parametrize(
-    "line", ["read my-secret", "my-secret read write", "my-secrét", "my-secret:read", "first read"]
+    "line",
+    [
+        "read my-secret",
+        "my-secret read write",
+        "my-secrét",
+        "my-secret:read",
+        "first read",
+        "sha256:my-secret",
+    ],
 )
 def test_a_wrong_line_is_named_and_not_quoted(tmp_path, line):
     (tmp_path / "tokens").write_text(f"first\n{line}\n")

@@ -28,9 +28,9 @@ class Postgres:
     `durable=False` skips fsync, which only a power cut could show. Benchmarks keep it on.
     """
 
-    def __init__(self, *, durable=True):
+    def __init__(self, *, durable=True, port=None, password=None):
         self.programs = find_postgres()
-        self.port = free_port()
+        self.port = port or free_port()
         self._durable = durable
         self._process = None
         self._folder = Path(tempfile.mkdtemp(prefix="runtally-postgres-"))
@@ -39,7 +39,7 @@ class Postgres:
             owner = pwd.getpwnam("nobody")
             os.chown(self._folder, owner.pw_uid, owner.pw_gid)
             self._as_owner |= {"user": owner.pw_uid, "group": owner.pw_gid, "extra_groups": []}
-        self._password = uuid.uuid4().hex
+        self._password = password or uuid.uuid4().hex
 
     def __enter__(self):
         password_file = self._folder / "password"

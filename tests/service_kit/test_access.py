@@ -1,0 +1,78 @@
+"""Access to the two real services. The list of RPCs comes from their descriptors."""
+
+import re
+import urllib.request
+
+import grpc
+import pytest
+import yaml
+
+from runtally_api.accounting.v1 import accounting_pb2
+from runtally_api.executor.v1 import executor_pb2
+from tests.support.manifests import DEPLOY
+from tests.support.waiting import free_port
+
+SERVICES = {
+    "accounting": accounting_pb2.DESCRIPTOR.services_by_name["AccountingService"],
+    "executor": executor_pb2.DESCRIPTOR.services_by_name["ExecutorService"],
+}
+ROLES = ["read", "write", "operate"]
+REFUSALS = {grpc.StatusCode.UNAUTHENTICATED, grpc.StatusCode.PERMISSION_DENIED}
+
+
+def role_needed(method):
+    """Stated apart from the servers' own tables. Whatever is not known to be harmless, operates."""
+    if re.match("Get|List|Read|Watch", method):
+        return "read"
+    return "write" if method in {"RecordEvents", "CheckBudget"} else "operate"
+
+
+def status_of(channel, method, token):
+    """Every kind of RPC is a stream on the wire, and no bytes are an empty request."""
+    call = channel.stream_stream(f"/{method.containing_service.full_name}/{method.name}")
+    metadata = [("authorization", f"Bearer {token}")] if token else []
+    try:
+        list(call(iter([b""]), metadata=metadata, timeout=60))
+    except grpc.RpcError as error:
+        return error.code()
+    return grpc.StatusCode.OK
+
+
+@pytest.fixture
+def servers(cli):
+    tokens = cli.write("tokens", "".join(f"{role}-token {role}\n" for role in ROLES))
+    options = ["--accepted-tokens-file", tokens]
+    env = {"RUNTALLY_TOKEN": "operate-token"}
+    started = {}
+    for name in SERVICES:
+        status_port = free_port()
+        server = cli.server(name, *options, "--status-listen", status_port, env=env).start()
+        started[name], server.status_port = server, status_port
+        options += ["--accounting", server.address]
+    return started
+
+
+def test_every_rpc_refuses_a_missing_token_a_wrong_one_and_too_low_a_role(servers):
+    for name, service in SERVICES.items():
+        with grpc.insecure_channel(servers[name].address) as channel:
+            for method in service.methods:
+                for token in ("", "wrong-token"):
+                    status = status_of(channel, method, token)
+                    assert status == grpc.StatusCode.UNAUTHENTICATED, method.name
+                for rank, role in enumerate(ROLES):
+                    status = status_of(channel, method, f"{role}-token")
+                    if rank < ROLES.index(role_needed(method.name)):
+                        assert status == grpc.StatusCode.PERMISSION_DENIED, (method.name, role)
+                    else:
+                        assert status not in {*REFUSALS, grpc.StatusCode.INTERNAL}, method.name
+
+
+def test_the_status_ports_need_no_token_and_have_every_metric_that_an_alert_reads(servers):
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    exported = set()
+    for server in servers.values():
+        with direct.open(f"http://127.0.0.1:{server.status_port}/metrics") as response:
+            exported |= set(re.findall(r"# TYPE (\w+)", response.read().decode()))
+    (group,) = yaml.safe_load((DEPLOY / "prometheus" / "alerts.yaml").read_text())["groups"]
+    read = re.findall(r"runtally_\w+", " ".join(rule["expr"] for rule in group["rules"]))
+    assert {name.removesuffix("_bucket") for name in read} <= exported
