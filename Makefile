@@ -48,7 +48,7 @@ chaos: .venv/.dev ## Run replicas through faults and check the books
 	.venv/bin/python -m tests.chaos $(ARGS)
 
 check-image: .venv/.dev ## Build the image and run a workflow from it; see docs/deploy.md
-	.venv/bin/pytest tests/deploy/check_image.py $(ARGS)
+	.venv/bin/python -m tests.deploy.check_image
 
 pins: .venv/bin/uv ## Bring constraints.txt in line with pyproject.toml; ARGS=--upgrade for newer versions
 	.venv/bin/uv pip compile --quiet --universal --no-header --no-annotate --python-version 3.11 \

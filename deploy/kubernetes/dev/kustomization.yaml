@@ -1,0 +1,16 @@
+# For a one-node cluster: one replica of each service, in plaintext, with PostgreSQL included.
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+namespace: runtally
+resources:
+  - ../base
+  - postgres.yaml
+patches:
+  - path: one-node.yaml
+images:
+  - {name: runtally, newTag: dev}
+configMapGenerator:
+  - name: runtally-settings
+    behavior: merge
+    literals:
+      - RUNTALLY_ALLOW_PLAINTEXT=1
