@@ -22,6 +22,9 @@ _SNAPSHOT = re.compile(
     re.VERBOSE,
 )
 
+# genai-prices keeps its prices for the life of the process, and they cannot be hashed.
+_converted: dict[tuple[str, int], Price] = {}
+
 
 def list_price(model: str, time: datetime) -> Price | None:
     found = _find(model.lower().removesuffix("[1m]"))
@@ -29,7 +32,11 @@ def list_price(model: str, time: datetime) -> Price | None:
         return None
     provider, info = found
     source = f"genai-prices {genai_prices.__version__}: {provider.id}/{info.id}"
-    return _convert(source, info.get_prices(time))
+    prices = info.get_prices(time)
+    key = (source, id(prices))
+    if key not in _converted:
+        _converted[key] = _convert(source, prices)
+    return _converted[key]
 
 
 @lru_cache(maxsize=4096)

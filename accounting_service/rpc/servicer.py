@@ -37,7 +37,7 @@ ROLES = {
     "SetBudget": Role.OPERATE,
     "DeleteBudget": Role.OPERATE,
     "ListBudgets": Role.READ,
-    "PruneOutputs": Role.OPERATE,
+    "PruneOutputs": Role.WRITE,
 }
 
 RUNS_PER_PRUNE = 20
