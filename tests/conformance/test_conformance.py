@@ -2,8 +2,6 @@
 
 import json
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -17,30 +15,21 @@ def test_the_cases_are_found():
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
-def test_a_case_ends_as_recorded(case, tmp_path, scrubbed_env):
+def test_a_case_ends_as_recorded(case, cli):
     expected = json.loads((case / "expect.json").read_text())
-    project = shutil.copytree(case, tmp_path / "project")
-    subprocess.run(["git", "init", "-q"], cwd=project, env=scrubbed_env, check=True)
+    shutil.copytree(case, cli.project, dirs_exist_ok=True)
+    cli.make_repository()
 
-    def runtally(*arguments):
-        command = [sys.executable, "-m", "runtally", *arguments, "--json"]
-        return subprocess.run(
-            command, cwd=project, env=scrubbed_env, capture_output=True, text=True
-        )
-
-    finished = runtally("run", expected["workflow"], expected["message"], "--no-worktree")
+    start = ("run", expected["workflow"], expected["message"], "--no-worktree", "--json")
+    finished = cli(*start, status=None)
     if expected.get("invalid"):
-        assert finished.returncode == 2, finished.stderr
-        assert f"{expected['workflow']}.yaml:" in finished.stderr
-        assert json.loads(runtally("runs").stdout) == []
+        assert f"{expected['workflow']}.yaml:" in finished.expect(2).stderr
+        assert cli.json("runs") == []
         return
     for step in expected["steps"][1:]:
-        run = json.loads(finished.stdout)
-        assert run["status"] == "failed"
-        finished = runtally(step, run["run_id"])
+        finished = cli(step, finished.expect(1).json["run_id"], "--json", status=None)
 
-    assert finished.returncode == (expected["status"] != "completed"), finished.stderr
-    run = json.loads(finished.stdout)
+    run = finished.expect(0 if expected["status"] == "completed" else 1).json
     assert run["status"] == expected["status"]
     assert {
         name: {"state": node["state"], "output": node["output"]}

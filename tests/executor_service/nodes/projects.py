@@ -5,9 +5,11 @@ from textwrap import dedent
 
 import pytest
 
+from executor_service.workflows.discovery import collect_files
 from runtally.client import AsyncClient
 from runtally.reports.gather import gather_run
 from runtally.reports.run_json import run_json
+from runtally_api.executor.v1.executor_pb2 import Workspace
 from tests.tools import model_server as stand_in
 
 
@@ -42,14 +44,16 @@ class Project:
     async def view(client, run_id):
         return run_json(await gather_run(client.executor, client.accounting, run_id))
 
-    async def run(self, text, message="", **options):
+    def start(self, client, wait):
+        in_place = Workspace(no_worktree=True)
+        return client.start("main", project=self.folder, workspace=in_place, wait=wait)
+
+    async def run(self, text):
         self.workflow("main", text)
-        return await self._command(
-            lambda client: client.start("main", message, project=self.folder, wait=True, **options)
-        )
+        return await self._command(lambda client: self.start(client, wait=True))
 
     async def resume(self, run, reload=False):
-        files = AsyncClient.read_workflow("main", self.folder) if reload else None
+        files = collect_files("main", self.folder) if reload else None
         return await self._command(
             lambda client: client.resume(run["run_id"], reload=files, wait=True)
         )

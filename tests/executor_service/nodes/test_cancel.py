@@ -10,6 +10,6 @@ async def test_cancel_gives_its_reason_and_nothing_later_starts(project):
           - {id: stop, depends_on: [check], cancel: "the tree is $check.output"}
           - {id: after, depends_on: [stop], trigger_rule: all_done, bash: touch ran}
     """)
-    assert run["status"] == "cancelled"
+    assert run["status"] == "cancelled", run["error"]
     assert "the tree is dirty" in run["error"]
     assert not (project.folder / "ran").exists()

@@ -1,6 +1,3 @@
-import json
-import subprocess
-import sys
 
 from tests.executor_service.nodes import projects
 from tests.executor_service.nodes.projects import outputs, spend, tokens
@@ -37,18 +34,14 @@ async def test_a_failed_group_goes_on_in_the_iteration_that_it_reached(project):
     assert tokens(run["usage"]) == (40, 4)
 
 
-async def test_no_iteration_is_paid_for_again_after_a_crash(project, wait_until):
-    project.workflow("main", counting("sleep 60"))
-    command = [sys.executable, "-m", "runtally"]
-    with subprocess.Popen([*command, "run", "main"], cwd=project.folder) as process:
-        wait_until((project.folder / "once").exists)
-        process.kill()
-    resumed = subprocess.run(
-        [*command, "resume", "last", "--json"], cwd=project.folder, stdout=subprocess.PIPE
-    )
-    run = json.loads(resumed.stdout)
+def test_no_iteration_is_paid_for_again_after_a_crash(cli, wait_until):
+    cli.workflow("main", counting("sleep 60"))
+    process = cli.spawn("run", "main", "--no-worktree")
+    wait_until((cli.project / "once").exists)
+    process.kill()
+    run = cli.json("resume", "last")
     assert outputs(run) == {"count": "checked 4"}
-    assert project.lines("paid") == ["1", "2", "3", "4"]
+    assert (cli.project / "paid").read_text().split() == ["1", "2", "3", "4"]
     assert tokens(run["usage"]) == (40, 4)
 
 

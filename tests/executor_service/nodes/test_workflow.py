@@ -135,7 +135,7 @@ async def test_cancelling_a_parent_stops_its_children_and_keeps_their_usage(proj
     )
     project.workflow("main", fan_out(list(range(50)), "max_parallel: 2"))
     async with project.client() as client:
-        started = await client.start("main", project=project.folder)
+        started = await project.start(client, wait=False)
         await eventually(lambda: len(list(project.folder.glob("started-*"))) == 2)
         await client.cancel(started.run_id, wait=True)
         run = await project.view(client, started.run_id)
