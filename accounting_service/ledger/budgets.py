@@ -1,6 +1,7 @@
 """Whether a budget lets a call go on."""
 
 import re
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from accounting_service.ledger.counting import amount_of, count
@@ -34,6 +35,8 @@ class Standing(NamedTuple):
     # Reserved by other calls and not yet spent.
     held: int = 0
     run_id: str = ""
+    # What has no price, where that is known.
+    unpriced: Sequence[str] = ()
 
 
 def read_usd(field: str, text: str) -> int:
@@ -60,7 +63,7 @@ def can_be_priced_in_advance(call: pb.PlannedCall) -> bool:
 
 def refusal(standing: Standing, reserve: int, unpriced_model: str) -> str:
     """Why the budget refuses, or "". `unpriced_model` is a planned model that has no price."""
-    name, way_out, (max_cost, max_tokens), spent, _, _ = standing
+    name, way_out, (max_cost, max_tokens), spent, *_ = standing
     tokens = spent.input + spent.output
     if max_tokens is not None and tokens >= max_tokens:
         return f"{name} is used up: {tokens:,} of {max_tokens:,} tokens; {way_out}"
@@ -70,9 +73,10 @@ def refusal(standing: Standing, reserve: int, unpriced_model: str) -> str:
     if spent.cost >= max_cost:
         return f"{name} is used up: {used}; {way_out}"
     if spent.unpriced:
+        which = ", ".join(standing.unpriced[:5]) or "`runtally spend` names it"
         return (
-            f"{name} is in dollars, and some usage under it has no price; "
-            f"`runtally spend` names it: {_ADD_A_PRICE} and run `runtally reprice`"
+            f"{name} is in dollars, and some usage under it has no price ({which}); "
+            f"{_ADD_A_PRICE} and run `runtally reprice`"
         )
     if unpriced_model:
         return f"{name} is in dollars, and {unpriced_model} has no price; {_ADD_A_PRICE}"

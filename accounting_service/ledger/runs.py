@@ -41,6 +41,8 @@ class Run(Stored):
     sums: dict[Fate, Sum] = field(default_factory=dict)
     # The description of each price that its reports name.
     prices: dict[int, str] = field(default_factory=dict)
+    # How many of its reports lack each price.
+    unpriced: dict[str, int] = field(default_factory=dict)
 
 
 def may_hold(run: Run, entry: Entry) -> bool:

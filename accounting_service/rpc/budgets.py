@@ -103,6 +103,7 @@ def _of_run(
         usage_of(tree.values()),
         held.get(budgets.scope_of_run(owner), 0),
         owner,
+        sorted({name for run in tree.values() for name in run.unpriced}),
     )
 
 

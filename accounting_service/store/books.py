@@ -128,6 +128,7 @@ class Books:
                 if line.unpriced:
                     unpriced = Sum(unpriced=amount.unpriced)
                     add_to(self._spend, (spend.UNPRICED, quarter, line.unpriced, fate), unpriced)
+                    _tally(self.runs[key[0]].unpriced, line.unpriced, amount.unpriced)
 
     def _has_moved(self, run_id: str) -> bool:
         """Whether nodes that have no new events now count differently."""
@@ -165,3 +166,8 @@ class Books:
             add_to(self._spend, (spend.WORKFLOW, quarter, origin.workflow, fate), amount)
             for label, value in origin.labels.items():
                 add_to(self._spend, (spend.LABEL + label, quarter, value, fate), amount)
+
+
+def _tally(counts: dict[str, int], name: str, change: int) -> None:
+    if total := counts.pop(name, 0) + change:
+        counts[name] = total

@@ -1,0 +1,105 @@
+import pytest
+
+from service_kit.errors import FailedPrecondition, InvalidArgument
+from tests.support.ledger import PRICES, Script, at, cents, figures, usage
+
+
+async def test_what_has_no_price_is_named_and_its_tokens_are_exact(ledger):
+    script = Script().call("a", cents(50)).call("b", usage(1000, 100, model="m-5-mini"))
+    await ledger.send(script.call("c", usage(7, 0, model="no-cache-rates", cache_read_tokens=7)))
+    assert await ledger.total() == "1057/100 >=$0.5"
+    names = ["m-5-mini", "no-cache-rates: cache_read"]
+    assert (await ledger.ask("GetSpend")).unpriced == names
+    assert (await ledger.ask("GetRunBreakdown", run_id="r")).unpriced == names
+    assert (await ledger.calls())[1].notes == ["no price for m-5-mini"]
+    assert list((await ledger.spend()).items())[:2] == [
+        ("cent", "50/0 $0.5"),
+        ("m-5-mini", "1000/100 $?"),
+    ]
+
+
+async def test_each_response_falls_on_its_own_local_day(ledger):
+    # Clocks went forward in New York on the 14th, which had 23 hours.
+    times = ["14T04:59:59", "14T05:00:00", "15T03:59:59", "15T04:00:00"]
+    responses = [cents(10**n, str(n), time=at(f"2027-03-{time}")) for n, time in enumerate(times)]
+    await ledger.send(Script().call("a", *responses))
+    zone = {"time_zone": "America/New_York"}
+    assert list((await ledger.spend("day", **zone)).items()) == [
+        ("2027-03-13", "1/0 $0.01"),
+        ("2027-03-14", "110/0 $1.1"),
+        ("2027-03-15", "1000/0 $10"),
+    ]
+    assert await ledger.spend(since="2027-03-14", until="2027-03-14", **zone) == {
+        "cent": "110/0 $1.1"
+    }
+    assert await ledger.spend("day", until="2027-03-14") == {"2027-03-14": "11/0 $0.11"}
+    assert await ledger.spend(since="0001-01-01", until="9999-12-31", **zone) == {
+        "cent": "1111/0 $11.11"
+    }
+    assert figures((await ledger.ask("GetSpend", since="9999-12-31")).total) == "0/0 $0"
+
+
+async def test_a_wrong_request_says_what_is_wrong(ledger):
+    for fields, words in [
+        ({"by": "colour"}, "use model"),
+        ({"by": "label:"}, "use model"),
+        ({"since": "Monday"}, "YYYY-MM-DD"),
+        ({"since": "2027-02-01", "until": "2027-01-01"}, "is after"),
+        *(
+            ({"time_zone": zone}, "IANA")
+            for zone in ("Mars/Olympus", "Asia", "../x", "\0", "x" * 999)
+        ),
+    ]:
+        with pytest.raises(InvalidArgument, match=words):
+            await ledger.ask("GetSpend", **fields)
+
+
+async def test_history_changes_only_by_an_explicit_repricing(ledger, prices_file):
+    monday = Script(time=at("2027-01-04T09:00:00"), labels={"team": "red"}).start("a")
+    monday.report("a", usage(5, 0, "1", "new")).complete("a", usage(10**6, 0, "1", "new"))
+    sunday = Script("sunday", time=at("2027-01-03T09:00:00")).call("a", usage(9, 0, model="new"))
+    await ledger.send(monday.call("b", usage(0, 0), output="kept"), sunday)
+    prices_file.write_text(f"{PRICES}  new: {{from: 2027-01-04, input: 3}}\n")
+
+    trial = (await ledger.ask("Reprice", dry_run=True)).repricing
+    assert await ledger.total() == "1000000/0 >=$0"
+    assert not (await ledger.ask("ListRepricings")).repricings
+
+    done = (await ledger.ask("Reprice", reason="the contract came")).repricing
+    (change,) = done.changes
+    assert trial.changes == done.changes
+    assert (change.model, change.reports, change.new_cost_usd) == ("new", 1, "3")
+    assert not change.HasField("old_cost_usd")
+    assert change.price == "prices.yaml: new from 2027-01-04 (USD per million: input 3)"
+    assert (await ledger.calls())[0].price_by_model == {"new": change.price}
+    assert await ledger.total() == "1000000/0 $3"
+    assert await ledger.spend("label:team") == {"red": "1000000/0 $3", "": "9/0 $?"}
+    assert not (await ledger.ask("GetSpend", since="2027-01-04")).unpriced
+    assert await ledger.output("b") == "kept"
+
+    assert not (await ledger.ask("Reprice")).repricing.changes
+    assert (await ledger.ask("ListRepricings")).repricings == [done]
+
+
+async def test_a_repricing_keeps_to_its_window_and_model(ledger, prices_file):
+    january, february = at("2027-01-31T12:00:00"), at("2027-02-01T12:00:00")
+    scripts = [Script(f"r{n}", time=january).call("a", cents(1)) for n in range(120)]
+    long_call = Script(time=january).call("a", *(cents(1, str(n)) for n in range(80)))
+    long_call.call("b", usage(10**6, 0)).call("c", cents(1, time=february))
+    await ledger.send(*scripts, long_call)
+    await ledger.ask("PruneOutputs", run_ids=["r"])
+    prices_file.write_text("models: {cent: {input: 20000}, m-5: {input: 0}}")
+
+    (change,) = (await ledger.ask("Reprice", until="2027-01-31", model="cent")).repricing.changes
+    assert (change.reports, change.old_cost_usd, change.new_cost_usd) == (200, "2", "4")
+    assert await ledger.spend() == {"cent": "201/0 $4.01", "m-5": "1000000/0 $3"}
+    # A response that was priced again is replaced at its new cost.
+    await ledger.send(long_call.report("a", cents(0, "7")))
+    assert await ledger.total() == "1000080/0 $4.59"
+
+    await ledger.ask("Reprice", reason="the rest")
+    pages = await ledger.pages("ListRepricings", page_size=1)
+    assert [page.repricings[0].request.reason for page in pages] == ["the rest", ""]
+    prices_file.write_text("models: [")
+    with pytest.raises(FailedPrecondition, match=r"prices\.yaml:1"):
+        await ledger.ask("Reprice")
