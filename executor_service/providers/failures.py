@@ -1,11 +1,15 @@
 """Errors worded so that the engine, which classes them by their text, retries the right ones."""
 
+import re
+
 from executor_service.graph.outcomes import Failed
+from executor_service.providers.news import well_formed
 from executor_service.providers.registry import get_provider
 
 REFUSED_LOGIN = (401, 403)
 
 _LONGEST_DETAIL = 1000
+_COLOUR = re.compile(r"\x1b\[[\d;]*m")
 _OUT_OF_CREDIT = ("insufficient_quota", "exceeded your current quota", "credit balance")
 
 
@@ -46,4 +50,4 @@ def crashed(provider: str, exit_code: int | None, stderr: str) -> Failed:
 
 
 def _brief(detail: str) -> str:
-    return " ".join(detail[:_LONGEST_DETAIL].split())
+    return " ".join(_COLOUR.sub("", well_formed(detail[:_LONGEST_DETAIL])).split())

@@ -66,9 +66,14 @@ def publish(attempt: Attempt, news: Iterable[News]) -> None:
             case Session(session_id):
                 attempt.set_session(session_id)
             case Progress(activity):
-                attempt.progress(activity)
+                attempt.progress(well_formed(activity))
             case Transcript(text):
-                attempt.log(text)
+                attempt.log(well_formed(text))
+
+
+def well_formed(text: str) -> str:
+    """JSON can carry half a surrogate pair, which no file or event can."""
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
 def _one_line(text: str) -> str:

@@ -5,6 +5,7 @@ from typing import Any
 
 from executor_service.expressions.json_values import NOT_JSON, compact_json, json_in
 from executor_service.graph.outcomes import Completed, Failed
+from executor_service.providers.news import well_formed
 from executor_service.providers.request import Json, Reply
 from executor_service.providers.schemas import without_placeholders
 
@@ -24,7 +25,7 @@ def is_limit_notice(text: str) -> bool:
 def accept_reply(reply: Reply, schema: Json | None) -> Completed | Failed:
     if is_limit_notice(reply.text):
         return Failed(f"usage limit reached: {reply.text.strip()}")
-    answer = reply.text if schema is None else reply.json_text or reply.text
+    answer = well_formed(reply.text if schema is None else reply.json_text or reply.text)
     if not answer.strip():
         return Failed("the model gave an empty reply")
     if schema is None:

@@ -28,6 +28,7 @@ from runtally_api.accounting.v1.events_pb2 import Usage
 
 # The "model" of the messages that Claude Code writes itself.
 _SYNTHETIC = "<synthetic>"
+_CUT_REMINDER = "Your response above was cut off"
 
 
 @dataclass(slots=True)
@@ -36,6 +37,8 @@ class _Turn:
 
     response: MessagesResponse
     text: list[str] = field(default_factory=list)
+    # Something has been added to the conversation after it.
+    goes_on: bool = False
 
 
 class ClaudeReader:
@@ -63,8 +66,9 @@ class ClaudeReader:
             case sdk.AssistantMessage():
                 return self._read_assistant(message, now)
             case sdk.UserMessage(content=list(blocks)):
-                results = [block for block in blocks if isinstance(block, sdk.ToolResultBlock)]
-                return [item for block in results for item in tool_answered(_result_text(block))]
+                if self._main and not message.parent_tool_use_id:
+                    self._main[-1].goes_on = True
+                return [item for block in blocks for item in self._read_user_block(block)]
             case sdk.SystemMessage():
                 return self._read_system(message.subtype, message.data)
             case sdk.ResultMessage():
@@ -105,10 +109,11 @@ class ClaudeReader:
             return self.hopeless
         if self._result is None:
             return failures.crashed("claude", 0, "it gave no result")
+        if _was_aborted(self._result):
+            return Failed("claude was interrupted")
         if self._result.is_error:
             return self._failure(self._result)
-        whole = (turn for turn in self._main if turn.response.stop_reason)
-        text = "".join(part for turn in whole for part in turn.text)
+        text = "".join(part for turn in self._main for part in turn.text)
         last_text = self._result.result or ""
         return Reply(text or last_text, self._session_id, self._json_text or last_text)
 
@@ -132,11 +137,26 @@ class ClaudeReader:
                 return [Progress()]
         return []
 
+    def _read_user_block(self, block: sdk.ContentBlock) -> list[News]:
+        if isinstance(block, sdk.ToolResultBlock):
+            return tool_answered(_result_text(block))
+        if isinstance(block, sdk.TextBlock) and block.text.startswith(_CUT_REMINDER):
+            return self._break_off("a response was cut off")
+        return []
+
+    def _drop_unfinished_text(self) -> None:
+        """The request is being sent again. Otherwise the model goes on from a cut response."""
+        if self._main and not (self._main[-1].response.stop_reason or self._main[-1].goes_on):
+            self._main[-1].text.clear()
+
     def _read_assistant(self, message: sdk.AssistantMessage, now: float) -> list[News]:
         texts = [block.text for block in message.content if isinstance(block, sdk.TextBlock)]
         if message.model == _SYNTHETIC:
+            notices: list[News] = [notice(text) for text in texts]
+            if message.parent_tool_use_id and message.error:
+                return notices + self._break_off("a subagent's request failed")
             self._error_kind = message.error or ""
-            return [notice(text) for text in texts]
+            return notices
         news: list[News] = []
         message_id = message.message_id or ""
         if message.parent_tool_use_id:
@@ -144,6 +164,7 @@ class ClaudeReader:
         else:
             if message_id != self._streaming_id:
                 news += self._break_off("a stream failed, and was asked for again unstreamed")
+                self._drop_unfinished_text()
                 self._streaming_id = message_id
                 self._main.append(_Turn(self._new_response(message_id, message.model, now)))
                 news += self._main[-1].response.update(message.usage, message.stop_reason)
@@ -176,6 +197,7 @@ class ClaudeReader:
         return []
 
     def _read_retry(self, data: Json) -> list[News]:
+        self._drop_unfinished_text()
         status = data.get("error_status")
         # One retry may follow a refreshed token. Claude Code would go on for minutes.
         if status in failures.REFUSED_LOGIN and data.get("attempt", 0) > 1:
@@ -188,7 +210,9 @@ class ClaudeReader:
         # A background subagent's end starts another turn, with a result and totals of its own.
         self._result = result
         if result.structured_output is not None:
-            self._json_text = json.dumps(result.structured_output)
+            self._json_text = json.dumps(result.structured_output, ensure_ascii=False)
+        if _was_aborted(result):
+            return self._break_off("Claude Code was interrupted")
         return self._break_off("a request got no answer") if self._went_unanswered(result) else []
 
     def _went_unanswered(self, result: sdk.ResultMessage) -> bool:
@@ -216,6 +240,10 @@ class ClaudeReader:
     def _break_off(self, reason: str) -> list[News]:
         self._broken_off = True
         return [Short(reason)]
+
+
+def _was_aborted(result: sdk.ResultMessage) -> bool:
+    return (result.terminal_reason or "").startswith("aborted")
 
 
 def _counted(responses: list[MessagesResponse]) -> list[Usage]:

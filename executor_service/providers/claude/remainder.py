@@ -71,8 +71,7 @@ def _settle_account(account: _Account, broken_off: bool, may_have_retried: bool)
     if not all(is_count(u.input_tokens) and is_count(u.output_tokens) for u in (remainder, *seen)):
         # Totals that are at odds with what was seen say nothing about what was not.
         return [Short("Claude Code's totals disagree with its responses")]
-    if may_have_retried and account.subagent and remainder.input_tokens and not broken_off:
-        # Claude Code retries a subagent's cut response silently, but its input is in the totals.
+    if not broken_off and _shows_a_cut(remainder, account.subagent, may_have_retried):
         news.append(Short("a subagent's response may have been cut off"))
         broken_off = True
     if broken_off:
@@ -88,6 +87,14 @@ def _settle_account(account: _Account, broken_off: bool, may_have_retried: bool)
         remainder.remainder = True
         news.append(remainder)
     return news
+
+
+def _shows_a_cut(remainder: Usage, subagent: Sequence[Usage], may_have_retried: bool) -> bool:
+    """Claude Code need not announce that a subagent's response was cut off."""
+    if remainder.input_tokens:
+        return bool(subagent) and may_have_retried
+    # Output that belongs to no request can only be an estimate.
+    return remainder.output_tokens > 0 and not any(usage.partial for usage in subagent)
 
 
 def _finished(usage: Usage) -> Usage:

@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import suppress
+from subprocess import Popen
 from typing import Any
 
 from openai_codex.client import CodexClient, CodexConfig
@@ -18,16 +19,19 @@ class Connection(CodexClient):
     def __init__(self, config: CodexConfig) -> None:
         super().__init__(config, approval_handler=_decline)
         self._loop = asyncio.get_running_loop()
+        self._process: Popen[str] | None = None
         # An exception means that the process has gone.
         self.notifications: asyncio.Queue[Json | Exception] = asyncio.Queue()
 
     @property
     def exit_code(self) -> int | None:
-        return self._proc.poll() if self._proc else None
+        """Known after `shut`."""
+        return self._process.returncode if self._process else None
 
     async def open(self) -> None:
         # Not on a thread, where a stop could come between the last sweep and the start.
         self.start()
+        self._process = self._proc
         await asyncio.to_thread(self.initialize)
 
     async def send(self, method: str, **params: Any) -> Json:

@@ -58,6 +58,7 @@ class _Conversation:
                 return failures.no_login("codex")
             return await self._take_turn(await self._open_thread())
         except (TransportClosedError, BrokenPipeError) as error:
+            await self._codex.shut()
             stderr = str(error).partition("stderr_tail=")[2]
             return failures.crashed("codex", self._codex.exit_code, stderr)
         except (CodexError, OSError) as error:

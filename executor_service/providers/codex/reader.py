@@ -45,6 +45,8 @@ class CodexReader:
         self._completed_turns: list[tuple[str, str]] = []
         self._unfinished_items: set[str] = set()
         self._messages: list[str] = []
+        # How many of them were followed by a tool call, and so stand if a request is sent again.
+        self._kept_messages = 0
         self._refused_logins = 0
 
     def read(self, method: str, params: Json) -> list[News]:
@@ -56,10 +58,14 @@ class CodexReader:
             case "turn/completed":
                 return self._end_turn(thread_id, params["turn"])
             case "item/started":
+                if thread_id == self.thread_id and params["item"]["type"] not in _WRITTEN_BY_MODEL:
+                    self._kept_messages = len(self._messages)
                 return self._start_item(params["item"])
             case "item/completed":
                 return self._end_item(thread_id, params["item"])
             case "error":
+                if thread_id == self.thread_id:
+                    del self._messages[self._kept_messages :]
                 return self._read_error(params["error"])
             case "model/rerouted":
                 self._rollout(thread_id).reroute(params["toModel"])

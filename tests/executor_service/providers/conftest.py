@@ -70,6 +70,21 @@ def first_calls(monkeypatch):
 
 
 @pytest.fixture
+def late_cuts(monkeypatch):
+    """Make `cut` strike when a response's content is whole and only its usage is still to come."""
+    for path, last_frame in (("/v1/messages", -3), ("/v1/responses", -2)):
+        name, render = stand_in.APIS[path]
+
+        def render_late(*arguments, render=render, last_frame=last_frame):
+            whole, frames = render(*arguments)
+            for frame in frames:
+                frame.text = frame is frames[last_frame]
+            return whole, frames
+
+        monkeypatch.setitem(stand_in.APIS, path, (name, render_late))
+
+
+@pytest.fixture
 def oracle():
     """An MCP server whose tool `tell` answers with the value of $SECRET_WORD."""
     server = {"command": sys.executable, "args": ["-c", MCP_SERVER]}

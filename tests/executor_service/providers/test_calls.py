@@ -107,6 +107,26 @@ async def test_subagent_cut_and_retried_is_a_lower_bound(provider, ask, model_se
 
 
 @each_agent
+@pytest.mark.parametrize("tools", [0, 1])
+async def test_subagent_cut_at_its_very_end_is_a_lower_bound(
+    provider, tools, ask, model_server, late_cuts
+):
+    prompt = directive(subagent=1, sub_cut=1, sub_tools=tools, sub_say="x" * 1000, **SUBAGENT)
+    attempt = await ask(provider, prompt, model=WITH_SUBAGENTS[provider])
+
+    assert_lower_bound(attempt, model_server, model_server.reported())
+
+
+# Claude Code has the model go on from the cut text, and Codex asks for the response again.
+@pytest.mark.parametrize(("provider", "output"), [("claude", "step 1okok"), ("codex", "step 1ok")])
+async def test_output_after_a_cut_at_the_very_end(provider, output, ask, model_server, late_cuts):
+    attempt = await ask(provider, directive(tools=1, cut=2))
+
+    assert attempt.outcome.output == output
+    assert_lower_bound(attempt, model_server, model_server.reported())
+
+
+@each_agent
 async def test_subagent_without_usage_is_a_lower_bound(provider, ask, model_server):
     prompt = directive(subagent=1, sub_usage="none")
     attempt = await ask(provider, prompt, model=WITH_SUBAGENTS[provider])
@@ -310,8 +330,15 @@ async def test_crash_is_transient_and_a_lower_bound(provider, ask, model_server)
     waiting = hanging(model_server, {"claude": 200, "codex": 100}[provider])
     attempt = await ask.crash(provider, directive(tools=1, hang=2), waiting)
 
-    assert "exited with code" in attempt.outcome.error
+    assert "exited with code -9" in attempt.outcome.error
     assert not attempt.exact and attempt.tokens == model_server.reported()
+
+
+@pytest.mark.parametrize("provider", ["claude", *PLAIN_APIS])
+async def test_half_a_surrogate_pair_is_replaced(provider, ask):
+    attempt = await ask(provider, directive(say="a\ud83db"))
+
+    assert attempt.outcome.output == "a\ufffdb" and "a\ufffdb" in attempt.transcript
 
 
 @each_provider

@@ -43,6 +43,12 @@ def test_estimated_output_is_left_out():
     assert remainders(news) == [("m", 500, 0)] and news[0].partial
 
 
+def test_output_without_a_request_is_an_estimate():
+    news = settle({}, {"m": totals(100, 250)}, [], [seen("m", 100, 1)], broken_off=False)
+
+    assert news == [Short("a subagent's response may have been cut off")]
+
+
 def test_cache_reads_missing_from_the_totals_are_kept_and_the_disagreement_shown():
     response = seen("m", 40_100, 20, cache_read_tokens=40_000)
 
