@@ -46,7 +46,9 @@ async def open_executor(
 ) -> AsyncIterator[Service]:
     async with AsyncExitStack() as stack:
         private_dir(settings.data_dir)
-        database = Database(settings.database_url, frozen_seconds=min(10, settings.lease_seconds))
+        database = Database(
+            settings.database_url, frozen_seconds=min(10, settings.lease_seconds / 3)
+        )
         stack.callback(database.close)
         await ensure_schema(database, SCHEMA)
 
@@ -60,7 +62,7 @@ async def open_executor(
             stack.callback(presence.close)
             watchdog = Watchdog(holder, None, presence.nodes_descriptor)
         else:
-            watchdog = Watchdog(holder, settings.lease_seconds, None)
+            watchdog = Watchdog(holder, settings.trusted_seconds, None)
         stack.callback(watchdog.close)
 
         plant = Plant(settings, database, accounting, holder, watchdog)

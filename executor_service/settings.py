@@ -15,3 +15,8 @@ class ExecutorSettings:
     max_runs: int = 32
     # Runs that may wait for a free executor, over all replicas.
     max_queued: int = 1000
+
+    @property
+    def trusted_seconds(self) -> float:
+        """How long after a renewal nodes may run. The rest of the lease is for stopping them."""
+        return self.lease_seconds - min(2.0, self.lease_seconds / 4)

@@ -54,7 +54,7 @@ class Shipper:
         self._progress = Milestones()
         self._arrived = asyncio.Event()
         self._hurry = asyncio.Event()
-        self._acknowledged: dict[tuple[str, int], int] = {}
+        self._acknowledged: set[outbox.ParcelKey] = set()
         self._untidy = asyncio.Event()
         self.has_set_aside = False
         DEPTH.track(self._depth)
@@ -110,12 +110,10 @@ class Shipper:
 
     async def tidy(self) -> None:
         """Delete the parcels that were acknowledged."""
-        if reached := dict(self._acknowledged):
-            await self._database.write(outbox.remove, self._database, reached)
+        if keys := set(self._acknowledged):
+            await self._database.write(outbox.remove, self._database, keys)
             crash_point("executor.ack.after_delete")
-            for key, last in reached.items():
-                if self._acknowledged.get(key) == last:
-                    del self._acknowledged[key]
+            self._acknowledged -= keys
 
     async def _ship_some(self) -> None:
         parcels, size = [], 0
@@ -134,8 +132,7 @@ class Shipper:
             await self._set_aside(request, response)
         for parcel in parcels:
             self._queue.popleft()
-            key = (parcel.run_id, parcel.invocation)
-            self._acknowledged[key] = max(parcel.last_sequence, self._acknowledged.get(key, 0))
+            self._acknowledged.add(parcel[:3])
         self._backlog_bytes -= size
         self._untidy.set()
         self._progress.advance(len(parcels))

@@ -48,6 +48,7 @@ async def drive(invocation: Invocation) -> Run | None:
     plant, run = invocation.plant, invocation.run
     plant.active[run.id] = invocation
     plant.announce(run.id)
+    plant.check_lease()
     stored = None
     try:
         try:

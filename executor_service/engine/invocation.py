@@ -82,8 +82,8 @@ class Invocation:
         self._answer = run.course.answer
         # The run as it ended, or None if this executor let go of it first.
         self.done: asyncio.Future[Run | None] = plant.loop.create_future()
-        if run.invocation == 1:
-            # A later invocation's first event ships in order, behind what is left of the others.
+        if run.invocation == 1 or snapshot:
+            # Otherwise its first event ships in order, behind what earlier invocations left.
             plant.shipper.push(opening_parcel(run))
         if run.cancel_requested:
             self.cancel()

@@ -19,7 +19,7 @@ from executor_service.engine.attempts import Sweeper
 from executor_service.engine.loading import WorkflowCache
 from executor_service.engine.run_writer import Change, RunWriter
 from executor_service.engine.slots import Slots
-from executor_service.graph.outcomes import Stopped
+from executor_service.graph.outcomes import Stopped, StopReason
 from executor_service.processes.watchdog import Watchdog
 from executor_service.settings import ExecutorSettings
 from executor_service.store.appending import appender_for
@@ -32,6 +32,7 @@ if TYPE_CHECKING:
 P = ParamSpec("P")
 T = TypeVar("T")
 
+_LAPSED = Stopped(StopReason.LEASE_LOST, "its executor could not renew its lease in time")
 _LABEL_SETS_REMEMBERED = 10_000
 
 
@@ -66,6 +67,7 @@ class Plant:
         self._news: WeakValueDictionary[str, asyncio.Event] = WeakValueDictionary()
         # Runs that an embedded executor could not finish, and why.
         self.given_up: dict[str, str] = {}
+        self.leased_until = 0.0
         # It is shutting down, so no node starts.
         self.draining = False
         self.unlimited_labels: dict[frozenset[tuple[str, str]], None] = {}
@@ -83,6 +85,12 @@ class Plant:
     async def write(self, change: Change) -> Run | None:
         """Like `RunWriter.write`, but waits out an outage."""
         return await self.storage.outlast(partial(self.writer.write, change))
+
+    def check_lease(self) -> None:
+        """Let go of all runs if the lease has lapsed, which a freeze can hide from any timer."""
+        # Nobody takes a run from an embedded process that is alive, even if it was suspended.
+        if not self.settings.embedded and self.loop.time() >= self.leased_until:
+            self.let_go(_LAPSED)
 
     def let_go(self, why: Stopped) -> None:
         for invocation in list(self.active.values()):

@@ -32,8 +32,6 @@ async def restore(invocation: Invocation) -> str | None:
     if invocation.snapshot is None:
         read = partial(plant.ledger.snapshot, run)
         invocation.snapshot = await plant.accounting.outlast(read, RuntallyError)
-    else:
-        await plant.storage.outlast(partial(plant.shipper.ship_stored, run.id))
     invocation.records = invocation.snapshot.records
     in_flight = []
     for (node_id, iteration), record in invocation.records.items():

@@ -48,6 +48,8 @@ async def run_work(
                     site.record_start(node, in_flight)
                     attempt = LiveAttempt(invocation, site, work, guard)
                     outcome = await _perform(invocation, attempt, step)
+                    # After a freeze, the watchdog's doing is not the node's failure.
+                    invocation.plant.check_lease()
         if attempt is None:
             break
         if guard.stopped and (guard.interrupted or not isinstance(outcome, Completed)):
@@ -85,6 +87,7 @@ async def _perform(
         await invocation.journal.commit()
         if budgets.apply_to(attempt.work):
             await budgets.admit(attempt)
+        invocation.plant.check_lease()
         if attempt.guard.stopped:
             return attempt.guard.stopped
         sweeper.add(attempt)

@@ -24,7 +24,7 @@ _COLUMNS = "run_id, invocation, last_sequence, written_at, events"
 
 
 def _append_sql(offers: str, lock: str = "") -> str:
-    # A commit whose answer was lost is made again, so its row may be there already.
+    # A commit whose answer was lost is made again, perhaps after a takeover. It still stands.
     return f"""
         WITH offer ({_COLUMNS}, needs_lease) AS (VALUES {offers})
         INSERT INTO executor_outbox ({_COLUMNS})
@@ -32,6 +32,13 @@ def _append_sql(offers: str, lock: str = "") -> str:
         WHERE NOT needs_lease OR (
             SELECT run.invocation = offer.invocation AND run.status = 'running'
             FROM executor_runs AS run WHERE run.id = offer.run_id {lock}
+        ) OR EXISTS (
+            SELECT 1 FROM executor_outbox AS stored
+            WHERE (stored.run_id, stored.invocation, stored.last_sequence)
+                = (offer.run_id, offer.invocation, offer.last_sequence)
+            UNION ALL SELECT 1 FROM executor_shipped AS gone
+            WHERE (gone.run_id, gone.invocation) = (offer.run_id, offer.invocation)
+                AND gone.last_sequence >= offer.last_sequence
         )
         ON CONFLICT (run_id, invocation, last_sequence) DO UPDATE SET events = excluded.events
         RETURNING run_id, invocation

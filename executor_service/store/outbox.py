@@ -29,7 +29,7 @@ _KEY = (outbox.c.run_id, outbox.c.invocation, outbox.c.last_sequence)
 _DELETE = delete(outbox).where(
     outbox.c.run_id == bindparam("run_id"),
     outbox.c.invocation == bindparam("invocation"),
-    outbox.c.last_sequence <= bindparam("last_sequence"),
+    outbox.c.last_sequence.between(bindparam("first"), bindparam("last_sequence")),
 )
 _IDS = bindparam("ids", type_=Text, expanding=True)
 _PROGRESS = union_all(
@@ -69,12 +69,13 @@ def runs_waiting(connection: Connection, run_ids: Sequence[str]) -> list[str]:
     return [run_id for ids in _slices(run_ids) for run_id in connection.scalars(query, ids)]
 
 
-def remove(connection: Connection, database: Database, reached: dict[tuple[str, int], int]) -> None:
-    """Drop each invocation's parcels up to a sequence, and remember how far it got."""
-    rows = [
-        {"run_id": run_id, "invocation": invocation, "last_sequence": last}
-        for (run_id, invocation), last in sorted(reached.items())
-    ]
+def remove(connection: Connection, database: Database, keys: Iterable[ParcelKey]) -> None:
+    """Drop acknowledged parcels, and remember how far each invocation got."""
+    spans: dict[tuple[str, int], dict[str, object]] = {}
+    for run_id, invocation, last in sorted(keys):
+        span = {"run_id": run_id, "invocation": invocation, "first": last}
+        spans.setdefault((run_id, invocation), span)["last_sequence"] = last
+    rows = list(spans.values())
     insert = database.insert(shipped)
     old, new = shipped.c.last_sequence, insert.excluded.last_sequence
     furthest = {"last_sequence": case((new > old, new), else_=old)}

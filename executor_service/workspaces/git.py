@@ -42,7 +42,11 @@ async def git(directory: Path | str, *arguments: str) -> str:
 
 
 def find_checkout(directory: Path) -> Path | None:
-    return next((top for top in (directory, *directory.parents) if (top / ".git").exists()), None)
+    """Like git, this passes over a `.git` folder that is no repository."""
+    for top in (directory, *directory.parents):
+        if os.path.isfile(f"{top}/.git/HEAD") or os.path.isfile(f"{top}/.git"):
+            return top
+    return None
 
 
 async def default_branch(checkout: Path) -> str:
