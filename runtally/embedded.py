@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import grpc
-from executor_service.app import open_executor
 
 from accounting_service.app import open_accounting
+from executor_service.app import open_executor
 from executor_service.settings import ExecutorSettings
 from runtally.home_files import default_database_url, default_prices_file
 from service_kit.channels import open_aio_channel
@@ -50,7 +50,4 @@ async def open_embedded(home: Path, database_url: str = "") -> AsyncIterator[Emb
             open_aio_channel(executor_address) as executor_channel,
         ):
             assert executor.drain
-            try:
-                yield Embedded(executor_channel, accounting_channel, executor.drain)
-            finally:
-                await executor.drain(0)
+            yield Embedded(executor_channel, accounting_channel, executor.drain)

@@ -23,7 +23,7 @@ _LONGEST_RESULT = 6000
 
 async def print_run(client: AsyncClient, run_id: str, as_json: bool) -> str:
     """Returns the status that it printed."""
-    executor = client.executor if client.services.has_executor else None
+    executor = client.services.optional_executor
     view = await gather_run(executor, client.accounting, run_id, large_outputs=as_json)
     if as_json:
         emit_json(run_json(view))
@@ -74,13 +74,13 @@ def _place(run: Run) -> list[str]:
 
 def _way_on(view: RunView) -> list[str]:
     run = view.run
-    if is_active(run):
+    if is_active(run) and view.executed:
         return still_running(run)
     if view.status == "paused" and run.HasField("gate"):
         answers = (f"  {_answer(run, decision)}" for decision in run.gate.decisions)
         return [f"{run.gate.node_id} asks:", run.gate.message, "", "Answer with one of:", *answers]
-    lines = [f"{view.status.capitalize()}: {run.error}"] if run.error else []
-    if view.status in ("failed", "paused"):
+    lines = [f"Cause: {run.error}"] if run.error else []
+    if view.status in ("failed", "paused") and view.executed:
         lines.append(f"Resume with: {_command('resume', run)}{_higher_limits(view)}")
     return lines
 

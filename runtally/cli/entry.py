@@ -1,7 +1,6 @@
 """Runs one command, and turns whatever ends it into a message and an exit status."""
 
 import gc
-import os
 import sys
 from itertools import takewhile
 from typing import NoReturn
@@ -9,7 +8,7 @@ from typing import NoReturn
 import click
 
 from runtally.cli import exit_status
-from runtally.cli.output import emit_json, tell
+from runtally.cli.output import emit_json, tell, write_utf8
 from runtally.cli.registry import LazyGroup
 from service_kit.environment import redact, take_secrets
 from service_kit.errors import InvalidArgument, RuntallyError
@@ -28,11 +27,8 @@ def main() -> NoReturn:
     # Imports make several hundred thousand objects and no garbage.
     gc.set_threshold(200_000)
     take_secrets()
-    try:
-        status = _run(sys.argv[1:])
-        sys.stdout.flush()
-    except BrokenPipeError:
-        os._exit(exit_status.BROKEN_PIPE)
+    write_utf8()
+    status = _run(sys.argv[1:])
     # Otherwise the interpreter walks all of those objects on its way out.
     gc.freeze()
     sys.exit(status)

@@ -1,13 +1,21 @@
 """Results go to stdout, and everything else to stderr."""
 
+import io
 import json
 import os
 import sys
 from typing import TextIO
 
+from runtally.cli import exit_status
 from runtally.reports.plain_text import printable
 
 _reserved: TextIO | None = None
+
+
+def write_utf8() -> None:
+    """Whatever the locale: files made with `>` are the same everywhere, and no text fails."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", errors="replace")
 
 
 def reserve_stdout() -> None:
@@ -23,8 +31,12 @@ def reserve_stdout() -> None:
 def emit(text: str, end: str = "\n") -> None:
     """Write a result. A terminal gets it without control characters, and a pipe as it is."""
     stream = _reserved or sys.stdout
-    stream.write((printable(text) if stream.isatty() else text) + end)
-    stream.flush()
+    try:
+        stream.write((printable(text) if stream.isatty() else text) + end)
+        stream.flush()
+    except BrokenPipeError:
+        _discard(stream)
+        sys.exit(exit_status.BROKEN_PIPE)
 
 
 def emit_json(value: object) -> None:
@@ -32,9 +44,17 @@ def emit_json(value: object) -> None:
 
 
 def tell(text: str) -> None:
-    """Write progress, a warning or a hint."""
-    print(printable(text), file=sys.stderr, flush=True)
+    """Write progress, a warning or a hint. A run goes on when nobody reads it any more."""
+    try:
+        print(printable(text), file=sys.stderr, flush=True)
+    except OSError:
+        _discard(sys.stderr)
 
 
 def warn(text: str) -> None:
     tell(f"warning: {text}")
+
+
+def _discard(stream: TextIO) -> None:
+    with open(os.devnull, "w") as nowhere:
+        os.dup2(nowhere.fileno(), stream.fileno())

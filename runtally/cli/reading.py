@@ -1,5 +1,6 @@
 """The commands that look at runs and change nothing."""
 
+import re
 from collections.abc import Iterable
 from contextlib import suppress
 from datetime import UTC
@@ -15,10 +16,18 @@ from runtally.reports import figures
 from runtally.reports.gather import pages
 from runtally.reports.plain_text import aligned, one_line
 from runtally.reports.run_json import run_header_json
+from runtally.reports.run_lists import with_recorded_runs
 from runtally.reports.run_view import RUN_STATUSES, top_level_id
-from runtally_api.accounting.v1.accounting_pb2 import ListEventsRequest, StoredEvent
+from runtally_api.accounting.v1.accounting_pb2 import (
+    ListEventsRequest,
+    ListRecordedRunsRequest,
+    StoredEvent,
+)
 from runtally_api.executor.v1.executor_pb2 import ReadLogsRequest, ReadLogsResponse, Run
 from service_kit.errors import NotFound
+
+# The start of one of our own ids is enough to name a run.
+_SHORTENED = re.compile(r"^([0-9a-f]{12})[0-9a-f]{20}$")
 
 
 @click.command()
@@ -51,13 +60,13 @@ async def runs(
 ) -> None:
     """List runs, newest first, with the totals stored when each last ended or paused."""
     limit = limit or (1000 if as_json else 20)
-    found = await client.list(
-        status=status or "",
+    filters = ListRecordedRunsRequest(
+        status=status,
         workflow=workflow,
-        parent_run_id=parent,
+        parent_run_id=parent and await _whole_id(client, parent),
         include_sub_runs=sub_runs,
-        limit=limit + 1,
     )
+    found = await _all_runs(client, filters, limit + 1)
     if as_json:
         emit_json([run_header_json(run) for run in found[:limit]])
     elif found:
@@ -127,12 +136,35 @@ async def events(client: AsyncClient, run_id: str, as_json: bool) -> None:
         emit("\n".join(aligned(_event_rows(stored))))
 
 
+async def _all_runs(client: AsyncClient, filters: ListRecordedRunsRequest, limit: int) -> list[Run]:
+    """The executor's runs, and those that were imported or recorded by other orchestrators."""
+    executor, found = client.services.optional_executor, []
+    if executor:
+        with suppress(NotFound):  # The parent may be one that only accounting knows.
+            found = await client.list(
+                status=filters.status,
+                workflow=filters.workflow,
+                parent_run_id=filters.parent_run_id,
+                include_sub_runs=filters.include_sub_runs,
+                limit=limit,
+            )
+    if not client.services.has_accounting:
+        return found
+    return await with_recorded_runs(executor, client.accounting, found, filters, limit)
+
+
 def _run_row(run: Run) -> tuple[str, ...]:
     started = run.created_at.ToDatetime(UTC).astimezone().strftime("%Y-%m-%d %H:%M")
     # What was stored at an earlier pause says nothing of a run that has gone on since.
     usage = run.metadata.usage if run.metadata.HasField("usage") and not is_active(run) else None
     spent = ("", "") if usage is None else (figures.cost(usage), figures.mark(usage))
-    return run.run_id, one_line(run.workflow, 24), status_name(run), started, *spent
+    return (
+        _SHORTENED.sub(r"\1", run.run_id),
+        one_line(run.workflow, 24),
+        status_name(run),
+        started,
+        *spent,
+    )
 
 
 def _attempt_heading(part: ReadLogsResponse) -> str:

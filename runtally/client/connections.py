@@ -41,6 +41,7 @@ class Services:
         self.addresses = addresses
         self.drain = drain
         self.has_executor = "executor" in channels
+        self.has_accounting = "accounting" in channels
         self.reached_executor = False
 
     @cached_property
@@ -50,6 +51,10 @@ class Services:
     @cached_property
     def accounting(self) -> AccountingServiceAsyncStub:
         return AccountingServiceStub(self._channel("accounting"))
+
+    @property
+    def optional_executor(self) -> ExecutorServiceAsyncStub | None:
+        return self.executor if self.has_executor else None
 
     async def connect(self) -> None:
         """Learn whether a remote executor is there. One that never was is not waited for."""

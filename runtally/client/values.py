@@ -9,6 +9,8 @@ from service_kit.errors import InvalidArgument
 
 Dollars = Decimal | str | float
 
+_MOST_DOLLARS = 10**9
+
 
 def status_name(run: pb.Run) -> str:
     """Such as "completed"."""
@@ -39,8 +41,8 @@ def budget_limit(max_cost_usd: Dollars | None, max_tokens: int | None) -> Limit 
 def _dollars(amount: Dollars) -> str:
     try:
         exact = Decimal(str(amount).strip().removeprefix("$"))
-        if exact.is_finite() and exact >= 0:
-            return str(exact)
+        if exact.is_finite() and 0 <= exact <= _MOST_DOLLARS and exact.adjusted() > -20:
+            return f"{exact:f}"
     except InvalidOperation:
         pass
     raise InvalidArgument(f"a cost limit is an amount of dollars such as 2.50, not {amount!r}")

@@ -1,0 +1,49 @@
+from tests.runtally.cli.test_running import spend
+
+
+def test_runs_are_listed_newest_first_within_80_columns(cli):
+    assert cli.json("runs") == []
+    name = "a-workflow-with-a-rather-long-name"
+    cli.workflow(name, f"nodes:\n- id: a\n  timeout: 500\n  bash: |\n    {spend(40, 4)}; sleep 100")
+    cli.workflow("fine", "nodes: [{id: a, bash: 'true'}]")
+    failed, fine = cli.json("run", name, status=1), cli.json("run", "fine")
+    assert [run["run_id"] for run in cli.json("runs")] == [fine["run_id"], failed["run_id"]]
+    assert "--limit" in cli("runs", "--limit", 1).stderr
+    _, row = cli("runs", "--status", "failed").stdout.splitlines()
+    assert len(row) <= 80
+    assert row.endswith("PARTIAL")
+    assert cli.json("show", row.split()[0])["run_id"] == failed["run_id"]
+
+
+def test_a_long_result_is_cut_and_output_gives_all_of_it(cli):
+    cli.workflow("w", "nodes: [{id: a, bash: 'seq 200000'}]")
+    printed = cli("run", "w").stdout
+    assert len(printed) < 10_000
+    assert "runtally output" in printed
+    assert cli("output", "last").stdout == "".join(f"{n}\n" for n in range(1, 200_001))
+
+
+def test_logs_and_events_tell_what_happened(cli):
+    bad_usage = spend(-1, 4)
+    cli.workflow(
+        "w",
+        f"""
+        nodes:
+          - id: a
+            bash: |
+              {bad_usage}; printf 'from a' >&2
+          - {{id: b, depends_on: [a], bash: 'echo from b'}}
+        """,
+    )
+    cli("run", "w")
+    lines = cli("logs", "last").stdout.splitlines()
+    assert lines[:3] == [
+        "== a (invocation 1, attempt 1) ==",
+        "from a",
+        "== b (invocation 1, attempt 1) ==",
+    ]
+    assert [part["text"] for part in cli.json("logs", "last", "b")] == ["from b\n"]
+    assert "a, b" in cli("logs", "last", "c", status=2).stderr
+    assert "left out" in cli("events", "last").stdout
+    events = [stored["event"] for stored in cli.json("events", "last")]
+    assert [event["sequence"] for event in events] == list(range(1, len(events) + 1))
