@@ -60,7 +60,8 @@ def list_runs(
     size = page_size(request.page_size, default=100, maximum=1000)
     prefix = check_id("run_id_prefix", request.run_id_prefix, MAX_RUN_ID_BYTES, required=False)
     before = decode_page_token(request.page_token, int, str)
-    newest = runs.newest_first(connection, before, prefix, request.include_sub_runs)
+    parent = check_id("parent_run_id", request.parent_run_id, MAX_RUN_ID_BYTES, required=False)
+    newest = runs.newest_first(connection, before, prefix, parent, request.include_sub_runs)
     listed = dict(islice((each for each in newest if _matches(request, each[1])), size + 1))
     found = dict(listed)
     runs.add_descendants(connection, found, listed)
@@ -77,6 +78,8 @@ def list_runs(
 
 def _matches(request: pb.ListRecordedRunsRequest, run: Run) -> bool:
     if request.workflow and run.origin.workflow != tidy_name(request.workflow):
+        return False
+    if request.status and run.invocations[max(run.invocations)].status != request.status:
         return False
     if not request.label_key:
         return True

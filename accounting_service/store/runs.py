@@ -63,12 +63,18 @@ def ids_after(connection: Connection, run_id: str, limit: int) -> list[str]:
 
 
 def newest_first(
-    connection: Connection, before: tuple[int, str] | None, prefix: str, with_sub_runs: bool
+    connection: Connection,
+    before: tuple[int, str] | None,
+    prefix: str,
+    parent: str,
+    with_sub_runs: bool,
 ) -> Iterator[tuple[str, Run]]:
     query = _STATES.order_by(runs.c.started_at.desc(), runs.c.run_id.desc())
     if prefix:
         query = query.where(func.substr(runs.c.run_id, 1, len(prefix)) == prefix)
-    if not with_sub_runs:
+    if parent:
+        query = query.where(runs.c.parent_run_id == parent)
+    elif not with_sub_runs:
         # As an expression, so that SQLite walks the index of start times and not that of parents.
         query = query.where(func.coalesce(runs.c.parent_run_id, "") == "")
     limit = 128

@@ -48,6 +48,7 @@ async def test_recorded_runs_are_listed_newest_first_and_filtered(ledger):
     newest = [script.run_id for script in scripts[::-1]]
     assert await listed(page_size=33) == [*newest, "p%"]
     assert await listed(include_sub_runs=True) == [*newest, "p%", "kid"]
+    assert (await listed(status="failed"), await listed(parent_run_id="p%")) == (["p%"], ["kid"])
     assert await listed(workflow="w1") == newest[::2]
     assert await listed(run_id_prefix="p%") == await listed(label_key="team") == ["p%"]
     assert await listed(label_key="team", label_value="blue") == []

@@ -583,6 +583,8 @@ class ListRecordedRunsRequest(_message.Message):
     WORKFLOW_FIELD_NUMBER: _builtins.int
     RUN_ID_PREFIX_FIELD_NUMBER: _builtins.int
     INCLUDE_SUB_RUNS_FIELD_NUMBER: _builtins.int
+    STATUS_FIELD_NUMBER: _builtins.int
+    PARENT_RUN_ID_FIELD_NUMBER: _builtins.int
     page_token: _builtins.str
     page_size: _builtins.int
     """Default 100."""
@@ -592,6 +594,10 @@ class ListRecordedRunsRequest(_message.Message):
     workflow: _builtins.str
     run_id_prefix: _builtins.str
     include_sub_runs: _builtins.bool
+    status: _builtins.str
+    """As in RecordedRun."""
+    parent_run_id: _builtins.str
+    """Only this run's direct sub-runs."""
     def __init__(
         self,
         *,
@@ -602,10 +608,12 @@ class ListRecordedRunsRequest(_message.Message):
         workflow: _builtins.str = ...,
         run_id_prefix: _builtins.str = ...,
         include_sub_runs: _builtins.bool = ...,
+        status: _builtins.str = ...,
+        parent_run_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["include_sub_runs", b"include_sub_runs", "label_key", b"label_key", "label_value", b"label_value", "page_size", b"page_size", "page_token", b"page_token", "run_id_prefix", b"run_id_prefix", "workflow", b"workflow"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["include_sub_runs", b"include_sub_runs", "label_key", b"label_key", "label_value", b"label_value", "page_size", b"page_size", "page_token", b"page_token", "parent_run_id", b"parent_run_id", "run_id_prefix", b"run_id_prefix", "status", b"status", "workflow", b"workflow"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
