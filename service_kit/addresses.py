@@ -2,9 +2,10 @@
 
 import ipaddress
 import re
+import socket
 from dataclasses import dataclass
 
-from service_kit.errors import InvalidArgument
+from service_kit.errors import FailedPrecondition, InvalidArgument
 
 _HOST_AND_PORT = re.compile(r"(?:(\[[0-9A-Fa-f:.]+\]|[\w.-]*):)?([0-9]{1,5})", re.ASCII)
 
@@ -34,6 +35,17 @@ class TcpAddress:
             return ipaddress.ip_address(self.host).is_loopback
         except ValueError:
             return self.host == "localhost"
+
+    def bind(self) -> socket.socket:
+        family = socket.AF_INET6 if ":" in self.host else socket.AF_INET
+        bound = socket.socket(family)
+        bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        try:
+            bound.bind((self.host, self.port))
+        except OSError as error:
+            bound.close()
+            raise FailedPrecondition(f"cannot listen on {self}: {error.strerror}") from error
+        return bound
 
     def __str__(self) -> str:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"

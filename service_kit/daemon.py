@@ -76,6 +76,9 @@ def _access(listen: str) -> tuple[Guard | None, grpc.ServerCredentials | None]:
 
 async def _run(options: ServerOptions, open_service: OpenService) -> None:
     guard, credentials = _access(options.listen)
+    if guard:
+        # An executor takes runs as it opens, so a port that is in use must show before that.
+        TcpAddress.parse(options.listen).bind().close()
     stop = _stop_on_signal()
     readiness = Readiness()
     async with AsyncExitStack() as stack:

@@ -85,7 +85,10 @@ def _processors(as_json: bool, colors: bool) -> list[Callable[[Any, str, Any], A
     common: list[Any] = [processors.format_exc_info, _redact_fields]
     if as_json:
         return [processors.TimeStamper("iso"), *common, processors.JSONRenderer()]
-    console = dev.ConsoleRenderer(colors=colors, exception_formatter=dev.plain_traceback)
+    # Values are quoted, so that a node's text cannot send control codes to the terminal.
+    console = dev.ConsoleRenderer(
+        colors=colors, repr_native_str=True, exception_formatter=dev.plain_traceback
+    )
     return [processors.TimeStamper("%H:%M:%S", utc=False), *common, console]
 
 

@@ -1,7 +1,6 @@
 """Plain HTTP for kubelet and Prometheus: /livez, /readyz and /metrics."""
 
 import asyncio
-import socket
 import threading
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
@@ -11,7 +10,6 @@ from socketserver import ThreadingTCPServer
 
 from service_kit import metrics
 from service_kit.addresses import TcpAddress
-from service_kit.errors import FailedPrecondition
 from service_kit.logs import get_logger
 
 # A probe is answered by the event loop, so a server whose loop is stuck fails it.
@@ -56,20 +54,19 @@ def status_port(address: str, is_ready: Callable[[], Awaitable[bool]]) -> Iterat
             pass
 
     class Server(ThreadingTCPServer):
-        address_family = socket.AF_INET6 if ":" in tcp.host else socket.AF_INET
-        allow_reuse_address = daemon_threads = True
+        daemon_threads = True
+
+        def server_bind(self) -> None:
+            self.socket.close()
+            self.socket = tcp.bind()
 
         def handle_error(self, request: object, client_address: object) -> None:
             log.debug("status_request_failed", exc_info=True)
 
-    try:
-        server = Server((tcp.host, tcp.port), Handler)
-    except OSError as error:
-        raise FailedPrecondition(f"cannot listen on {tcp}: {error.strerror}") from error
-    metrics.enable()
-    with server:
+    with Server((tcp.host, tcp.port), Handler) as server:
+        metrics.enable()
         threading.Thread(target=server.serve_forever, name="status", daemon=True).start()
         try:
-            yield str(TcpAddress(tcp.host, server.server_address[1]))
+            yield str(TcpAddress(tcp.host, server.socket.getsockname()[1]))
         finally:
             server.shutdown()

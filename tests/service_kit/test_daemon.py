@@ -12,7 +12,7 @@ from runtally_api.accounting.v1 import accounting_pb2 as pb
 from runtally_api.accounting.v1.accounting_pb2_grpc import AccountingServiceStub
 from service_kit import errors
 from service_kit.channels import open_channel, rpc_errors
-from service_kit.daemon import ServerOptions, _access
+from service_kit.daemon import ServerOptions, _access, _run
 from service_kit.home import home_dir
 from tests.support.certificates import Authority
 from tests.support.programs import require_program
@@ -162,6 +162,13 @@ def test_wrong_tls_files_are_named(files, message, tmp_path, monkeypatch):
         monkeypatch.setenv(f"RUNTALLY_TLS_{part}", str(tmp_path / "ca" / name))
     with pytest.raises(errors.InvalidArgument, match=message):
         _access("0")
+
+
+@pytest.mark.parametrize("option", ["listen", "status_listen"])
+async def test_a_port_in_use_is_refused_before_the_service_opens(start, option):
+    options = ServerOptions(**{"listen": "0", option: start().address})
+    with pytest.raises(errors.FailedPrecondition, match="already in use"):
+        await _run(options, lambda: pytest.fail("it opened"))
 
 
 def test_a_unix_socket_is_its_owners_alone(start, tmp_path):

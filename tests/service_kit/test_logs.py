@@ -45,6 +45,12 @@ def test_secrets_are_hidden_in_fields_and_tracebacks(capsys, as_json):
     assert not any(secret in err for secret in (password, "secret\\"))
 
 
+def test_a_readable_line_holds_no_control_codes(capsys):
+    log.warning("usage_rejected", node="a\x1b[2J")
+    err = capsys.readouterr().err
+    assert "usage_rejected" in err and "\x1b" not in err
+
+
 def test_a_wrong_level_is_named(monkeypatch):
     monkeypatch.setenv("RUNTALLY_LOG_LEVEL", "loud")
     with pytest.raises(InvalidArgument, match="debug, info, warning, error"):
