@@ -4,7 +4,6 @@ import math
 import re
 from collections.abc import Mapping
 from decimal import Decimal
-from functools import lru_cache
 
 import msgspec
 
@@ -23,13 +22,8 @@ def parse_json(text: str) -> object:
         return NOT_JSON
 
 
-# A string remembers its hash, so finding a large output here again costs nothing.
-@lru_cache(maxsize=16)
 def json_in(output: str) -> object:
-    """The JSON that an output is, or else holds in its first fenced block, or NOT_JSON.
-
-    The result is shared between callers, who must not change it.
-    """
+    """The JSON that an output is, or else holds in its first fenced block, or NOT_JSON."""
     value = parse_json(output)
     if value is NOT_JSON and (block := _FENCED_BLOCK.search(output)):
         return parse_json(block[1])

@@ -103,8 +103,8 @@ class Scope:
                 raise _unreadable(reference, "was skipped")
             return ""
         if reference.field:
-            return _field_of(completed.output, reference, self.producers[reference.node].fields)
-        if completed.structured and (value := json_in(completed.output)) is not NOT_JSON:
+            return _field_of(completed, reference, self.producers[reference.node].fields)
+        if completed.structured and (value := _json_of(completed)) is not NOT_JSON:
             return value
         return completed.output
 
@@ -156,10 +156,19 @@ _RUN_FACTS: Mapping[str, Callable[[RunContext], object]] = {
 }
 
 
-def _field_of(output: str, reference: OutputReference, declared: frozenset[str] | None) -> object:
+def _json_of(completed: Completed) -> object:
+    """Parsed once and shared by every reader, so none may change it."""
+    if "json" not in completed.memo:
+        completed.memo["json"] = json_in(completed.output)
+    return completed.memo["json"]
+
+
+def _field_of(
+    completed: Completed, reference: OutputReference, declared: frozenset[str] | None
+) -> object:
     if declared is not None and reference.field not in declared:
         raise _unreadable(reference, f"declares no field '{reference.field}' in its output_format")
-    document = json_in(output)
+    document = _json_of(completed)
     if not isinstance(document, dict):
         raise _unreadable(reference, "did not give a JSON object")
     if declared is not None:

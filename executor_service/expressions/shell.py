@@ -52,14 +52,14 @@ def parse_shell(text: str, scope: Scope) -> ShellText:
     if not find_code_mentions(text):
         return ShellText(text, scope, {})
 
-    from executor_service.expressions.shell_parser import Findings, ShellParser, value_variable
-    from executor_service.expressions.shell_words import restrict_values
+    from executor_service.expressions.shell_parser import ShellParser, value_variable
+    from executor_service.expressions.shell_words import Findings, restrict_values
 
     findings = Findings()
     try:
         code = ShellParser(text, findings).rewrite()
     except RecursionError:
         raise InvalidArgument("the shell text is nested too deeply") from None
-    restrict_values(findings.commands)
+    restrict_values(findings)
     slots = {value_variable(index): slot for index, slot in enumerate(findings.slots)}
     return ShellText(code, scope, slots)

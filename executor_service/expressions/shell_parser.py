@@ -7,10 +7,18 @@ patterns, and arithmetic, backticks and terminators in here-documents.
 """
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from typing import Any
 
 from executor_service.expressions.references import Reference, find_code_mentions, split_at
-from executor_service.expressions.shell_words import ASSIGNMENT, Demand, Slot, Word, demand
+from executor_service.expressions.shell_words import (
+    ASSIGNMENT,
+    Demand,
+    Findings,
+    Slot,
+    Word,
+    demand,
+)
 
 # How to expand a variable as exactly its text, by the quoting that is in force.
 _BARE = '"${%s}"'
@@ -36,14 +44,8 @@ _KEYWORDS = frozenset(
 
 
 def value_variable(index: int) -> str:
+    """Where the script expects the value of a slot."""
     return f"RUNTALLY_VALUE_{index}"
-
-
-@dataclass(slots=True)
-class Findings:
-    # The value of slot N is expected in `value_variable(N)`.
-    slots: list[Slot] = field(default_factory=list)
-    commands: list[list[Word]] = field(default_factory=list)
 
 
 @dataclass(frozen=True, slots=True)
@@ -117,7 +119,8 @@ class ShellParser:
         """`(( arithmetic ))` or `( commands )`. Like bash, try the first and fall back."""
         start, findings = self._at, self._findings
         if self._text.startswith("((", start) and start not in self._not_arithmetic:
-            records = (self._edits, self._word_slots, findings.slots, findings.commands)
+            records: list[list[Any]] = [self._edits, self._word_slots]
+            records += [findings.slots, findings.commands, findings.arithmetic]
             sizes = [len(record) for record in records]
             self._at += 2
             self._arithmetic("(", ")")
@@ -237,7 +240,9 @@ class ShellParser:
         first_slot, depth = len(self._word_slots), 1
         while depth and (character := self._peek()):
             depth += (character == opener) - (character == closer)
+            start = self._at
             self._piece(_IN_DOUBLE_QUOTES)
+            self._findings.arithmetic.append(self._text[start : self._at])
         demand(self._word_slots[first_slot:], Demand.NUMBER)
 
     def _backticks(self, in_double_quotes: bool) -> None:

@@ -4,8 +4,8 @@ Quoting does not help in these places: `[[ "$x" -eq 1 ]]` runs the command in `a
 """
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from enum import Enum
 from itertools import pairwise
 
@@ -16,6 +16,10 @@ class Demand(Enum):
     """The pattern that a value must match, and how to say so. They go from loose to strict."""
 
     ANY = (r"(?s).*", "")
+    NO_SUBSCRIPT = (
+        r"(?s)(?![^\[]*+\[.*(?:\$[({]|`|[<>]\()).*",
+        "free of commands, as its variable is used in arithmetic",
+    )
     INERT = (r"""[^$`;&|<>(){}\[\]'"\\\n]*""", "text without shell syntax, as it is run as code")
     NAME = (r"[A-Za-z0-9_]*", "a variable's name")
     NUMBER = (r"\s*[-+]?[0-9]*\s*", "a whole number, as it is used in arithmetic")
@@ -46,6 +50,16 @@ class Word:
         return re.sub(r"""['"\\]""", "", self.text)
 
 
+@dataclass(slots=True)
+class Findings:
+    """What the parser saw in a script."""
+
+    slots: list[Slot] = field(default_factory=list)
+    commands: list[list[Word]] = field(default_factory=list)
+    # The pieces of its arithmetic expressions.
+    arithmetic: list[str] = field(default_factory=list)
+
+
 ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)(?:\[.*\])?\+?=", re.DOTALL)
 
 _ARITHMETIC_TESTS = frozenset({"-eq", "-ne", "-lt", "-le", "-gt", "-ge"})
@@ -53,6 +67,7 @@ _DECLARERS = frozenset({"declare", "typeset", "local", "readonly", "export"})
 _SHELLS = frozenset({"sh", "bash", "dash", "ksh", "zsh"})
 _BASH_INTEGERS = frozenset({"RANDOM", "SRANDOM", "SECONDS", "OPTIND", "HISTCMD"})
 _OPTION_THEN_NAME = {"printf": "-v", "test": "-v", "[": "-v", "[[": "-v", "wait": "-p"}
+_OPERAND = re.compile(r"(?<![#\w])[A-Za-z_]\w*")
 _READ_OPTION_WITH_VALUE = re.compile(r"-\w*[dinNptu]")
 
 
@@ -61,23 +76,29 @@ def demand(slots: Iterable[Slot], wanted: Demand) -> None:
         slot.demand = max(slot.demand, wanted, key=list(Demand).index)
 
 
-def restrict_values(commands: Sequence[Sequence[Word]]) -> None:
+def restrict_values(findings: Findings) -> None:
     """Set the demands that follow from what the simple commands of a script are."""
     integers = set(_BASH_INTEGERS)
-    for words in commands:
+    arithmetic = list(findings.arithmetic)
+    for words in findings.commands:
         name, arguments = _split(words)
+        arithmetic += [word.text for word in _arithmetic_words(name, arguments)]
         if name in _DECLARERS and "i" in _flags(arguments):
             integers.update(re.split(r"\W", word.unquoted)[0] for word in arguments)
-    for words in commands:
+    evaluated = (text for text in arithmetic if not re.match(r'"?(?:\$\(|`)', text))
+    operands = {name for text in evaluated for name in _OPERAND.findall(text)}
+    by_variable = dict.fromkeys(operands, Demand.NO_SUBSCRIPT)
+    by_variable |= dict.fromkeys(integers, Demand.NUMBER)
+    for words in findings.commands:
         if any(word.slots for word in words):
-            _restrict_command(words, integers - {""})
+            _restrict_command(words, by_variable)
 
 
-def _restrict_command(words: Sequence[Word], integers: set[str]) -> None:
+def _restrict_command(words: Sequence[Word], by_variable: Mapping[str, Demand]) -> None:
     name, arguments = _split(words)
     for word in words:
-        if (assignment := ASSIGNMENT.match(word.unquoted)) and assignment[1] in integers:
-            demand(word.slots, Demand.NUMBER)
+        if assignment := ASSIGNMENT.match(word.unquoted):
+            demand(word.slots, by_variable.get(assignment[1], Demand.ANY))
     for word in _arithmetic_words(name, arguments):
         demand(word.slots, Demand.NUMBER)
     for word in _naming_words(name, arguments):

@@ -1,6 +1,6 @@
 """How a node can end. A node kind returns one of these, and the engine records it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 
 
@@ -22,6 +22,8 @@ class Completed:
     session_id: str = ""
     # It comes from an earlier invocation and did not run in this one.
     restored: bool = False
+    # What expressions have parsed out of the output, kept for as long as the output is.
+    memo: dict[str, object] = field(default_factory=dict, init=False, compare=False, repr=False)
 
 
 @dataclass(frozen=True, slots=True)

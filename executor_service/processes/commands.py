@@ -64,7 +64,7 @@ def bun_command(script: Script, variables: Mapping[str, str], directory: Path) -
     argv = ["bun", "--no-env-file"]
     handed = stdin = b""
     if oversized or script.values:
-        argv += ["--preload", str(_LAUNCHERS / "bun_preload.js")]
+        argv += [f"--preload={_LAUNCHERS / 'bun_preload.js'}"]
         handed = _handed(oversized, script.values)
     if script.path:
         argv += ["run", script.path]

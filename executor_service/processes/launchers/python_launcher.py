@@ -4,7 +4,14 @@ It is given to `python -c` in whichever Python uv picks, so it needs nothing of 
 to what old versions have.
 """
 
+# ruff: noqa: E402
 from __future__ import annotations
+
+import sys
+
+# The working directory is the script's to import from; a token.py there must not reach us.
+SCRIPT_PATH = list(sys.path)
+sys.path[:] = filter(None, sys.path)
 
 import ast
 import json
@@ -12,7 +19,6 @@ import linecache
 import os
 import re
 import runpy
-import sys
 import traceback
 import types
 from typing import Any
@@ -53,7 +59,9 @@ def run_inline(code: str, values: list[tuple[str, bool]]) -> None:
     name = "script"
     linecache.cache[name] = (len(code), None, code.splitlines(True), name)
     tree = Substitution(values).visit(ast.parse(code, name))
-    sys.modules["launcher"] = sys.modules["__main__"]
+    sys.path[:] = SCRIPT_PATH
+    # Kept alive, since its functions are still running.
+    sys.modules["_runtally_launcher"] = sys.modules["__main__"]
     script = sys.modules["__main__"] = types.ModuleType("__main__")
     exec(compile(tree, name, "exec", dont_inherit=True), vars(script))
 
@@ -67,7 +75,7 @@ def main() -> None:
         os.unsetenv(name)
     try:
         if handed["path"]:
-            sys.path[0] = os.path.dirname(handed["path"])
+            sys.path.insert(0, os.path.dirname(handed["path"]))
             runpy.run_path(handed["path"], run_name="__main__")
         else:
             run_inline(handed["code"], handed["values"])
