@@ -86,13 +86,13 @@ async def _fan_out(
     if len(items) > MAX_FAN_OUT_ITEMS:
         return Failed(f"fan_out has {len(items):,} items; the limit is {MAX_FAN_OUT_ITEMS:,}")
     at_once = min(keys.max_parallel, len(items))
-    in_one_checkout = at_once > 1 and not shared.own_worktree
-    if in_one_checkout and director.load_child(shared.workflow).mutates_checkout:
+    mutates = bool(items) and director.load_child(shared.workflow).mutates_checkout
+    if mutates and at_once > 1 and not shared.own_worktree:
         return Failed(
             f"children of {shared.workflow} would change one checkout at the same time; give it "
             "`mutates_checkout: false`, or set `isolation: worktree` or `max_parallel: 1`"
         )
-    results: dict[int, ChildEnded | Paused] = {}
+    results: dict[int, ChildEnded | Paused | Failed] = {}
     pending = enumerate(items)
 
     async def work() -> None:
@@ -102,8 +102,9 @@ async def _fan_out(
             try:
                 result = results[index] = await director.run_child(request)
             except RuntallyError as error:
-                results[index] = ChildEnded("", "failed", str(error), Completed(""))
-                continue
+                # No child ran, so this is the node's own failure under any join.
+                results[index] = Failed(f"the child for item {index + 1} did not start: {error}")
+                return
             if isinstance(result, Paused) and result.gate is None:
                 return
 
@@ -113,13 +114,15 @@ async def _fan_out(
     return _join(keys, [results[index] for index in sorted(results)])
 
 
-def _join(keys: FanOutKeys, results: Sequence[ChildEnded | Paused]) -> Outcome:
+def _join(keys: FanOutKeys, results: Sequence[ChildEnded | Paused | Failed]) -> Outcome:
     children = [result for result in results if isinstance(result, ChildEnded)]
     for result in results:
         # Not a person's gate but a shutdown or a crash, which pauses the parent too.
         if isinstance(result, Paused) and result.gate is None:
             return result
     for result in results:
+        if isinstance(result, Failed):
+            return result
         if isinstance(result, Paused) and result.gate:
             return Failed(
                 f"child run {result.gate.run_id} stopped at a gate, which a fan-out cannot wait "
@@ -140,8 +143,7 @@ def _element(child: ChildEnded) -> str:
 
 def _failure(child: ChildEnded) -> str:
     verb = "was cancelled" if child.status == "cancelled" else "failed"
-    run = f"child run {child.run_id}" if child.run_id else "a child"
-    return f"{run} {verb}: {child.error}"
+    return f"child run {child.run_id} {verb}: {child.error}"
 
 
 KIND = NodeKind(

@@ -51,6 +51,7 @@ class Bundle:
         self.files = files
         self.config = config
         self._named: dict[tuple[str, str], dict[str, str]] = {}
+        self._script_files: dict[str, list[str]] = {}
         self._documents: dict[str, Document] = {}
 
     def document(self, path: str) -> Document:
@@ -68,11 +69,13 @@ class Bundle:
         """By path, strongest first: the workflow's name and the strength of its scope."""
         ranked = []
         for path in self.files:
-            if not path.endswith(WORKFLOW_SUFFIXES) or path.endswith("/config.yaml"):
+            if not path.endswith(WORKFLOW_SUFFIXES):
                 continue
             match = _IN_SCOPE.fullmatch(path)
             if match is None:
-                ranked.append((-1, path))
+                # Outside the usual folders, only a name tells a workflow from other YAML.
+                if self._name_in(path) and not path.endswith("/config.yaml"):
+                    ranked.append((-1, path))
             elif match[2] == "workflows" and match[3].count("/") <= 2:
                 ranked.append((_strength(match[1]), path))
         workflows: dict[str, tuple[str, int]] = {}
@@ -182,9 +185,11 @@ class Bundle:
 
         That covers what it imports, and leaves out keys and data that merely lie beside it.
         """
+        if script in self._script_files:
+            return self._script_files[script]
         root = script[: script.rindex("scripts/")] + "scripts/"
         others = [path for path in self.files if path.startswith(root) and path != script]
-        found = [script]
+        found = self._script_files[script] = [script]
         for path in found:
             text = self.files[path]
             words = set(re.findall(r"[\w-]+", text))

@@ -43,9 +43,11 @@ def collect_files(workflow: str, project: Path) -> WorkflowFiles:
 
     Raises InvalidArgument; `load_workflow` finds the rest.
     """
-    given = Path(workflow).expanduser()
-    is_path = workflow.endswith(WORKFLOW_SUFFIXES) or (os.sep in workflow and given.is_file())
-    if is_path and not given.is_file():
+    given = Path(os.path.expanduser(workflow))
+    if not os.path.isfile(given):
+        given = project / given
+    is_path = workflow.endswith(WORKFLOW_SUFFIXES) or (os.sep in workflow and os.path.isfile(given))
+    if is_path and not os.path.isfile(given):
         raise InvalidArgument(f"there is no file {workflow}")
     disk = _Disk(project)
     key = disk.mount_workflow(given) if is_path else ""
@@ -118,7 +120,7 @@ class _Disk(Mapping[str, str]):
                 self._mount_search_path(configs[-1], file, scope in PROJECT_SCOPES)
         self.config = merge_configs(configs)
         if commands := self.config.commands.folder:
-            self._mount(checked_path(commands), project / commands, depth=1)
+            self._mount(checked_path(commands), project / commands, 1, (".md",))
 
     def _mount_search_path(self, config: Config, file: Path, in_project: bool) -> None:
         entries = config.search_path
@@ -149,7 +151,7 @@ class _Disk(Mapping[str, str]):
             if os.path.isfile(entry) and entry.name.endswith(suffixes or ""):
                 self.paths[key] = folder / entry.name
             elif depth and os.path.isdir(entry):
-                self._mount(key, folder / entry.name, depth - 1)
+                self._mount(key, folder / entry.name, depth - 1, suffixes)
 
     def mount_workflow(self, file: Path) -> str:
         """Add a file that was given by its path, with the files around it. Returns its key."""

@@ -23,6 +23,7 @@ from executor_service.workflows.limits import (
     MAX_BUNDLE_BYTES,
     MAX_FILE_BYTES,
     MAX_FILES,
+    MAX_NODE_TEXT,
 )
 from executor_service.workflows.plan import Plan, Planner, TooLarge, check_returns, top_frame
 from executor_service.workflows.problems import Problems
@@ -112,6 +113,7 @@ class Load:
         self.problems = Problems()
         self.planner = Planner(bundle, self.problems)
         self.models: dict[ModelUse, None] = {}
+        self._characters = 0
         self._depth: int = parent._depth + 1 if parent else 0
         # By path, and shared with the loads of its children.
         self._children: dict[str, _Child] = parent._children if parent else {}
@@ -173,6 +175,12 @@ class Load:
                 _check_provider(keys.provider)
             except InvalidArgument as error:
                 self.problems.refuse(place.at("provider"), error)
+
+    def count_text(self, text: str) -> str:
+        self._characters += len(text)
+        if self._characters > MAX_NODE_TEXT:
+            raise TooLarge(f"{MAX_NODE_TEXT >> 20} MiB of text")
+        return text
 
     def file_digest(self, path: str) -> str:
         if path not in self._digests:

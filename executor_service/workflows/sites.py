@@ -39,13 +39,13 @@ class NodeSite:
         self.provider = ""
         self.waits_for: set[str] = set()
         self._load = graph.load
-        self._content = [_json(node.spec.raw)]
+        self._content = [self._load.count_text(_json(node.spec.raw))]
         for inclusion in node.frame.inclusions:
-            self._content.append(_json(inclusion.spec.raw))
+            self._content.append(self._load.count_text(_json(inclusion.spec.raw)))
             for binding in inclusion.given.values():
                 self.read(binding, inclusion.spec.place, inclusion.caller)
         if node.frame.inclusions:
-            self._content.append(repr(node.frame.document.keys.inputs))
+            self._content.append(self._load.count_text(repr(node.frame.document.keys.inputs)))
 
     @property
     def ledger_id(self) -> str:
@@ -139,7 +139,7 @@ class NodeSite:
 
     def _text(self, path: str) -> str:
         self._content.append(self._load.file_digest(path))
-        return self._load.bundle.files[path]
+        return self._load.count_text(self._load.bundle.files[path])
 
     def script(self, name: str) -> str:
         path = self._find(Need("script", name))

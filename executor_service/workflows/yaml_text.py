@@ -5,7 +5,9 @@ put no bound on aliases or nesting, and are several times slower.
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from itertools import count, islice
 from typing import Any
 
 import yaml
@@ -48,19 +50,10 @@ def parse_yaml(text: str) -> object:
 
 def top_level_text(text: str, key: str) -> str:
     """One scalar of a file, read without parsing what follows it. Empty if there is none."""
-    next_event: Any = yaml.CBaseLoader(text).get_event
-    depth, siblings = 0, []
-    try:
-        while (event := next_event()) and depth <= MAX_YAML_DEPTH:
-            if isinstance(event, yaml.CollectionEndEvent):
-                depth -= 1
-            elif depth == 1:
-                siblings.append(getattr(event, "value", ""))
-                if len(siblings) % 2 == 0 and siblings[-2] == key:
-                    return str(siblings[-1])
-            depth += isinstance(event, yaml.CollectionStartEvent)
-    except yaml.YAMLError:
-        pass
+    with suppress(yaml.YAMLError):
+        for path, _, event in islice(_located(text), MAX_YAML_VALUES):
+            if path == (key,) or len(path) > MAX_YAML_DEPTH:
+                return str(getattr(event, "value", ""))
     return ""
 
 
@@ -69,23 +62,34 @@ def find_lines(text: str, paths: Sequence[KeyPath]) -> list[int]:
 
     Only a file with problems pays for positions.
     """
-    root = yaml.compose(text, yaml.CBaseLoader)
-    return [_line_of(root, path) for path in paths]
+    wanted = {path[:end] for path in paths for end in range(1, len(path) + 1)}
+    lines = {path: line for path, line, _ in _located(text) if path in wanted}
+    return [
+        next((lines[path[:end]] for end in range(len(path), 0, -1) if path[:end] in lines), 1)
+        for path in paths
+    ]
 
 
-def _line_of(node: yaml.Node | None, path: KeyPath) -> int:
-    line = 0
-    for step in path:
-        if isinstance(node, yaml.SequenceNode) and isinstance(step, int):
-            marked = node = node.value[step]
-        elif isinstance(node, yaml.MappingNode) and (
-            pair := next((pair for pair in node.value if pair[0].value == step), None)
-        ):
-            marked, node = pair
-        else:
-            break
-        line = marked.start_mark.line
-    return line + 1
+def _located(text: str) -> Iterator[tuple[KeyPath, int, object]]:
+    """The first event of each value, with its path and the line of its key."""
+    next_event: Any = yaml.CBaseLoader(text).get_event
+    # For each open collection, its path and the next position in it; None if it is a mapping.
+    holders: list[tuple[KeyPath, Iterator[int] | None]] = []
+    while event := next_event():
+        path: KeyPath = ()
+        if isinstance(event, yaml.CollectionEndEvent):
+            holders.pop()
+        elif holders:
+            (path, positions), line = holders[-1], event.start_mark.line + 1
+            if positions:
+                path += (next(positions),)
+            elif isinstance(event, yaml.ScalarEvent):
+                path, event = (*path, event.value), next_event()
+            else:
+                return
+            yield path, line, event
+        if isinstance(event, yaml.CollectionStartEvent):
+            holders.append((path, count() if isinstance(event, yaml.SequenceStartEvent) else None))
 
 
 def _syntax_error(error: yaml.MarkedYAMLError, text: str) -> YamlError:

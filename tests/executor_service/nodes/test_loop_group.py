@@ -1,4 +1,3 @@
-
 from tests.executor_service.nodes import projects
 from tests.executor_service.nodes.projects import outputs, spend, tokens
 

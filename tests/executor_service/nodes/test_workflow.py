@@ -108,10 +108,11 @@ async def test_resuming_a_fan_out_runs_only_the_children_that_failed(project):
 
 
 async def test_a_fan_out_is_refused_before_any_child_starts(project):
-    project.workflow("child", "nodes: [{id: a, bash: touch ran}]")
+    project.workflow("child", "inputs: {known: }\nnodes: [{id: a, bash: touch ran}]")
     assert "mutates_checkout: false" in (await project.run(fan_out([1, 2])))["error"]
     assert "not a JSON array" in (await project.run(fan_out({"a": 1})))["error"]
     assert "the limit is 10,000" in (await project.run(fan_out([0] * 10_001)))["error"]
+    assert "did not start" in (await project.run(fan_out([1], "as: unknown")))["error"]
     assert not (project.folder / "ran").exists()
 
 

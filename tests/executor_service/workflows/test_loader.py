@@ -284,6 +284,10 @@ for files in (
         "w": "name: w\nnodes: [{id: a, include: b}, {id: b, include: b, depends_on: [a]}]",
         "b.yaml": nodes("b", 9000, lambda _: "bash: x"),
     },
+    {
+        "w": nodes("w", 1000, lambda _: "include: b"),
+        "b.yaml": nodes("b", 1, lambda _: "prompt: $ARGUMENTS " + "x" * 3_000_000),
+    },
     {"w": nodes("w", 5000, lambda n: f"bash: x, depends_on: [m{n}]")},
 ):
     try:
@@ -301,5 +305,6 @@ def test_large_workflows_load_and_larger_ones_are_refused_under_a_memory_cap():
         "w:2: a workflow may have at most 20,000 nodes",
         "w: with its includes and groups it has over 20,000 nodes",
         "w: with its includes and groups it has over 500,000 dependencies",
+        "w: with its includes and groups it has over 64 MiB of text",
         "and 4,985 more",
     ]

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from executor_service.workflows.yaml_text import YamlError, parse_yaml, top_level_text
+from executor_service.workflows.yaml_text import YamlError, find_lines, parse_yaml, top_level_text
 
 
 def test_scalars_follow_yaml_1_2():
@@ -57,6 +57,12 @@ def test_bad_text_is_refused_with_its_line(text, line, complaint):
     with pytest.raises(YamlError, match=complaint) as raised:
         parse_yaml(text)
     assert raised.value.line == line
+
+
+def test_lines_are_found_as_far_as_a_path_goes():
+    text = "a: &x 1\nb: &x\n  - one\n  - k: {}\n    deep:\n      - 1\nc: *x\n---\n"
+    paths = [(), ("b", 1), ("b", 1, "deep", 0), ("b", 1, "absent"), ("c", 1, "k")]
+    assert find_lines(text, paths) == [1, 4, 6, 4, 7]
 
 
 def test_a_top_level_value_is_found_without_the_rest():
