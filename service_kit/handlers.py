@@ -11,7 +11,7 @@ from google.protobuf.descriptor import MethodDescriptor
 from google.protobuf.message import DecodeError
 from google.protobuf.message_factory import GetMessageClass
 
-from service_kit.errors import InvalidArgument, RuntallyError
+from service_kit.errors import InvalidArgument, RuntallyError, Unavailable
 from service_kit.logs import get_logger
 from service_kit.metrics import Counter, Histogram
 from service_kit.service import Service
@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 
 RPCS = Counter("runtally_rpcs_total", "RPCs that have ended.", ["method", "status"])
 RPC_SECONDS = Histogram("runtally_rpc_seconds", "Time taken by unary RPCs.", ["method"])
+
+UNWIND_SECONDS = 5.0
 
 log = get_logger(__name__)
 
@@ -38,6 +40,7 @@ class Router(grpc.GenericRpcHandler):
 
     def __init__(self, services: Sequence[Service], guard: "Guard | None") -> None:
         self._guard = guard
+        self._calls: set[asyncio.Task[Any]] = set()
         self._routes = {
             f"/{service.descriptor.full_name}/{method.name}": (
                 method.name,
@@ -49,6 +52,9 @@ class Router(grpc.GenericRpcHandler):
         }
 
     def service(self, handler_call_details: grpc.HandlerCallDetails) -> Any:
+        if call := asyncio.current_task():
+            self._calls.add(call)
+            call.add_done_callback(self._calls.discard)
         route = self._routes.get(handler_call_details.method)
         if route is None:
             return None
@@ -60,6 +66,11 @@ class Router(grpc.GenericRpcHandler):
             except RuntallyError as error:
                 return _refusal(name, error)
         return handler
+
+    async def wait_for_calls(self) -> None:
+        """A server's `stop` returns before the calls that it cancelled have unwound."""
+        if self._calls:
+            await asyncio.wait(self._calls, timeout=UNWIND_SECONDS)
 
 
 def _refusal(name: str, error: RuntallyError) -> Any:
@@ -114,9 +125,13 @@ async def _outcome(name: str, context: Any) -> AsyncIterator[None]:
     """Count how the block ended, and turn its exception into the call's status."""
     try:
         yield
-    except (asyncio.CancelledError, grpc.aio.InternalError):
-        # gRPC raises InternalError on a write to a caller that has gone.
+    except (asyncio.CancelledError, grpc.aio.InternalError) as caught:
         RPCS.inc(method=name, status="CANCELLED")
+        call = asyncio.current_task()
+        if isinstance(caught, asyncio.CancelledError) and call and not call.cancelling():
+            # What the method waited for was cancelled. gRPC would leave the caller waiting.
+            await abort(context, Unavailable(f"{name} was interrupted; try again"))
+        # gRPC raises InternalError on a write to a caller that has gone.
         raise asyncio.CancelledError from None
     except grpc.aio.AbortError:
         raise

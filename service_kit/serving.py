@@ -59,7 +59,8 @@ async def serve(
             ("grpc.max_connection_age_ms", age_ms),
             ("grpc.max_connection_age_grace_ms", age_ms),
         ]
-    server = grpc.aio.server(handlers=[Router(services, guard)], options=options)
+    router = Router(services, guard)
+    server = grpc.aio.server(handlers=[router], options=options)
     forget_grpc_settings()
     if readiness:
         readiness.add_health_and_reflection(server, services)
@@ -80,3 +81,4 @@ async def serve(
         yield str(TcpAddress(tcp.host, port)) if tcp else address
     finally:
         await server.stop(stop_grace_seconds)
+        await router.wait_for_calls()

@@ -119,6 +119,11 @@ async def test_a_malformed_request_is_an_invalid_argument(channel):
         await channel.unary_unary(f"/{DESCRIPTOR.full_name}/GetRunUsage")(b"\xff\xff")
 
 
+async def test_a_method_whose_work_is_cancelled_still_answers(stub):
+    with pytest.raises(errors.Unavailable, match="interrupted"), rpc_errors():
+        await ask(stub, "interrupted:", timeout=60)
+
+
 async def test_a_deadline_is_honoured(stub):
     with pytest.raises(errors.DeadlineExceeded), rpc_errors():
         await ask(stub, "sleep:100", timeout=0.05)
@@ -148,6 +153,16 @@ async def test_a_caller_that_leaves_ends_its_stream_quietly(echo, stub, capfd, c
         call.cancel()
     await eventually(lambda: echo.open_streams == 0)
     assert (capfd.readouterr().err, caplog.text) == ("", "")
+
+
+async def test_no_call_outlives_its_server(echo):
+    address = f"127.0.0.1:{free_port()}"
+    async with open_aio_channel(address, token=TOKEN) as channel:
+        async with serve([echo.service()], address, guard=GUARD):
+            stub = AccountingServiceStub(channel)
+            calls = [stub.RecordEvents() for _ in range(20)]
+            await eventually(lambda: echo.open_streams == len(calls))
+        assert echo.open_streams == 0
 
 
 async def test_calls_spread_over_replicas_and_outlive_one():

@@ -39,6 +39,8 @@ class Echo:
             self.problem = text
         elif action == "environment":
             raise errors.NotFound(" ".join(os.environ))
+        elif action == "interrupted":
+            raise asyncio.CancelledError
         elif action == "bug":
             raise KeyError(text)
         elif action:
