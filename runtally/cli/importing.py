@@ -52,7 +52,7 @@ async def archon(client: AsyncClient, source: str, as_json: bool) -> int:
         notes = [_WHY_THEY_DIFFER] if miscounted else []
         if repriced:
             notes.append(
-                f"Runs with the same tokens and another cost: {len(repriced):,} (--json lists them). "
+                f"Runs that differ only in cost: {len(repriced):,} (--json lists them). "
                 "Archon keeps the provider's figure; runtally prices the tokens."
             )
         table = differences_table(miscounted)

@@ -49,8 +49,8 @@ def totals_json(totals: Totals | None) -> dict[str, Any] | None:
 
 
 def dollars(amount: Decimal, *, exact: bool = True) -> str:
-    """Four decimals, or as many as three significant digits need. A lower bound rounds down."""
-    places = 2 if abs(amount) >= 100 else max(4, 2 - amount.adjusted()) if amount else 2
+    """Never fewer than three significant digits. A lower bound rounds down."""
+    places = 2 if abs(amount) >= 10 else max(4, 2 - amount.adjusted()) if amount else 2
     step = Decimal(1).scaleb(-places)
     rounded = (amount / step).to_integral_value(ROUND_HALF_UP if exact else ROUND_DOWN) * step
     whole, _, fraction = f"{abs(rounded):,f}".partition(".")

@@ -43,10 +43,8 @@ class Document:
 
 
 def reported_legs(usages: Collection[Totals | None]) -> list[Leg]:
-    """Input, output, and the other legs that any of `usages` has."""
-    others = [
-        leg for leg in LEGS[2:] if any(figures.count_of(usage, leg) is not None for usage in usages)
-    ]
+    """Input, output, and the other legs that any of `usages` has tokens in."""
+    others = [leg for leg in LEGS[2:] if any(figures.count_of(usage, leg) for usage in usages)]
     return [*LEGS[:2], *others]
 
 
@@ -59,7 +57,7 @@ def usage_table(
     rows = [
         [
             *keys,
-            *(figures.tokens(usage, leg) for leg in legs),
+            *("0" if usage == NOTHING_SPENT else figures.tokens(usage, leg) for leg in legs),
             figures.cost(usage),
             figures.mark(usage),
         ]
@@ -105,12 +103,12 @@ def waste_table(total: Totals, waste: Waste) -> Table:
         "Repeated": waste.repeated,
         "All": waste.total,
     }
-    rows = [([name, str(figures.cost_share(part, total))], part) for name, part in parts.items()]
-    return usage_table(
-        "Work that was thrown away",
-        ["Work", "Share of cost"],
-        [] if waste.total == NOTHING_SPENT else rows,
-    )
+    rows = [
+        ([name, str(figures.cost_share(part, total))], part)
+        for name, part in parts.items()
+        if part != NOTHING_SPENT
+    ]
+    return usage_table("Work that was thrown away", ["Work", "Share of cost"], rows)
 
 
 def stopped_calls_table(view: RunView) -> Table:

@@ -12,7 +12,7 @@ from runtally.reports.tables import NO_KEY
 from runtally_api.accounting.v1.spend_pb2 import SpendRow
 from runtally_api.accounting.v1.usage_pb2 import CALL_STATE_NOT_SENT, Totals
 
-TOP, BOTTOM = 34, 200
+TOP, BOTTOM = 40, 190
 DAYS_LEFT = 76
 _MOST_BARS = 10
 

@@ -21,12 +21,13 @@ class Scale:
     column_gap: int
     row_gap: int
     rows: int
+    band_gap: int
 
 
 _SCALES = (
-    Scale("cards", 30, 176, 58, 38, 18, 6),
-    Scale("pills", 400, 90, 20, 15, 7, 16),
-    Scale("dots", float("inf"), 7, 7, 2, 2, 40),
+    Scale("cards", 30, 176, 58, 38, 18, 6, 14),
+    Scale("pills", 400, 86, 18, 19, 5, 16, 18),
+    Scale("dots", float("inf"), 7, 7, 2, 2, 40, 0),
 )
 
 
@@ -70,11 +71,11 @@ def lay_out(nodes: Mapping[str, NodeView]) -> GraphLayout:
             for row, node_id in enumerate(column):
                 y = top + (row + (tallest - len(column)) / 2) * step_y
                 boxes[node_id] = Box(nodes[node_id], offset, band, left + offset * step_x, y)
-        top += tallest * step_y + (0 if scale.name == "dots" else scale.row_gap)
+        top += tallest * step_y + scale.band_gap
     links = [(source, target) for target, sources in needs.items() for source in sources]
     drawn = links if scale.name != "dots" and len(links) <= _MOST_EDGES else []
     edges = [_edge(boxes[source], boxes[target], scale) for source, target in drawn]
-    return GraphLayout(scale, list(boxes.values()), edges, top)
+    return GraphLayout(scale, list(boxes.values()), edges, top - scale.band_gap)
 
 
 def _columns(needs: Mapping[str, list[str]], rows: int) -> list[list[str]]:
@@ -100,6 +101,8 @@ def _edge(source: Box, target: Box, scale: Scale) -> str:
     half = scale.column_gap / 2
     if source.band == target.band and source.column + 1 == target.column:
         return f"M{x1:g} {y1:g}C{x1 + half:g} {y1:g} {x1 + half / 2:g} {y2:g} {x2:g} {y2:g}"
+    if source.band != target.band and scale.name == "pills":
+        return f"M{x1:g} {y1:g}h{half:g}M{x2 - half:g} {y2:g}H{x2:g}"
     # Anything longer runs in the gap above its target, so that it crosses as few nodes as it can.
     lane = target.y - scale.row_gap / 2
     return f"M{x1:g} {y1:g}h{half:g}V{lane:g}H{x2 - half:g}V{y2:g}H{x2:g}"

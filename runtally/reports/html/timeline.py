@@ -12,9 +12,9 @@ from runtally.reports.run_view import STOP_REASONS, STOPPED_STATES, RunView, cal
 from runtally_api.accounting.v1.events_pb2 import Event
 from runtally_api.accounting.v1.usage_pb2 import CALL_STATE_NOT_SENT
 
-LEFT, RIGHT = 150, 1064
+LEFT, RIGHT = 132, 1072
 _GAP = 14
-_ROWS_HEIGHT = 420
+_ROWS_HEIGHT = 320
 _MOST_LABELLED_ROWS = 40
 
 
@@ -170,7 +170,7 @@ def timeline(view: RunView, events: Sequence[Event], axis: TimeAxis) -> Timeline
                 attempt.state,
                 spent and not figures.is_exact(usage),
                 "\n".join([*tip, figures.usage_line(usage)] if spent else tip),
-                figures.marked_cost(usage) if spent and labelled and width > 130 else "",
+                figures.cost(usage) if spent and labelled and width > 62 else "",
             )
         )
     labels = list(tops.items()) if labelled else []

@@ -1,0 +1,45 @@
+import math
+
+import pytest
+
+from runtally.recorder.usage import usage_of
+from service_kit.errors import InvalidArgument
+
+LEGS = ("input_tokens", "output_tokens", "cache_read_tokens", "reasoning_tokens")
+
+
+@pytest.mark.parametrize(
+    "counts",
+    [
+        {
+            "input_tokens": 20,
+            "output_tokens": 9,
+            "cache_read_input_tokens": 80,
+            "output_tokens_details": {"thinking_tokens": 4},
+        },
+        {
+            "prompt_tokens": 100,
+            "completion_tokens": 9,
+            "prompt_tokens_details": {"cached_tokens": 80},
+            "completion_tokens_details": {"reasoning_tokens": 4},
+        },
+        {
+            "input_tokens": 100,
+            "output_tokens": 9,
+            "input_tokens_details": {"cached_tokens": 80},
+            "output_tokens_details": {"reasoning_tokens": 4},
+        },
+        {"input_tokens": 100, "output_tokens": 9, "cache_read_tokens": 80, "reasoning_tokens": 4},
+    ],
+)
+def test_each_api_gives_the_same_figures(counts):
+    for usage in (usage_of(counts, "m"), usage_of({"model": "m", "usage": counts}, "asked-for")):
+        assert [usage.model, *(getattr(usage, leg) for leg in LEGS)] == ["m", 100, 9, 80, 4]
+
+
+def test_what_is_missing_or_wrong_is_left_for_accounting_to_judge():
+    assert not usage_of(None).ListFields()
+    assert not usage_of({"model": "m", "usage": None}).HasField("input_tokens")
+    assert math.isnan(usage_of({"input_tokens": "many", "output_tokens": 1}).input_tokens)
+    with pytest.raises(InvalidArgument, match="cannot read usage from a str"):
+        usage_of("40/4")
