@@ -17,7 +17,7 @@ from service_kit.errors import FailedPrecondition, InvalidArgument, RuntallyErro
 from service_kit.home import create_private_file
 
 BUSY_SECONDS = 30
-_URL_FORMS = "write sqlite:///PATH or postgresql://USER:PASSWORD@HOST/NAME"
+_URL_FORMS = "write sqlite:///PATH, or postgresql:// and then USER:PASSWORD@HOST/NAME"
 _APPLICATION_ID = int.from_bytes(b"rtly")
 
 
