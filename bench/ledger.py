@@ -39,12 +39,12 @@ from service_kit.serving import serve
 MODELS = ("claude-sonnet-4-6", "claude-sonnet-4-5", "claude-sonnet-4-0")
 COST_USD = Decimal("0.00018")
 EVENTS_PER_REQUEST = 500
-MONTH = {"since": "2027-01-01", "until": "2027-01-31"}
+MONTH = {"since": "2026-05-01", "until": "2026-05-31"}
 ZONES = ("UTC", "Asia/Kathmandu", "America/Los_Angeles")
 # From the 1st to the 31st in all of those zones.
 MONTH_SECONDS = (
-    int(datetime(2027, 1, 1, 9, tzinfo=UTC).timestamp()),
-    int(datetime(2027, 1, 31, 18, tzinfo=UTC).timestamp()),
+    int(datetime(2026, 5, 1, 9, tzinfo=UTC).timestamp()),
+    int(datetime(2026, 5, 31, 18, tzinfo=UTC).timestamp()),
 )
 
 
@@ -56,19 +56,22 @@ async def record_events(database_url: str, events: int = 44_000) -> dict[str, fl
     async with _ledger(database_url) as ledger:
         await _send(ledger, _requests(_run(uuid.uuid4().hex, 1)))  # Loads the prices.
         before = (await ledger.GetSpend(GetSpendRequest())).total.input_tokens // 40
+        cpu_seconds = -time.process_time()
         seconds = await _seconds(_send(ledger, requests))
+        cpu_seconds += time.process_time()
         _check((await ledger.GetSpend(GetSpendRequest())).total, before + len(run_ids) * 10)
     async with _bare_ledger(database_url, sent) as bare:
         floor_seconds = await _seconds(_send(bare, requests))
     return {
         "events_per_second": sent / seconds,
+        "cpu_microseconds_per_event": cpu_seconds / sent * 10**6,
         "floor_events_per_second": sent / floor_seconds,
         "share_of_floor": floor_seconds / seconds,
     }
 
 
 async def large_ledger(database_url: str, responses: int = 1_000_000) -> dict[str, float]:
-    """Fills an empty database with a month of ten-node runs, each node a call of one response.
+    """Fills a past month with ten-node runs, each node a call of one response. Once a database.
 
     Gives the slowest spend of any grouping and zone, one run's totals on a tenth of the data and
     on all of it, and a check against a run's budget and a monthly one together.
@@ -83,7 +86,7 @@ async def large_ledger(database_url: str, responses: int = 1_000_000) -> dict[st
             seconds = first + (last - first) * number // runs
             yield from _run(run_ids[number], 10, seconds, variant=chance.randrange(1000))
 
-    async with _ledger(database_url) as ledger:
+    async with _ledger(database_url, clock=lambda: last * 10**6) as ledger:
 
         async def run_totals_ms(among: int) -> float:
             async def ask() -> None:
@@ -253,8 +256,11 @@ async def _served(service: Service) -> AsyncIterator[Any]:
 
 
 @asynccontextmanager
-async def _ledger(database_url: str) -> AsyncIterator[Any]:
-    async with open_accounting(database_url, None) as service, _served(service) as ledger:
+async def _ledger(database_url: str, **options: Any) -> AsyncIterator[Any]:
+    async with (
+        open_accounting(database_url, None, **options) as service,
+        _served(service) as ledger,
+    ):
         yield ledger
 
 
@@ -308,12 +314,12 @@ async def _main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         url = options.db or sqlite_url(Path(folder, "accounting.db"))
         for name, measure, size in (
-            ("a month of responses", large_ledger, options.responses),
             ("RecordEvents", record_events, 44_000),
             ("a run of 1,000 nodes", long_run, 1000),
             ("a run of 10,000 nodes", long_run, 10_000),
             ("a call with 1,000 reports", chatty_call, 1000),
             ("a call with 10,000 reports", chatty_call, 10_000),
+            ("a month of responses", large_ledger, options.responses),
         ):
             figures = await measure(url, size)
             print(f"{name}: {', '.join(f'{key} {value:,.2f}' for key, value in figures.items())}")

@@ -23,6 +23,8 @@ MAX_TEXT_LENGTH = 2**16
 COPIED_OUTPUT_BYTES = 512
 
 Position = tuple[int, int]
+# A time, and the position that breaks ties.
+StartOrder = tuple[int, int, int]
 
 
 class Outcome(IntEnum):
@@ -93,6 +95,10 @@ class Node(Stored):
     # How many pages of old attempts are stored apart, and the latest attempt on them.
     old_pages: int = 0
     last_old: Position = (0, 0)
+
+
+def start_order(attempt: Attempt) -> StartOrder:
+    return attempt.started_at, attempt.invocation, attempt.first_sequence
 
 
 def new_node(first: Entry) -> Node:

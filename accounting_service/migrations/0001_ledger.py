@@ -43,7 +43,8 @@ def upgrade() -> None:
     _create(
         "nodes",
         {**node, "page": INTEGER},
-        {"first_start": INTEGER, "last_start": INTEGER, "state": BYTES},
+        {"first_start": BYTES, "last_start": BYTES, "state": BYTES},
+        {"record": BYTES},
     )
     _create("responses", {**node, "response": TEXT}, {"report": BYTES})
     figures = (

@@ -8,7 +8,7 @@ from sqlalchemy import Connection
 
 from accounting_service.ledger.counting import Figure, amount_of, count
 from accounting_service.ledger.entries import MAX_NOTES
-from accounting_service.ledger.nodes import Attempt, Outcome
+from accounting_service.ledger.nodes import Attempt, Outcome, start_order
 from accounting_service.ledger.periods import to_timestamp
 from accounting_service.ledger.runs import Run, last_closed_invocation
 from accounting_service.ledger.sums import Sum, add_to, to_totals
@@ -19,6 +19,7 @@ from accounting_service.store.nodes import NodeKey
 from runtally_api.accounting.v1 import accounting_pb2 as pb
 from runtally_api.accounting.v1 import usage_pb2
 from runtally_api.accounting.v1.events_pb2 import STOP_REASON_LEASE_LOST
+from service_kit.errors import InvalidArgument
 from service_kit.paging import decode_page_token, page_size
 
 _CUT_SHORT = (usage_pb2.CALL_STATE_STOPPED, usage_pb2.CALL_STATE_UNCERTAIN)
@@ -27,12 +28,14 @@ _ROUGH_COST = "the cost is not exact: the usage does not show which tier or cach
 
 def list_calls(connection: Connection, request: pb.ListCallsRequest) -> pb.ListCallsResponse:
     size = page_size(request.page_size, default=1000, maximum=10_000)
-    after = decode_page_token(request.page_token, int, str, int, int, str, str, int) or (0,)
+    after = decode_page_token(request.page_token, int, int, int, str, str, str, int) or (0, 0, 0)
+    if min(after[:3]) < 0 or max(after[1:3]) > MAX_UINT32:
+        raise InvalidArgument("page_token is not one that ListCalls gave out; start without one")
     tree = find_tree(connection, request.run_id)
     last_closed = {run_id: last_closed_invocation(run) for run_id, run in tree.items()}
 
     def calls() -> Iterator[tuple[tuple[Any, ...], usage_pb2.Call]]:
-        for position, key, attempt in _attempts_after(connection, tree, after, size + 1):
+        for position, key, attempt in _attempts_after(connection, tree, after, 2 * size):
             figure = count(attempt, last_closed[key[0]])
             if _is_listed(attempt, figure):
                 yield position, _to_call(key, attempt, figure, tree[key[0]].prices)
@@ -47,13 +50,11 @@ def _attempts_after(
 ) -> Iterator[tuple[tuple[Any, ...], NodeKey, Attempt]]:
     """Oldest first."""
     ahead: list[tuple[tuple[Any, ...], NodeKey, Attempt]] = []
-    for first_start, key, node in nodes.pages_by_start(connection, tree, after[0], at_once):
-        while ahead and ahead[0][0][0] < first_start:
+    for first_start, key, node in nodes.pages_by_start(connection, tree, after[:3], at_once):
+        while ahead and ahead[0][0][:3] < first_start:
             yield heapq.heappop(ahead)
-        run_id, node_id, iteration = key
         for attempt in node.attempts:
-            order = (attempt.started_at, run_id, attempt.invocation, attempt.first_sequence)
-            position = (*order, node_id, iteration, attempt.number)
+            position = (*start_order(attempt), *key, attempt.number)
             if position > after:
                 heapq.heappush(ahead, (position, key, attempt))
     while ahead:

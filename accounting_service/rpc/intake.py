@@ -3,7 +3,7 @@
 import asyncio
 from collections import Counter as Tally
 from collections import deque
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 
 from accounting_service.ledger.entries import ABSURD_TIME, Entry, admit, left_out
@@ -33,13 +33,15 @@ EVENTS = metrics.Counter("runtally_events_total", "Events offered.", ["verdict"]
 
 log = get_logger(__name__)
 
+_Answer = pb.RecordEventsResponse | Exception
+
 
 @dataclass(slots=True)
 class _Batch:
     entries: list[Entry]
     # Why each event that is not among the entries was refused, by its position in the request.
     refused: dict[int, str]
-    answer: asyncio.Future[pb.RecordEventsResponse | Exception]
+    answer: asyncio.Future[_Answer]
 
 
 class Intake:
@@ -100,11 +102,11 @@ class Intake:
             while self._waiting and len(entries) < EVENTS_PER_COMMIT:
                 batches.append(self._waiting.popleft())
                 entries += batches[-1].entries
-            answers: Sequence[pb.RecordEventsResponse | Exception]
+            answers: list[_Answer] = []
             try:
-                answers = await self._commit(batches, entries)
+                answers += await self._commit(batches, entries)
             except Exception as error:
-                answers = [error] * len(batches)
+                answers += [error] * len(batches)
             for batch, answer in zip(batches, answers, strict=True):
                 # It is cancelled if its sender has gone.
                 if not batch.answer.done():

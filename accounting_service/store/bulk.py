@@ -10,7 +10,20 @@ from itertools import chain
 from typing import Any, Literal
 
 from msgspec import json
-from sqlalchemy import BigInteger, Column, Connection, LargeBinary, Table
+from sqlalchemy import (
+    ARRAY,
+    BigInteger,
+    Column,
+    ColumnElement,
+    Connection,
+    LargeBinary,
+    Table,
+    Text,
+    any_,
+    func,
+    literal,
+    select,
+)
 
 # What happens to a stored row that has the same primary key as a written one.
 OnConflict = Literal["fail", "replace", "add", "lock"]
@@ -55,6 +68,13 @@ def read_rows(
         return ()
     statement = _select(table, by, columns, is_sqlite(connection))
     return connection.exec_driver_sql(statement, _as_json(keys)).all()
+
+
+def is_one_of(connection: Connection, column: Column[str], texts: list[str]) -> ColumnElement[bool]:
+    """Like IN, without a limit on the number of values."""
+    if is_sqlite(connection):
+        return column.in_(select(func.json_each(json.encode(texts).decode()).table_valued("value")))
+    return column == any_(literal(texts, ARRAY(Text)))
 
 
 def _as_json(rows: Sequence[Sequence[Any]]) -> tuple[str]:

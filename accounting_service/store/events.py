@@ -21,7 +21,6 @@ _POSITION = tuple_(events.c.invocation, events.c.sequence)
 _IN_ORDER = (events.c.invocation, events.c.sequence)
 _ROWS_AT_ONCE = 1001
 _BYTES_AT_ONCE = 8 * 2**20
-_MAX_NODE_FILTER = 500
 
 _decode_reports = json.Decoder(list[Report]).decode
 
@@ -51,10 +50,9 @@ def bodies_of(
 def of_nodes(
     connection: Connection, run_id: str, node_ids: Collection[str], first: Position, last: Position
 ) -> Iterator[Entry]:
-    """In order. There may be other nodes' events among them."""
+    """In order, and of all iterations."""
     query = select(events).where(_between(run_id, first, last)).order_by(*_IN_ORDER)
-    if len(node_ids) <= _MAX_NODE_FILTER:
-        query = query.where(events.c.node_id.in_(node_ids))
+    query = query.where(bulk.is_one_of(connection, events.c.node_id, list(node_ids)))
     return (entry_in(row)[1] for row in connection.execute(query).all())
 
 

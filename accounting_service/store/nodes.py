@@ -1,20 +1,25 @@
 """The stored nodes, and the responses that are set apart from them."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
 from hashlib import blake2b
+from struct import Struct
 from typing import Any
 
 from msgspec import json
-from sqlalchemy import Connection, bindparam, delete, select, tuple_
+from sqlalchemy import Connection, Select, Text, bindparam, delete, select, tuple_
 
 from accounting_service.ledger.entries import Entry
 from accounting_service.ledger.nodes import (
     Attempt,
     Node,
+    StartOrder,
     bring_response_back,
     set_old_attempts_apart,
     set_responses_apart,
+    start_order,
 )
+from accounting_service.ledger.records import record_of
 from accounting_service.ledger.reports import Report
 from accounting_service.store import bulk
 from accounting_service.store.tables import nodes, responses
@@ -27,6 +32,8 @@ MAX_CURRENT_ATTEMPTS = 8
 MAX_INLINE_RESPONSES = 32
 
 _KEY = "run_id, node_id, iteration"
+# Big-endian, so that the bytes sort as the numbers do.
+_START_ORDER = Struct(">QII")
 _decode = json.Decoder(Node).decode
 _decode_report = json.Decoder(Report).decode
 
@@ -51,31 +58,40 @@ def pages_of_runs(
 
 
 def pages_by_start(
-    connection: Connection, run_ids: Iterable[str], since: int, at_once: int
-) -> Iterator[tuple[int, NodeKey, Node]]:
+    connection: Connection, run_ids: Iterable[str], since: StartOrder, at_once: int
+) -> Iterator[tuple[StartOrder, NodeKey, Node]]:
     """The pages with an attempt that started at `since` or later, by their earliest start."""
-    keys = [(run_id,) for run_id in run_ids]
-    columns = f"first_start, {_KEY}, page"
-    rows = bulk.read_rows(connection, nodes, "run_id", keys, f"last_start, {columns}")
-    wanted = sorted(row[1:] for row in rows if row[0] >= since)
-    for index in range(0, len(wanted), at_once):
-        some = [row[1:] for row in wanted[index : index + at_once]]
-        rows = bulk.read_rows(connection, nodes, f"{_KEY}, page", some, f"{columns}, state")
-        for first_start, run_id, node_id, iteration, _, state in sorted(map(tuple, rows)):
-            yield first_start, (run_id, node_id, iteration), _decode(state)
+    order = (nodes.c.first_start, *nodes.primary_key)
+    query = select(*order, nodes.c.state).order_by(*order)
+    query = query.where(bulk.is_one_of(connection, nodes.c.run_id, list(run_ids)))
+    rest = query = query.where(nodes.c.last_start >= _START_ORDER.pack(*since))
+    while True:
+        rows: Sequence[Any] = connection.execute(rest.limit(at_once)).all()
+        for first_start, run_id, node_id, iteration, _, state in rows:
+            yield _START_ORDER.unpack(first_start), (run_id, node_id, iteration), _decode(state)
+        if len(rows) < at_once:
+            return
+        rest = query.where(tuple_(*order) > tuple_(*rows[-1][:-1]))
+        at_once *= 4
 
 
-def current_after(
+def records_after(
     connection: Connection, run_id: str, after: tuple[str, str], limit: int
-) -> list[tuple[str, str, Node]]:
-    """A run's nodes, in the order of (node_id, iteration)."""
+) -> Sequence[bytes]:
+    """The serialized NodeRecords of a run, in the order of (node_id, iteration)."""
+    values = {"run_id": run_id, "node_id": after[0], "iteration": after[1], "limit": limit}
+    return connection.scalars(_records_query(), values).all()
+
+
+@cache
+def _records_query() -> Select[Any]:
     order = (nodes.c.node_id, nodes.c.iteration)
-    query = select(*order, nodes.c.state).order_by(*order).limit(limit)
-    query = query.where(
-        nodes.c.run_id == run_id, tuple_(*order) > tuple_(*after), nodes.c.page == 0
+    query = select(nodes.c.record).order_by(*order).limit(bindparam("limit"))
+    return query.where(
+        nodes.c.run_id == bindparam("run_id"),
+        tuple_(*order) > tuple_(*(bindparam(column.name, type_=Text) for column in order)),
+        nodes.c.page == 0,
     )
-    rows = connection.execute(query).all()
-    return [(node_id, iteration, _decode(state)) for node_id, iteration, state in rows]
 
 
 def fetch_responses(
@@ -116,11 +132,13 @@ def save_responses_apart(connection: Connection, key: NodeKey, attempt: Attempt)
 
 
 def _row(key: NodeKey, page: int, node: Node) -> tuple[Any, ...]:
-    first = last = node.attempts[0].started_at
-    if len(node.attempts) > 1:
-        starts = [attempt.started_at for attempt in node.attempts]
+    attempts = node.attempts
+    first = last = _START_ORDER.pack(*start_order(attempts[0]))
+    if len(attempts) > 1:
+        starts = [_START_ORDER.pack(*start_order(attempt)) for attempt in attempts]
         first, last = min(starts), max(starts)
-    return (*key, page, first, last, json.encode(node))
+    record = None if page else record_of(key[1], key[2], attempts[-1]).SerializeToString()
+    return (*key, page, first, last, record, json.encode(node))
 
 
 def _pages(rows: Sequence[Any]) -> Iterator[tuple[NodeKey, int, Node]]:

@@ -52,9 +52,11 @@ nodes = Table(
     _key("iteration"),
     # 0 holds the current attempts. A node with many has its old ones on further pages.
     _key("page", BigInteger),
-    # When the page's earliest and latest attempts started.
-    _required("first_start", BigInteger),
-    _required("last_start", BigInteger),
+    # The ledger.nodes.start_order of the page's earliest and latest attempts.
+    _required("first_start", LargeBinary),
+    _required("last_start", LargeBinary),
+    # On page 0, the NodeRecord message, so that a snapshot decodes nothing.
+    Column("record", LargeBinary),
     # A ledger.nodes.Node.
     _required("state", LargeBinary),
 )
