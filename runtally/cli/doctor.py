@@ -19,7 +19,7 @@ from runtally.client.connections import service_addresses
 from runtally.client.projects import project_root, read_workflow
 from runtally.reports.plain_text import aligned
 from runtally_api.accounting.v1.budgets_pb2 import ListBudgetsRequest
-from service_kit.environment import redact, variable
+from service_kit.environment import variable
 from service_kit.errors import RuntallyError, Unavailable
 from service_kit.home import home_dir
 
@@ -77,7 +77,7 @@ async def _service(name: str, db: str | None) -> Finding:
             except Unavailable as error:
                 raise client.services.explain(error) from error
     except (RuntallyError, OSError) as error:
-        return Finding(subject, "problem", redact(str(error)))
+        return Finding(subject, "problem", str(error))
     storage = "the given database" if db or variable("RUNTALLY_DB") else f"SQLite in {home_dir()}"
     return Finding(subject, "ok", f"answers at {address}" if address else storage)
 

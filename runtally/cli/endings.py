@@ -1,5 +1,6 @@
 """Prints how a run stands: its result or its cause, its totals, and the command to give next."""
 
+import re
 import shlex
 from decimal import Decimal
 
@@ -16,9 +17,9 @@ from runtally.reports.summary import run_summary
 from runtally_api.accounting.v1.budgets_pb2 import Limit
 from runtally_api.accounting.v1.events_pb2 import STOP_REASON_BUDGET
 from runtally_api.executor.v1.executor_pb2 import Run
-from service_kit.environment import redact
 
 _LONGEST_RESULT = 6000
+_HAS_PASSWORD = re.compile(r"://[^/]*:.*@|password", re.IGNORECASE)
 
 
 async def print_run(client: AsyncClient, run_id: str, as_json: bool) -> str:
@@ -109,5 +110,5 @@ def _answer(run: Run, decision: str) -> str:
 def _command(name: str, run: Run, *arguments: str) -> str:
     words = ["runtally", name, run.run_id, *arguments]
     if url := click.get_current_context().params.get("db"):
-        words += ["--db", url if redact(url) == url else "SAME_URL"]
+        words += ["--db", "THE_SAME_URL" if _HAS_PASSWORD.search(url) else url]
     return shlex.join(words)

@@ -10,7 +10,7 @@ import click
 from runtally.cli import exit_status
 from runtally.cli.output import emit_json, tell, write_utf8
 from runtally.cli.registry import LazyGroup
-from service_kit.environment import redact, take_secrets
+from service_kit.environment import take_secrets
 from service_kit.errors import InvalidArgument, RuntallyError
 from service_kit.logs import configure_logging
 
@@ -47,7 +47,7 @@ def _run(arguments: list[str]) -> int:
     except (click.Abort, KeyboardInterrupt):
         message, code, status = "interrupted", "CANCELLED", exit_status.INTERRUPTED
     except RuntallyError as error:
-        message, code, status = redact(str(error)), error.status, exit_status.of_error(error)
+        message, code, status = str(error), error.status, exit_status.of_error(error)
         tell(f"error: {message}")
     except OSError as error:
         message = f"{error.filename}: {error.strerror}" if error.filename else str(error)

@@ -154,13 +154,13 @@ async def _all_runs(client: AsyncClient, filters: ListRecordedRunsRequest, limit
 
 
 def _run_row(run: Run) -> tuple[str, ...]:
-    started = run.created_at.ToDatetime(UTC).astimezone().strftime("%Y-%m-%d %H:%M")
+    started = run.created_at.ToDatetime(UTC).astimezone().strftime("%b %d %H:%M")
     # What was stored at an earlier pause says nothing of a run that has gone on since.
     usage = run.metadata.usage if run.metadata.HasField("usage") and not is_active(run) else None
     spent = ("", "") if usage is None else (figures.cost(usage), figures.mark(usage))
     return (
         _SHORTENED.sub(r"\1", run.run_id),
-        one_line(run.workflow, 24),
+        one_line(run.workflow, 20),
         status_name(run),
         started,
         *spent,
