@@ -7,16 +7,23 @@ patterns, and arithmetic, backticks and terminators in here-documents.
 """
 
 import re
+import shlex
 from dataclasses import dataclass
 from typing import Any
 
-from executor_service.expressions.references import Reference, find_code_mentions, split_at
+from executor_service.expressions.references import (
+    Reference,
+    find_code_mentions,
+    sole_reference,
+    split_at,
+)
 from executor_service.expressions.shell_words import (
     ASSIGNMENT,
     Demand,
     Findings,
     Slot,
     Word,
+    code_comes_next,
     demand,
 )
 
@@ -36,6 +43,7 @@ _PARAMETER = re.compile(r"[#!]?(?:\w+|[@*#?!$-])?")
 _DEFAULTING = re.compile(r":?[-=+?]")
 _SUBSCRIPTED = re.compile(r"(?:[A-Za-z_]\w*)?\[(?=[^\n]{0,500}?\]\+?=)")
 _BACKTICKED = re.compile(r"`((?:[^`\\]|\\.)*+)`?", re.DOTALL)
+_QUOTED_WORD = re.compile(r"'([^']*)'(?![^\s;&|)])")
 _WORD_ENDS = " \t\n;&|<>()"
 # After one of these a new command begins.
 _KEYWORDS = frozenset(
@@ -92,6 +100,8 @@ class ShellParser:
                 # Inside `case`, a `)` that closes nothing ends a pattern.
                 if self._operator(nested) == ")" and nested and not open_cases:
                     break
+            elif code_comes_next(words) and (code := self._quoted_code()):
+                words.append(code)
             elif words and words[0].text != "function":
                 assigning = ASSIGNMENT.match(words[-1].text) and ASSIGNMENT.match(words[0].text)
                 words.append(self._word(may_assign=bool(assigning)))
@@ -252,6 +262,22 @@ class ShellParser:
             escaped = r'\\([$`\\"])' if in_double_quotes else r"\\([$`\\])"
             inner = ShellParser(re.sub(escaped, r"\1", match[1]), self._findings).rewrite()
             self._edits.append((*match.span(1), re.sub(r"[`\\]", r"\\\g<0>", inner)))
+
+    def _quoted_code(self) -> Word | None:
+        """The script in `trap '...'` or `sh -c '...'`, which can expand the variables itself."""
+        match = _QUOTED_WORD.match(self._text, self._at, self._end)
+        if not match or not find_code_mentions(match[1]) or sole_reference(match[1]):
+            return None
+        slots = self._findings.slots
+        first = len(slots)
+        inner = ShellParser(match[1], self._findings).rewrite()
+        checks = "".join(
+            f': "${{{value_variable(index)}?is too large to pass to another shell}}"; '
+            for index in range(first, len(slots))
+        )
+        self._edits.append((*match.span(), shlex.quote(checks + inner)))
+        self._at = match.end()
+        return Word("'...'", match.start(), ())
 
     def _reference(self, expansion: str) -> bool:
         mention = self._mentions.get(self._at)

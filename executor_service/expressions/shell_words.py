@@ -67,6 +67,7 @@ _DECLARERS = frozenset({"declare", "typeset", "local", "readonly", "export"})
 _SHELLS = frozenset({"sh", "bash", "dash", "ksh", "zsh"})
 _BASH_INTEGERS = frozenset({"RANDOM", "SRANDOM", "SECONDS", "OPTIND", "HISTCMD"})
 _OPTION_THEN_NAME = {"printf": "-v", "test": "-v", "[": "-v", "[[": "-v", "wait": "-p"}
+_CODE_OPTION = re.compile(r"-[a-z]*c[a-z]*")
 _OPERAND = re.compile(r"(?<![#\w])[A-Za-z_]\w*")
 _READ_OPTION_WITH_VALUE = re.compile(r"-\w*[dinNptu]")
 
@@ -146,15 +147,29 @@ def _naming_words(name: str, arguments: Sequence[Word]) -> Iterator[Word]:
                 yield word
 
 
+def code_comes_next(words: Sequence[Word]) -> bool:
+    """The next word is run by this shell, or by a child that inherits its variables."""
+    match [word.text for word in words[:3]]:
+        case ["eval" | "trap"]:
+            return True
+        case [shell, option]:
+            return _is_shell(shell) and bool(_CODE_OPTION.fullmatch(option))
+    return False
+
+
+def _is_shell(program: str) -> bool:
+    return program.rpartition("/")[2] in _SHELLS
+
+
 def _code_words(name: str, arguments: Sequence[Word]) -> Iterator[Word]:
     if name in ("eval", "trap"):
         yield from arguments
     # Any word may be the shell: `xargs sh -c`, `timeout 5 bash -c`.
-    after_shell = name.rpartition("/")[2] in _SHELLS
+    after_shell = _is_shell(name)
     for before, word in pairwise(arguments):
-        if after_shell and re.fullmatch(r"-[a-z]*c[a-z]*", before.unquoted):
+        if after_shell and _CODE_OPTION.fullmatch(before.unquoted):
             yield word
-        after_shell = after_shell or before.unquoted.rpartition("/")[2] in _SHELLS
+        after_shell = after_shell or _is_shell(before.unquoted)
 
 
 def _restrict_declaration(name: str, arguments: Sequence[Word]) -> None:

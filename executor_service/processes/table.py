@@ -62,7 +62,9 @@ class ProcessTable:
             if entry.session not in visited_sessions and self._owns_session(entry):
                 visited_sessions.add(entry.session)
                 pending += self._sessions[entry.session]
-        return [entry for entry in found.values() if not entry.zombie]
+        # Oldest first: a shell whose child died before it would go on to its next command.
+        living = (entry for entry in found.values() if not entry.zombie)
+        return sorted(living, key=lambda entry: (entry.process.create_time(), entry.process.pid))
 
     def _holds(self, process: psutil.Process) -> bool:
         entry = self.entries.get(process.pid)

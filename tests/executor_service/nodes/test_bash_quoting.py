@@ -153,11 +153,16 @@ printf %s "$(cat <<'END'
 END
 )"
 ---
+eval 'printf "<%s>" §'
+---
+(trap 'printf %s "<§>"' EXIT)
+---
 : $((1 << 2)); printf %s '<§>'
 """.strip().split("\n---\n")
 
-# Values that are patterns are tested apart, as bash needs quadratic time for large ones.
-PATTERN_POSITIONS = [
+# Not for large values: bash matches patterns in quadratic time, and a child cannot inherit them.
+SMALL_POSITIONS = [
+    """sh -c 'printf "<%s>" §'""",
     """v='§<§>'; printf %s "${v#§}" """,
     """v='<§>§'; printf %s "${v%'§'}" """,
     """[[ x§ =~ ^(y|x'§')$ ]] && printf %s "<§>" """,
@@ -180,7 +185,7 @@ def run_positions(positions, value, directory):
 @example(value=NASTIEST)
 @settings(max_examples=40)
 def test_any_value_arrives_from_every_position(value, tmp_path_factory):
-    run_positions(POSITIONS + PATTERN_POSITIONS, value, tmp_path_factory.mktemp("bash"))
+    run_positions(POSITIONS + SMALL_POSITIONS, value, tmp_path_factory.mktemp("bash"))
 
 
 def test_a_value_too_large_for_the_environment_arrives_from_every_position(tmp_path):
@@ -192,9 +197,15 @@ def test_five_megabytes_arrive(tmp_path):
     run_positions(positions, FIVE_MEGABYTES, tmp_path)
 
 
+async def test_a_child_shell_refuses_a_value_that_it_could_not_inherit(tmp_path):
+    outcome = await run_node({"bash": "sh -c 'echo $a.output'"}, tmp_path, {"a": FIVE_MEGABYTES})
+    assert "too large to pass to another shell" in outcome.error
+
+
 # Each prints 3 when the value is 2.
 ARITHMETIC = r"""
 echo $(( § + 1 ))
+bash -c 'echo $(( § + 1 ))'
 echo "$((§+1))"
 echo $(( "§" + (1) ))
 echo $(( 10#§ + 1 ))
@@ -238,8 +249,8 @@ v=4; unset §; echo ${v-3}
 v=3; declare -n w=§; echo $w
 declare -a w="(§ 3)"; echo ${w[1]}
 eval "§=3"; echo $v
-trap 'test § = v && echo 3' EXIT
-bash -c 'test § = v && echo 3'
+trap "test § = v && echo 3" EXIT
+bash -c "test § = v && echo 3"
 env A=b /bin/sh -ec "test § = v && echo 3"
 echo 3 >&§; cat v
 """.strip().splitlines()

@@ -84,10 +84,11 @@ async def test_what_a_run_inside_the_attempt_started_ends_too(start, tmp_path):
 async def test_a_hundred_stubborn_trees_end_together_even_if_the_caller_leaves(start, tmp_path):
     marks = [new_mark() for _ in range(100)]
     for mark in marks:
-        start("trap '' TERM; echo $$ >> pids; exec sleep 300", mark)
+        start("trap '' TERM; sh -c 'echo $$ >> pids; exec sleep 300'; : > next-command", mark)
     processes = await eventually(lambda: members(tmp_path, len(marks)))
     abandoned, *stops = [asyncio.create_task(end_processes(mark)) for mark in marks]
     await asyncio.sleep(0)
     abandoned.cancel()
     await asyncio.gather(*stops)
     assert alive(processes) == []
+    assert not (tmp_path / "next-command").exists()
