@@ -2,10 +2,10 @@
 
 import asyncio
 import json
-import subprocess
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from openai_codex.client import CodexConfig
 from openai_codex.errors import CodexError, JsonRpcError, TransportClosedError
@@ -16,6 +16,7 @@ from executor_service.providers import failures
 from executor_service.providers.codex.connection import Connection
 from executor_service.providers.codex.reader import CodexReader
 from executor_service.providers.codex.settings import thread_settings
+from executor_service.providers.codex.workspace import git_directories, removing_mount_points
 from executor_service.providers.news import Session, Short, publish
 from executor_service.providers.programs import supervise
 from executor_service.providers.request import Json, Reply, Request
@@ -39,7 +40,16 @@ def find_login() -> str | None:
 
 
 async def ask(request: Request, attempt: Attempt) -> Reply | Failed:
-    return await supervise(_Conversation(request, attempt), attempt)
+    git = await asyncio.to_thread(git_directories, request.directory)
+    writable = (*git, *request.writable_directories)
+    with (
+        TemporaryDirectory(prefix="runtally-", ignore_cleanup_errors=True) as scratch,
+        removing_mount_points([request.directory, *writable]),
+    ):
+        # Codex lets commands write to $TMPDIR, so the call gets one of its own.
+        env = {"TMPDIR": scratch, **request.env}
+        request = replace(request, writable_directories=writable, env=env)
+        return await supervise(_Conversation(request, attempt), attempt)
 
 
 class _Conversation:
@@ -87,8 +97,7 @@ class _Conversation:
     async def _open_thread(self) -> Json:
         request = self._request
         user_config = await self._codex.send("config/read", cwd=str(request.directory))
-        git_directories = await asyncio.to_thread(_git_directories, request.directory)
-        settings = thread_settings(request, user_config, git_directories)
+        settings = thread_settings(request, user_config)
         if not request.session_id:
             return await self._codex.send("thread/start", **settings)
         method = "thread/fork" if request.fork_session else "thread/resume"
@@ -176,13 +185,3 @@ async def _own_login(codex: Connection) -> str | None:
 
 def _key_variable(request: Request) -> str | None:
     return next(filter(request.variable, _KEY_VARIABLES), None)
-
-
-def _git_directories(directory: Path) -> list[Path]:
-    """Codex keeps these read-only unless they are named. A worktree has two."""
-    command = ["git", "rev-parse", "--git-dir", "--git-common-dir"]
-    try:
-        found = subprocess.run(command, cwd=directory, capture_output=True, text=True, check=True)
-    except (OSError, subprocess.CalledProcessError):
-        return []
-    return sorted({(directory / line).resolve() for line in found.stdout.splitlines()})

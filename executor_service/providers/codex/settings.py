@@ -1,12 +1,13 @@
 """A request as the settings of a Codex thread, on top of the user's own config."""
 
-from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from executor_service.providers.request import Json, Request
 
-_NETWORK = "sandbox_workspace_write.network_access"
+_SANDBOX_DEFAULTS = {
+    "sandbox_workspace_write.network_access": True,
+    "sandbox_workspace_write.exclude_slash_tmp": True,
+}
 _MCP_KEYS = {
     "command": "command",
     "args": "args",
@@ -17,7 +18,7 @@ _MCP_KEYS = {
 }
 
 
-def thread_settings(request: Request, user: Json, git_directories: Sequence[Path]) -> Json:
+def thread_settings(request: Request, user: Json) -> Json:
     """`user` is the answer to `config/read`."""
     config = user["config"]
     overrides: dict[str, Any] = {}
@@ -31,10 +32,10 @@ def thread_settings(request: Request, user: Json, git_directories: Sequence[Path
     if not config.get("default_permissions"):
         settings["sandbox"] = config.get("sandbox_mode") or "workspace-write"
         own_roots = (config.get("sandbox_workspace_write") or {}).get("writable_roots") or []
-        roots = [*own_roots, *git_directories, *request.writable_directories]
+        roots = [*own_roots, *request.writable_directories]
         overrides["sandbox_workspace_write.writable_roots"] = list(map(str, roots))
-        if _NETWORK not in user["origins"]:
-            overrides[_NETWORK] = True
+        for key in _SANDBOX_DEFAULTS.keys() - user["origins"].keys():
+            overrides[key] = _SANDBOX_DEFAULTS[key]
     if request.options.web_search_mode:
         overrides["web_search"] = request.options.web_search_mode
     if servers := request.mcp_servers():

@@ -13,10 +13,7 @@ GIT = "git -c user.name=Test -c user.email=test@example.com"
 
 @pytest.fixture
 def config(scrubbed_env):
-    """Codex's config. The sandbox would leave all of /tmp writable, and tests live there."""
-    path = Path(scrubbed_env["HOME"], ".codex", "config.toml")
-    path.write_text(path.read_text() + "[sandbox_workspace_write]\nexclude_slash_tmp = true\n")
-    return path
+    return Path(scrubbed_env["HOME"], ".codex", "config.toml")
 
 
 def shell(command, directory):
@@ -55,6 +52,26 @@ async def test_sandbox_has_artifacts_and_network(continued, ask, config, workspa
     assert config.read_text() == before
 
 
+async def test_commands_have_a_temporary_folder_that_is_removed(ask, workspace):
+    await ask("codex", directive(tools=1, run="mktemp > name"))
+
+    made = Path((workspace / "name").read_text().strip())
+    assert made.is_absolute() and not made.parent.exists()
+
+
+async def test_stop_in_a_command_leaves_no_mount_points(ask, workspace):
+    artifacts = workspace.parent / "artifacts"
+    artifacts.mkdir()
+    (workspace / ".agents").mkdir()
+    prompt = directive(tools=1, run="touch began; sleep 60")
+
+    began = workspace / "began"
+    await ask.stop("codex", prompt, lambda _: began.exists(), writable_directories=(artifacts,))
+
+    assert {path.name for path in workspace.iterdir()} == {".agents", "began"}
+    assert not list(artifacts.iterdir())
+
+
 async def test_users_own_sandbox_mode_and_model_win(ask, config, workspace):
     config.write_text(f'sandbox_mode = "read-only"\nmodel = "gpt-5.4"\n{config.read_text()}')
 
@@ -65,7 +82,7 @@ async def test_users_own_sandbox_mode_and_model_win(ask, config, workspace):
 
 
 async def test_users_own_network_setting_wins(ask, config, workspace, model_server):
-    config.write_text(config.read_text() + "network_access = false\n")
+    config.write_text(config.read_text() + "[sandbox_workspace_write]\nnetwork_access = false\n")
 
     await ask("codex", directive(tools=1, run=f"{fetch(model_server)} || touch offline"))
 
