@@ -39,7 +39,7 @@ from service_kit.serving import serve
 MODELS = ("claude-sonnet-4-6", "claude-sonnet-4-5", "claude-sonnet-4-0")
 COST_USD = Decimal("0.00018")
 EVENTS_PER_REQUEST = 500
-MONTH = {"since": "2026-05-01", "until": "2026-05-31"}
+MONTH: dict[str, Any] = {"since": "2026-05-01", "until": "2026-05-31"}
 ZONES = ("UTC", "Asia/Kathmandu", "America/Los_Angeles")
 # From the 1st to the 31st in all of those zones.
 MONTH_SECONDS = (

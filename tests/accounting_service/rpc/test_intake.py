@@ -69,18 +69,22 @@ async def test_a_bad_event_never_costs_its_neighbours(ledger):
 
 
 async def test_each_report_that_is_left_out_warns_once(ledger, capfd):
-    script = Script().start("a").report("a", usage(math.nan, -1, "1"), usage(1, None, "2"))
-    events = script.complete("a", usage(40, 4, "3")).call("absent").events
+    script = (
+        Script("the-run")
+        .start("the-node")
+        .report("the-node", usage(math.nan, -1, "1"), usage(1, None, "2"))
+    )
+    events = script.complete("the-node", usage(40, 4, "3")).call("absent").events
     # In reverse, so that the node is built more than once.
     await ledger.send_batches([[event] for event in events[::-1]])
     await ledger.send(*events)
     warnings = capfd.readouterr().err.splitlines()
     assert len(warnings) == 2
-    assert all("run_id=r" in line and "node_id=a" in line for line in warnings)
+    assert all("the-run" in line and "the-node" in line for line in warnings)
     assert "input_tokens is nan" in warnings[0]
     assert "output_tokens is missing" in warnings[1]
-    assert await ledger.total() == ">=40/4 >=$0.00018"
-    listed = (await ledger.ask("ListEvents", run_id="r")).events
+    assert await ledger.total("the-run") == ">=40/4 >=$0.00018"
+    listed = (await ledger.ask("ListEvents", run_id="the-run")).events
     assert [len(each.left_out) for each in listed] == [0, 0, 2, 0, 0, 0]
 
 
