@@ -13,7 +13,7 @@ from executor_service.nodes.keys import retry_policy
 from executor_service.nodes.kind import Need, Site
 from executor_service.nodes.model_keys import ModelKeys, ResumeKeys, SingleCallKeys
 from executor_service.nodes.schemas import check_schema
-from executor_service.nodes.sessions import latest_session
+from executor_service.nodes.sessions import latest_session, was_lost
 from service_kit.errors import InvalidArgument
 
 MODEL_RETRY = Retry(extra_attempts=2)
@@ -37,6 +37,14 @@ class ModelCall:
         self._options = agent_options(keys, self.choice, scope, site)
 
     async def make(self, step: Step, attempt: Attempt, session_id: str = "") -> Completed | Failed:
+        """Agents delete old sessions, and no resume could get past one that is gone."""
+        outcome = await self.make_in(step, attempt, session_id)
+        if session_id and was_lost(outcome):
+            attempt.log(f"Session {session_id} is gone, so a new one starts.\n")
+            return await self.make_in(step, attempt, "")
+        return outcome
+
+    async def make_in(self, step: Step, attempt: Attempt, session_id: str) -> Completed | Failed:
         run = step.run
         request = providers.Request(
             prompt=self._prompt.render(step),
@@ -100,7 +108,7 @@ def single_call(keys: SingleCallKeys, prompt: Template, site: Site) -> Work:
         latest = None if session_id else latest_session(lineage, step.outcomes, step.variables)
         if latest and latest.provider == provider:
             session_id = latest.id
-        outcome = await call.make(step, attempt, session_id)
+        outcome = await (call.make_in if source else call.make)(step, attempt, session_id)
         if kept_as and isinstance(outcome, Completed) and outcome.session_id:
             await step.run.keep_session(kept_as, outcome.session_id)
         return outcome

@@ -97,8 +97,11 @@ def _syntax_error(error: yaml.MarkedYAMLError, text: str) -> YamlError:
     message = f"this is not valid YAML: {error.problem}"
     if error.context and error.context_mark and error.context_mark.line != line:
         message += f" {error.context} that starts on line {error.context_mark.line + 1}"
-    if re.match(r" *\t", "".join(text.split("\n")[line : line + 1])):
+    nearby = "\n".join(text.split("\n")[max(line - 1, 0) : line + 1])
+    if re.search(r"^ *\t", nearby, re.MULTILINE):
         message += "; indent with spaces, not tabs"
+    elif "\xa0" in nearby:
+        message += "; replace the no-break space (U+00A0) with a plain one"
     return YamlError(line + 1, message)
 
 

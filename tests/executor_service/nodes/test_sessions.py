@@ -1,6 +1,10 @@
 """Sessions, with the real Claude program: an earlier prompt is sent again only if shared."""
 
 import re
+import shutil
+from pathlib import Path
+
+import pytest
 
 from tests.executor_service.nodes import projects
 from tests.executor_service.nodes.projects import tokens
@@ -63,7 +67,30 @@ async def test_a_group_carries_its_session_to_the_next_iteration(project):
     assert histories(project, "a") == [["a"], ["a", "a"]]
 
 
-async def test_a_persistent_session_goes_on_in_the_next_run(project):
+@pytest.mark.parametrize(
+    ("provider", "folder"), [("claude", ".claude/projects"), ("codex", ".codex/sessions")]
+)
+async def test_a_persistent_session_goes_on_until_its_files_are_gone(
+    project, scrubbed_env, provider, folder
+):
+    workflow = f"""
+        provider: {provider}
+        nodes: [{{id: a, prompt: "[[model tag=a]]", persist_session: true}}]
+    """
     for _ in range(2):
-        await project.run('nodes: [{id: a, prompt: "[[model tag=a]]", persist_session: true}]')
-    assert histories(project, "a") == [["a"], ["a", "a"]]
+        await project.run(workflow)
+    shutil.rmtree(Path(scrubbed_env["HOME"], folder))
+    run = await project.run(workflow)
+    assert histories(project, "a") == [["a"], ["a", "a"], ["a"]]
+    assert (tokens(run["usage"]), run["usage"]["complete"]) == ((10, 5), True)
+
+
+async def test_a_session_that_is_asked_for_by_name_is_never_replaced(project, scrubbed_env):
+    project.write("home", scrubbed_env["HOME"])
+    run = await project.run("""
+        nodes:
+          - {id: a, prompt: "[[model tag=a]]"}
+          - {id: lose, depends_on: [a], bash: rm -r "$(cat home)/.claude/projects"}
+          - {id: b, depends_on: [lose], prompt: "[[model tag=b]]", context: {resume: a}}
+    """)
+    assert (run["nodes"]["b"]["state"], project.sent("b")) == ("failed", [])

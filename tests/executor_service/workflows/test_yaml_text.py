@@ -39,6 +39,7 @@ def aliases(width, count):
     [
         ("a: 1\nb: 2\na: 3", 3, "`a` is given twice"),
         ("a:\n\tb: 1", 2, "not tabs"),
+        ("a:\xa01\nb: 2", 2, "no-break space"),
         ("a: 'open\nb: 2\n", 3, "starts on line 1"),
         ("a: 1\n---\nb: 2", 2, "second document"),
         ("a: 1\nb: \0", 2, "not YAML"),
