@@ -13,7 +13,7 @@ from runtally.cli.output import emit, emit_json, tell
 from runtally.cli.progress import Progress
 from runtally.client import AsyncClient, is_active, status_name
 from runtally.reports import figures
-from runtally.reports.gather import pages
+from runtally.reports.gather import pages, whole_run_id
 from runtally.reports.plain_text import aligned, one_line
 from runtally.reports.run_json import run_header_json
 from runtally.reports.run_lists import with_recorded_runs
@@ -61,7 +61,7 @@ async def runs(
     """List runs, newest first, with the totals stored when each last ended or paused."""
     limit = limit or (1000 if as_json else 20)
     filters = ListRecordedRunsRequest(
-        status=status,
+        status=status or "",
         workflow=workflow,
         parent_run_id=parent and await _whole_id(client, parent),
         include_sub_runs=sub_runs,
@@ -191,11 +191,9 @@ async def _check_node(client: AsyncClient, run_id: str, node_id: str) -> None:
 
 
 async def _whole_id(client: AsyncClient, run_id: str) -> str:
-    """A run that another orchestrator recorded is known only to accounting, by its whole id."""
-    if client.services.has_executor:
-        with suppress(NotFound):
-            return (await client.get(run_id)).run.run_id
-    return run_id
+    if not client.services.has_accounting:
+        return (await client.get(run_id)).run.run_id
+    return await whole_run_id(client.services.optional_executor, client.accounting, run_id)
 
 
 def _event_rows(stored: Iterable[StoredEvent]) -> list[tuple[str, ...]]:

@@ -119,6 +119,14 @@ async def gather_events(accounting: AccountingServiceAsyncStub, run_id: str) -> 
     return []
 
 
+async def whole_run_id(
+    executor: ExecutorServiceAsyncStub | None, accounting: AccountingServiceAsyncStub, run_id: str
+) -> str:
+    """The id that a prefix or "last" stands for."""
+    found, _ = await _find_run(executor, accounting, run_id)
+    return found.run.run_id
+
+
 async def _find_run(
     executor: ExecutorServiceAsyncStub | None, accounting: AccountingServiceAsyncStub, run_id: str
 ) -> tuple[GetRunResponse, bool]:
@@ -137,12 +145,12 @@ async def _find_run(
             return found, True
         if ambiguous:
             raise ambiguous
-        events = await gather_events(accounting, await _whole_id(accounting, run_id))
+        events = await gather_events(accounting, await _recorded_id(accounting, run_id))
     run = recorded_run(_as_recorded(events))
     return GetRunResponse(run=run, nodes=implied_graph(events)), False
 
 
-async def _whole_id(accounting: AccountingServiceAsyncStub, prefix: str) -> str:
+async def _recorded_id(accounting: AccountingServiceAsyncStub, prefix: str) -> str:
     request = ledger.ListRecordedRunsRequest(page_size=1)
     if prefix != "last":
         request.run_id_prefix, request.include_sub_runs, request.page_size = prefix, True, 2
