@@ -88,7 +88,7 @@ def find(connection: Connection, name: str) -> Run:
     elif re.fullmatch("[0-9a-f]{1,32}", name):
         if run := get(connection, name):
             return run
-        query = _SELECT.where(_runs.c.id.between(name, f"{name}g")).limit(2)
+        query = _SELECT.where(_runs.c.id > name, _runs.c.id < f"{name}g").limit(2)
         rows = connection.execute(query).all()
     if not rows:
         raise NotFound("there are no runs yet" if name == "last" else f"no run {name[:80]!r}")

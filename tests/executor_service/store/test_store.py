@@ -1,0 +1,140 @@
+"""One suite for SQLite and PostgreSQL."""
+
+import asyncio
+
+import pytest
+
+from executor_service.app import SCHEMA
+from executor_service.engine.run_writer import Change, RunWriter
+from executor_service.store import leases, outbox, runs
+from executor_service.store import run as transitions
+from executor_service.store.appending import appender_for
+from executor_service.store.outbox import Parcel
+from executor_service.store.run import Ending, Request, Run, Status
+from runtally_api.accounting.v1.events_pb2 import Event
+from service_kit.database import Database
+from service_kit.errors import InvalidArgument, NotFound
+from service_kit.migrations import ensure_schema
+from tests.support.schemas import assert_migrations_give_schema
+
+
+@pytest.fixture
+async def database(database_url):
+    opened = Database(database_url)
+    await ensure_schema(opened, SCHEMA)
+    yield opened
+    opened.close()
+
+
+async def create(database, run_id, holder="one", now=1.0, **fields):
+    request = Request("w", message="NUL \0 and é")
+    run = Run(
+        id=run_id,
+        root_id=run_id,
+        workflow="w",
+        files_digest="",
+        request=request,
+        created_at=now,
+        updated_at=now,
+        **fields,
+    )
+    run = transitions.claimed(run, holder, now) if holder else run
+    return await RunWriter(database).write(Change(None, run))
+
+
+def take_over(database, run, holder="two"):
+    return RunWriter(database).write(Change(run, transitions.claimed(run, holder, 2.0)))
+
+
+async def append(database, last_sequence, needs_lease=True):
+    appender = appender_for(database)
+    try:
+        parcel = Parcel("a1", 1, last_sequence, 1.0, b"events")
+        return bool(await appender.append([(parcel, needs_lease)]))
+    finally:
+        await appender.close()
+
+
+async def waiting(database):
+    parcels = await database.read(outbox.waiting, None, 1e18, ("", 0, 0), 10**6)
+    return [parcel[:3] for parcel in parcels]
+
+
+async def test_migrating_gives_the_declared_schema(database_url):
+    await assert_migrations_give_schema(database_url, SCHEMA)
+
+
+async def test_a_run_is_read_back_whole_and_found_by_prefix(database):
+    first, second = await create(database, "ab1"), await create(database, "ab2")
+    assert await database.read(runs.find, "ab1") == first
+    assert await database.read(runs.find, "last") == second
+    with pytest.raises(InvalidArgument, match="several"):
+        await database.read(runs.find, "ab")
+    for name in ("c", "%", "\0"):
+        with pytest.raises(NotFound):
+            await database.read(runs.find, name)
+
+
+async def test_of_simultaneous_claims_one_wins(database):
+    run = await create(database, "a1")
+    claims = await asyncio.gather(*[take_over(database, run, f"h{n}") for n in range(5)])
+    assert [claim.invocation for claim in claims if claim] == [2]
+    assert await waiting(database) == [("a1", 1, 1), ("a1", 2, 1)]
+
+
+async def test_a_former_holder_can_write_usage_but_no_outcome_or_status(database):
+    run = await create(database, "a1")
+    assert await append(database, 2)
+    await take_over(database, run)
+    assert not await append(database, 3)
+    assert await append(database, 3, needs_lease=False)
+    ended = transitions.ended(run, Status.COMPLETED, Ending(), b"", 3.0)
+    assert await RunWriter(database).write(Change(run, ended)) is None
+
+
+async def test_a_commit_made_again_after_a_takeover_still_stands(database):
+    run = await create(database, "a1")
+    await append(database, 2)
+    await take_over(database, run)
+    assert await append(database, 2)
+    await database.write(outbox.remove, database, [("a1", 1, 2)])
+    assert await append(database, 2)
+
+
+async def test_only_acknowledged_parcels_leave_the_outbox(database):
+    await create(database, "a1")
+    for last in (3, 5, 9):
+        await append(database, last)
+    await database.write(outbox.remove, database, [("a1", 1, 5), ("a1", 1, 3)])
+    assert await waiting(database) == [("a1", 1, 1), ("a1", 1, 9)]
+    await database.write(outbox.remove, database, [("a1", 1, 9)])
+    await database.write(outbox.remove, database, [("a1", 1, 1)])
+    (expected,) = await database.read(outbox.expected_events, ["a1"])
+    assert expected.last_sequence == 9
+
+
+async def test_an_event_that_was_set_aside_is_still_expected(database):
+    await create(database, "a1")
+    refused = [(Event(run_id="a1", invocation=1, sequence=1), "conflict")]
+    await database.write(outbox.put_aside, database, refused)
+    (expected,) = await database.read(outbox.expected_events, ["a1"])
+    assert expected.last_sequence == 2
+
+
+@pytest.mark.parametrize("lock", [False, True])
+async def test_queued_runs_and_those_of_lost_holders_are_claimable_oldest_first(database, lock):
+    await database.write(leases.renew, database, "alive", 600)
+    await database.write(leases.renew, database, "expired", -1)
+    await create(database, "a1", holder=None, now=3.0)
+    await create(database, "a2", holder="alive")
+    await create(database, "a3", holder="expired", now=2.0)
+    await create(database, "a4", holder="unknown", now=4.0)
+    await create(database, "a5", holder="embedded-1")
+    found = await database.write(runs.claimable, database, "embedded-", 10, lock=lock)
+    assert [run.id for run in found] == ["a3", "a1", "a4"]
+
+
+async def test_an_idempotency_key_makes_one_run(database):
+    assert await create(database, "a1", idempotency_key="k")
+    assert await create(database, "a2", idempotency_key="k") is None
+    assert (await database.read(runs.with_key, "k")).id == "a1"
