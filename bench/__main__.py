@@ -1,0 +1,58 @@
+"""Prints the tables of docs/performance.md. A wrong total ends it with an error."""
+
+import argparse
+import asyncio
+import tempfile
+from collections import defaultdict
+from pathlib import Path
+
+from bench import commands, ledger, peers
+from bench.timings import median_and_spread, print_table, rounded
+from service_kit.database import sqlite_url
+from tests.support.postgres import Postgres, find_postgres
+
+PARTS = ("peers", "commands", "ledger")
+LEDGER_ROWS = {
+    "events_per_second": "`RecordEvents`, events/s",
+    "floor_events_per_second": "Floor: a bare stream into a bare insert, events/s",
+    "share_of_floor": "`RecordEvents` as a share of that floor",
+    "spend_seconds": "A month of `spend` over 1 million responses, slowest grouping and zone, s",
+    "run_totals_ms": "One run's totals among 1 million responses, ms",
+    "run_totals_ms_on_a_tenth": "The same among 100,000, ms",
+    "check_budget_ms": "A check of a run's and a monthly budget among 1 million, ms",
+}
+
+
+def time_ledger(postgres: Postgres, rounds: int) -> None:
+    cells: dict[str, list[str]] = defaultdict(list)
+    with tempfile.TemporaryDirectory() as folder:
+        files = (sqlite_url(Path(folder, f"{number}.db")) for number in range(rounds + 1))
+        for new_database in (files.__next__, postgres.create_database):
+            samples = [asyncio.run(ledger.record_events(new_database())) for _ in range(rounds)]
+            for key in samples[0]:
+                cells[key].append(median_and_spread(sample[key] for sample in samples))
+            for key, value in asyncio.run(ledger.large_ledger(new_database())).items():
+                cells[key].append(rounded(value))
+    rows = [[title, *cells[key]] for key, title in LEDGER_ROWS.items()]
+    print_table(["Accounting", "SQLite", "PostgreSQL"], rows)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
+    parser.add_argument("--only", choices=PARTS, action="append", help="default: all")
+    parser.add_argument("--rounds", type=int, default=5)
+    options = parser.parse_args()
+    parts = options.only or PARTS
+    if not find_postgres():
+        parser.error("the benchmark needs PostgreSQL's server programs; install `postgresql`")
+    with Postgres() as postgres:
+        if "peers" in parts:
+            peers.compare(postgres, options.rounds)
+        if "commands" in parts:
+            commands.compare(options.rounds)
+        if "ledger" in parts:
+            time_ledger(postgres, options.rounds)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,83 @@
+"""Times runtally on the workloads of tests/tools/peer_bench.py, with its arguments and output.
+
+The clock runs from a workflow file on disk to the stored totals, through the Python client and
+both services. As for the peers, start-up and one warm-up run are not timed.
+"""
+
+import argparse
+import asyncio
+import json
+import tempfile
+import time
+from decimal import Decimal
+from pathlib import Path
+
+from bench import steps
+from runtally.client import AsyncClient, read_workflow, status_name
+from runtally_api.executor.v1.executor_pb2 import Run
+
+STEPS_PER_RUN = 10
+RUNS_AT_ONCE = 32
+
+
+def write_chain(project: Path, name: str, bodies: list[str]) -> Path:
+    lines = [f"name: {name}", "nodes:"]
+    for number, body in enumerate(bodies):
+        lines += [f"  - id: {name}{number}", f"    {body}"]
+        lines += [f"    depends_on: [{name}{number - 1}]"] * (number > 0)
+    path = project / f"{name}.yaml"
+    path.write_text("\n".join(lines))
+    return path
+
+
+def check(run: Run, responses: int) -> None:
+    usage = run.metadata.usage
+    found = (status_name(run), usage.input_tokens, usage.output_tokens, usage.cost_complete)
+    right = ("completed", 40 * responses, 4 * responses, True)
+    if found != right or Decimal(usage.cost_usd) != Decimal("0.00018") * responses:
+        raise SystemExit(f"wrong total: {run}")
+
+
+async def measure(client: AsyncClient, project: Path, workload: str, n: int) -> float:
+    length = STEPS_PER_RUN if workload == "runs" else n
+    bodies = ["call: bench.steps:work"] * length + ["call: bench.steps:last_step"]
+    # Another file, so that the timed run finds nothing of its own in a cache.
+    warm_up = write_chain(project, "warm", bodies)
+    check(await client.start(warm_up, project=project, wait=True), length)
+    path = write_chain(project, "timed", bodies)
+
+    if workload == "resume":
+        steps.gate["open"] = False
+        failed = await client.start(path, project=project, wait=True)
+        steps.gate["open"] = True
+    began = time.perf_counter()
+    if workload == "resume":
+        check(await client.resume(failed.run_id, wait=True), length)
+        return time.perf_counter() - began
+    files = read_workflow(path, project)
+    remaining = iter(range(n if workload == "runs" else 1))
+
+    async def start_one_after_another() -> None:
+        for _ in remaining:
+            check(await client.start(files, project=project, wait=True), length)
+
+    await asyncio.gather(*[start_one_after_another() for _ in range(RUNS_AT_ONCE)])
+    return time.perf_counter() - began
+
+
+async def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workload", choices=["chain", "runs", "resume"])
+    parser.add_argument("n", type=int)
+    parser.add_argument("--postgres", metavar="URL", help="default: temporary SQLite files")
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        project = Path(folder)
+        embedded = AsyncClient("", "", home=project / "home", database_url=options.postgres)
+        async with embedded as client:
+            seconds = await measure(client, project, options.workload, options.n)
+    print(json.dumps({"peer": "runtally", "workload": options.workload, "seconds": seconds}))
+
+
+if __name__ == "__main__":
+    asyncio.run(main())
