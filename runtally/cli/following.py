@@ -6,21 +6,19 @@ import sys
 from collections.abc import Awaitable
 from dataclasses import dataclass
 
-import click
-
 from runtally.cli import exit_status
 from runtally.cli.endings import print_run, still_running
-from runtally.cli.interrupts import interruptions
+from runtally.cli.gate_prompt import ask, can_ask
+from runtally.cli.interrupts import interruptions, unless_interrupted
 from runtally.cli.output import tell
 from runtally.cli.plain_view import PlainView
 from runtally.cli.progress import Progress
 from runtally.client import AsyncClient, is_active
 from runtally.reports.plain_text import one_line
-from runtally_api.executor.v1.executor_pb2 import RUN_STATUS_PAUSED, Gate, Run
+from runtally_api.executor.v1.executor_pb2 import Run
 
 # A shorter run is over before a view could be read, and saves importing rich.
 _SECONDS_BEFORE_DRAWING = 0.15
-_LATER = "later"
 
 
 @dataclass(frozen=True)
@@ -37,7 +35,9 @@ async def see_through(client: AsyncClient, setting_off: Awaitable[Run], manner: 
             run = await setting_off
             if not manner.detach:
                 run = await follow(client, run, interrupted, quiet=manner.quiet, ours=True)
-        answer = None if interrupted.is_set() or manner.as_json else _ask_at_gate(run)
+            answer = None
+            if not (manner.as_json or interrupted.is_set()) and can_ask(run):
+                answer = await unless_interrupted(ask(run.gate), interrupted)
         if answer is None:
             break
         setting_off = client.decide(run.run_id, *answer)
@@ -54,18 +54,15 @@ async def follow(
     if not quiet:
         tell(one_line(f"Run {run.run_id} ({run.workflow})"))
     watching = asyncio.create_task(client.wait(run.run_id) if quiet else _watch(client, run))
-    waking = asyncio.create_task(interrupted.wait())
     try:
-        await asyncio.wait([watching, waking], return_when=asyncio.FIRST_COMPLETED)
-        if watching.done():
-            return watching.result()
+        if ended := await unless_interrupted(asyncio.shield(watching), interrupted):
+            return ended
         if not (ours and client.services.drain):
             return run
         tell("Pausing the run. Press Ctrl-C again to leave at once.")
         await client.services.drain(0)
         return await watching
     finally:
-        waking.cancel()
         watching.cancel()
         await asyncio.wait([watching])
 
@@ -103,29 +100,3 @@ async def _draw(progress: Progress) -> None:
     from runtally.cli.live_view import draw_until_cancelled
 
     await draw_until_cancelled(progress)
-
-
-def _ask_at_gate(run: Run) -> tuple[str, str] | None:
-    """The decision and comment of a person at the terminal, if there is one and they give it."""
-    at_gate = run.status == RUN_STATUS_PAUSED and run.HasField("gate")
-    if not (at_gate and sys.stdin and sys.stdin.isatty() and sys.stderr.isatty()):
-        return None
-    try:
-        return _ask(run.gate)
-    except click.Abort:
-        tell("")
-        return None
-
-
-def _ask(gate: Gate) -> tuple[str, str] | None:
-    tell(f"\n{gate.node_id} asks:\n{gate.message}\n")
-    choices = {one_line(decision): decision for decision in gate.decisions}
-    answer = click.prompt(
-        "Decision",
-        type=click.Choice(list(dict.fromkeys([*choices, _LATER]))),
-        default=_LATER,
-        err=True,
-    )
-    if answer not in choices:
-        return None
-    return choices[answer], click.prompt("Comment", default="", show_default=False, err=True)

@@ -3,10 +3,13 @@
 import asyncio
 import os
 import signal
-from collections.abc import Iterator
+from collections.abc import Awaitable, Iterator
 from contextlib import contextmanager
+from typing import TypeVar
 
 from runtally.cli import exit_status
+
+T = TypeVar("T")
 
 
 @contextmanager
@@ -34,3 +37,14 @@ def interruptions() -> Iterator[asyncio.Event]:
     finally:
         for number in numbers:
             loop.remove_signal_handler(number)
+
+
+async def unless_interrupted(work: Awaitable[T], interrupted: asyncio.Event) -> T | None:
+    """The work's result. If the event comes first, the work is cancelled."""
+    working, waking = asyncio.ensure_future(work), asyncio.create_task(interrupted.wait())
+    try:
+        await asyncio.wait([working, waking], return_when=asyncio.FIRST_COMPLETED)
+        return working.result() if working.done() else None
+    finally:
+        working.cancel()
+        waking.cancel()

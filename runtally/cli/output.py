@@ -43,10 +43,10 @@ def emit_json(value: object) -> None:
     emit(json.dumps(value, indent=2))
 
 
-def tell(text: str) -> None:
+def tell(text: str, end: str = "\n") -> None:
     """Write progress, a warning or a hint. A run goes on when nobody reads it any more."""
     try:
-        print(printable(text), file=sys.stderr, flush=True)
+        print(printable(text), end=end, file=sys.stderr, flush=True)
     except OSError:
         _discard(sys.stderr)
 

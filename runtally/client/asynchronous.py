@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import uuid
 import warnings
 from collections.abc import AsyncGenerator, Callable, Mapping
 from contextlib import AsyncExitStack
@@ -117,7 +116,7 @@ class AsyncClient:
             wait=wait,
         )
         if not self.embedded:
-            request.idempotency_key = idempotency_key or uuid.uuid4().hex
+            request.idempotency_key = idempotency_key or os.urandom(16).hex()
         elif not request.workspace.git_url:
             request.workspace.directory = os.path.abspath(
                 request.workspace.directory or project_root(project)

@@ -103,7 +103,8 @@ def test_a_terminal_shows_progress_and_asks_at_a_gate(cli, no_color):
     try:
         terminal.wait_for("held: running" if no_color else "·")
         cli.write("go", "")
-        terminal.answer("Decision", "approve")
+        terminal.answer("Decision", "maybe")
+        terminal.answer("none of them", "A")
         terminal.answer("Comment", "fine")
         terminal.wait_for("they said fine")
         assert terminal.process.wait(60) == 0
