@@ -3,7 +3,7 @@
 import asyncio
 import os
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, closing, suppress
 from functools import partial
 from pathlib import Path
 
@@ -46,17 +46,13 @@ async def open_executor(
 ) -> AsyncIterator[Service]:
     async with AsyncExitStack() as stack:
         private_dir(settings.data_dir)
-        database = Database(
-            settings.database_url, frozen_seconds=min(10, settings.lease_seconds / 3)
-        )
-        stack.callback(database.close)
+        database = _open_database(stack, settings)
         await ensure_schema(database, SCHEMA)
 
-        holder = (
-            f"{EMBEDDED if settings.embedded else ''}{os.uname().nodename}-{os.urandom(6).hex()}"
-        )
+        holder = f"{os.uname().nodename}-{os.urandom(6).hex()}"
         presence = None
         if settings.embedded:
+            holder = EMBEDDED + holder
             folder = settings.data_dir / "processes" / short_hash(_identity(database))
             presence = Presence(folder, holder)
             stack.callback(presence.close)
@@ -69,7 +65,8 @@ async def open_executor(
         stack.push_async_callback(plant.appender.close)
         stack.push_async_callback(plant.stream.close)
         ACTIVE.track(plant.active.__len__)
-        lease = Lease(plant)
+        # A server's renewals must not queue behind a burst of other work.
+        lease = Lease(plant, database if presence else _open_database(stack, settings))
         dispatcher = Dispatcher(plant, lease)
         upkeep = Upkeep(plant, dispatcher, presence)
         loops = [plant.committer.run, plant.shipper.run, plant.shipper.keep_tidy, lease.keep]
@@ -89,6 +86,13 @@ async def open_executor(
         )
 
 
+def _open_database(stack: AsyncExitStack, settings: ExecutorSettings) -> Database:
+    frozen_seconds = min(10, settings.lease_seconds / 3)
+    return stack.enter_context(
+        closing(Database(settings.database_url, frozen_seconds=frozen_seconds))
+    )
+
+
 def _identity(database: Database) -> str:
     """Tells databases apart that share a data directory, and stays if that directory moves."""
     name = database.url.database or ""
@@ -105,8 +109,10 @@ async def _supervise(loop: Callable[[], Awaitable[None]]) -> None:
 
 
 async def _stop(task: asyncio.Task[None]) -> None:
-    task.cancel()
-    await asyncio.wait([task])
+    # gRPC can turn a cancel into an error, which a loop would then wait out.
+    while not task.done():
+        task.cancel()
+        await asyncio.wait([task], timeout=0.1)
 
 
 async def _check_ready(plant: Plant) -> None:

@@ -18,7 +18,7 @@ from executor_service.engine.walk import Walk
 from executor_service.engine.work import NOT_STARTED, failure_from
 from executor_service.graph.contexts import Step
 from executor_service.graph.fingerprints import short_hash
-from executor_service.graph.joins import declared_outcome, run_failure, run_result
+from executor_service.graph.joins import declared_outcome, first_result, run_failure
 from executor_service.graph.outcomes import Cancelled, Ended, Paused, StopReason
 from executor_service.store import run as transitions
 from executor_service.store import runs
@@ -150,7 +150,7 @@ def _verdict(invocation: Invocation, outcomes: Mapping[str, Ended]) -> _Conclusi
     if not failure and workflow.evidence_required:
         evidence = invocation.folders.artifacts / "evidence.json"
         failure = None if evidence.exists() else f"evidence is required, but there is no {evidence}"
-    node_id, result = run_result(workflow, outcomes)
+    node_id, result = first_result(workflow.result_nodes, outcomes)
     outcome = declared_outcome(workflow, result)
     if failure:
         return Status.FAILED, Ending(failure, outcome=outcome)

@@ -4,11 +4,13 @@ import asyncio
 
 from executor_service.engine.plant import Plant
 from executor_service.store import leases
+from service_kit.database import Database
 from service_kit.errors import RuntallyError
 
 
 class Lease:
-    def __init__(self, plant: Plant) -> None:
+    def __init__(self, plant: Plant, database: Database) -> None:
+        self._database = database
         self._plant = plant
         self._seconds = plant.settings.lease_seconds
         self._lapse: asyncio.TimerHandle | None = None
@@ -32,11 +34,11 @@ class Lease:
         if self._lapse:
             self._lapse.cancel()
         if self._taken.is_set():
-            await self._plant.database.write(leases.release, self._plant.holder)
+            await self._database.write(leases.release, self._plant.holder)
 
     async def _renew(self) -> None:
         plant, asked_at = self._plant, self._plant.loop.time()
-        await plant.database.write(leases.renew, plant.database, plant.holder, self._seconds)
+        await self._database.write(leases.renew, self._database, plant.holder, self._seconds)
         plant.check_lease()
         # By our own clock, and from before we asked, so that we give up before anyone takes over.
         plant.leased_until = max(plant.leased_until, asked_at + plant.settings.trusted_seconds)

@@ -78,7 +78,8 @@ class Upkeep:
                 while plant.loop.time() < next_look:
                     plant.slot_freed.clear()
                     if not await plant.storage.outlast(dispatcher.claim_waiting, RuntallyError):
-                        await asyncio.wait_for(self._room_for_backlog(), _QUEUE_SECONDS)
+                        async with asyncio.timeout_at(next_look):
+                            await self._room_for_backlog()
 
     async def _room_for_backlog(self) -> None:
         while await self._plant.slot_freed.wait() and not self._dispatcher.backlog:

@@ -128,7 +128,7 @@ class Walk:
         self._end(node, outcome, invocation.number)
 
     def _reason_not_to_start(self, node: Node) -> Skipped | Failed | Stopped | None:
-        if not is_triggered(node, self._outcomes):
+        if not is_triggered(node.trigger_rule, node.depends_on, self._outcomes):
             return Skipped(f"its trigger rule, {node.trigger_rule}, was not met")
         try:
             if node.when and not node.when(self._step):

@@ -1,23 +1,23 @@
 """What the outcomes of several nodes add up to: for a trigger rule, and for a run."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
-from executor_service.graph.model import Node, TriggerRule, Workflow
+from executor_service.graph.model import TriggerRule, Workflow
 from executor_service.graph.outcomes import Completed, Ended, failure_of
 
 _FAILURES_NAMED = 5
 
 
-def is_triggered(node: Node, outcomes: Mapping[str, Ended]) -> bool:
-    if not node.depends_on or node.trigger_rule is TriggerRule.ALL_DONE:
+def is_triggered(rule: TriggerRule, needs: Sequence[str], outcomes: Mapping[str, Ended]) -> bool:
+    if not needs or rule is TriggerRule.ALL_DONE:
         return True
-    completed = sum(isinstance(outcomes[name], Completed) for name in node.depends_on)
-    if node.trigger_rule is TriggerRule.ALL_SUCCESS:
-        return completed == len(node.depends_on)
-    if node.trigger_rule is TriggerRule.ONE_SUCCESS:
+    completed = sum(isinstance(outcomes[name], Completed) for name in needs)
+    if rule is TriggerRule.ALL_SUCCESS:
+        return completed == len(needs)
+    if rule is TriggerRule.ONE_SUCCESS:
         return completed > 0
-    return completed > 0 and all(failure_of(outcomes[name]) is None for name in node.depends_on)
+    return completed > 0 and all(failure_of(outcomes[name]) is None for name in needs)
 
 
 def run_failure(outcomes: Mapping[str, Ended]) -> str | None:
@@ -36,9 +36,9 @@ def run_failure(outcomes: Mapping[str, Ended]) -> str | None:
     return None
 
 
-def run_result(workflow: Workflow, outcomes: Mapping[str, Ended]) -> tuple[str, Completed]:
-    """The first of the result nodes that completed with some text, and what it gave."""
-    for name in workflow.result_nodes:
+def first_result(names: Sequence[str], outcomes: Mapping[str, Ended]) -> tuple[str, Completed]:
+    """The first of these nodes that completed with some text, and what it gave."""
+    for name in names:
         outcome = outcomes.get(name)
         if isinstance(outcome, Completed) and outcome.output.strip():
             return name, outcome

@@ -8,8 +8,9 @@ from msgspec import Meta
 
 from executor_service.expressions.references import LOOP_PREV
 from executor_service.graph.contexts import Director, Step
+from executor_service.graph.joins import first_result
 from executor_service.graph.model import Control
-from executor_service.graph.outcomes import Completed, Failed, failure_of
+from executor_service.graph.outcomes import Failed, failure_of
 from executor_service.nodes import gates
 from executor_service.nodes.keys import NodeKeys, Text
 from executor_service.nodes.kind import NodeKind, Site
@@ -49,9 +50,7 @@ def build(keys: LoopGroupKeys, site: Site) -> Control:
         for name in body.graph.nodes:
             if name in outcomes and (error := failure_of(outcomes[name])) is not None:
                 return Failed(f"node {name} failed: {error}")
-        sinks = (outcomes.get(name) for name in body.sinks)
-        results = (sink for sink in sinks if isinstance(sink, Completed) and sink.output.strip())
-        result = next(results, Completed(""))
+        _, result = first_result(body.sinks, outcomes)
         return Iteration(result, latest_session(body.lineage, outcomes, variables), outcomes)
 
     return Control(Repetition(keys.loop_group, iterate, site, body.after).run)

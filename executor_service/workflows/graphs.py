@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -10,7 +10,15 @@ from executor_service.expressions.conditions import When, parse_when
 from executor_service.expressions.references import OutputReference
 from executor_service.graph.contexts import Attempt, Step
 from executor_service.graph.joins import is_triggered
-from executor_service.graph.model import Condition, Control, Graph, Node, Supersede, Work
+from executor_service.graph.model import (
+    Condition,
+    Control,
+    Graph,
+    Node,
+    Supersede,
+    TriggerRule,
+    Work,
+)
 from executor_service.graph.outcomes import Failed
 from executor_service.nodes.keys import SupersedeKeys
 from executor_service.nodes.sessions import BEFORE_THE_GRAPH, Lineage
@@ -83,7 +91,7 @@ class GraphBuilder:
         placed = site.node
         spec, keys = placed.spec, placed.spec.keys
         conditional = keys.when is not None or placed.entrances
-        when = self._condition(site, action) if conditional else None
+        when = self._condition(site) if conditional else None
         return Node(
             id=placed.id,
             kind=spec.kind_name,
@@ -102,16 +110,13 @@ class GraphBuilder:
             output_type=keys.output_type,
         )
 
-    def _condition(self, site: NodeSite, action: Work | Control) -> Condition | None:
+    def _condition(self, site: NodeSite) -> Condition | None:
         conditions: list[Condition | None] = []
         for entrance in site.node.entrances:
             site.waits_for.update(entrance.depends_on)
             spec, caller = entrance.inclusion.spec, entrance.inclusion.caller
-            joins = [
-                Node("", "", action, "", "", entrance.depends_on, trigger_rule=rule)
-                for rule in entrance.rules
-            ]
-            conditions += partial(_any_is_triggered, joins), self._when(site, spec, caller)
+            triggered = partial(_any_is_triggered, entrance.rules, entrance.depends_on)
+            conditions += triggered, self._when(site, spec, caller)
         conditions.append(self._when(site, site.node.spec, site.node.frame))
         present = [condition for condition in conditions if condition]
         return partial(_all_hold, present) if len(present) > 1 else next(iter(present), None)
@@ -182,8 +187,8 @@ async def _fail(error: str, _step: Step, _attempt: Attempt) -> Failed:
     return Failed(error)
 
 
-def _any_is_triggered(joins: Sequence[Node], step: Step) -> bool:
-    return any(is_triggered(join, step.outcomes) for join in joins)
+def _any_is_triggered(rules: Iterable[TriggerRule], needs: Sequence[str], step: Step) -> bool:
+    return any(is_triggered(rule, needs, step.outcomes) for rule in rules)
 
 
 def _all_hold(conditions: Sequence[Condition], step: Step) -> bool:
