@@ -5,7 +5,9 @@ INSTALL := .venv/bin/uv pip install --quiet --compile-bytecode --python .venv -c
 export PATH := $(BIN):$(PATH):$(CURDIR)/.tools/bin
 
 PROTOC = .venv/bin/python -m grpc_tools.protoc -I protos --python_out=$(1) --grpc_python_out=$(1) \
-	--mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1) $$(find protos -name '*.proto')
+	--mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1) --include_source_info \
+	--descriptor_set_out=$(1)/runtally_api/descriptors.binpb \
+	$$(find protos -name '*.proto' | LC_ALL=C sort)
 # The contract may not break the latest release or, before one, its own previous version.
 PROTO_BASE ?= $(shell git describe --tags --abbrev=0 2>/dev/null \
 	|| git log -2 --format=%H -- '*.proto' | tail -n 1)

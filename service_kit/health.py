@@ -6,10 +6,10 @@ from typing import Any
 
 import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
-from grpc_reflection.v1alpha import reflection
 
 from service_kit.errors import NotFound, RuntallyError
 from service_kit.logs import get_logger
+from service_kit.reflection import add_reflection
 from service_kit.service import Service
 from service_kit.statuses import abort
 
@@ -69,8 +69,7 @@ class Readiness:
         names = [service.descriptor.full_name for service in services]
         health: Any = _Health(self, {"", *names})
         health_pb2_grpc.add_HealthServicer_to_server(health, server)
-        listed = [*names, "grpc.health.v1.Health", reflection.SERVICE_NAME]
-        reflection.enable_server_reflection(listed, server)
+        add_reflection(server, [*names, "grpc.health.v1.Health"])
 
 
 class _Health:

@@ -214,3 +214,9 @@ async def test_reflection_and_health_are_open_and_truthful(echo, address, grpcur
     assert await asyncio.to_thread(*check) == [{"status": "SERVING"}]
     echo.problem = "the database is down"
     assert await asyncio.to_thread(*check) == [{"status": "NOT_SERVING"}]
+
+
+async def test_describe_shows_the_contracts_comments(address, grpcurl):
+    for symbol in (DESCRIPTOR.full_name, pb.GetRunUsageResponse.DESCRIPTOR.full_name):
+        described = await asyncio.to_thread(grpcurl, "-plaintext", address, "describe", symbol)
+        assert "  // " in described.stdout, described.stderr
