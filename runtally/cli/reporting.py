@@ -44,5 +44,5 @@ async def compare(
 
 
 async def _view(client: AsyncClient, run_id: str, *, large_outputs: bool) -> RunView:
-    executor = client.executor if client.services.has_executor else None
+    executor = client.services.optional_executor
     return await gather_run(executor, client.accounting, run_id, large_outputs=large_outputs)

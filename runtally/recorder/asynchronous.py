@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import uuid
 import warnings
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
@@ -71,9 +72,10 @@ class AsyncRecorder:
 
     async def __aenter__(self) -> Self:
         self._spool = await asyncio.to_thread(Spool, self._home / "recorder.db", self._destination)
-        self._courier = Courier(self._spool, self._connect)
+        writer = uuid.uuid4().hex
+        self._courier = Courier(self._spool, writer, self._connect)
         wake = partial(asyncio.get_running_loop().call_soon_threadsafe, self._courier.wake)
-        self._journal = Journal(self._spool, self.run_id, wake)
+        self._journal = Journal(self._spool, writer, self.run_id, wake)
         try:
             await _written(partial(self._journal.start, *self._origin))
         except BaseException:
@@ -85,9 +87,9 @@ class AsyncRecorder:
         try:
             await _written(partial(self.journal.end, error))
             delivered = await self.flush(self._close_timeout)
-            if not delivered and (left := self._spool.count(self.journal.writer)):
+            if not delivered and self._spool.last_sequence(self.journal.writer):
                 warnings.warn(
-                    f"{left} events of run {self.run_id} are not delivered yet "
+                    f"some events of run {self.run_id} are not delivered yet "
                     f"({self._courier.last_error}); they are safe in {self._spool.path}, and the "
                     "next recorder sends them",
                     stacklevel=2,

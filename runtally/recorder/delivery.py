@@ -24,10 +24,15 @@ _LAST_SEQUENCE = 2**32 - 1
 
 
 class Courier:
+    """Delivers what the spool held when it started, and from then on the events of `writer`."""
+
     def __init__(
-        self, spool: Spool, connect: Callable[[], AbstractAsyncContextManager[Services]]
+        self,
+        spool: Spool,
+        writer: str,
+        connect: Callable[[], AbstractAsyncContextManager[Services]],
     ) -> None:
-        self._spool, self._connect = spool, connect
+        self._spool, self._writer, self._connect = spool, writer, connect
         self._written = asyncio.Event()
         self._flushes: list[asyncio.Event] = []
         self.last_error = "accounting has not answered"
@@ -55,29 +60,36 @@ class Courier:
         while True:
             try:
                 async with self._connect() as services:
-                    while True:
-                        await self._deliver_all(services.accounting)
-                        await self._written.wait()
+                    for writer, last_sequence in await asyncio.to_thread(self._spool.backlog):
+                        await self._deliver(services.accounting, writer, last_sequence)
+                    await self._follow(services.accounting)
             except RuntallyError as error:
                 self.last_error = str(error)
                 await asyncio.sleep(_RETRY_SECONDS)
 
-    async def _deliver_all(self, accounting: AccountingServiceAsyncStub) -> None:
+    async def _follow(self, accounting: AccountingServiceAsyncStub) -> None:
         while True:
             self._written.clear()
-            # Only a flush that was asked for before this read is answered by an empty spool.
+            # A flush that is asked for from here on may concern events that are not read yet.
             flushes = list(self._flushes)
-            waiting = await asyncio.to_thread(self._spool.oldest)
-            if waiting is None:
-                for delivered in flushes:
-                    delivered.set()
+            last_sequence = await asyncio.to_thread(self._spool.last_sequence, self._writer)
+            await self._deliver(accounting, self._writer, last_sequence)
+            for delivered in flushes:
+                delivered.set()
+            await self._written.wait()
+
+    async def _deliver(
+        self, accounting: AccountingServiceAsyncStub, writer: str, last_sequence: int
+    ) -> None:
+        while waiting := await asyncio.to_thread(self._spool.oldest, writer):
+            if waiting.events[0].sequence > last_sequence:
                 return
             if waiting.events[0].sequence == 1:
                 await self._claim_invocation(accounting, waiting)
                 continue
             for reason in await send(accounting, waiting.events):
                 warnings.warn(f"accounting refused an event: {reason}", stacklevel=1)
-            await asyncio.to_thread(self._spool.remove, waiting.writer, waiting.events[-1].sequence)
+            await asyncio.to_thread(self._spool.remove, writer, waiting.events[-1].sequence)
 
     async def _claim_invocation(
         self, accounting: AccountingServiceAsyncStub, waiting: Waiting

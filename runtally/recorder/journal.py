@@ -30,8 +30,10 @@ class Attempt:
 class Journal:
     """One invocation of a run. Each method returns once its events are on disk."""
 
-    def __init__(self, spool: Spool, run_id: str, on_written: Callable[[], object]) -> None:
-        self.writer = uuid.uuid4().hex
+    def __init__(
+        self, spool: Spool, writer: str, run_id: str, on_written: Callable[[], object]
+    ) -> None:
+        self.writer = writer
         self._spool, self._run_id, self._on_written = spool, run_id, on_written
         self._process = os.getpid()
         self._lock = threading.Lock()

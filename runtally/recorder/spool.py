@@ -20,7 +20,6 @@ _TABLES = (
     "CREATE TABLE IF NOT EXISTS events (writer TEXT NOT NULL, sequence INTEGER NOT NULL,"
     " body BLOB NOT NULL, PRIMARY KEY (writer, sequence))",
 )
-_WAITING = "FROM events CROSS JOIN writers ON id = writer WHERE destination = ?"
 
 
 @dataclass(frozen=True)
@@ -59,23 +58,30 @@ class Spool:
             if events[-1].HasField("invocation_ended"):
                 connection.execute("UPDATE writers SET ended = 1 WHERE id = ?", (writer,))
 
-    def oldest(self) -> Waiting | None:
+    def backlog(self) -> list[tuple[str, int]]:
+        """Each writer that has undelivered events, oldest first, with its last sequence."""
         with self._transaction(self._driver.begin_read) as connection:
-            found = connection.execute(
-                f"SELECT id, invocation {_WAITING} ORDER BY events.rowid LIMIT 1",
+            return connection.execute(
+                "SELECT id, max(sequence) FROM writers JOIN events ON id = writer"
+                " WHERE destination = ? GROUP BY id ORDER BY writers.rowid",
                 (self._destination,),
-            ).fetchone()
+            ).fetchall()
+
+    def oldest(self, writer: str) -> Waiting | None:
+        with self._transaction(self._driver.begin_read) as connection:
+            query = "SELECT invocation FROM writers WHERE id = ?"
+            found = connection.execute(query, (writer,)).fetchone()
             if found is None:
                 return None
-            waiting, size = Waiting(found[0], found[1], []), 0
+            waiting, size = Waiting(writer, found[0], []), 0
             query = "SELECT body FROM events WHERE writer = ? ORDER BY sequence LIMIT ?"
-            with closing(connection.execute(query, (waiting.writer, BATCH_EVENTS))) as rows:
+            with closing(connection.execute(query, (writer, BATCH_EVENTS))) as rows:
                 for (body,) in rows:
                     waiting.events.append(Event.FromString(body))
                     waiting.events[-1].invocation = waiting.invocation
                     if (size := size + len(body)) > BATCH_BYTES:
                         break
-            return waiting
+            return waiting if waiting.events else None
 
     def renumber(self, waiting: Waiting, invocation: int) -> None:
         """Does nothing if another process has renumbered the writer since `waiting` was read."""
@@ -96,9 +102,10 @@ class Spool:
                 (writer,),
             )
 
-    def count(self, writer: str) -> int:
+    def last_sequence(self, writer: str) -> int:
+        """0 if all of the writer's events have been delivered."""
         with self._transaction(self._driver.begin_read) as connection:
-            query = "SELECT count(*) FROM events WHERE writer = ?"
+            query = "SELECT coalesce(max(sequence), 0) FROM events WHERE writer = ?"
             return int(connection.execute(query, (writer,)).fetchone()[0])
 
     def close(self) -> None:

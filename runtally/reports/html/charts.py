@@ -14,7 +14,8 @@ from runtally_api.accounting.v1.usage_pb2 import CALL_STATE_NOT_SENT, Totals
 
 TOP, BOTTOM = 40, 190
 DAYS_LEFT = 76
-_MOST_BARS = 10
+MOST_BARS = 10
+_HALF_LABEL = 30
 
 
 class CostAxis:
@@ -97,7 +98,7 @@ class RankedBar:
 
 def ranked_bars(dearest: Sequence[tuple[str, Totals]]) -> list[RankedBar]:
     """The first few of `dearest`, as long as they cost. An unknown cost gets a stub."""
-    spenders = [item for item in dearest if figures.exact_cost(item[1]) != 0][:_MOST_BARS]
+    spenders = [item for item in dearest if figures.exact_cost(item[1]) != 0][:MOST_BARS]
     costs = [figures.cost_of(usage) or Decimal() for _, usage in spenders]
     longest = max(costs, default=0) or 1
     return [
@@ -146,4 +147,5 @@ def daily_cost(rows: Sequence[SpendRow]) -> DailyCost | None:
         for day, row in days.items()
     ]
     marked = (first + timedelta(offset) for offset in range(0, count, -(-count // 8)))
-    return DailyCost(axis, columns, round(width, 1), [(str(day), middle(day)) for day in marked])
+    labels = [(str(day), middle(day)) for day in marked if middle(day) < RIGHT - _HALF_LABEL]
+    return DailyCost(axis, columns, round(width, 1), labels)

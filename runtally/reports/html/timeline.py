@@ -170,8 +170,10 @@ def timeline(view: RunView, events: Sequence[Event], axis: TimeAxis) -> Timeline
                 attempt.state,
                 spent and not figures.is_exact(usage),
                 "\n".join([*tip, figures.usage_line(usage)] if spent else tip),
-                figures.cost(usage) if spent and labelled and width > 62 else "",
+                figures.cost(usage) if spent and labelled else "",
             )
         )
+    # Where bars overlap, what went wrong is on top.
+    bars.sort(key=lambda bar: bar.state != "completed" or bar.lower_bound)
     labels = list(tops.items()) if labelled else []
     return Timeline(bars, labels, 18 if labelled else max(2, step - 1), 40 + step * len(node_ids))

@@ -95,7 +95,7 @@ async def test_a_step_or_response_without_usage_is_unknown_rather_than_free(ledg
 
 
 async def test_events_outlive_accounting_being_down_and_a_killed_process(accounting):
-    with pytest.warns(UserWarning, match="3 events of run r are not delivered yet"):
+    with pytest.warns(UserWarning, match="some events of run r are not delivered yet"):
         async with AsyncRecorder("r", close_timeout=0.05) as recorder:
             await recorder.record(USED)
     killed = """
@@ -152,6 +152,20 @@ async def test_processes_and_their_threads_share_a_run_id(ledger):
     """
     assert await asyncio.gather(*(program(code) for _ in range(3))) == [0, 0, 0]
     assert await ledger.total() == "600/60 $0.0027"
+
+
+async def test_a_busy_neighbour_does_not_hold_up_a_flush(ledger):
+    async def keep_recording(recorder):
+        while True:
+            await recorder.record(USED)
+
+    async with AsyncRecorder("busy", close_timeout=60) as busy, AsyncRecorder("r") as recorder:
+        recording = asyncio.create_task(keep_recording(busy))
+        await recorder.record(USED)
+        assert await recorder.flush(60) and await busy.flush(60)
+        recording.cancel()
+        await asyncio.wait([recording])
+    assert await ledger.total() == "10/1 $0.000045"
 
 
 async def test_a_sub_run_counts_in_its_parent(ledger):
