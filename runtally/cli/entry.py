@@ -1,14 +1,13 @@
 """Runs one command, and turns whatever ends it into a message and an exit status."""
 
-import gc
 import sys
 from itertools import takewhile
 from typing import NoReturn
 
 import click
 
-from runtally.cli import exit_status
-from runtally.cli.output import emit_json, tell, write_utf8
+from runtally.cli import exit_status, garbage
+from runtally.cli.output import emit_json, prepare_streams, tell
 from runtally.cli.registry import LazyGroup
 from service_kit.environment import take_secrets
 from service_kit.errors import InvalidArgument, RuntallyError
@@ -24,13 +23,11 @@ runtally = click.version_option(package_name="runtally", message="runtally %(ver
 
 
 def main() -> NoReturn:
-    # Imports make several hundred thousand objects and no garbage.
-    gc.set_threshold(200_000)
+    garbage.pause_collecting()
     take_secrets()
-    write_utf8()
+    prepare_streams()
     status = _run(sys.argv[1:])
-    # Otherwise the interpreter walks all of those objects on its way out.
-    gc.freeze()
+    garbage.collect_new_objects_only()
     sys.exit(status)
 
 

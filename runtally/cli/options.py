@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from runtally.cli import garbage
 from runtally.cli.output import warn
 from service_kit.errors import Unavailable
 
@@ -33,6 +34,7 @@ def use_client(
 
     async def connect_and_work() -> int | None:
         async with AsyncClient(database_url=database_url, on_warning=warn) as client:
+            garbage.collect_new_objects_only()
             try:
                 with rpc_errors():
                     return await work(client)

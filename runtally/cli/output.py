@@ -12,8 +12,12 @@ from runtally.reports.plain_text import printable
 _reserved: TextIO | None = None
 
 
-def write_utf8() -> None:
-    """Whatever the locale: files made with `>` are the same everywhere, and no text fails."""
+def prepare_streams() -> None:
+    # The next file to be opened would take the place of a closed stream, and get its text.
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:
+            setattr(sys, name, os.fdopen(os.open(os.devnull, os.O_RDWR), mode))
+    # Whatever the locale, a file made with `>` is the same, and no text fails.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="replace")
 
@@ -34,9 +38,12 @@ def emit(text: str, end: str = "\n") -> None:
     try:
         stream.write((printable(text) if stream.isatty() else text) + end)
         stream.flush()
-    except BrokenPipeError:
+    except OSError as error:
         _discard(stream)
-        sys.exit(exit_status.BROKEN_PIPE)
+        if isinstance(error, BrokenPipeError):
+            sys.exit(exit_status.BROKEN_PIPE)
+        tell(f"error: cannot write to stdout: {error.strerror}")
+        sys.exit(exit_status.FAILED)
 
 
 def emit_json(value: object) -> None:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from runtally.cli import garbage
 from runtally.cli.options import Number
 from runtally.cli.output import tell
 from runtally.home_files import default_database_url, default_prices_file
@@ -101,6 +102,7 @@ def accounting(db: str | None, prices: Path | None, **server: Any) -> None:
     from service_kit.daemon import ServerOptions, run_server
 
     url, prices = _database_url(db, "accounting"), prices or default_prices_file(home_dir())
+    garbage.collect_new_objects_only()
     run_server(ServerOptions(**server), lambda: open_accounting(url, prices))
 
 
@@ -139,7 +141,6 @@ def executor(
 ) -> None:
     """Run workflows, and send their events to accounting."""
     from executor_service.app import open_executor
-
     from executor_service.settings import ExecutorSettings
     from service_kit.channels import open_aio_channel
     from service_kit.daemon import ServerOptions, run_server
@@ -160,6 +161,7 @@ def executor(
         ):
             yield service
 
+    garbage.collect_new_objects_only()
     run_server(ServerOptions(**server), open_service)
 
 

@@ -5,17 +5,18 @@ from __future__ import annotations
 import os
 import warnings
 from collections.abc import AsyncGenerator, Callable, Mapping
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
 from runtally.client.connections import Patience, Services, open_services, service_addresses
 from runtally.client.projects import StrPath, project_root, read_workflow
 from runtally.client.values import Dollars, budget_limit, is_active, status_number
+from runtally.reports.gather import whole_run_id
 from runtally_api.accounting.v1 import accounting_pb2
 from runtally_api.executor.v1 import executor_pb2 as pb
 from service_kit.channels import rpc_errors
-from service_kit.errors import FailedPrecondition, InvalidArgument, Unavailable
+from service_kit.errors import FailedPrecondition, InvalidArgument, NotFound, Unavailable
 from service_kit.home import home_dir
 
 if TYPE_CHECKING:
@@ -227,18 +228,17 @@ class AsyncClient:
             return await self.executor.GetRun(pb.GetRunRequest(run_id=run_id))
 
     async def usage(self, run_id: str) -> accounting_pb2.GetRunUsageResponse:
-        """A run's totals now. Without an executor's address, `run_id` must be a whole id."""
-        request = accounting_pb2.GetRunUsageRequest(run_id=run_id)
-        if self.services.has_executor:
-            found = await self.get(run_id)
-            request.run_id = found.run.run_id
-            request.expected.extend(found.expected)
+        """A run's totals now."""
+        found = await self._find(run_id)
+        request = accounting_pb2.GetRunUsageRequest(
+            run_id=found.run.run_id, expected=found.expected
+        )
         with rpc_errors():
             return await self.accounting.GetRunUsage(request)
 
     async def output(self, run_id: str, node_id: str = "") -> str:
         """The output of a completed node. By default, the result of the run."""
-        run = (await self.get(run_id)).run
+        run = (await self._find(run_id)).run
         if not (node_id := node_id or run.result_node_id):
             raise InvalidArgument(f"run {run.run_id} has no result; name one of its nodes")
         request = accounting_pb2.ReadOutputRequest(run_id=run.run_id, node_id=node_id)
@@ -271,6 +271,15 @@ class AsyncClient:
                 break
             request.page_token = page.next_page_token
         return runs
+
+    async def _find(self, run_id: str) -> pb.GetRunResponse:
+        """Of a run that only accounting knows, this has just the whole id."""
+        with suppress(NotFound):
+            if self.services.has_executor:
+                return await self.get(run_id)
+        with rpc_errors():
+            whole_id = await whole_run_id(None, self.accounting, run_id)
+        return pb.GetRunResponse(run=pb.Run(run_id=whole_id))
 
     async def _settle(self, run: pb.Run, wait: bool) -> pb.Run:
         return await self.wait(run.run_id) if wait and is_active(run) else run

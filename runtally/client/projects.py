@@ -1,6 +1,7 @@
 """Finds the project that a directory belongs to, and its workflows."""
 
 import os
+import re
 import stat
 from itertools import takewhile
 from pathlib import Path
@@ -11,6 +12,7 @@ from service_kit.home import home_dir
 
 StrPath = str | os.PathLike[str]
 
+_UNDECODABLE = re.compile("[\udc80-\udcff]")
 _MARKS = (".runtally", ".archon", ".git")
 
 
@@ -29,6 +31,8 @@ def project_root(start: StrPath = ".") -> Path:
         here = Path(start).resolve()
     except FileNotFoundError:
         raise InvalidArgument("the current directory has been removed") from None
+    if _UNDECODABLE.search(str(here)):
+        raise InvalidArgument(f"the path {str(here)!a} is not valid UTF-8; rename the folder")
     for folder in (here, *takewhile(_is_not_public, here.parents)):
         if _is_project(folder):
             return folder

@@ -98,3 +98,16 @@ def test_a_terminal_that_knows_only_ascii_gets_its_output(cli):
     cli.workflow("accents", "nodes: [{id: a, bash: 'echo café'}]")
     cli("run", "accents")
     assert "caf" in cli("show", "last", env={"PYTHONIOENCODING": "ascii"}).stdout
+
+
+@pytest.mark.parametrize(
+    ("redirection", "status"), [(">&- 2>&- <&-", 0), ("2> /dev/full", 0), ("> /dev/full", 1)]
+)
+def test_a_run_completes_whatever_became_of_its_streams(cli, redirection, status):
+    cli.spawn("-c", f"runtally run w --json {redirection}", program=["bash"]).finish(status)
+    assert cli.json("show", "last")["status"] == "completed"
+
+
+def test_a_folder_whose_name_is_not_utf8_is_named(cli):
+    folder = cli.write("caf\udce9/file", "").parent
+    assert "UTF-8" in cli("run", "w", cwd=folder, status=2).stderr
