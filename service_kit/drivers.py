@@ -3,6 +3,7 @@
 Connections are in autocommit mode, so a transaction starts with `begin_read` or `begin_write`.
 """
 
+import os
 import sqlite3
 import time
 from importlib.util import find_spec
@@ -43,7 +44,7 @@ class SqliteDriver:
     def __init__(self, url: URL) -> None:
         if url.host or not url.database or url.database == ":memory:":
             raise InvalidArgument("a SQLite URL names a file, as in sqlite:////var/lib/runtally.db")
-        self.path = Path(url.database).expanduser().absolute()
+        self.path = Path(os.path.expanduser(url.database)).absolute()
         self.url = URL.create("sqlite", database=str(self.path))
 
     def connect(self) -> sqlite3.Connection:

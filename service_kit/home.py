@@ -10,7 +10,7 @@ from service_kit.errors import FailedPrecondition
 def home_dir() -> Path:
     """RUNTALLY_HOME, else the platform's data folder. It may not exist yet."""
     if chosen := variable("RUNTALLY_HOME"):
-        return Path(chosen).expanduser().absolute()
+        return Path(os.path.expanduser(chosen)).absolute()
     import platformdirs
 
     return platformdirs.user_data_path("runtally")
