@@ -111,9 +111,9 @@ class History:
     def tick(self, script):
         script.time = self.time = self.time + timedelta(minutes=self.random.choice([0, 1, 50]))
 
-    def batches(self):
+    def batches(self, reach):
+        """With repeats, and each event delayed by up to `reach` places."""
         events = self.events + self.random.sample(self.events, len(self.events) // 4)
-        reach = self.random.choice([0, 6, 10**6])
         order = {index: index + self.random.uniform(0, reach) for index in range(len(events))}
         events = [events[index] for index in sorted(order, key=order.get)]
         while events:
@@ -183,7 +183,7 @@ async def check_run(ledger, history, root):
 @pytest.mark.parametrize("seed", range(6))
 async def test_every_answer_equals_the_plain_model(ledger, database_url, prices_file, seed):
     history = History(seed)
-    batches = list(history.batches())
+    batches = list(history.batches(reach=[0, 10, 10**6][seed % 3]))
     if seed % 2:
         async with open_ledger(database_url, prices_file) as replica:
             halves = ledger.send_batches(batches[::2]), replica.send_batches(batches[1::2])
