@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Protocol, cast
@@ -50,8 +51,14 @@ class Provider:
 
     def load_driver(self) -> Driver:
         """Imports the SDK, which takes about a second."""
-        with _IMPORT_LOCK:
-            return cast(Driver, import_module(self.driver_module))
+        return _import_driver(self.driver_module)
+
+
+# Cached, so that a call whose time limit is running never waits for another provider's SDK.
+@cache
+def _import_driver(module: str) -> Driver:
+    with _IMPORT_LOCK:
+        return cast(Driver, import_module(module))
 
 
 # A plain API call has no tools, so it keeps within any tool limit.

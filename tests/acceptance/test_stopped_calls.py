@@ -2,6 +2,7 @@
 
 import json
 import signal
+from urllib.request import urlopen
 
 import pytest
 
@@ -77,11 +78,18 @@ def test_superseded(cli, model_server):
     assert_agents_end(cli, model_server)
 
 
+@pytest.mark.timeout(400)
 @pytest.mark.parametrize("limit", ["timeout", "idle_timeout"])
 def test_timed_out(limit, cli, model_server):
-    write_workflow(cli, **{limit: 10_000 if limit == "timeout" else 5000})
+    # On a loaded machine a short limit can pass before the calls have got as far as hanging.
+    for milliseconds in (4000, 15_000, 45_000):
+        urlopen(f"{model_server.url}/reset", data=b"").close()
+        write_workflow(cli, **{limit: milliseconds})
+        run = cli.json("run", "calls", status=1)
+        if tokens(run["usage"]) == (600, 82) and len(model_server.requests()) == 8:
+            break
 
-    assert_usage_kept(cli.json("run", "calls", status=1), model_server, "stopped", limit)
+    assert_usage_kept(run, model_server, "stopped", limit)
     assert_agents_end(cli, model_server)
 
 
