@@ -42,7 +42,7 @@ def status_of(channel, method, token):
 def servers(cli):
     tokens = cli.write("tokens", "".join(f"{role}-token {role}\n" for role in ROLES))
     options = ["--accepted-tokens-file", tokens]
-    env = {"RUNTALLY_TOKEN": "operate-token"}
+    env = {"RUNTALLY_TOKEN": "write-token"}
     started = {}
     for name in SERVICES:
         status_port = free_port()
@@ -65,6 +65,16 @@ def test_every_rpc_refuses_a_missing_token_a_wrong_one_and_too_low_a_role(server
                         assert status == grpc.StatusCode.PERMISSION_DENIED, (method.name, role)
                     else:
                         assert status not in {*REFUSALS, grpc.StatusCode.INTERNAL}, method.name
+
+
+def test_an_executor_needs_only_the_write_role_on_accounting(cli, servers):
+    cli.env |= {f"RUNTALLY_{name.upper()}": server.address for name, server in servers.items()}
+    cli.env["RUNTALLY_TOKEN"] = "operate-token"
+    cli.workflow("one", "nodes: [{id: a, bash: echo hello}]")
+    run_id = cli.json("run", "one", "--max-cost", "1")["run_id"]
+    cli("prune", "--older-than", "0")
+    run = cli.json("show", run_id, env={"RUNTALLY_TOKEN": "read-token"})
+    assert (run["status"], run["nodes"]["a"]["output_pruned"]) == ("completed", True)
 
 
 def test_the_status_ports_need_no_token_and_have_every_metric_that_an_alert_reads(servers):
