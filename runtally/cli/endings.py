@@ -22,18 +22,16 @@ _LONGEST_RESULT = 6000
 _HAS_PASSWORD = re.compile(r"://[^/]*:.*@|password", re.IGNORECASE)
 
 
-async def print_run(client: AsyncClient, run_id: str, as_json: bool) -> str:
-    """Returns the status that it printed."""
+async def print_run(client: AsyncClient, run_id: str, as_json: bool) -> None:
     executor = client.services.optional_executor
     view = await gather_run(executor, client.accounting, run_id, large_outputs=as_json)
     if as_json:
         emit_json(run_json(view))
-        return view.status
+        return
     result = ""
     if view.status == "completed" and (node := view.nodes.get(view.run.result_node_id)):
         result = await read_output(client.accounting, view.run.run_id, node.record)
     emit(printable(describe(view, result)))
-    return view.status
 
 
 def describe(view: RunView, result: str) -> str:

@@ -13,12 +13,15 @@ from runtally.cli.interrupts import interruptions, unless_interrupted
 from runtally.cli.output import tell
 from runtally.cli.plain_view import PlainView
 from runtally.cli.progress import Progress
-from runtally.client import AsyncClient, is_active
+from runtally.client import AsyncClient, is_active, rpc_errors, status_name
+from runtally.client.connections import Patience
 from runtally.reports.plain_text import one_line
 from runtally_api.executor.v1.executor_pb2 import Run
+from service_kit.errors import Unavailable
 
 # A shorter run is over before a view could be read, and saves importing rich.
 _SECONDS_BEFORE_DRAWING = 0.15
+_SECONDS_TO_READ_THE_END = 15
 
 
 @dataclass(frozen=True)
@@ -43,8 +46,8 @@ async def see_through(client: AsyncClient, setting_off: Awaitable[Run], manner: 
         setting_off = client.decide(run.run_id, *answer)
     if is_active(run) and not manner.detach:
         return await leave(client, run, manner.as_json)
-    status = await print_run(client, run.run_id, manner.as_json)
-    return exit_status.OK if manner.detach else exit_status.of_run(status)
+    await print_followed(client, run, manner.as_json)
+    return exit_status.OK if manner.detach else exit_status.of_run(status_name(run))
 
 
 async def follow(
@@ -65,6 +68,22 @@ async def follow(
     finally:
         watching.cancel()
         await asyncio.wait([watching])
+
+
+async def print_followed(client: AsyncClient, run: Run, as_json: bool) -> None:
+    """A server that restarts just as the run ends must not make it look failed."""
+    patience = Patience(client.services, _SECONDS_TO_READ_THE_END)
+    while True:
+        try:
+            with rpc_errors():
+                await print_run(client, run.run_id, as_json)
+            return
+        except Unavailable as error:
+            try:
+                await patience.wait_or_raise(error)
+            except Unavailable:
+                tell(one_line(f"Run {run.run_id} is {status_name(run)}, but cannot be shown."))
+                raise
 
 
 async def leave(client: AsyncClient, run: Run, as_json: bool) -> int:

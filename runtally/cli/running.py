@@ -8,7 +8,7 @@ import click
 
 from runtally.cli import exit_status
 from runtally.cli.endings import print_run
-from runtally.cli.following import Manner, follow, leave, see_through
+from runtally.cli.following import Manner, follow, leave, print_followed, see_through
 from runtally.cli.interrupts import interruptions
 from runtally.cli.options import (
     budget_options,
@@ -22,7 +22,7 @@ from runtally.cli.options import (
     with_client,
 )
 from runtally.cli.output import reserve_stdout
-from runtally.client import AsyncClient, budget_limit, is_active
+from runtally.client import AsyncClient, budget_limit, is_active, status_name
 from runtally.client.connections import service_addresses
 from runtally.client.projects import project_root, read_workflow
 from runtally_api.executor.v1.executor_pb2 import GetRunResponse, Workspace
@@ -256,5 +256,5 @@ async def watch(client: AsyncClient, run_id: str, as_status: bool, as_json: bool
             watched = await follow(client, watched, interrupted, quiet=False, ours=False)
     if is_active(watched):
         return await leave(client, watched, as_json)
-    status = await print_run(client, watched.run_id, as_json)
-    return exit_status.of_run(status) if as_status else exit_status.OK
+    await print_followed(client, watched, as_json)
+    return exit_status.of_run(status_name(watched)) if as_status else exit_status.OK

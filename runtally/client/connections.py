@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from runtally_api.executor.v1.executor_pb2_grpc import ExecutorServiceAsyncStub
 
 # Longer than a rolling restart or a takeover should take.
-PATIENCE_SECONDS = 300.0
+_PATIENCE_SECONDS = 300.0
 _RETRY_SECONDS = 0.25
 _CONNECTING = (grpc.ChannelConnectivity.IDLE, grpc.ChannelConnectivity.CONNECTING)
 
@@ -85,10 +85,11 @@ class Services:
 
 
 class Patience:
-    """Paces the retries of one call to an executor that was there and has gone."""
+    """Paces the retries of one call, once the executor is known to have been there."""
 
-    def __init__(self, services: Services) -> None:
+    def __init__(self, services: Services, seconds: float = _PATIENCE_SECONDS) -> None:
         self._services = services
+        self._seconds = seconds
         self._lost_at: float | None = None
 
     def renew(self) -> None:
@@ -97,7 +98,7 @@ class Patience:
     async def wait_or_raise(self, error: Unavailable) -> None:
         now = time.monotonic()
         self._lost_at = self._lost_at or now
-        if not self._services.reached_executor or now - self._lost_at > PATIENCE_SECONDS:
+        if not self._services.reached_executor or now - self._lost_at > self._seconds:
             raise self._services.explain(error) from error
         await asyncio.sleep(_RETRY_SECONDS)
 

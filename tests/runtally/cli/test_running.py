@@ -69,7 +69,9 @@ def test_a_failure_ends_with_its_cause_and_a_command_that_resumes(cli, database_
     assert "a: completed" in failed.stderr
 
     cli.write("mended", "")
-    run = cli.json(*suggested(failed.stdout))
+    has_password = database_url.startswith("postgres")
+    assert (database_url in failed.stdout) != has_password
+    run = cli.json(*suggested(failed.stdout.replace("THE_SAME_URL", database_url)))
     assert figures(run["metadata"]["usage"]) == (100, 10, "0.00045", True)
     assert run["nodes"]["a"]["restored"]
     assert run["nodes"]["b"]["output"] == "built plan for two words"
@@ -193,6 +195,15 @@ def test_another_terminal_watches_and_cancels_but_cannot_resume(cli):
     assert running.finish(1).stderr == ""
     assert figures(staying.finish(0).json["usage"]) == (40, 4, "0.00018", False)
     cli("watch", "last", "--exit-status", status=1)
+
+
+def test_a_watch_ends_when_the_runs_process_is_killed(cli):
+    cli.workflow("waits", WAITS)
+    running = started(cli, "waits")
+    watcher = cli.spawn("watch", "last", "--exit-status")
+    watcher.wait_for("slow: running")
+    running.kill()
+    assert "runtally resume" in watcher.finish(3).stdout
 
 
 def test_a_gate_pauses_and_lists_the_commands_that_answer_it(cli):

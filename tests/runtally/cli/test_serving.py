@@ -72,3 +72,18 @@ def test_options_come_from_variables_and_a_port_in_use_is_named(cli):
     assert address in cli("serve", "accounting", "--listen", address, status=2).stderr
     server.send(signal.SIGTERM)
     server.finish(0)
+
+
+def test_a_run_is_followed_to_its_end_on_another_replica(cli, postgres_url):
+    accounting, first = cli.serve("--lease-seconds", 3, db=postgres_url)
+    second = cli.server("executor", "--accounting", accounting.address, "--db", postgres_url)
+    cli.env["RUNTALLY_EXECUTOR"] += f",{second.address}"
+    cli.workflow("held", HELD)
+    follower = cli.spawn("run", "held", "--directory", cli.project, "--json")
+    follower.wait_for("held: running")
+    second.start()
+    first.kill()
+    cli.write("go", "")
+    followed = follower.finish()
+    assert followed.json["invocation"] > 1
+    assert followed.stderr.count("first: completed") == 1
