@@ -53,7 +53,8 @@ async def archon(client: AsyncClient, source: str, as_json: bool) -> int:
         if repriced:
             notes.append(
                 f"Runs that differ only in cost: {len(repriced):,} (--json lists them). "
-                "Archon keeps the provider's figure; runtally prices the tokens."
+                "Archon keeps the provider's figure; runtally prices the tokens, "
+                "and marks them as a lower bound where that figure shows that some are missing."
             )
         table = differences_table(miscounted)
         emit(as_text(Document("Imported from Archon", facts, [table], notes)))

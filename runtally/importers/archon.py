@@ -10,13 +10,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from accounting_service.ledger.names import check_run_id
-from runtally.importers.archon_events import Translator
+from runtally.importers.archon_events import LABEL_KEY, LABEL_VALUE, Translator
 from runtally.importers.archon_source import Json, SourceRun, open_source
 from runtally.importers.differences import Difference, difference
 from runtally.recorder.sending import BATCH_BYTES, BATCH_EVENTS, send
-from runtally.reports.gather import gather_events
-from runtally_api.accounting.v1.accounting_pb2 import GetRunUsageRequest
+from runtally.reports.gather import gather_events, pages
+from runtally_api.accounting.v1.accounting_pb2 import ListRecordedRunsRequest
 from runtally_api.accounting.v1.events_pb2 import Event
+from runtally_api.accounting.v1.usage_pb2 import Totals
 from service_kit.errors import InvalidArgument
 
 if TYPE_CHECKING:
@@ -38,6 +39,7 @@ async def import_archon(accounting: AccountingServiceAsyncStub, location: str) -
     result = ImportResult()
     batch: list[Event] = []
     size = 0
+    imported = await _imported_totals(accounting)
     with open_source(location) as source:
         listed = source.runs()
         runs = [run for run in listed if _has_usable_ids(run)]
@@ -47,7 +49,7 @@ async def import_archon(accounting: AccountingServiceAsyncStub, location: str) -
             children[run.parent_id].add(run.id)
         for run in runs:
             translator = Translator(run, children[run.id], _whole_output)
-            stored = await gather_events(accounting, run.id)
+            stored = await gather_events(accounting, run.id) if run.id in imported else []
             before = result.new_events
             for event in _new_events(translator.facts(source.rows(run.id)), stored):
                 result.new_events += 1
@@ -60,11 +62,19 @@ async def import_archon(accounting: AccountingServiceAsyncStub, location: str) -
             result.malformed_rows += translator.malformed_rows
     if batch:
         result.refusals += await send(accounting, batch)
+    imported = await _imported_totals(accounting)
     for run in runs:
-        totals = await accounting.GetRunUsage(GetRunUsageRequest(run_id=run.id))
-        if found := difference(run, totals.usage):
+        if run.id in imported and (found := difference(run, imported[run.id])):
             result.differences.append(found)
     return result
+
+
+async def _imported_totals(accounting: AccountingServiceAsyncStub) -> dict[str, Totals]:
+    request = ListRecordedRunsRequest(
+        label_key=LABEL_KEY, label_value=LABEL_VALUE, include_sub_runs=True, page_size=1000
+    )
+    listed = await pages(accounting.ListRecordedRuns, request)
+    return {run.run_id: run.usage for page in listed for run in page.runs}
 
 
 def _new_events(facts: Iterable[list[Event]], stored: list[Event]) -> Iterator[Event]:

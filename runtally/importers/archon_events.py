@@ -5,13 +5,18 @@ from collections.abc import Callable, Iterable, Iterator
 from datetime import UTC, datetime
 from itertools import accumulate
 
+from accounting_service.ledger.reports import validate
+from accounting_service.prices.catalog import list_price
+from accounting_service.prices.rates import set_cost
 from executor_service.delivery.events import brief
 from executor_service.graph.usage import usage_from_fields
 from runtally.importers.archon_source import Json, SourceRow, SourceRun
 from runtally.recorder.sending import completion
 from runtally_api.accounting.v1.events_pb2 import Event, NodeStarted, Usage
 
+LABEL_KEY, LABEL_VALUE = "source", "archon"
 _ENDED = ("completed", "failed", "cancelled", "paused")
+_COST_TOLERANCE = 1.01
 _MODEL_KEYS = {"tokens", "cost_usd", "model_usage", "num_turns", "stop_reason"}
 
 
@@ -76,7 +81,7 @@ class Translator:
         if repeats:
             usage = Usage() if self._child_is_gone(data) else None
         elif _MODEL_KEYS & data.keys() or (row.data is None and start is None):
-            usage = _usage(data, start.node_started.model if start else "")
+            usage = _usage(data, start.node_started.model if start else "", self._time)
         if row.type == "node_completed":
             structured = "structured_output" in data
             events = completion(event, self._read_output(data), structured=structured)
@@ -99,7 +104,7 @@ class Translator:
         event = self._event()
         started = event.invocation_started
         started.workflow = _name(self._run.workflow)
-        started.labels["source"] = "archon"
+        started.labels[LABEL_KEY] = LABEL_VALUE
         started.cause = "start" if self._invocation == 1 else "resume"
         if self._run.parent_id not in ("", self._run.id):
             started.parent_run_id = self._run.parent_id
@@ -144,7 +149,7 @@ def _started(data: Json) -> NodeStarted:
     return NodeStarted(kind=kind, provider=provider, model=_text(data, "model"))
 
 
-def _usage(data: Json, requested_model: str) -> Usage:
+def _usage(data: Json, requested_model: str, time: datetime) -> Usage:
     tokens, cost = data.get("tokens"), data.get("cost_usd")
     if not isinstance(tokens, dict):
         # Old rows have a cost alone. Without a model it is kept as stated.
@@ -166,7 +171,21 @@ def _usage(data: Json, requested_model: str) -> Usage:
     usage.model, usage.model_assumed = resolved or requested_model, not resolved
     # A row is the sum of many responses, and a tier's higher rate applies only to a single one.
     usage.remainder = True
+    usage.partial = _cost_exceeds_tokens(usage, time)
     return usage
+
+
+def _cost_exceeds_tokens(usage: Usage, time: datetime) -> bool:
+    """Archon's tokens leave out subagents and side requests, which only its cost gives away."""
+    report = validate(usage, "", 0)
+    if not report.stated_cost or (price := list_price(usage.model, time)) is None:
+        return False
+    # The most that the tokens can have cost: as one request, with every cache write for an hour.
+    report.remainder = False
+    if price.base.cache_write_1h is not None:
+        report.cache_write_1h = report.amount.cache_write
+    set_cost(report, price)
+    return report.stated_cost > report.amount.cost * _COST_TOLERANCE
 
 
 def _iteration(data: Json) -> str:

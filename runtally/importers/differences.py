@@ -33,11 +33,8 @@ def difference(run: SourceRun, usage: Totals) -> Difference | None:
     if (recorded.input_tokens, recorded.output_tokens) != (usage.input_tokens, usage.output_tokens):
         differs_in.append("tokens")
     theirs, ours = figures.cost_of(recorded), figures.cost_of(usage)
-    if theirs is not None and ours is not None:
-        # A higher figure does not contradict a lower bound.
-        gap = abs(ours - theirs) if figures.is_exact(usage) else ours - theirs
-        if gap > _ROUNDING_USD:
-            differs_in.append("cost")
+    if theirs is not None and ours is not None and abs(ours - theirs) > _ROUNDING_USD:
+        differs_in.append("cost")
     return Difference(run, recorded, usage, differs_in) if differs_in else None
 
 

@@ -113,8 +113,10 @@ async def test_groups_count_their_bodies_once_and_no_iteration_as_a_repeat(ledge
         ({"cost_usd": 0.5}, ">=10/1 >=$0.500045"),
         (spent(10, 1, "unlisted", cost_usd=0.25), "20/2 $0.250045"),
         (spent(300_000, 0, "tiered"), "300010/1 >=$0.900045"),
+        (spent(10, 1, "claude-sonnet-4-6", cost_usd=0.000045), "20/2 $0.00009"),
+        (spent(10, 1, "claude-sonnet-4-6", cost_usd=0.000135), ">=20/2 >=$0.00009"),
     ],
-    ids=range(9),
+    ids=range(11),
 )
 async def test_a_row_that_says_too_little_costs_only_its_own_usage(ledger, tmp_path, data, total):
     archon = Archon(tmp_path / "old.db", old=True)
