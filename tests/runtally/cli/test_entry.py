@@ -1,8 +1,10 @@
 """Every mistake gets a message and an exit status. The `cli` fixture refuses any traceback."""
 
 import os
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import click
 import pytest
@@ -25,6 +27,11 @@ def test_every_command_loads_and_explains_itself():
         _, command, _ = runtally.resolve_command(click.Context(runtally), [name])
         assert command.help, name
         assert "Usage:" in command.get_help(click.Context(command, info_name=name))
+
+
+def test_the_manual_names_every_command():
+    manual = (Path(__file__).parents[3] / "docs" / "cli.md").read_text()
+    assert [name for name in COMMANDS if not re.search(rf"`{name}[ `]", manual)] == []
 
 
 def test_help_needs_neither_grpc_nor_a_database(cli):
