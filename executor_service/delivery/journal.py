@@ -126,13 +126,16 @@ class Committer:
         if not offers:
             return
         crash_point("executor.outbox.before_commit")
-        append = partial(self._appender.append, list(offers.values()))
-        stored = set(await self._outage.outlast(append, RuntallyError))
+        stored = await self._append(list(offers.values()))
         crash_point("executor.outbox.after_commit")
-        for journal, (parcel, _) in offers.items():
+        for journal, offer in offers.items():
+            # If the fence stopped any, offering each again tells which.
+            parcel, accepted = offer[0], stored == len(offers) or await self._append([offer])
             del self._waiting[journal]
-            accepted = (parcel.run_id, parcel.invocation) in stored
             if accepted:
                 self._shipper.push(parcel)
             if journal.settle(parcel if accepted else None):
                 self._waiting[journal] = None
+
+    def _append(self, offers: Sequence[Offer]) -> Awaitable[int]:
+        return self._outage.outlast(partial(self._appender.append, offers), RuntallyError)

@@ -48,7 +48,7 @@ class LiveAttempt:
         self._usage_file: UsageFile | None = None
         self._transcript: Transcript | None = None
         self._session_id = self._written_session_id = self._activity = ""
-        self.sent = self._short = self._ended = False
+        self.sent = self.has_counts = self._short = self._ended = False
         self._started_at = self._active_at = self._written_at = 0.0
 
     @property
@@ -82,6 +82,8 @@ class LiveAttempt:
         self.sent = True
         if not usage.response_id:
             usage.response_id = f"report {next(self._positions)}"
+        if usage.input_tokens > 0:
+            self.has_counts = True
         self._reports.append(usage)
         if self._ended:
             # A function that could not be stopped goes on spending.

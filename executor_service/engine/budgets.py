@@ -67,6 +67,8 @@ class BudgetKeeper:
         self._capped: list[LiveAttempt] = []
         self._checking: asyncio.Task[None] | None = None
         self._unchecked = False
+        # On the top-level run: a node whose model answered, under a budget, and reported nothing.
+        self.unmeasured_node = ""
 
     def apply_to(self, work: Work) -> bool:
         if self._limited or work.max_cost_usd is not None:
@@ -88,8 +90,20 @@ class BudgetKeeper:
                 await asyncio.sleep(_ASK_AGAIN_SECONDS)
         finally:
             invocation.waiting_for = ""
+        unmeasured = invocation.lineage[-1].budgets.unmeasured_node
+        if unmeasured and self._limited and attempt.work.provider:
+            detail = (
+                f"the model of node {unmeasured} reported no usage, so the budget cannot be kept; "
+                "resuming allows more calls"
+            )
+            attempt.guard.stop(Stopped(StopReason.BUDGET, detail))
         if attempt.work.max_cost_usd is not None:
             self._capped.append(attempt)
+
+    def note_answer(self, attempt: LiveAttempt) -> None:
+        """A model has answered. If its cost is unknown, it must not pass as zero."""
+        if self._limited and not attempt.has_counts:
+            self._invocation.lineage[-1].budgets.unmeasured_node = attempt.site.node_id
 
     def forget(self, attempt: LiveAttempt) -> None:
         if attempt in self._capped:
@@ -144,7 +158,7 @@ class BudgetKeeper:
                 invocation.scope.stop(Stopped(StopReason.BUDGET, detail))
                 return
             for attempt in (capped[index] for index in answer.over_cap):
-                detail = f"it reached its maxBudgetUsd of ${attempt.work.max_cost_usd}"
+                detail = f"it passed its maxBudgetUsd of ${attempt.work.max_cost_usd}"
                 attempt.guard.stop(Stopped(StopReason.BUDGET, detail))
             self._obey(answer)
 
@@ -152,7 +166,7 @@ class BudgetKeeper:
         if answer.verdict != api.BUDGET_VERDICT_REFUSED:
             return
         why, lineage = Stopped(StopReason.BUDGET, answer.reason), self._invocation.lineage
-        if attempt and not answer.limited:
+        if attempt and answer.only_this_call:
             attempt.guard.stop(why)
         else:
             owners = (above for above in lineage if above.run.id == answer.budget_run_id)

@@ -67,7 +67,7 @@ class Invocation:
         self.journal = Journal(plant.committer, run.id, run.invocation, self._fenced)
         self.folders = RunFolders(plant.settings.data_dir, run.id)
         self.seat = seat or Seat(plant.slots)
-        self.budgets = BudgetKeeper(self)
+        self.budgets: BudgetKeeper = BudgetKeeper(self)
         # It only records how things stand: no Work node starts.
         self.settle_only: bool = settle_only or bool(parent and parent.settle_only)
         self.cancelled = False

@@ -149,7 +149,7 @@ class Walk:
                 director = _Director(
                     self._invocation, site, self._step, scope, fingerprint, this_round
                 )
-                return await director.direct(node, node.action, self._scope)
+                return await director.direct(node, node.action)
             outcome = await run_work(self._invocation, node, site, self._step, scope, fingerprint)
             if isinstance(outcome, Paused) and scope.stopped and not self._scope.stopped:
                 site.record_unstarted(scope.stopped, fingerprint)
@@ -208,15 +208,15 @@ class _Director:
     def _in_round(self) -> str:
         return f"{self.fingerprint}:{self.round}"
 
-    async def direct(self, node: Node, control: Control, enclosing: Scope) -> Outcome:
+    async def direct(self, node: Node, control: Control) -> Outcome:
         self.site.record_start(node, self._in_round)
         outcome: Outcome
         try:
             outcome = await control.run(self.step, self)
         except Exception as error:
             outcome = failure_from(error)
-        if self.scope.stopped and not isinstance(outcome, Completed):
-            outcome = NOT_STARTED if enclosing.stopped else self.scope.stopped
+        if (stop := self.scope.stopped) and not isinstance(outcome, Completed):
+            outcome = NOT_STARTED if stop.reason in recovery.INTERRUPTIONS else stop
         if isinstance(outcome, Skipped):
             self.site.record_unstarted(outcome, "")
         elif not isinstance(outcome, Paused | Cancelled):

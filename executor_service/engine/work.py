@@ -57,6 +57,8 @@ async def run_work(
             if attempt.mark:
                 await end_processes(attempt.mark)
         assert outcome is not None
+        if work.provider and isinstance(outcome, Completed):
+            invocation.budgets.note_answer(attempt)
         delay = retry_delay_seconds(work.retry, site.attempt, outcome)
         if isinstance(outcome, Stopped) and outcome.reason in INTERRUPTIONS:
             attempt.end(outcome, in_flight if attempt.sent else "")

@@ -5,7 +5,7 @@ SQLAlchemy would each cost more than the commit itself. It never blocks on a loc
 """
 
 import sqlite3
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache
 from typing import TYPE_CHECKING, Any, Protocol
@@ -26,8 +26,8 @@ _COLUMNS = "run_id, invocation, last_sequence, written_at, events"
 def _append_sql(offers: str, lock: str = "") -> str:
     # A commit whose answer was lost is made again, perhaps after a takeover. It still stands.
     return f"""
-        WITH offer ({_COLUMNS}, needs_lease) AS (VALUES {offers})
         INSERT INTO executor_outbox ({_COLUMNS})
+        WITH offer ({_COLUMNS}, needs_lease) AS (VALUES {offers})
         SELECT {_COLUMNS} FROM offer
         WHERE NOT needs_lease OR (
             SELECT run.invocation = offer.invocation AND run.status = 'running'
@@ -41,7 +41,6 @@ def _append_sql(offers: str, lock: str = "") -> str:
                 AND gone.last_sequence >= offer.last_sequence
         )
         ON CONFLICT (run_id, invocation, last_sequence) DO UPDATE SET events = excluded.events
-        RETURNING run_id, invocation
     """
 
 
@@ -50,8 +49,8 @@ def _parameters(offers: Sequence[Offer]) -> tuple[object, ...]:
 
 
 class Appender(Protocol):
-    async def append(self, offers: Sequence[Offer]) -> Sequence[tuple[str, int]]:
-        """Commit, and return the run and invocation of each parcel that was stored."""
+    async def append(self, offers: Sequence[Offer]) -> int:
+        """Commit, and return how many parcels passed the fence. Appending again is harmless."""
 
     async def close(self) -> None: ...
 
@@ -74,30 +73,24 @@ def _postgres_sql(count: int) -> bytes:
 class _SqliteAppender:
     def __init__(self, database: Database) -> None:
         self._database = database
-        self._connection: Any = None
+        self._connection: sqlite3.Connection | None = None
 
-    async def append(self, offers: Sequence[Offer]) -> Sequence[tuple[str, int]]:
+    async def append(self, offers: Sequence[Offer]) -> int:
         statement = (_sqlite_sql(len(offers)), _parameters(offers))
         with suppress(sqlite3.Error):
-            return _stored(self._impatient_connection().execute, *statement)
+            return self._impatient_connection().execute(*statement).rowcount
         # Another writer has the lock, or the disk failed: wait, or learn why, on a thread.
-        return await self._database.write(lambda db: _stored(db.exec_driver_sql, *statement))
+        return await self._database.write(lambda db: db.exec_driver_sql(*statement).rowcount)
 
     async def close(self) -> None:
         if self._connection is not None:
             self._connection.close()
 
-    def _impatient_connection(self) -> Any:
+    def _impatient_connection(self) -> sqlite3.Connection:
         if self._connection is None:
             self._connection = self._database.driver.connect()
             self._connection.execute("PRAGMA busy_timeout = 0")
         return self._connection
-
-
-def _stored(
-    execute: Callable[[str, Any], Any], sql: str, parameters: tuple[object, ...]
-) -> list[tuple[str, int]]:
-    return [(run_id, invocation) for run_id, invocation in execute(sql, parameters).fetchall()]
 
 
 class _PostgresAppender:
@@ -105,7 +98,7 @@ class _PostgresAppender:
         self._database = database
         self._cursor: psycopg.AsyncCursor[Any] | None = None
 
-    async def append(self, offers: Sequence[Offer]) -> Sequence[tuple[str, int]]:
+    async def append(self, offers: Sequence[Offer]) -> int:
         import psycopg
 
         driver: Any = self._database.driver
@@ -118,7 +111,7 @@ class _PostgresAppender:
             await self._cursor.execute(
                 _postgres_sql(len(offers)), _parameters(offers), prepare=True
             )
-            return await self._cursor.fetchall()
+            return self._cursor.rowcount
         except psycopg.Error as error:
             await self.close()
             raise (driver.explain(error) or Unavailable(f"the database failed: {error}")) from None

@@ -90,3 +90,17 @@ def test_a_standing_budget_covers_every_run_with_its_label(cli):
     assert "team=web" in cli.json("run", "w", "--label", "team=web", status=1)["error"]
     cli("run", "w", "--label", "team=data")
     assert times(cli, "a") == 2
+
+
+def test_refusing_one_call_spares_those_in_flight(cli):
+    slow = asks("slow", "in=100000 delay_ms=1000", maxBudgetUsd=0.8)
+    write_workflow(cli, "w", slow, asks("huge", "", maxBudgetUsd=2), provider="anthropic")
+    run = cli.json("run", "w", "--max-cost", 1, status=1)
+    assert states(run) == {"slow": "completed", "huge": "failed"}
+
+
+def test_a_model_that_reports_nothing_is_not_free(cli, model_server):
+    loop = {"prompt": "[[model usage=none in=100000]]", "max_iterations": 6, "until": "NEVER"}
+    write_workflow(cli, "w", {"id": "a", "loop": loop}, provider="openai", model="gpt-5.5")
+    assert "reported no usage" in cli.json("run", "w", "--max-cost", "0.10", status=1)["error"]
+    assert len(model_server.requests()) == 1
