@@ -9,7 +9,7 @@ import anthropic
 from executor_service.graph.contexts import Attempt
 from executor_service.graph.outcomes import Failed
 from executor_service.providers import failures
-from executor_service.providers.plain.exchange import TIMEOUT, api_key, exchange
+from executor_service.providers.plain.exchange import TIMEOUT, api_key, exchange, tls_context
 from executor_service.providers.plain.readers import MessagesReader
 from executor_service.providers.request import (
     CLAUDE_EFFORTS,
@@ -32,8 +32,9 @@ async def ask(request: Request, attempt: Attempt) -> Reply | Failed:
     key = "" if token else api_key(request, "ANTHROPIC_API_KEY", "ANTHROPIC_BASE_URL")
     if not (key or token):
         return failures.no_login("anthropic")
-    client = await asyncio.to_thread(
-        anthropic.AsyncAnthropic,
+    verify = await asyncio.to_thread(tls_context)
+    client = anthropic.AsyncAnthropic(
+        http_client=anthropic.DefaultAsyncHttpxClient(verify=verify),
         api_key=key or None,
         auth_token=token or None,
         base_url=request.variable("ANTHROPIC_BASE_URL") or "https://api.anthropic.com",

@@ -3,6 +3,8 @@
 import time
 from collections.abc import AsyncIterator, Awaitable
 from contextlib import AbstractAsyncContextManager
+from functools import cache
+from ssl import SSLContext
 from typing import Any, Protocol
 
 import httpx2
@@ -24,6 +26,12 @@ class Reader(Protocol):
 
     def end(self) -> tuple[list[News], Reply | Failed]:
         """The stream has ended in an orderly way."""
+
+
+@cache
+def tls_context() -> SSLContext:
+    """Shared, since loading the certificates for each call costs time and scatters the heap."""
+    return httpx2.create_ssl_context()
 
 
 def api_key(request: Request, key_variable: str, url_variable: str) -> str:

@@ -9,7 +9,7 @@ import openai
 from executor_service.graph.contexts import Attempt
 from executor_service.graph.outcomes import Failed
 from executor_service.providers import failures
-from executor_service.providers.plain.exchange import TIMEOUT, api_key, exchange
+from executor_service.providers.plain.exchange import TIMEOUT, api_key, exchange, tls_context
 from executor_service.providers.plain.readers import ChatReader
 from executor_service.providers.request import Reply, Request
 from executor_service.providers.schemas import fit_schema
@@ -25,8 +25,9 @@ def find_login() -> str | None:
 async def ask(request: Request, attempt: Attempt) -> Reply | Failed:
     if not (key := api_key(request, "OPENAI_API_KEY", "OPENAI_BASE_URL")):
         return failures.no_login("openai")
-    client = await asyncio.to_thread(
-        openai.AsyncOpenAI,
+    verify = await asyncio.to_thread(tls_context)
+    client = openai.AsyncOpenAI(
+        http_client=openai.DefaultAsyncHttpxClient(verify=verify),
         api_key=key,
         base_url=request.variable("OPENAI_BASE_URL") or "https://api.openai.com/v1",
         max_retries=0,
