@@ -18,6 +18,13 @@ def no_login(provider: str) -> Failed:
     return Failed(f"authentication failed: {provider} has no login or key; {hint}")
 
 
+def unsupported_sdk(provider: str, ability: str) -> Failed:
+    return Failed(
+        f"{provider}: the installed SDK cannot {ability}; to get a version that can, "
+        f"run `pip install '.[{provider}]'` in runtally's checkout"
+    )
+
+
 def refused(provider: str, status: int | None, detail: str) -> Failed:
     """The provider answered with an error, and with this HTTP status if it is known."""
     detail = _brief(detail)

@@ -13,7 +13,8 @@ import claude_agent_sdk as sdk
 from executor_service.graph.contexts import Attempt
 from executor_service.graph.outcomes import Failed
 from executor_service.providers import failures
-from executor_service.providers.claude.options import claude_options
+from executor_service.providers.claude.debug_log import shows_lost_usage
+from executor_service.providers.claude.options import DEBUG_LOG, claude_options
 from executor_service.providers.claude.reader import ClaudeReader
 from executor_service.providers.news import Short, notice, publish
 from executor_service.providers.programs import supervise
@@ -45,6 +46,7 @@ class _Conversation:
         self._reader = ClaudeReader()
         self._stderr: deque[str] = deque(maxlen=20)
         self._transcripts: set[str] = set()
+        self._debug_log = scratch / DEBUG_LOG
         self._sent = False
         self._interrupted = False
         options = claude_options(request, attempt.process_mark, scratch)
@@ -56,7 +58,10 @@ class _Conversation:
             if await _login(self._client) is None:
                 return failures.no_login("claude")
             if self._request.session_id:
-                self._reader.starting_totals = await _session_totals(self._client)
+                totals = await _session_totals(self._client)
+                if totals is None:
+                    return failures.unsupported_sdk("claude", "tell a session's earlier usage")
+                self._reader.starting_totals = totals
             if not self._interrupted:
                 await self._take_turn()
             return self._reader.reply()
@@ -112,6 +117,8 @@ class _Conversation:
             # Claude Code writes them in batches, so only now are they sure to be whole.
             for path in self._transcripts:
                 await self._read_transcript(path)
+            if self._sent and await asyncio.to_thread(shows_lost_usage, self._debug_log):
+                publish(self._attempt, self._reader.doubt_side_requests())
         finally:
             if self._sent:
                 publish(self._attempt, self._reader.settle())
@@ -130,15 +137,16 @@ async def _login(client: sdk.ClaudeSDKClient) -> str | None:
     return next((source for source in sources if source != "none"), "Claude Code's login")
 
 
-async def _session_totals(client: sdk.ClaudeSDKClient) -> Mapping[str, Json]:
-    """Where a continued session's totals start.
+async def _session_totals(client: sdk.ClaudeSDKClient) -> Mapping[str, Json] | None:
+    """Where a continued session's totals start, or None if this SDK cannot tell.
 
     The SDK has no method for this request. Sending `/usage` instead would add to the session's
     history, and would run a project's own command of that name.
     """
-    assert client._query
-    answer = await client._query._send_control_request(
-        {"subtype": "get_usage", "skip_behaviors": True}
-    )
-    totals: Mapping[str, Json] = answer["session"]["model_usage"]
-    return totals
+    send = getattr(getattr(client, "_query", None), "_send_control_request", None)
+    if send is None:
+        return None
+    match await send({"subtype": "get_usage", "skip_behaviors": True}):
+        case {"session": {"model_usage": dict(totals)}}:
+            return totals
+    return None

@@ -17,6 +17,8 @@ from executor_service.providers.request import (
     Request,
 )
 
+DEBUG_LOG = "debug.log"
+
 # Allowed without asking. Anything else that needs a permission is denied, as nobody can be asked.
 _CODING_TOOLS = (
     "Agent",
@@ -71,12 +73,13 @@ def claude_options(request: Request, mark: Mapping[str, str], scratch: Path) -> 
         "skills": list(options.skills) or None,
         "agents": {name: _agent(agent) for name, agent in options.agents.items()},
         "hooks": {event: list(map(_matcher, hooks)) for event, hooks in options.hooks.items()},
+        "extra_args": {"debug-file": str(scratch / DEBUG_LOG)},
         **_tool_limits(options),
     }
     if options.system_prompt:
         path = scratch / "system-prompt.md"
         path.write_text(options.system_prompt, encoding="utf-8")
-        arguments["extra_args"] = {"system-prompt-file": str(path)}
+        arguments["extra_args"]["system-prompt-file"] = str(path)
         # Otherwise a continued session keeps the system prompt that it began with.
         arguments["system_prompt"]["snapshot"] = False
     if options.mcp:

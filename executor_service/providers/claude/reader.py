@@ -56,6 +56,7 @@ class ClaudeReader:
         self._result: sdk.ResultMessage | None = None
         self._json_text = ""
         self._error_kind = ""
+        self._compacted = False
         self._broken_off = False
         self._interrupted = False
 
@@ -86,6 +87,12 @@ class ClaudeReader:
 
     def interrupt(self) -> None:
         self._interrupted = self._broken_off = True
+
+    def doubt_side_requests(self) -> list[News]:
+        """The debug log shows lost usage. If no response ever began, nothing was spent."""
+        if self._broken_off or not (self._main or self._compacted):
+            return []
+        return self._break_off("a compaction or a subagent's request lost its usage")
 
     def settle(self) -> list[News]:
         """The last news, however the call ended."""
@@ -186,6 +193,7 @@ class ClaudeReader:
             case "api_retry":
                 return self._read_retry(data)
             case "status" if data.get("status") == "compacting":
+                self._compacted = True
                 return [Progress("compacting the conversation")]
             case "task_started" if data.get("task_type") == "local_agent":
                 self._agent_tasks.add(data["task_id"])

@@ -25,7 +25,8 @@ class Subagents:
 
     def read_message(self, message_id: str, model: str, counts: object, now: float) -> list[News]:
         if message_id not in self.responses:
-            self.responses[message_id] = MessagesResponse(message_id or "subagent", model, now)
+            # A gateway may give it the id of a response in the main conversation.
+            self.responses[message_id] = MessagesResponse(f"subagent:{message_id}", model, now)
         response = self.responses[message_id]
         news = response.update(counts)
         return news if has_tokens(response.usage) else [NO_USAGE]

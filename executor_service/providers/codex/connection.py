@@ -13,6 +13,10 @@ from executor_service.providers.request import Json
 _AnyObject = RootModel[dict[str, Any]]
 
 
+class UnsupportedSdk(Exception):
+    """The SDK no longer reads through the private method that `Connection` overrides."""
+
+
 class Connection(CodexClient):
     """The SDK's own streams drop what belongs to other turns, and so a subagent's usage."""
 
@@ -20,6 +24,7 @@ class Connection(CodexClient):
         super().__init__(config, approval_handler=_decline)
         self._loop = asyncio.get_running_loop()
         self._process: Popen[str] | None = None
+        self._reading = False
         # An exception means that the process has gone.
         self.notifications: asyncio.Queue[Json | Exception] = asyncio.Queue()
 
@@ -31,8 +36,11 @@ class Connection(CodexClient):
     async def open(self) -> None:
         # Not on a thread, where a stop could come between the last sweep and the start.
         self.start()
-        self._process = self._proc
+        self._process = getattr(self, "_proc", None)
         await asyncio.to_thread(self.initialize)
+        # Otherwise a turn would be paid for, and then waited on for ever.
+        if not self._reading:
+            raise UnsupportedSdk
 
     async def send(self, method: str, **params: Any) -> Json:
         answer = await asyncio.to_thread(self.request, method, params, response_model=_AnyObject)
@@ -43,6 +51,7 @@ class Connection(CodexClient):
             await asyncio.to_thread(self.close)
 
     def _read_message(self) -> dict[str, Any]:
+        self._reading = True
         try:
             while "id" not in (message := super()._read_message()):
                 self._hand_over(message)

@@ -13,7 +13,7 @@ from openai_codex.errors import CodexError, JsonRpcError, TransportClosedError
 from executor_service.graph.contexts import Attempt
 from executor_service.graph.outcomes import Failed
 from executor_service.providers import failures
-from executor_service.providers.codex.connection import Connection
+from executor_service.providers.codex.connection import Connection, UnsupportedSdk
 from executor_service.providers.codex.reader import CodexReader
 from executor_service.providers.codex.settings import thread_settings
 from executor_service.providers.codex.workspace import git_directories, removing_mount_points
@@ -67,6 +67,8 @@ class _Conversation:
             if not (await _own_login(self._codex) or await self._log_in_with_key()):
                 return failures.no_login("codex")
             return await self._take_turn(await self._open_thread())
+        except UnsupportedSdk:
+            return failures.unsupported_sdk("codex", "pass on Codex's notifications")
         except (TransportClosedError, BrokenPipeError) as error:
             await self._codex.shut()
             stderr = str(error).partition("stderr_tail=")[2]

@@ -36,7 +36,8 @@ _STATUS_IN_MESSAGE = re.compile(r"(?:unexpected|last) status:? (\d{3})\b")
 class CodexReader:
     def __init__(self, thread_id: str, model: str) -> None:
         self.thread_id = thread_id
-        self.rollouts = {thread_id: RolloutReader(thread_id, model)}
+        self._response_ids: set[str] = set()
+        self.rollouts = {thread_id: RolloutReader(thread_id, model, self._response_ids)}
         # By thread. Empty for a subagent whose turn is yet to be announced.
         self.running_turns: dict[str, str] = {}
         # Set when the call's own turn has ended, or there is no point in waiting for that.
@@ -91,7 +92,7 @@ class CodexReader:
 
     def _rollout(self, thread_id: str) -> RolloutReader:
         if thread_id not in self.rollouts:
-            self.rollouts[thread_id] = RolloutReader(thread_id, self._model)
+            self.rollouts[thread_id] = RolloutReader(thread_id, self._model, self._response_ids)
         return self.rollouts[thread_id]
 
     def _end_turn(self, thread_id: str, turn: Json) -> list[News]:

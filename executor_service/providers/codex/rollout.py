@@ -26,7 +26,8 @@ _TOOL_ITEMS = frozenset({"function_call_output", "custom_tool_call_output"})
 class RolloutReader:
     """A file may hold earlier turns, or a parent thread's. Only those named to `add_turn` count."""
 
-    def __init__(self, thread_id: str, model: str) -> None:
+    def __init__(self, thread_id: str, model: str, response_ids: set[str]) -> None:
+        """`response_ids` is shared by a call's threads, as a gateway may give them all one id."""
         self._thread_id = thread_id
         self._model = model
         self._model_assumed = True
@@ -34,8 +35,8 @@ class RolloutReader:
         self._counted_turns: set[str] = set()
         # A turn's lines can be read before its start is announced.
         self._held: dict[str, list[News]] = defaultdict(list)
-        self._response_ids: set[str] = set()
-        self._turn_id = ""
+        self._response_ids = response_ids
+        self._turn_id = self._recorded_id = ""
         self._usage_is_due = False
 
     def add_turn(self, turn_id: str) -> list[News]:
@@ -54,11 +55,17 @@ class RolloutReader:
         kind = payload.get("type")
         match line.get("type"):
             case "event_msg" if kind == "task_started":
-                self._turn_id, self._usage_is_due = payload.get("turn_id", ""), False
+                news = self.end_response()
+                self._turn_id = payload.get("turn_id", "")
+                return news
+            case "compacted":
+                # A compaction that the server does leaves no item of the model's.
+                self._usage_is_due |= payload.get("compaction_response_id") != self._recorded_id
+                return self.end_response()
             case "turn_context" if self._model_assumed:
                 self._model = payload.get("model") or self._model
             case "token_usage_record":
-                self._usage_is_due = False
+                self._usage_is_due, self._recorded_id = False, payload.get("response_id") or ""
                 return self._of_turn(payload.get("turn_id", ""), self._usage(line, payload))
             case "response_item" if kind in _MODEL_ITEMS or payload.get("role") == "assistant":
                 self._usage_is_due = True

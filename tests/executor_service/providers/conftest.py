@@ -1,4 +1,6 @@
+import itertools
 import sys
+from dataclasses import replace
 
 import pytest
 
@@ -82,6 +84,42 @@ def late_cuts(monkeypatch):
             return whole, frames
 
         monkeypatch.setitem(stand_in.APIS, path, (name, render_late))
+
+
+@pytest.fixture
+def spoil_request(monkeypatch):
+    """Make the server's request of this number "cut", "empty" (cut at once) or "unmetered"."""
+
+    def spoil(number, how):
+        deliver, numbers = stand_in.Handler.deliver, itertools.count(1)
+
+        def deliver_spoilt(handler, record, frames, script, fault):
+            if next(numbers) != number:
+                deliver(handler, record, frames, script, fault)
+            elif how == "unmetered":
+                deliver(handler, record, frames, replace(script, usage="none"), fault)
+            else:
+                deliver(handler, record, frames if how == "cut" else [], script, "cut")
+
+        monkeypatch.setattr(stand_in.Handler, "deliver", deliver_spoilt)
+
+    return spoil
+
+
+@pytest.fixture
+def one_response_id(monkeypatch):
+    """Give every response the same id, as some gateways do."""
+    for path, (name, render) in list(stand_in.APIS.items()):
+
+        def render_alike(*arguments, render=render):
+            whole, frames = render(*arguments)
+            for frame in frames:
+                for key in ("message", "response"):
+                    if isinstance(frame.data, dict) and key in frame.data:
+                        frame.data[key]["id"] = "same"
+            return whole, frames
+
+        monkeypatch.setitem(stand_in.APIS, path, (name, render_alike))
 
 
 @pytest.fixture

@@ -96,6 +96,15 @@ async def test_subagent_counts_and_does_not_speak_for_the_call(provider, ask, mo
 
 
 @each_agent
+async def test_subagent_with_the_same_response_id_counts(
+    provider, ask, model_server, one_response_id
+):
+    attempt = await ask(provider, directive(subagent=1, **SUBAGENT), model=WITH_SUBAGENTS[provider])
+
+    assert attempt.tokens == model_server.billed() and attempt.tokens[0] > 7000
+
+
+@each_agent
 async def test_subagent_cut_and_retried_is_a_lower_bound(provider, ask, model_server):
     prompt = directive(subagent=1, sub_cut=1, sub_say="x" * 1000, **SUBAGENT)
     attempt = await ask(provider, prompt, model=WITH_SUBAGENTS[provider])
@@ -149,6 +158,23 @@ async def test_stop_ends_a_background_subagent(provider, ask, model_server):
         ours <= told for ours, told in zip(attempt.tokens, model_server.reported(), strict=True)
     )
     await eventually(lambda: not model_server.in_state("hanging"))
+
+
+@each_agent
+@pytest.mark.parametrize("how", ["cut", "empty", "unmetered"])
+async def test_compaction_that_loses_its_usage_is_a_lower_bound(
+    provider, how, ask, model_server, spoil_request
+):
+    full = await ask(provider, directive(**{"in": 900_000}))
+    # Claude Code asks twice for a summary, and passes over a failure of the second request.
+    spoil_request(2 if provider == "claude" else 1, how)
+    later = await ask(provider, directive(), session_id=full.session_id)
+    full.responses |= later.responses
+
+    assert "compacting the conversation" in later.activities
+    assert isinstance(later.outcome, Completed) and not later.exact
+    assert full.tokens[0] == model_server.reported()[0]
+    assert full.tokens[1] <= model_server.reported()[1]
 
 
 @each_agent

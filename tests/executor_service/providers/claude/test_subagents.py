@@ -39,3 +39,17 @@ async def test_stop_keeps_the_output_of_a_subagent_that_had_finished(ask, model_
     attempt = await ask.stop("claude", prompt, hangs)
 
     assert attempt.tokens == model_server.reported() == (7200, 921)
+
+
+async def test_request_cut_before_any_usage_is_a_lower_bound(ask, model_server, spoil_request):
+    spoil_request(2, "empty")
+
+    attempt = await ask("claude", directive(**SUBAGENT))
+
+    assert not attempt.exact and attempt.tokens == model_server.reported() != model_server.billed()
+
+
+async def test_refusal_then_success_is_exact(ask, model_server):
+    attempt = await ask("claude", directive(**SUBAGENT, sub_fail=529, sub_fail_times=1))
+
+    assert attempt.exact and attempt.tokens == model_server.billed()
