@@ -61,26 +61,34 @@ def can_be_priced_in_advance(call: pb.PlannedCall) -> bool:
     return bool(call.model) and (call.provider in _PLAIN_APIS or not _ALIAS.fullmatch(call.model))
 
 
-def refusal(standing: Standing, reserve: int, unpriced_model: str) -> str:
-    """Why the budget refuses, or "". `unpriced_model` is a planned model that has no price."""
+def refusal(standing: Standing) -> str:
+    """Why nothing under the budget may go on, or ""."""
     name, way_out, (max_cost, max_tokens), spent, *_ = standing
     tokens = spent.input + spent.output
     if max_tokens is not None and tokens >= max_tokens:
         return f"{name} is used up: {tokens:,} of {max_tokens:,} tokens; {way_out}"
     if max_cost is None:
         return ""
-    used = f"${format_usd(spent.cost)} of ${format_usd(max_cost)}"
     if spent.cost >= max_cost:
-        return f"{name} is used up: {used}; {way_out}"
+        return f"{name} is used up: {_used(spent, max_cost)}; {way_out}"
     if spent.unpriced:
         which = ", ".join(standing.unpriced[:5]) or "`runtally spend` names it"
         return (
             f"{name} is in dollars, and some usage under it has no price ({which}); "
             f"{_ADD_A_PRICE} and run `runtally reprice`"
         )
+    return ""
+
+
+def refusal_of_call(standing: Standing, reserve: int, unpriced_model: str) -> str:
+    """Why one planned call may not start, or "". `unpriced_model` is its model, if unpriced."""
+    name, way_out, (max_cost, _), spent, *_ = standing
+    if max_cost is None:
+        return ""
     if unpriced_model:
         return f"{name} is in dollars, and {unpriced_model} has no price; {_ADD_A_PRICE}"
     if spent.cost + reserve > max_cost:
+        used = _used(spent, max_cost)
         return f"{name} has {used} spent, too much to reserve ${format_usd(reserve)}; {way_out}"
     return ""
 
@@ -90,9 +98,13 @@ def reason_to_wait(standing: Standing, reserve: int) -> str:
     if max_cost is None or (taken < max_cost and taken + reserve <= max_cost):
         return ""
     return (
-        f"{standing.name} has ${format_usd(standing.spent.cost)} of ${format_usd(max_cost)} spent, "
+        f"{standing.name} has {_used(standing.spent, max_cost)} spent, "
         f"and calls in flight hold ${format_usd(standing.held)}; waiting for them to end"
     )
+
+
+def _used(spent: Sum, max_cost: int) -> str:
+    return f"${format_usd(spent.cost)} of ${format_usd(max_cost)}"
 
 
 def refusal_of_cap(unpriced_model: str) -> str:
@@ -114,4 +126,4 @@ def still_held(
 
 def is_over_cap(attempt: Attempt, cap: int) -> bool:
     spent = amount_of(count(attempt, 0))
-    return spent.cost >= cap or spent.unpriced > 0
+    return spent.cost > cap or spent.unpriced > 0

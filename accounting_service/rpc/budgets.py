@@ -20,6 +20,8 @@ from service_kit.errors import InvalidArgument, NotFound
 from service_kit.paging import decode_page_token, page_size
 
 _NO_LIMIT = Limit(None, None)
+_RAISE_FOR_RUN = "resume the run with a higher --max-cost or --max-tokens"
+_RAISE_FOR_SUB_RUN = "raise `budget` in the sub-run's workflow, and resume with --reload"
 
 
 def reserves(request: pb.CheckBudgetRequest) -> bool:
@@ -64,6 +66,7 @@ def check(
     if key and unpriced_model and response.verdict != pb.BUDGET_VERDICT_REFUSED:
         response.verdict = pb.BUDGET_VERDICT_REFUSED
         response.reason = rules.refusal_of_cap(unpriced_model)
+        response.only_this_call = True
 
     if key and in_dollars:
         budgets.release(connection, [each for each, amount in holds.items() if amount is None])
@@ -79,14 +82,24 @@ def _judge(
     standings: Sequence[Standing], reserve: int, unpriced_model: str, may_wait: bool
 ) -> pb.CheckBudgetResponse:
     for standing in standings:
-        if reason := rules.refusal(standing, reserve, unpriced_model):
-            return pb.CheckBudgetResponse(
-                verdict=pb.BUDGET_VERDICT_REFUSED, reason=reason, budget_run_id=standing.run_id
-            )
+        if reason := rules.refusal(standing):
+            return _refused(standing, reason, only_this_call=False)
+    for standing in standings:
+        if reason := rules.refusal_of_call(standing, reserve, unpriced_model):
+            return _refused(standing, reason, only_this_call=True)
     for standing in standings:
         if may_wait and (reason := rules.reason_to_wait(standing, reserve)):
             return pb.CheckBudgetResponse(verdict=pb.BUDGET_VERDICT_WAIT, reason=reason)
     return pb.CheckBudgetResponse(verdict=pb.BUDGET_VERDICT_ALLOWED)
+
+
+def _refused(standing: Standing, reason: str, *, only_this_call: bool) -> pb.CheckBudgetResponse:
+    return pb.CheckBudgetResponse(
+        verdict=pb.BUDGET_VERDICT_REFUSED,
+        reason=reason,
+        budget_run_id=standing.run_id,
+        only_this_call=only_this_call,
+    )
 
 
 def _of_run(
@@ -96,9 +109,10 @@ def _of_run(
     if asking_run not in tree and asking_run != owner:
         # The event that links it to its parent may not have arrived.
         tree |= runs.load_tree(connection, asking_run)
+    is_sub_run = owner in tree and tree[owner].origin.parent_run_id
     return Standing(
         f"the budget of run {owner}",
-        "resume the run with a higher --max-cost or --max-tokens",
+        _RAISE_FOR_SUB_RUN if is_sub_run else _RAISE_FOR_RUN,
         limit,
         usage_of(tree.values()),
         held.get(budgets.scope_of_run(owner), 0),

@@ -170,10 +170,28 @@ async def test_a_dollar_budget_never_takes_unknown_cost_for_zero(ledger):
     assert "m-5-mini" in answer.reason
 
 
+async def test_refusing_one_call_is_told_apart_from_a_limit_that_is_reached(ledger):
+    await ledger.send(Script().start("a").report("a", cents(30)))
+    for limit, call, only_this_call in [
+        ("1", planned("b", "0.80"), True),
+        ("1", planned("b", model="m-5-mini"), True),
+        ("0.30", planned("b", "0.80", model="m-5-mini"), False),
+    ]:
+        answer = await ledger.ask("CheckBudget", run_id="r", budgets=dollars(limit), call=call)
+        assert answer.verdict == BudgetVerdict.BUDGET_VERDICT_REFUSED
+        assert answer.only_this_call == only_this_call
+
+
+async def test_a_sub_runs_own_budget_is_raised_in_its_workflow(ledger):
+    await ledger.send(Script(), Script("child", parent_run_id="r").call("a", cents(30)))
+    answer = await ledger.ask("CheckBudget", run_id="child", budgets=dollars("0.30", "child"))
+    assert "--reload" in answer.reason and "--max-cost" not in answer.reason
+
+
 async def test_running_calls_are_held_to_their_own_caps(ledger):
-    script = Script().report("under", cents(9)).report("at", cents(10))
+    script = Script().report("at", cents(10)).report("over", cents(11))
     await ledger.send(script.report("unpriced", usage(1, 1, model="m-5-mini")))
-    running = [planned(node_id, "0.10") for node_id in ("under", "at", "not-here-yet", "unpriced")]
+    running = [planned(node_id, "0.10") for node_id in ("at", "over", "not-here-yet", "unpriced")]
     answer = await ledger.ask("CheckBudget", run_id="r", running=running)
     assert (answer.over_cap, answer.limited, answer.reason) == ([1, 3], False, "")
 

@@ -258,6 +258,7 @@ class CheckBudgetResponse(_message.Message):
     LIMITED_FIELD_NUMBER: _builtins.int
     BUDGET_RUN_ID_FIELD_NUMBER: _builtins.int
     OVER_CAP_FIELD_NUMBER: _builtins.int
+    ONLY_THIS_CALL_FIELD_NUMBER: _builtins.int
     verdict: Global___BudgetVerdict.ValueType
     reason: _builtins.str
     """Names the budget, and the way out."""
@@ -265,10 +266,14 @@ class CheckBudgetResponse(_message.Message):
     """Some budget applies. If none does, there is no need to ask while a call runs."""
     budget_run_id: _builtins.str
     """The run whose budget refused; empty for a standing budget."""
+    only_this_call: _builtins.bool
+    """The refusal concerns only `call`: its reservation cannot fit, or its model has no price. No
+    limit is reached, so the calls in flight may go on.
+    """
     @_builtins.property
     def over_cap(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """The positions in `running` of the calls that have cost their cap or more, or have usage with no
-        price. Answered even if no budget applies.
+        """The positions in `running` of the calls that have cost more than their cap, or have usage with
+        no price. Answered even if no budget applies.
         """
 
     def __init__(
@@ -279,10 +284,11 @@ class CheckBudgetResponse(_message.Message):
         limited: _builtins.bool = ...,
         budget_run_id: _builtins.str = ...,
         over_cap: _abc.Iterable[_builtins.int] | None = ...,
+        only_this_call: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["budget_run_id", b"budget_run_id", "limited", b"limited", "over_cap", b"over_cap", "reason", b"reason", "verdict", b"verdict"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["budget_run_id", b"budget_run_id", "limited", b"limited", "only_this_call", b"only_this_call", "over_cap", b"over_cap", "reason", b"reason", "verdict", b"verdict"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
