@@ -1,6 +1,6 @@
 """What is known of a run as a whole, and which of its events are missing."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 from msgspec import field
 
@@ -22,6 +22,8 @@ class Invocation(Stored):
     ended: int = 0
     status: str = ""
     error: str = ""
+    # Its sender promised an invocation_ended.
+    will_end: bool = False
 
 
 class Origin(Stored):
@@ -71,7 +73,9 @@ def note_entry(run: Run, entry: Entry) -> None:
             invocation.ended = entry.sequence
             invocation.status = tidy_name(entry.payload.status)
             invocation.error = entry.payload.error[:MAX_ERROR_LENGTH]
-    elif run.origin.position is None or position < run.origin.position:
+        return
+    invocation.will_end |= entry.payload.will_end
+    if run.origin.position is None or position < run.origin.position:
         started = entry.payload
         run.origin = Origin(
             position,
@@ -116,11 +120,17 @@ def tree_of(
 
 
 def gap_times(run: Run) -> list[int]:
-    """If events are missing between those stored, the times around which they may have spent."""
-    invocations = run.invocations.values()
-    if not _missing_from(run, {}):
-        return []
+    """If events are missing or still to come, the times around which they may have spent."""
+    invocations = run.invocations.values() if _missing_from(run, {}) else _unended(run)
     return [time for each in invocations for time in (each.first_time, each.last_time)]
+
+
+def awaits_events(runs: Iterable[Run]) -> bool:
+    return any(map(_unended, runs))
+
+
+def _unended(run: Run) -> list[Invocation]:
+    return [each for each in run.invocations.values() if each.will_end and not each.ended]
 
 
 def missing_events(tree: Mapping[str, Run], expected: Iterable[ExpectedEvents]) -> int:
@@ -144,6 +154,6 @@ def _missing_from(run: Run, last_sequences: dict[int, int]) -> int:
     return missing + latest - len(accounted)
 
 
-def usage_of(runs: Iterable[Run], fates: Iterable[Fate] = Fate, missing: int = 0) -> Sum:
+def usage_of(runs: Collection[Run], fates: Iterable[Fate] = Fate, missing: int = 0) -> Sum:
     amount = total_of(run.sums[fate] for run in runs for fate in fates if fate in run.sums)
-    return amount + UNKNOWN if missing else amount
+    return amount + UNKNOWN if missing or awaits_events(runs) else amount

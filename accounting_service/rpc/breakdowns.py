@@ -13,6 +13,7 @@ from accounting_service.ledger.names import tidy_name
 from accounting_service.ledger.periods import day_of, quarters_between, zone_named
 from accounting_service.ledger.runs import (
     Run,
+    awaits_events,
     children_by_parent,
     last_closed_invocation,
     missing_events,
@@ -68,7 +69,8 @@ def run_breakdown(
                 add_to(by_fate, figure.fate, line.amount)
                 unpriced.add(line.unpriced)
 
-    doubt = UNKNOWN if missing_events(tree, request.expected) else NOTHING
+    in_doubt = missing_events(tree, request.expected) or awaits_events(tree.values())
+    doubt = UNKNOWN if in_doubt else NOTHING
     response = pb.GetRunBreakdownResponse(waste=_waste(by_fate, doubt), unpriced=_names(unpriced))
     _fill(response.by_node, by_node, doubt)
     _fill(response.by_model, by_model, doubt)

@@ -9,6 +9,7 @@ from contextlib import AbstractAsyncContextManager, suppress
 from typing import TYPE_CHECKING
 
 from runtally.client.connections import Services
+from runtally.recorder.journal import CAUSE
 from runtally.recorder.sending import send
 from runtally.recorder.spool import Spool, Waiting
 from runtally_api.accounting.v1.accounting_pb2 import ListEventsRequest
@@ -101,9 +102,20 @@ class Courier:
             await asyncio.to_thread(self._spool.remove, waiting.writer, 1)
             return
         latest = await _latest_invocation(accounting, first.run_id)
+        if latest and await _began_elsewhere(accounting, first.run_id):
+            # Its owner numbers the invocations itself, and its next one would collide with ours.
+            await asyncio.to_thread(self._spool.make_sub_run, waiting)
+            return
         if latest < waiting.invocation:
             raise Unavailable(f"accounting refused the start of run {first.run_id}: {refusals[0]}")
         await asyncio.to_thread(self._spool.renumber, waiting, latest + 1)
+
+
+async def _began_elsewhere(accounting: AccountingServiceAsyncStub, run_id: str) -> bool:
+    request = ListEventsRequest(run_id=run_id, page_size=1, omit_outputs=True)
+    with rpc_errors():
+        page = await accounting.ListEvents(request, timeout=_LOOKUP_SECONDS)
+    return not page.events[0].event.invocation_started.cause.startswith(CAUSE)
 
 
 async def _latest_invocation(accounting: AccountingServiceAsyncStub, run_id: str) -> int:

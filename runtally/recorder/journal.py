@@ -16,6 +16,9 @@ from runtally_api.accounting.v1 import events_pb2 as pb
 from runtally_api.accounting.v1.events_pb2 import Event, Usage
 from service_kit.errors import FailedPrecondition
 
+# How a recorder's first event begins its `cause`.
+CAUSE = "recorder "
+
 
 @dataclass(frozen=True)
 class Attempt:
@@ -48,7 +51,8 @@ class Journal:
             labels=labels,
             parent_run_id=parent_run_id,
             parent_node_id=parent_run_id and (workflow or self._run_id),
-            cause=f"recorder {self.writer}",
+            cause=f"{CAUSE}{self.writer}",
+            will_end=True,
         )
         self._write(Event(invocation_started=started))
 

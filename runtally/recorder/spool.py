@@ -5,6 +5,7 @@ import threading
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from hashlib import sha256
 from pathlib import Path
 
 from sqlalchemy import URL
@@ -16,7 +17,8 @@ from service_kit.drivers import SqliteDriver
 # A writer is one use of a recorder. Its row goes when its last event has been delivered.
 _TABLES = (
     "CREATE TABLE IF NOT EXISTS writers (id TEXT PRIMARY KEY, destination TEXT NOT NULL,"
-    " invocation INTEGER NOT NULL DEFAULT 0, ended INTEGER NOT NULL DEFAULT 0)",
+    " invocation INTEGER NOT NULL DEFAULT 0, ended INTEGER NOT NULL DEFAULT 0,"
+    " as_sub_run INTEGER NOT NULL DEFAULT 0)",
     "CREATE TABLE IF NOT EXISTS events (writer TEXT NOT NULL, sequence INTEGER NOT NULL,"
     " body BLOB NOT NULL, PRIMARY KEY (writer, sequence))",
 )
@@ -69,7 +71,7 @@ class Spool:
 
     def oldest(self, writer: str) -> Waiting | None:
         with self._transaction(self._driver.begin_read) as connection:
-            query = "SELECT invocation FROM writers WHERE id = ?"
+            query = "SELECT invocation, as_sub_run FROM writers WHERE id = ?"
             found = connection.execute(query, (writer,)).fetchone()
             if found is None:
                 return None
@@ -79,6 +81,8 @@ class Spool:
                 for (body,) in rows:
                     waiting.events.append(Event.FromString(body))
                     waiting.events[-1].invocation = waiting.invocation
+                    if found[1]:
+                        _move_to_sub_run(waiting.events[-1])
                     if (size := size + len(body)) > BATCH_BYTES:
                         break
             return waiting if waiting.events else None
@@ -89,6 +93,15 @@ class Spool:
             connection.execute(
                 "UPDATE writers SET invocation = ? WHERE id = ? AND invocation = ?",
                 (invocation, waiting.writer, waiting.invocation),
+            )
+
+    def make_sub_run(self, waiting: Waiting) -> None:
+        """From now on the writer's events belong to a sub-run of the run that they name."""
+        with self._transaction() as connection:
+            connection.execute(
+                "UPDATE writers SET as_sub_run = 1, invocation = 0"
+                " WHERE id = ? AND invocation = ? AND NOT as_sub_run",
+                (waiting.writer, waiting.invocation),
             )
 
     def remove(self, writer: str, last_sequence: int) -> None:
@@ -124,3 +137,10 @@ class Spool:
             yield
         except sqlite3.Error as error:
             raise (self._driver.explain(error) or error) from None
+
+
+def _move_to_sub_run(event: Event) -> None:
+    if event.HasField("invocation_started"):
+        started = event.invocation_started
+        started.parent_run_id, started.parent_node_id = event.run_id, started.workflow or "recorded"
+    event.run_id = f"recorded-{sha256(event.run_id.encode()).hexdigest()[:32]}"

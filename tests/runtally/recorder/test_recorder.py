@@ -18,7 +18,7 @@ from service_kit.errors import FailedPrecondition, InvalidArgument, Unavailable
 from service_kit.home import home_dir
 from service_kit.serving import serve
 from tests.support.cli import Cli
-from tests.support.ledger import Ledger, figures
+from tests.support.ledger import Ledger, Script, figures, usage
 
 EXAMPLES = Path(__file__).parents[3] / "examples"
 USED = {"model": "claude-sonnet-4-6", "input_tokens": 10, "output_tokens": 1}
@@ -113,6 +113,30 @@ async def test_events_outlive_accounting_being_down_and_a_killed_process(account
         assert await recorder.flush(60)
         assert await ledger.total() == ">=40/4 >=$0.00018"
         assert [call.invocation for call in await ledger.calls()] == [1, 2, 2, 3]
+
+
+async def test_totals_are_a_lower_bound_until_the_end_has_arrived(ledger):
+    async with AsyncRecorder("r", close_timeout=60) as recorder:
+        await recorder.record(USED)
+        assert await recorder.flush(60)
+        totals = await ledger.ask("GetRunUsage", run_id="r")
+        by_node = (await ledger.ask("GetRunBreakdown", run_id="r")).by_node
+        spend = (await ledger.ask("GetSpend")).total
+        for total in (totals.usage, totals.completed_usage, by_node["model"], spend):
+            assert figures(total) == ">=10/1 >=$0.000045"
+        # Missing events would keep a parent run from being resumed.
+        assert totals.missing_events == 0
+    assert await ledger.total() == figures((await ledger.ask("GetSpend")).total) == "10/1 $0.000045"
+
+
+async def test_recording_under_an_executed_runs_id_leaves_its_next_invocation_free(ledger):
+    await ledger.send(Script().call("a", usage(40, 4, model=USED["model"])).end("failed"))
+    for _ in range(2):
+        async with AsyncRecorder("r", close_timeout=60) as recorder:
+            await recorder.record(USED)
+    await ledger.send(Script(invocation=2).call("b", usage(60, 6, model=USED["model"])))
+
+    assert await ledger.total() == "120/12 $0.00054"
 
 
 async def test_events_whose_acknowledgement_was_lost_count_once(ledger, monkeypatch):

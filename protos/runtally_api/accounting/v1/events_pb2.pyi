@@ -288,12 +288,17 @@ class InvocationStarted(_message.Message):
     PARENT_RUN_ID_FIELD_NUMBER: _builtins.int
     PARENT_NODE_ID_FIELD_NUMBER: _builtins.int
     CAUSE_FIELD_NUMBER: _builtins.int
+    WILL_END_FIELD_NUMBER: _builtins.int
     workflow: _builtins.str
     parent_run_id: _builtins.str
     """Set on a sub-run. The parent's totals include this run's."""
     parent_node_id: _builtins.str
     cause: _builtins.str
     """Why, in any words. The executor says "start", "resume", "decision", "takeover" or "cancel"."""
+    will_end: _builtins.bool
+    """The sender will close this invocation with an invocation_ended. Until that arrives the run's
+    totals are a lower bound, so a sender that dies with events undelivered leaves no exact total.
+    """
     @_builtins.property
     def labels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """For grouping spend, and for standing budgets."""
@@ -306,10 +311,11 @@ class InvocationStarted(_message.Message):
         parent_run_id: _builtins.str = ...,
         parent_node_id: _builtins.str = ...,
         cause: _builtins.str = ...,
+        will_end: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cause", b"cause", "labels", b"labels", "parent_node_id", b"parent_node_id", "parent_run_id", b"parent_run_id", "workflow", b"workflow"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cause", b"cause", "labels", b"labels", "parent_node_id", b"parent_node_id", "parent_run_id", b"parent_run_id", "will_end", b"will_end", "workflow", b"workflow"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
