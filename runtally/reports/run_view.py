@@ -38,6 +38,7 @@ STOPPED_STATES: dict[int, str] = {
     events_pb2.STOP_REASON_IDLE_TIMEOUT: "failed",
     events_pb2.STOP_REASON_BUDGET: "failed",
 }
+_UNFINISHED = (executor_pb2.RUN_STATUS_RUNNING, executor_pb2.RUN_STATUS_PAUSED)
 _INNER_SEPARATOR = re.compile("[.:]")
 
 
@@ -168,7 +169,11 @@ def node_views(
 
 
 def _node_state(run: Run, node: GraphNode, record: NodeRecord) -> str:
-    if not record.state:
+    # A skip is decided anew by each invocation, and this one has not reached the node.
+    skipped_before = record.state == usage_pb2.NODE_STATE_SKIPPED and (
+        record.invocation < run.invocation and run.status in _UNFINISHED
+    )
+    if not record.state or skipped_before:
         return "pending"
     # The end of one iteration is not the end of a workflow's loop.
     if not (record.iteration and node.kind in ("loop", "loop_group")):

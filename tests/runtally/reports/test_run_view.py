@@ -30,6 +30,8 @@ def node(status, kind="prompt", gate=None, state=None, reason=None, invocation=2
         (node("FAILED", state="STOPPED", reason="TIMEOUT"), "failed"),
         (node("FAILED", state="STOPPED", reason="SUPERSEDED"), "superseded"),
         (node("FAILED", state="SKIPPED"), "skipped"),
+        (node("PAUSED", state="SKIPPED"), "skipped"),
+        (node("PAUSED", state="SKIPPED", invocation=1), "pending"),
         (node("CANCELLED", "cancel", state="STARTED"), "cancelled"),
         (node("COMPLETED", state="COMPLETED"), "completed"),
     ],
