@@ -51,15 +51,18 @@ def count(attempt: Attempt, last_closed_invocation: int) -> Figure:
         # A refusal bills nothing, but an answer always costs something.
         exact = end.outcome is Outcome.FAILED and end.all_reported
 
-    if not exact:
-        lines = [_with_short(line, 1) for line in lines] or [
-            Report("", start.model, attempt.started_at, UNKNOWN)
-        ]
-    return Figure(state, fate, lines, disagreement)
+    figure = Figure(state, fate, lines, disagreement)
+    return figure if exact else as_lower_bound(attempt, figure)
 
 
 def amount_of(figure: Figure) -> Sum:
     return total_of(line.amount for line in figure.lines)
+
+
+def as_lower_bound(attempt: Attempt, figure: Figure) -> Figure:
+    lines = [_with_short(line, 1) for line in figure.lines]
+    unknown = Report("", attempt.start.model, attempt.started_at, UNKNOWN)
+    return replace(figure, lines=lines or [unknown])
 
 
 def _standing(

@@ -119,6 +119,11 @@ def tree_of(
     return {run_id: runs[run_id] for run_id in order if run_id in runs}
 
 
+def has_gap(run: Run, number: int) -> bool:
+    invocation = run.invocations.get(number)
+    return invocation is not None and invocation.events < invocation.last_sequence
+
+
 def gap_times(run: Run) -> list[int]:
     """If events are missing or still to come, the times around which they may have spent."""
     invocations = run.invocations.values() if _missing_from(run, {}) else _unended(run)

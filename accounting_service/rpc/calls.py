@@ -6,11 +6,11 @@ from typing import Any
 
 from sqlalchemy import Connection
 
-from accounting_service.ledger.counting import Figure, amount_of, count
+from accounting_service.ledger.counting import Figure, amount_of, as_lower_bound, count
 from accounting_service.ledger.entries import MAX_NOTES
 from accounting_service.ledger.nodes import Attempt, Outcome, start_order
 from accounting_service.ledger.periods import to_timestamp
-from accounting_service.ledger.runs import Run, last_closed_invocation
+from accounting_service.ledger.runs import Run, has_gap, last_closed_invocation
 from accounting_service.ledger.sums import Sum, add_to, to_totals
 from accounting_service.rpc.pages import fill_page
 from accounting_service.rpc.totals import MAX_UINT32, find_tree
@@ -37,6 +37,9 @@ def list_calls(connection: Connection, request: pb.ListCallsRequest) -> pb.ListC
     def calls() -> Iterator[tuple[tuple[Any, ...], usage_pb2.Call]]:
         for position, key, attempt in _attempts_after(connection, tree, after, 2 * size):
             figure = count(attempt, last_closed[key[0]])
+            if has_gap(tree[key[0]], attempt.invocation):
+                # Some of its reports may be among the missing events.
+                figure = as_lower_bound(attempt, figure)
             if _is_listed(attempt, figure):
                 yield position, _to_call(key, attempt, figure, tree[key[0]].prices)
 

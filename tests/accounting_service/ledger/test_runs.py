@@ -20,8 +20,10 @@ async def test_a_gap_marks_every_view_until_it_is_filled(ledger):
     assert (totals.missing_events, figures(totals.completed_usage)) == (2, ">=60/6 >=$0.00027")
     assert await ledger.spend("workflow") == {"w": ">=60/6 >=$0.00027"}
     assert not (await ledger.ask("GetRunBreakdown", run_id="r")).by_node["b"].complete
+    assert [figures(call.usage) for call in await ledger.calls()] == [">=60/6 >=$0.00027"]
 
     await ledger.send(*events[1:3])
+    assert all(call.usage.complete for call in await ledger.calls())
     assert await ledger.total() == "100/10 $0.00045"
     assert await ledger.spend() == {"m-5": "100/10 $0.00045"}
 
