@@ -20,7 +20,7 @@ _LEG_NAMES = {
     "reasoning_tokens": "reasoning_output_tokens",
 }
 _MODEL_ITEMS = frozenset({"reasoning", "function_call", "custom_tool_call"})
-_TOOL_ITEMS = frozenset({"function_call_output", "custom_tool_call_output"})
+_INPUT_ITEMS = frozenset({"function_call_output", "custom_tool_call_output", "message"})
 
 
 class RolloutReader:
@@ -69,7 +69,7 @@ class RolloutReader:
                 return self._of_turn(payload.get("turn_id", ""), self._usage(line, payload))
             case "response_item" if kind in _MODEL_ITEMS or payload.get("role") == "assistant":
                 self._usage_is_due = True
-            case "response_item" if kind in _TOOL_ITEMS:
+            case "response_item" if kind in _INPUT_ITEMS:
                 return self.end_response()
         return []
 

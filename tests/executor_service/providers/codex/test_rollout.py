@@ -36,18 +36,23 @@ def test_model_named_by_the_server_is_kept_apart_from_the_one_asked_for():
     assert (after.model, after.model_assumed) == ("answered", False)
 
 
-def test_usage_still_due_at_a_compaction_or_the_next_turn_is_missed():
+def test_usage_still_due_when_the_conversation_goes_on_is_missed():
     def started(turn_id):
         return {"type": "event_msg", "payload": {"type": "task_started", "turn_id": turn_id}}
 
     def compacted(response_id):
         return {"type": "compacted", "payload": {"compaction_response_id": response_id}}
 
-    answer = {"type": "response_item", "payload": {"role": "assistant"}}
+    answer, notice = (
+        {"type": "response_item", "payload": {"type": "message", "role": role}}
+        for role in ("assistant", "user")
+    )
     for lines, news in [
         ([answer, record("t"), compacted("r")], []),
         ([answer, record("t"), compacted("another")], [NO_USAGE]),
         ([answer, started("next")], [NO_USAGE]),
+        ([answer, answer, record("t"), notice], []),
+        ([answer, notice], [NO_USAGE]),
     ]:
         reader = RolloutReader("thread", "m", set())
         reader.add_turn("t")
