@@ -92,6 +92,14 @@ async def test_a_former_holder_can_write_usage_but_no_outcome_or_status(database
     assert await RunWriter(database).write(Change(run, ended)) is None
 
 
+async def test_no_outcome_is_written_once_the_run_has_ended(database):
+    run = await create(database, "a1")
+    ended = transitions.ended(run, Status.CANCELLED, Ending(), b"", 3.0)
+    assert await RunWriter(database).write(Change(run, ended))
+    assert not await append(database, 2)
+    assert await append(database, 2, needs_lease=False)
+
+
 async def test_a_commit_made_again_after_a_takeover_still_stands(database):
     run = await create(database, "a1")
     await append(database, 2)
