@@ -20,10 +20,10 @@ from tests.support.waiting import PATIENCE_SECONDS, wait_until
 
 ROOT = Path(__file__).parents[2]
 CALLS = [
-    (service, argument)
-    for service in ("accounting", "executor")
-    for path in sorted((ROOT / f"{service}_service").rglob("*.py"))
-    for argument in re.findall(r"\bcrash_point\(\s*([^)]*?)\s*\)", path.read_text())
+    (package.removesuffix("_service"), argument)
+    for package in ("accounting_service", "executor_service", "runtally", "service_kit")
+    for path in sorted((ROOT / package).rglob("*.py"))
+    for argument in re.findall(r"(?<!def )\bcrash_point\(\s*([^)]*?)\s*\)", path.read_text())
 ]
 POINTS = sorted({(service, argument.strip('"')) for service, argument in CALLS})
 
