@@ -4,22 +4,33 @@ import os
 from pathlib import Path
 
 from service_kit.environment import variable
-from service_kit.errors import FailedPrecondition
+from service_kit.errors import FailedPrecondition, InvalidArgument
 
 
 def home_dir() -> Path:
     """RUNTALLY_HOME, else the platform's data folder. It may not exist yet."""
     if chosen := variable("RUNTALLY_HOME"):
-        return Path(os.path.expanduser(chosen)).absolute()
+        return typed_path(chosen, "RUNTALLY_HOME")
     import platformdirs
 
     return platformdirs.user_data_path("runtally")
+
+
+def typed_path(text: str, subject: str) -> Path:
+    """A path that a person wrote, made absolute and with its `~` expanded."""
+    try:
+        return Path(text).expanduser().absolute()
+    except RuntimeError:
+        user = text.partition("/")[0]
+        raise InvalidArgument(f"{subject} is {text!r}, but {user} is no user's home") from None
 
 
 def private_dir(path: Path) -> Path:
     """Create the folder for its owner alone. One that exists keeps its permissions."""
     try:
         path.mkdir(mode=0o700, parents=True, exist_ok=True)
+    except FileExistsError:
+        raise FailedPrecondition(f"{path} is a file, where a folder is needed") from None
     except OSError as error:
         raise FailedPrecondition(f"cannot create the folder {path}: {error.strerror}") from error
     return path

@@ -27,11 +27,8 @@ def configure_logging(*, as_json: bool, level: str = "warning") -> None:
 
 
 class Logger:
-    def __init__(self, fields: Mapping[str, object]) -> None:
-        self._fields = fields
-
-    def bind(self, **fields: object) -> "Logger":
-        return Logger({**self._fields, **fields})
+    def __init__(self, name: str) -> None:
+        self._name = name
 
     def debug(self, event: str, /, **fields: object) -> None:
         self._log("debug", event, fields)
@@ -52,15 +49,15 @@ class Logger:
     def _log(self, level: str, event: str, fields: Mapping[str, object]) -> None:
         if LEVELS[level] < _threshold:
             return
-        line: Any = {"event": event, **self._fields, **fields, "level": level}
+        line: Any = {"event": event, "logger": self._name, **fields, "level": level}
         for process in _processors(_as_json, sys.stderr.isatty() and not variable("NO_COLOR")):
             line = process(None, level, line)
         sys.stderr.write(f"{line}\n")
         sys.stderr.flush()
 
 
-def get_logger(name: str = "") -> Logger:
-    return Logger({"logger": name} if name else {})
+def get_logger(name: str) -> Logger:
+    return Logger(name)
 
 
 def capture_library_logs() -> None:

@@ -2,18 +2,31 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from service_kit.home import create_private_file, home_dir
+from service_kit.errors import FailedPrecondition, InvalidArgument
+from service_kit.home import create_private_file, home_dir, private_dir
 
 
 @pytest.mark.parametrize(
     ("chosen", "expected"),
-    [("state", "state"), ("~/state", "me/state"), ("~no-such-user/x", "~no-such-user/x")],
+    [("state", "state"), ("~/state", "me/state")],
 )
 def test_the_home_is_read_as_a_shell_would(chosen, expected, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HOME", str(tmp_path / "me"))
     monkeypatch.setenv("RUNTALLY_HOME", chosen)
     assert home_dir() == tmp_path / expected
+
+
+def test_the_home_of_no_user_is_refused_and_not_made_a_folder_named_tilde(monkeypatch):
+    monkeypatch.setenv("RUNTALLY_HOME", "~no-such-user/x")
+    with pytest.raises(InvalidArgument, match=r"RUNTALLY_HOME .* ~no-such-user is no user's home"):
+        home_dir()
+
+
+def test_a_file_in_the_place_of_a_folder_is_called_that(tmp_path):
+    (tmp_path / "state").touch()
+    with pytest.raises(FailedPrecondition, match="state is a file"):
+        private_dir(tmp_path / "state")
 
 
 def test_racing_creators_all_see_one_whole_file(tmp_path):

@@ -19,7 +19,7 @@ def _own_configuration(monkeypatch):
 
 def test_a_server_logs_one_strict_json_object_a_line(capsys):
     logs.configure_logging(as_json=True, level="info")
-    log.bind(run_id="r1").info("started", text="two\nlines", value=float("nan"), counts=[1, 2.5])
+    log.info("started", run_id="r1", text="two\nlines", value=float("nan"), counts=[1, 2.5])
     log.debug("too_fine")
     out, err = capsys.readouterr()
     line = json.loads(err, parse_constant=pytest.fail)
