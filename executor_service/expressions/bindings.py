@@ -6,8 +6,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from executor_service.expressions.json_values import json_in
-from executor_service.expressions.references import OutputReference, Reference, sole_reference
+from executor_service.expressions.json_values import parse_json
+from executor_service.expressions.references import (
+    OutputReference,
+    Reference,
+    VariableReference,
+    sole_reference,
+)
 from executor_service.expressions.scope import Binding, Scope, UnresolvedReference
 from executor_service.expressions.templates import Template, parse_template
 from service_kit.errors import InvalidArgument
@@ -20,7 +25,7 @@ _NO_FALLBACK = object()
 
 @dataclass(frozen=True, slots=True)
 class Constant:
-    """A value that is never scanned for references, such as an input's default."""
+    """A value that is never scanned for references."""
 
     constant: object
     scope: Scope = Scope()  # noqa: RUF009 - it is frozen
@@ -66,12 +71,12 @@ class _From(_Whole):
 
 
 def parse_binding(written: object, scope: Scope, *, literal_objects: bool = False) -> Binding:
-    """`literal_objects` takes a mapping without `from` as a constant instead of refusing it."""
+    """With `literal_objects`, a mapping is a constant rather than {from, if_skipped}."""
     if isinstance(written, str):
         if reference := sole_reference(written):
             return _Whole(reference, scope)
         return _Text(parse_template(written, scope).parts, scope)
-    if not isinstance(written, Mapping) or (literal_objects and "from" not in written):
+    if literal_objects or not isinstance(written, Mapping):
         return Constant(written)
     source = written.get("from")
     reference = sole_reference(source) if isinstance(source, str) else None
@@ -82,10 +87,17 @@ def parse_binding(written: object, scope: Scope, *, literal_objects: bool = Fals
     return _From(reference, scope, written.get("if_skipped", _NO_FALLBACK))
 
 
+def parse_default(value: object) -> Binding:
+    """The default of a block's input, which may use run variables such as $ARTIFACTS_DIR."""
+    binding = parse_binding(value, Scope(), literal_objects=True)
+    only_variables = all(isinstance(each, VariableReference) for each in binding.references)
+    return binding if only_variables else Constant(value)
+
+
 def items_of(binding: Binding, step: Step) -> list[object]:
     """The JSON array that a binding is, or spells as text."""
     value = binding.value(step)
-    items = json_in(value) if isinstance(value, str) else value
+    items = parse_json(value) if isinstance(value, str) else value
     if not isinstance(items, list):
         source = ", ".join(map(str, binding.references)) or "the value"
         raise UnresolvedReference(f"{source} is not a JSON array")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 import re
 from dataclasses import dataclass
@@ -10,11 +11,15 @@ from typing import TYPE_CHECKING
 from executor_service.expressions.references import (
     FIELD_NAME,
     NODE_NAME,
+    InputReference,
     OutputReference,
     Reference,
     VariableReference,
+    find_mentions,
     sole_reference,
+    split_at,
 )
+from executor_service.expressions.templates import Template
 from service_kit.errors import InvalidArgument
 
 if TYPE_CHECKING:
@@ -24,7 +29,7 @@ if TYPE_CHECKING:
 _COMPARISON = re.compile(
     r"""\s*(?P<subject>\$[\w.-]+)
         \s*(?P<operator>[=!<>]=|[<>])
-        \s*(?:'(?P<quoted>[^']*)'|(?P<bare>-?[0-9]+(?:\.[0-9]+)?|true|false))
+        \s*(?:'(?P<quoted>[^']*)'|(?P<bare>-?[0-9]+(?:\.[0-9]+)?|true|false|\$INPUTS\.[\w-]+))
         \s*(?P<joint>&&|\|\||\Z)""",
     re.VERBOSE,
 )
@@ -37,15 +42,18 @@ _ORDERINGS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": opera
 class Comparison:
     subject: Reference
     operator: str
-    literal: str
+    literal: Template
 
-    def holds_for(self, text: str) -> bool | None:
+    def holds(self, scope: Scope, step: Step) -> bool | None:
         """None if an ordering meets something that is not a number."""
+        text, literal = scope.text(self.subject, step), self.literal.render(step)
         if self.operator not in _ORDERINGS:
-            return (text == self.literal) == (self.operator == "==")
-        if not _NUMBER.fullmatch(text) or not _NUMBER.fullmatch(self.literal):
+            return (text == literal) == (self.operator == "==")
+        if not all(
+            _NUMBER.fullmatch(each) and math.isfinite(float(each)) for each in (text, literal)
+        ):
             return None
-        return bool(_ORDERINGS[self.operator](float(text), float(self.literal)))
+        return bool(_ORDERINGS[self.operator](float(text), float(literal)))
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,12 +64,17 @@ class When:
 
     @property
     def references(self) -> tuple[Reference, ...]:
-        return tuple(each.subject for alternative in self.alternatives for each in alternative)
+        comparisons = (each for alternative in self.alternatives for each in alternative)
+        return tuple(
+            reference
+            for each in comparisons
+            for reference in (each.subject, *each.literal.references)
+        )
 
     def __call__(self, step: Step) -> bool:
         for alternative in self.alternatives:
             for comparison in alternative:
-                holds = comparison.holds_for(self.scope.text(comparison.subject, step))
+                holds = comparison.holds(self.scope, step)
                 if holds is None:
                     return False
                 if not holds:
@@ -79,13 +92,26 @@ def parse_when(text: str, scope: Scope) -> When:
         subject = _subject_of(match["subject"]) if match else None
         if match is None or subject is None:
             raise _unparsable(text[position:].strip())
-        literal = match["bare"] or match["quoted"]
+        if scope.in_block and isinstance(subject, InputReference):
+            raise InvalidArgument(
+                f"in an included block, {subject} can stand only on the right of a comparison"
+            )
+        literal = _literal(match["bare"] or match["quoted"], scope)
+        if (match["bare"] or "").startswith("$") and not literal.references:
+            raise _unparsable(text[position:].strip())
         alternatives[-1].append(Comparison(subject, match["operator"], literal))
         if not match["joint"]:
             return When(tuple(map(tuple, alternatives)), scope)
         if match["joint"] == "||":
             alternatives.append([])
         position = match.end()
+
+
+def _literal(written: str, scope: Scope) -> Template:
+    """Plain text, but for the inputs of an included block."""
+    mentions = find_mentions(written) if scope.in_block else ()
+    inputs = [each for each in mentions if isinstance(each.reference, InputReference)]
+    return Template(tuple(split_at(written, inputs)), scope)
 
 
 def _subject_of(written: str) -> Reference | None:

@@ -11,7 +11,9 @@ from service_kit.errors import InvalidArgument
 
 NOT_JSON = object()
 
-_FENCED_BLOCK = re.compile(r"```(?:json)?(.*?)```", re.DOTALL)
+_FENCE_START = re.compile(r"```(?:json)?[^\S\n]*\n")
+# At the start of a line, so that backticks within a JSON string close nothing.
+_FENCE_END = re.compile(r"^[^\S\n]*```", re.MULTILINE)
 
 
 def parse_json(text: str) -> object:
@@ -25,8 +27,9 @@ def parse_json(text: str) -> object:
 def json_in(output: str) -> object:
     """The JSON that an output is, or else holds in its first fenced block, or NOT_JSON."""
     value = parse_json(output)
-    if value is NOT_JSON and (block := _FENCED_BLOCK.search(output)):
-        return parse_json(block[1])
+    start = _FENCE_START.search(output) if value is NOT_JSON else None
+    if start and (end := _FENCE_END.search(output, start.end())):
+        return parse_json(output[start.end() : end.start()])
     return value
 
 

@@ -29,8 +29,8 @@ _REFERENCE = re.compile(
     rf"""\$(?:
         INPUTS\.(?P<input>{NODE_NAME})(?<!-)
       | (?P<previous>{LOOP_PREV}\.)?(?P<node>{NODE_NAME})\.output(?:\.(?P<field>{FIELD_NAME}))?
-      | (?P<variable>{_VARIABLE_NAME})
-    )(?![A-Za-z0-9_])""",
+      | (?P<variable>{_VARIABLE_NAME})(?![A-Za-z0-9_])
+    )""",
     re.VERBOSE,
 )
 
@@ -80,16 +80,6 @@ def find_mentions(text: str) -> list[Mention]:
     if "$" not in text:
         return []
     return [Mention(_reference_of(match), *match.span()) for match in _REFERENCE.finditer(text)]
-
-
-def find_code_mentions(code: str) -> list[Mention]:
-    """Those that are replaced in a shell or script."""
-    return [
-        mention
-        for mention in find_mentions(code)
-        if not isinstance(mention.reference, VariableReference)
-        or mention.reference.name in RUN_FACTS
-    ]
 
 
 def sole_reference(text: str) -> Reference | None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Protocol, cast
 
@@ -10,9 +10,13 @@ from executor_service.expressions.json_values import NOT_JSON, json_in, text_of
 from executor_service.expressions.references import (
     LOOP_PREV,
     MESSAGE_VARIABLES,
+    RUN_FACTS,
     InputReference,
+    Mention,
     OutputReference,
     Reference,
+    VariableReference,
+    find_mentions,
 )
 from executor_service.graph.outcomes import Completed, Ended, counts_as_skipped, failure_of
 from service_kit.errors import FailedPrecondition
@@ -50,21 +54,22 @@ class Scope:
     producers: Mapping[str, Producer] = field(default_factory=dict)
     # These hide the run's inputs of the same name.
     inputs: Mapping[str, Binding] = field(default_factory=dict)
+    # In an included block. Elsewhere inputs reach a shell or script only by its environment.
+    in_block: bool = False
+    # Producers that the node does not wait for. It never sees them, however early they end.
+    unready: frozenset[str] = frozenset()
 
     def with_inputs(self, bindings: Mapping[str, Binding]) -> Scope:
         return replace(self, inputs={**self.inputs, **bindings}) if bindings else self
 
-    def nodes_read(self, references: Iterable[Reference]) -> set[str]:
-        """The ids of the nodes whose current outputs these need, through input bindings too."""
-        found = set()
-        for reference in references:
-            if isinstance(reference, OutputReference):
-                if not reference.previous and (producer := self.producers.get(reference.node)):
-                    found.add(producer.node_id)
-            elif isinstance(reference, InputReference) and reference.name in self.inputs:
-                binding = self.inputs[reference.name]
-                found |= binding.scope.nodes_read(binding.references)
-        return found
+    def code_mentions(self, code: str) -> list[Mention]:
+        """Those that are replaced in a shell or script."""
+        return [each for each in find_mentions(code) if self._reaches_code(each.reference)]
+
+    def _reaches_code(self, reference: Reference) -> bool:
+        if isinstance(reference, VariableReference):
+            return reference.name in RUN_FACTS
+        return self.in_block or isinstance(reference, OutputReference)
 
     def input_values(self, step: Step) -> dict[str, object]:
         bound = {name: binding.value(step) for name, binding in self.inputs.items()}
@@ -128,7 +133,7 @@ class Scope:
         if reference.previous:
             previous = cast("Mapping[str, Ended]", step.variables.get(LOOP_PREV, {}))
             return previous.get(producer.node_id)
-        return step.outcomes.get(producer.node_id)
+        return None if reference.node in self.unready else step.outcomes.get(producer.node_id)
 
 
 def variable_text(name: str, step: Step) -> str:

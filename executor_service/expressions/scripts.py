@@ -2,21 +2,29 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from executor_service.expressions.json_values import NOT_JSON, compact_json, parse_json
 from executor_service.expressions.references import (
     InputReference,
+    Mention,
     OutputReference,
     Reference,
-    find_code_mentions,
     split_at,
 )
 
 if TYPE_CHECKING:
     from executor_service.expressions.scope import Scope
     from executor_service.graph.contexts import Step
+
+# Only comments that fill a line, since another `#` could be text in an f-string that nests quotes.
+_PYTHON_STRING_OR_COMMENT = re.compile(
+    r"""^[ \t]*(?P<comment>#[^\n]*)|#[^\n]*"""
+    r"""|(?P<quote>"{3}|'{3}|["'])(?:\\.|(?!(?P=quote)).)*+(?P=quote)?""",
+    re.MULTILINE | re.DOTALL,
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,14 +60,24 @@ def parse_python(text: str, scope: Scope) -> ScriptText:
         part
         if isinstance(part, str)
         else f"_runtally_value_{references.setdefault(part, len(references))}_"
-        for part in split_at(text, find_code_mentions(text))
+        for part in split_at(text, _outside_comments(text, scope.code_mentions(text)))
     ]
     return ScriptText("".join(pieces), tuple(references), scope)
 
 
+def _outside_comments(python: str, mentions: list[Mention]) -> list[Mention]:
+    if not mentions:
+        return mentions
+    comments = bytearray(len(python))
+    for match in _PYTHON_STRING_OR_COMMENT.finditer(python):
+        if match["comment"]:
+            comments[match.start() : match.end()] = b"#" * len(match[0])
+    return [mention for mention in mentions if not comments[mention.start]]
+
+
 def parse_javascript(text: str, scope: Scope) -> ScriptText:
     """TypeScript too."""
-    mentions = find_code_mentions(text)
+    mentions = scope.code_mentions(text)
     if not mentions:
         return ScriptText(text, (), scope)
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from executor_service.expressions.references import Reference, find_code_mentions
+from executor_service.expressions.references import Reference
 from executor_service.expressions.scope import UnresolvedReference
 from service_kit.errors import InvalidArgument
 
@@ -49,7 +49,7 @@ class ShellText:
 
 
 def parse_shell(text: str, scope: Scope) -> ShellText:
-    if not find_code_mentions(text):
+    if not scope.code_mentions(text):
         return ShellText(text, scope, {})
 
     from executor_service.expressions.shell_parser import ShellParser, value_variable
@@ -57,7 +57,7 @@ def parse_shell(text: str, scope: Scope) -> ShellText:
 
     findings = Findings()
     try:
-        code = ShellParser(text, findings).rewrite()
+        code = ShellParser(text, findings, scope).rewrite()
     except RecursionError:
         raise InvalidArgument("the shell text is nested too deeply") from None
     restrict_values(findings)

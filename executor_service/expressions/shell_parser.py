@@ -11,12 +11,8 @@ import shlex
 from dataclasses import dataclass
 from typing import Any
 
-from executor_service.expressions.references import (
-    Reference,
-    find_code_mentions,
-    sole_reference,
-    split_at,
-)
+from executor_service.expressions.references import Reference, sole_reference, split_at
+from executor_service.expressions.scope import Scope
 from executor_service.expressions.shell_words import (
     ASSIGNMENT,
     Demand,
@@ -60,13 +56,15 @@ def value_variable(index: int) -> str:
 class _HereDocument:
     delimiter: re.Match[str]
     strips_tabs: bool
+    command: list[Word]
 
 
 class ShellParser:
-    def __init__(self, text: str, findings: Findings) -> None:
+    def __init__(self, text: str, findings: Findings, scope: Scope) -> None:
+        self._scope = scope
         self._text = text
         self._findings = findings
-        self._mentions = {mention.start: mention for mention in find_code_mentions(text)}
+        self._mentions = {mention.start: mention for mention in scope.code_mentions(text)}
         self._at = 0
         self._end = len(text)
         self._edits: list[tuple[int, int, str]] = []
@@ -82,6 +80,9 @@ class ShellParser:
             position = end
         return "".join([*pieces, self._text[position:]])
 
+    def _rewrite_inner(self, code: str) -> str:
+        return ShellParser(code, self._findings, self._scope).rewrite()
+
     # Commands
 
     def _commands(self, nested: bool) -> None:
@@ -93,7 +94,7 @@ class ShellParser:
             if self._match(_COMMENT):
                 continue
             if redirection := self._match(_REDIRECTION):
-                self._redirection(redirection[1])
+                self._redirection(redirection[1], words)
             elif character in _WORD_ENDS and character not in "<>":
                 self._findings.commands.append(words)
                 words = []
@@ -160,16 +161,18 @@ class ShellParser:
                 break
         return words
 
-    def _redirection(self, operator: str | None) -> None:
+    def _redirection(self, operator: str | None, command: list[Word]) -> None:
         self._skip_blanks()
         if operator in ("<<", "<<-"):
             if delimiter := self._match(_DELIMITER):
-                self._here_documents.append(_HereDocument(delimiter, operator == "<<-"))
+                self._here_documents.append(_HereDocument(delimiter, operator == "<<-", command))
             return
         target = self._word(may_assign=False)
         if operator == ">&":
             # Bash expands this word a second time if it is not a number.
             demand(target.slots, Demand.INERT)
+        elif operator == "<<<":
+            self._findings.inputs.append((command, target))
 
     # Words
 
@@ -234,7 +237,9 @@ class ShellParser:
             self._take("$")
 
     def _parameter(self, quoted: bool) -> None:
-        self._match(_PARAMETER)
+        if (parameter := self._match(_PARAMETER)) and parameter[0].startswith("!"):
+            # `${!name}` evaluates a subscript in the variable's value.
+            self._findings.arithmetic.append("" if self._peek() == "[" else parameter[0])
         if self._take("["):
             self._arithmetic("[", "]")
         defaulting = self._match(_DEFAULTING)
@@ -258,19 +263,19 @@ class ShellParser:
     def _backticks(self, in_double_quotes: bool) -> None:
         """Bash takes one level of backslashes off what they hold, and then parses that."""
         match = self._match(_BACKTICKED)
-        if match and find_code_mentions(match[1]):
+        if match and self._scope.code_mentions(match[1]):
             escaped = r'\\([$`\\"])' if in_double_quotes else r"\\([$`\\])"
-            inner = ShellParser(re.sub(escaped, r"\1", match[1]), self._findings).rewrite()
+            inner = self._rewrite_inner(re.sub(escaped, r"\1", match[1]))
             self._edits.append((*match.span(1), re.sub(r"[`\\]", r"\\\g<0>", inner)))
 
     def _quoted_code(self) -> Word | None:
         """The script in `trap '...'` or `sh -c '...'`, which can expand the variables itself."""
         match = _QUOTED_WORD.match(self._text, self._at, self._end)
-        if not match or not find_code_mentions(match[1]) or sole_reference(match[1]):
+        if not match or not self._scope.code_mentions(match[1]) or sole_reference(match[1]):
             return None
         slots = self._findings.slots
         first = len(slots)
-        inner = ShellParser(match[1], self._findings).rewrite()
+        inner = self._rewrite_inner(match[1])
         checks = "".join(
             f': "${{{value_variable(index)}?is too large to pass to another shell}}"; '
             for index in range(first, len(slots))
@@ -307,30 +312,34 @@ class ShellParser:
                 re.MULTILINE,
             ).search(self._text, self._at, self._end)
             body_end, end = terminator.span() if terminator else (self._end, self._end)
-            if name == written:
+            slots = (
                 self._expanding_body(body_end)
-            else:
-                self._literal_body(document, body_end, end)
+                if name == written
+                else self._literal_body(document, body_end, end)
+            )
+            self._findings.inputs.append((document.command, Word("", self._at, slots)))
             self._at = end
             self._take("\n")
 
-    def _expanding_body(self, body_end: int) -> None:
-        outer_end, self._end = self._end, body_end
+    def _expanding_body(self, body_end: int) -> list[Slot]:
+        first_slot, outer_end, self._end = len(self._word_slots), self._end, body_end
         while self._peek():
             self._piece(_IN_DOUBLE_QUOTES, quotes="")
         self._end = outer_end
+        return self._word_slots[first_slot:]
 
-    def _literal_body(self, document: _HereDocument, body_end: int, end: int) -> None:
+    def _literal_body(self, document: _HereDocument, body_end: int, end: int) -> list[Slot]:
         """Nothing expands under a quoted delimiter, so the whole body becomes one value."""
         body = self._text[self._at : body_end].removesuffix("\n")
         if document.strips_tabs:
             body = re.sub(r"(?m)^\t+", "", body)
-        if mentions := find_code_mentions(body):
+        if mentions := self._scope.code_mentions(body):
             expansion = _IN_DOUBLE_QUOTES % self._slot(*split_at(body, mentions))
             # Continued lines keep the line numbers in bash's messages right.
             padding = "\\\n" * body.count("\n")
             self._edits.append((*document.delimiter.span(), "RUNTALLY_END"))
             self._edits.append((self._at, end, f"{padding}{expansion}\nRUNTALLY_END"))
+        return self._findings.slots[-1:] if mentions else []
 
     # The cursor
 

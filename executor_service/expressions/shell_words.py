@@ -4,7 +4,8 @@ Quoting does not help in these places: `[[ "$x" -eq 1 ]]` runs the command in `a
 """
 
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 from itertools import pairwise
@@ -56,6 +57,8 @@ class Findings:
 
     slots: list[Slot] = field(default_factory=list)
     commands: list[list[Word]] = field(default_factory=list)
+    # Commands with their here-strings and here-documents.
+    inputs: list[tuple[list[Word], Word]] = field(default_factory=list)
     # The pieces of its arithmetic expressions.
     arithmetic: list[str] = field(default_factory=list)
 
@@ -64,11 +67,14 @@ ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)(?:\[.*\])?\+?=", re.DOTALL)
 
 _ARITHMETIC_TESTS = frozenset({"-eq", "-ne", "-lt", "-le", "-gt", "-ge"})
 _DECLARERS = frozenset({"declare", "typeset", "local", "readonly", "export"})
+_READERS = frozenset({"read", "mapfile", "readarray"})
 _SHELLS = frozenset({"sh", "bash", "dash", "ksh", "zsh"})
 _BASH_INTEGERS = frozenset({"RANDOM", "SRANDOM", "SECONDS", "OPTIND", "HISTCMD"})
 _OPTION_THEN_NAME = {"printf": "-v", "test": "-v", "[": "-v", "[[": "-v", "wait": "-p"}
 _CODE_OPTION = re.compile(r"-[a-z]*c[a-z]*")
 _OPERAND = re.compile(r"(?<![#\w])[A-Za-z_]\w*")
+_EXPANDED = re.compile(r"\$\{?([A-Za-z_]\w*)")
+_SUBSTITUTION = re.compile(r"\$\((?!\()|`")
 _READ_OPTION_WITH_VALUE = re.compile(r"-\w*[dinNptu]")
 
 
@@ -88,25 +94,69 @@ def restrict_values(findings: Findings) -> None:
             integers.update(re.split(r"\W", word.unquoted)[0] for word in arguments)
     evaluated = (text for text in arithmetic if not re.match(r'"?(?:\$\(|`)', text))
     operands = {name for text in evaluated for name in _OPERAND.findall(text)}
-    by_variable = dict.fromkeys(operands, Demand.NO_SUBSCRIPT)
-    by_variable |= dict.fromkeys(integers, Demand.NUMBER)
+    _restrict_assigned(_assignments(findings), integers, operands)
     for words in findings.commands:
         if any(word.slots for word in words):
-            _restrict_command(words, by_variable)
+            _restrict_command(words)
+    for words, text in findings.inputs:
+        if text.slots and _runs_its_input(words):
+            demand(text.slots, Demand.INERT)
 
 
-def _restrict_command(words: Sequence[Word], by_variable: Mapping[str, Demand]) -> None:
+def _assignments(findings: Findings) -> dict[str, list[Word]]:
+    """By variable, the words that its value may be made of."""
+    assigned: dict[str, list[Word]] = defaultdict(list)
+    for words in findings.commands:
+        for word in words:
+            if assignment := ASSIGNMENT.match(word.unquoted):
+                assigned[assignment[1]].append(word)
+        name, arguments = _split(words)
+        match name, [word.unquoted for word in arguments[:2]]:
+            case ("for" | "select", [variable, "in"]) | ("printf", ["-v", variable]):
+                assigned[variable] += arguments[2:]
+    for words, text in findings.inputs:
+        name, arguments = _split(words)
+        for word in arguments if name in _READERS else ():
+            assigned[word.unquoted].append(text)
+    return assigned
+
+
+def _restrict_assigned(
+    assigned: dict[str, list[Word]], integers: set[str], operands: set[str]
+) -> None:
+    """Follow what arithmetic evaluates back through copies, but not through commands."""
+    waiting = [*integers, *operands]
+    while waiting:
+        variable = waiting.pop()
+        is_integer = variable in integers
+        for word in assigned.pop(variable, ()):
+            demand(word.slots, Demand.NUMBER if is_integer else Demand.NO_SUBSCRIPT)
+            if not _SUBSTITUTION.search(word.text):
+                waiting += (_OPERAND if is_integer else _EXPANDED).findall(word.text)
+
+
+def _runs_its_input(words: Sequence[Word]) -> bool:
+    """A shell that is given no script, as in `bash -e` or `sudo sh -s`."""
+    texts = [word.unquoted for word in words]
+    for index, text in enumerate(texts):
+        if _is_shell(text):
+            rest = texts[index + 1 :]
+            return "-s" in rest or all(
+                option.startswith("-") or option == "pipefail" for option in rest
+            )
+    return False
+
+
+def _restrict_command(words: Sequence[Word]) -> None:
     name, arguments = _split(words)
-    for word in words:
-        if assignment := ASSIGNMENT.match(word.unquoted):
-            demand(word.slots, by_variable.get(assignment[1], Demand.ANY))
     for word in _arithmetic_words(name, arguments):
         demand(word.slots, Demand.NUMBER)
     for word in _naming_words(name, arguments):
         _demand_name(word.slots, word.text)
     for word in _code_words(name, arguments):
         # A value that is all of the code is there to be run: its author asks for just that.
-        if [word.unquoted] != [str(part) for slot in word.slots for part in slot.parts]:
+        spelt = [str(part) for slot in word.slots for part in slot.parts]
+        if [word.unquoted] != spelt or (name == "eval" and len(arguments) > 1):
             demand(word.slots, Demand.INERT)
     if name in _DECLARERS:
         _restrict_declaration(name, arguments)
@@ -149,10 +199,10 @@ def _naming_words(name: str, arguments: Sequence[Word]) -> Iterator[Word]:
 
 def code_comes_next(words: Sequence[Word]) -> bool:
     """The next word is run by this shell, or by a child that inherits its variables."""
-    match [word.text for word in words[:3]]:
+    match [word.text for word in words[:4]]:
         case ["eval" | "trap"]:
             return True
-        case [shell, option]:
+        case [shell, option] | [shell, option, "--"]:
             return _is_shell(shell) and bool(_CODE_OPTION.fullmatch(option))
     return False
 
@@ -166,7 +216,7 @@ def _code_words(name: str, arguments: Sequence[Word]) -> Iterator[Word]:
         yield from arguments
     # Any word may be the shell: `xargs sh -c`, `timeout 5 bash -c`.
     after_shell = _is_shell(name)
-    for before, word in pairwise(arguments):
+    for before, word in pairwise(word for word in arguments if word.text != "--"):
         if after_shell and _CODE_OPTION.fullmatch(before.unquoted):
             yield word
         after_shell = after_shell or _is_shell(before.unquoted)

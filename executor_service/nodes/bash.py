@@ -31,8 +31,13 @@ async def run_shell(shell: ShellText, step: Step, attempt: Attempt) -> Finished:
     return await run_command(bash_command(shell.code, variables, step.run.directory), attempt)
 
 
+def read_shell(text: str, site: Site) -> ShellText:
+    site.check_code(text)
+    return site.reads(parse_shell(text, site.scope))
+
+
 def build(keys: BashKeys, site: Site) -> Work:
-    shell = site.reads(parse_shell(keys.bash, site.scope))
+    shell = read_shell(keys.bash, site)
 
     async def run(step: Step, attempt: Attempt) -> Completed | Failed:
         return (await run_shell(shell, step, attempt)).outcome()

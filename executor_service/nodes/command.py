@@ -21,13 +21,13 @@ class CommandKeys(SingleCallKeys, kw_only=True):
 
 def build(keys: CommandKeys, site: Site) -> Work:
     scope = site.scope.with_inputs(bind_with(keys.with_, site))
-    return single_call(keys, site.command(keys.command.strip(), scope), site)
+    return single_call(keys, site.command(keys.command, scope), site)
 
 
 KIND = NodeKind(
     CommandKeys,
     build,
-    needs=lambda keys: model_needs(keys, keys.command.strip()),
+    needs=lambda keys: model_needs(keys, keys.command),
     output_schema=lambda keys: keys.output_format,
     gives_prose=True,
 )

@@ -20,7 +20,7 @@ KIND = NodeKind(
     build=None,
     needs=lambda keys: [Need("block", keys.include)],
     refused=dict.fromkeys(
-        ("input", "isolation", "fan_out", "superseded_by"),
+        ("input", "isolation", "fan_out", "mutates_checkout", "superseded_by"),
         "an include starts no run of its own; use a `workflow` node",
     ),
     ignored=("always_run", "output_type", "on_uncertain"),

@@ -37,7 +37,7 @@ class RetryKeys(Struct, kw_only=True):
     """Extra tries after a failure. The delay doubles each time."""
 
     max_attempts: Annotated[int, Meta(ge=1, le=5)]
-    delay_ms: Annotated[int, Meta(ge=1000, le=60_000)] = 3000
+    delay_ms: Annotated[float, Meta(ge=1000, le=60_000)] = 3000
     on_error: Literal["transient", "all"] = "transient"
 
 
@@ -54,4 +54,4 @@ _NO_RETRY = Retry()
 def retry_policy(keys: RetryKeys | None, default: Retry = _NO_RETRY) -> Retry:
     if keys is None:
         return default
-    return Retry(keys.max_attempts, keys.delay_ms, on_all_errors=keys.on_error == "all")
+    return Retry(keys.max_attempts, round(keys.delay_ms), on_all_errors=keys.on_error == "all")

@@ -75,7 +75,13 @@ class Site(Protocol):
     def warn(self, message: str) -> None: ...
 
     def reads(self, parsed: Expression, *, ancestors: bool = False) -> Expression:
-        """Check its references and wait for their nodes. `ancestors` requires a dependency."""
+        """Check its references and wait for their nodes. `ancestors` requires a dependency.
+
+        Use what it returns, which knows the nodes that cannot be waited for.
+        """
+
+    def check_code(self, text: str) -> None:
+        """Check the names in a shell or script that its parser passes over."""
 
     def script(self, name: str) -> str:
         """A named script's path under `RunContext.files_dir`."""

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from msgspec import Meta
 
-from executor_service.expressions.references import LOOP_PREV
+from executor_service.expressions.references import LOOP_PREV, LOOP_PREV_OUTPUT
 from executor_service.graph.contexts import Director, Step
 from executor_service.graph.joins import first_result
 from executor_service.graph.model import Control
@@ -44,7 +44,7 @@ def build(keys: LoopGroupKeys, site: Site) -> Control:
         # Into the caller's own mapping, since `until_bash` reads it too.
         variables[LOOP_PREV] = ChainMap(last.outcomes, enclosing)  # type: ignore[arg-type]
         variables[CARRIED_SESSION] = last.session
-        outcomes = await director.run_body(body.graph, number, variables)
+        outcomes = await director.run_body(body.graph, number, variables | {LOOP_PREV_OUTPUT: ""})
         if not isinstance(outcomes, Mapping):
             return outcomes
         for name in body.graph.nodes:

@@ -65,7 +65,7 @@ class ModelKeys(NodeKeys, kw_only=True):
     """The keys of a node that calls a model."""
 
     provider: Text | None = None
-    model: Text | None = None
+    model: str | None = None
     output_format: dict[str, Any] | None = None
     timeout: Milliseconds | None = None
     idle_timeout: Milliseconds = 1_800_000

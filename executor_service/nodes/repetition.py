@@ -13,13 +13,12 @@ from msgspec.structs import replace
 
 from executor_service.expressions.json_values import json_in
 from executor_service.expressions.references import LOOP_PREV_OUTPUT, LOOP_USER_INPUT
-from executor_service.expressions.shell import parse_shell
 from executor_service.expressions.templates import parse_template
 from executor_service.graph.contexts import Attempt, Director, Step
 from executor_service.graph.model import Control, Work
 from executor_service.graph.outcomes import Completed, Ended, Failed, Outcome
 from executor_service.nodes import gates
-from executor_service.nodes.bash import DEFAULT_TIMEOUT_MS, run_shell
+from executor_service.nodes.bash import DEFAULT_TIMEOUT_MS, read_shell, run_shell
 from executor_service.nodes.keys import Text
 from executor_service.nodes.kind import Site
 from executor_service.nodes.sessions import Session
@@ -138,7 +137,7 @@ def _after_body(step: Step) -> Step:
 
 
 def _check(text: str, site: Site) -> Work:
-    shell = site.reads(parse_shell(text, site.scope))
+    shell = read_shell(text, site)
 
     async def run(step: Step, attempt: Attempt) -> Completed:
         status = (await run_shell(shell, _after_body(step), attempt)).status

@@ -67,6 +67,7 @@ def build(keys: ScriptKeys, site: Site) -> Work:
 
 def _inline(keys: ScriptKeys, scope: Scope, site: Site) -> Callable[[Step], Script]:
     parse = parse_python if keys.runtime == "uv" else parse_javascript
+    site.check_code(keys.script)
     text = site.reads(parse(keys.script, scope))
     return lambda step: Script(text.code, text.values(step))
 

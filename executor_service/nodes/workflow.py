@@ -45,9 +45,8 @@ def build(keys: SubRunKeys, site: Site) -> Control:
     if keys.input is not None and keys.with_ is not None:
         raise InvalidArgument("give the child either `input` or `with`, not both")
     message = site.reads(parse_template(keys.input or "", site.scope))
-    bindings = parse_with(keys.with_ or {}, site.scope)
-    for binding in bindings.values():
-        site.reads(binding, ancestors=True)
+    given = parse_with(keys.with_ or {}, site.scope)
+    bindings = {name: site.reads(binding) for name, binding in given.items()}
 
     def request(step: Step) -> ChildRequest:
         inputs = {name: binding.value(step) for name, binding in bindings.items()}

@@ -25,6 +25,7 @@ _IN_SCOPE = re.compile(
     rf"(\.(?:runtally|archon)(?:/home)?|{re.escape(SEARCH_SCOPE)}/[0-9]{{1,4}})"
     r"/(workflows|commands|scripts)/(.+)"
 )
+_BUNDLED_HINT = "; if it comes with Archon, name a checkout under `search_path` in config.yaml"
 _SCRIPT_SUFFIXES = (".ts", ".js", ".py")
 _MODULE_SUFFIXES = (*_SCRIPT_SUFFIXES, ".tsx", ".jsx", ".mjs", ".cjs", ".mts")
 
@@ -132,6 +133,8 @@ class Bundle:
             asked = f"`{name}` matches several workflows" if name else "name one of the workflows"
             raise InvalidArgument(f"{asked}: {listed}")
         hint = suggestion(name, set(names.values())) or " in .runtally/workflows"
+        if name.startswith("archon-"):
+            hint = _BUNDLED_HINT
         raise NotFound(f"there is no workflow `{name}`{hint}")
 
     def _folders(self, area: str, owner: str) -> list[str]:
@@ -178,7 +181,8 @@ class Bundle:
                 return found
         home = folders[0] if self._is_packaged(owner) else f"{PROJECT_SCOPES[0]}/{what}s"
         file = f"{name}.md" if what == "command" else f"{name}.py, .ts or .js"
-        raise NotFound(f"there is no {what} `{name}`; add {home}/{file}")
+        hint = _BUNDLED_HINT if name.startswith("archon-") else f"; add {home}/{file}"
+        raise NotFound(f"there is no {what} `{name}`{hint}")
 
     def script_files(self, script: str) -> list[str]:
         """A script and the files around it that it mentions, directly or through one another.

@@ -9,8 +9,15 @@ from msgspec import Struct
 from executor_service.graph.model import ProjectSettings
 from executor_service.nodes.keys import Text
 from executor_service.nodes.model_keys import Effort, SettingSources, Thinking, WebSearchMode
-from executor_service.workflows.problems import Place, Problems
-from executor_service.workflows.shapes import convert, parse_mapping
+from executor_service.workflows.problems import Place, Problems, suggestion
+from executor_service.workflows.shapes import convert, key_names, parse_mapping, without_bad_values
+
+_ARCHONS_OWN_KEYS = frozenset(
+    {
+        *("botName", "concurrency", "container", "defaults", "paths", "recommendedWorkflows"),
+        *("streaming", "autoLoad", "initSubmodules", "path", "remote"),
+    }
+)
 
 
 class _Section(Struct, kw_only=True, omit_defaults=True, frozen=True):
@@ -36,7 +43,7 @@ class Assistant(_Section, kw_only=True, frozen=True):
 
 class _Worktree(_Section, kw_only=True, frozen=True):
     baseBranch: str = ""
-    copyFiles: tuple[str, ...] = ()
+    copyFiles: str | tuple[str, ...] = ()
 
 
 class _Docs(_Section, kw_only=True, frozen=True):
@@ -58,12 +65,14 @@ class Config(_Section, kw_only=True, frozen=True):
     commands: _Commands = _Commands()
     env: dict[str, str | int | float | bool] = {}
     search_path: str | tuple[str, ...] = ()
+    # What `read_config` found. They travel in a run's copy, which lacks the original files.
+    warnings: tuple[str, ...] = ()
 
     def settings(self) -> ProjectSettings:
         return ProjectSettings(
             base_branch=self.worktree.baseBranch.strip(),
-            copy_files=self.worktree.copyFiles,
-            docs_dir=self.docs.path or "docs/",
+            copy_files=listed(self.worktree.copyFiles),
+            docs_dir=self.docs.path.strip() or "docs/",
             env={
                 name: value if isinstance(value, str) else msgspec.json.encode(value).decode()
                 for name, value in self.env.items()
@@ -71,12 +80,52 @@ class Config(_Section, kw_only=True, frozen=True):
         )
 
 
+def listed(entries: str | tuple[str, ...]) -> tuple[str, ...]:
+    return (entries,) if isinstance(entries, str) else entries
+
+
 def read_config(file: str, text: str) -> Config:
-    problems = Problems()
-    config = convert(_without_nulls(parse_mapping(file, text)), Config, Place(file), problems)
+    place, problems = Place(file), Problems()
+    raw = _without_nulls(parse_mapping(file, text, problems))
+    _warn_of_unknown_keys(raw, Config, place, problems)
+    for key, shape in (("worktree", _Worktree), ("docs", _Docs), ("commands", _Commands)):
+        _warn_of_unknown_keys(raw.get(key), shape, place.at(key), problems)
+    for key in ("tiers", "aliases"):
+        for name, preset in _entries(raw.get(key)):
+            _warn_of_unknown_keys(preset, Preset, place.at(key, name), problems)
+    for name, assistant in _entries(raw.get("assistants")):
+        raw["assistants"][name] = _sound_assistant(
+            assistant, place.at("assistants", name), problems
+        )
+    config = convert(raw, Config, place, problems)
     problems.raise_errors({file: text})
     assert config is not None
-    return config
+    warnings = config.warnings + problems.warning_lines({file: text})
+    return msgspec.structs.replace(config, warnings=warnings)
+
+
+def _entries(section: object) -> list[tuple[str, Any]]:
+    return list(section.items()) if isinstance(section, dict) else []
+
+
+def _warn_of_unknown_keys(
+    section: object, shape: type[Struct], place: Place, problems: Problems
+) -> None:
+    known = key_names(shape)
+    for key, _ in _entries(section):
+        if key not in known and key not in _ARCHONS_OWN_KEYS:
+            problems.warn(place.at(key), f"unknown key `{key}` is ignored", key, known)
+
+
+def _sound_assistant(raw: object, place: Place, problems: Problems) -> object:
+    """Each of Archon's providers has keys and values of its own, so only near misses warn."""
+    known = key_names(Assistant)
+    for key, _ in _entries(raw):
+        if key not in known and suggestion(key, known):
+            problems.warn(place.at(key), f"unknown key `{key}` is ignored", key, known)
+    return (
+        without_bad_values(raw, Assistant, known, place, problems) if isinstance(raw, dict) else raw
+    )
 
 
 def _without_nulls(raw: Mapping[str, Any]) -> dict[str, Any]:
@@ -92,7 +141,9 @@ def merge_configs(strongest_first: Iterable[Config]) -> Config:
     merged: dict[str, Any] = {}
     for config in strongest_first:
         for key, value in msgspec.to_builtins(config).items():
-            if key == "assistants":
+            if key == "warnings":
+                merged[key] = (*merged.get(key, ()), *value)
+            elif key == "assistants":
                 stronger = merged.setdefault(key, {})
                 for name, assistant in value.items():
                     stronger[name] = assistant | stronger.get(name, {})

@@ -16,7 +16,7 @@ from executor_service.workflows.bundle import (
     Bundle,
     checked_path,
 )
-from executor_service.workflows.config import Config, merge_configs, read_config
+from executor_service.workflows.config import Config, listed, merge_configs, read_config
 from executor_service.workflows.limits import MAX_FILE_BYTES
 from executor_service.workflows.loader import check_sizes, load_workflow
 from runtally_api.executor.v1.executor_pb2 import WorkflowFiles
@@ -63,15 +63,15 @@ def list_workflows(project: Path, *, provider: str = "", model: str = "") -> lis
     """Every workflow that can be run by name, or why it cannot."""
     disk = _Disk(project)
     bundle = Bundle(disk, disk.config)
-    listed = []
+    found = []
     for key, name in bundle.workflow_names().items():
         path = disk.paths[key]
         try:
             loaded = load_workflow(_copy(bundle, key), key, provider=provider, model=model)
-            listed.append(Listed(name, path, loaded.description, warnings=loaded.warnings))
+            found.append(Listed(name, path, loaded.description, warnings=loaded.warnings))
         except InvalidArgument as error:
-            listed.append(Listed(name, path, error=str(error)))
-    return sorted(listed, key=lambda entry: entry.name)
+            found.append(Listed(name, path, error=str(error)))
+    return sorted(found, key=lambda entry: entry.name)
 
 
 def _copy(bundle: Bundle, workflow: str) -> dict[str, str]:
@@ -123,8 +123,7 @@ class _Disk(Mapping[str, str]):
             self._mount(checked_path(commands), project / commands, 1, (".md",))
 
     def _mount_search_path(self, config: Config, file: Path, in_project: bool) -> None:
-        entries = config.search_path
-        for entry in [entries] if isinstance(entries, str) else entries:
+        for entry in listed(config.search_path):
             folder = (self._project if in_project else file.parent) / os.path.expanduser(entry)
             if not folder.is_dir():
                 raise InvalidArgument(f"{file}: `search_path` names {entry}, which is no folder")

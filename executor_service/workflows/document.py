@@ -8,11 +8,12 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
+from executor_service.nodes.inputs import check_input_names
 from executor_service.nodes.keys import NodeKeys, OnUncertain, Text
 from executor_service.nodes.kind import Need, NodeKind, Unsupported
 from executor_service.nodes.model_keys import ModelDefaults
 from executor_service.nodes.registry import KIND_NAMES, kind_named
-from executor_service.workflows.inputs import InputKeys, check_declaration
+from executor_service.workflows.inputs import InputKeys, sound_declarations
 from executor_service.workflows.limits import MAX_NODES
 from executor_service.workflows.problems import Place, Problems
 from executor_service.workflows.shapes import (
@@ -20,11 +21,19 @@ from executor_service.workflows.shapes import (
     key_names,
     parse_mapping,
     warn_of_inner_keys,
+    without_bad_values,
 )
 from service_kit.errors import InvalidArgument
 
 _KIND_KEYS = frozenset(KIND_NAMES)
 _UNSUPPORTED_KINDS = ("wait",)
+_TRIMMED_KEYS = _KIND_KEYS | {"id", "mcp", "provider", "returns", "outcome_field"}
+# Ignoring one of these would run the node once, or in the wrong checkout.
+_SUB_RUN_KEYS = ("isolation", "fan_out")
+# A bad value for one of these top-level keys is ignored with a warning, as in Archon.
+_FORGIVEN_KEYS = (key_names(ModelDefaults) - {"sandbox"}) | {
+    *("inputs", "worktree", "mutates_checkout", "interactive", "tags", "requires")
+}
 _LARGE_FILE_CHARACTERS = 64_000
 
 
@@ -111,7 +120,11 @@ def read_document(file: str, text: str) -> Document:
 
 
 def _read(file: str, text: str) -> Document:
-    raw, place, problems = parse_mapping(file, text), Place(file), Problems()
+    place, problems = Place(file), Problems()
+    raw = _trimmed(parse_mapping(file, text, problems))
+    if isinstance(raw.get("inputs"), dict):
+        raw["inputs"] = sound_declarations(raw["inputs"], place.at("inputs"), problems)
+    raw = without_bad_values(raw, WorkflowKeys, _FORGIVEN_KEYS, place, problems)
     nodes = raw.get("nodes")
     if "steps" in raw and nodes is None:
         problems.error(place.at("steps"), "`steps` is not supported; use `nodes` with `depends_on`")
@@ -126,17 +139,23 @@ def _read(file: str, text: str) -> Document:
         if key not in key_names(WorkflowKeys):
             _warn_of_stray_key(key, WorkflowKeys, "a whole workflow", place, problems)
     try:
-        check_declaration(keys.inputs)
+        check_input_names(keys.inputs or ())
     except InvalidArgument as error:
         problems.refuse(place.at("inputs"), error)
-    if keys.container and keys.container.enabled:
-        problems.refuse(place.at("container"), Unsupported("`container` is not supported"))
     specs = _read_nodes(nodes, place.at("nodes"), problems) if isinstance(nodes, list) else []
     return Document(file, keys, specs, problems)
 
 
 _read_small = lru_cache(maxsize=64)(_read)
 _read_large = lru_cache(maxsize=2)(_read)
+
+
+def _trimmed(raw: Mapping[str, Any]) -> dict[str, Any]:
+    """A name or body may be written as a block scalar, which ends in a newline."""
+    return {
+        key: value.strip() if type(value) is str and key in _TRIMMED_KEYS else value
+        for key, value in raw.items()
+    }
 
 
 def _read_nodes(nodes: Sequence[Any], place: Place, problems: Problems) -> list[NodeSpec]:
@@ -150,7 +169,7 @@ def _read_nodes(nodes: Sequence[Any], place: Place, problems: Problems) -> list[
             continue
         node_place = Place(place.file, (*place.path, index), str(raw.get("id", "")))
         try:
-            if spec := _read_node(raw, node_place, problems):
+            if spec := _read_node(_trimmed(raw), node_place, problems):
                 specs.append(spec)
         except InvalidArgument as error:
             problems.refuse(node_place, error)
@@ -159,6 +178,8 @@ def _read_nodes(nodes: Sequence[Any], place: Place, problems: Problems) -> list[
 
 def _kind_name(raw: Mapping[str, Any]) -> str:
     names = _KIND_KEYS.intersection(raw)
+    if len(names) > 1:
+        names = frozenset(name for name in names if raw[name] != "") or names
     if len(names) == 1:
         return next(iter(names))
     if names:
@@ -179,11 +200,15 @@ def _read_node(raw: dict[str, Any], place: Place, problems: Problems) -> NodeSpe
         for key in raw:
             if key in kind.refused:
                 problems.error(place.at(key), f"`{key}` is refused here: {kind.refused[key]}")
+            elif key in _SUB_RUN_KEYS and key not in known:
+                problems.error(place.at(key), f"`{key}` belongs on a `workflow` node")
             elif key not in known:
                 _warn_of_stray_key(key, kind.keys, f"a {name} node", place, problems)
     for key in kind.ignored:
         if key in raw:
             problems.warn(place.at(key), f"`{key}` is ignored on this kind of node")
+    if raw.get("when", "") is None:
+        problems.error(place.at("when"), "`when` is empty; give a condition or remove it")
     keys = convert(raw, kind.keys, place, problems)
     if keys is None:
         return None

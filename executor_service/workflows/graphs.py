@@ -125,9 +125,8 @@ class GraphBuilder:
         if spec.keys.when is None:
             return None
         place = spec.place.at("when")
-        if when := self._parse_when(spec.keys.when, site, place, frame):
-            site.read(when, place, frame)
-        return when
+        when = self._parse_when(spec.keys.when, site, place, frame)
+        return site.read(when, place, frame) if when else None
 
     def _parse_when(self, text: str, site: NodeSite, place: Place, frame: Frame) -> When | None:
         try:

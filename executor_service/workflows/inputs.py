@@ -6,7 +6,8 @@ from typing import Any
 from msgspec import UNSET, Struct
 
 from executor_service.nodes.inputs import check_input_names
-from executor_service.workflows.problems import suggestion
+from executor_service.workflows.problems import Place, Problems, suggestion
+from executor_service.workflows.shapes import convert
 from service_kit.errors import InvalidArgument
 
 
@@ -21,11 +22,26 @@ class InputKeys(Struct, kw_only=True):
 Declared = Mapping[str, InputKeys | None] | None
 
 
-def check_declaration(declared: Declared) -> None:
-    check_input_names(declared or ())
-    for name, keys in (declared or {}).items():
-        if keys and keys.required and keys.default is not UNSET:
-            raise InvalidArgument(f"input `{name}` has a default, so it cannot be required")
+def sound_declarations(raw: Mapping[str, Any], place: Place, problems: Problems) -> dict[str, Any]:
+    """Those that are not are left out with a warning."""
+    complaints = {name: _complaint_about(name, keys, place) for name, keys in raw.items()}
+    for name, complaint in complaints.items():
+        if complaint:
+            problems.warn(place.at(name), f"input `{name}` is ignored: {complaint}")
+    return {name: keys for name, keys in raw.items() if not complaints[name]}
+
+
+def _complaint_about(name: str, raw: object, place: Place) -> str:
+    try:
+        check_input_names([name])
+    except InvalidArgument as error:
+        return str(error)
+    trial = Problems()
+    keys = convert({} if raw is None else raw, InputKeys, place, trial)
+    if keys is None:
+        return trial.errors[0].message
+    contradicts = keys.required and keys.default is not UNSET
+    return "it has a default, so it cannot be required" if contradicts else ""
 
 
 def check_given(workflow: str, declared: Declared, given: Collection[str]) -> None:

@@ -127,6 +127,10 @@ class Load:
         document, keys, problems = self.document, self.document.keys, self.problems
         self._children[document.file] = _Child()
         problems.add_once(document.problems)
+        if keys.container and keys.container.enabled:
+            problems.refuse(
+                document.place.at("container"), Unsupported("`container` is not supported")
+            )
         # With nodes missing, whatever names them would be reported too.
         problems.raise_errors(self.bundle.files)
         try:
@@ -153,7 +157,7 @@ class Load:
             mutates_checkout=keys.mutates_checkout,
             evidence_required=bool(keys.evidence_policy and keys.evidence_policy.required),
             providers=frozenset(use.provider for use in self.models),
-            warnings=problems.warning_lines(self.bundle.files),
+            warnings=self.bundle.config.warnings + problems.warning_lines(self.bundle.files),
         )
 
     def _check_top_level(self, plan: Plan) -> None:

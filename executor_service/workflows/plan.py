@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from executor_service.expressions.bindings import Constant
+from executor_service.expressions.bindings import parse_default
 from executor_service.expressions.references import LOOP_PREV
 from executor_service.expressions.scope import Binding, Producer, Scope
 from executor_service.graph.model import TriggerRule
@@ -25,8 +25,9 @@ from executor_service.workflows.problems import Problems
 from service_kit.errors import InvalidArgument, NotFound
 
 _RESERVED_IDS = ("INPUTS", LOOP_PREV)
-# An id becomes a file's name, and `:` marks the nodes that a loop or a gate adds.
-_NOT_IN_AN_ID = re.compile(r"[/\\:\x00-\x1f]|^\.|^.{129}")
+# The nodes that a loop or a gate adds are named like this.
+_HELPER_SUFFIXES = (":gate", ":on_reject", ":until_bash")
+_NOT_IN_AN_ID = re.compile(r"[\x00-\x1f]|^.{129}")
 
 
 class TooLarge(Exception):
@@ -133,7 +134,7 @@ class Planner:
         outer = frame.scope.producers
         own: dict[str, Producer] = {}
         producers = ChainMap(own, outer) if outer else own  # type: ignore[arg-type]
-        frame = replace(frame, scope=Scope(producers, frame.scope.inputs))
+        frame = replace(frame, scope=Scope(producers, frame.scope.inputs, frame.scope.in_block))
         parts: list[tuple[NodeSpec, Placed | Members]] = []
         # What depending on each id waits for.
         ends: dict[str, tuple[str, ...]] = {}
@@ -164,7 +165,7 @@ class Planner:
                 nodes.append(part)
                 self._dependency_count += len(depends_on)
             else:
-                _attach(part, depends_on)
+                _attach(part, depends_on, self._problems)
                 nodes += part.nodes
                 self._dependency_count += len(depends_on) * sum(
                     bool(node.entrances) for node in part.nodes
@@ -203,10 +204,10 @@ class Planner:
         self._problems.add_once(document.problems)
         if document.problems.errors:
             return None
-        defaults = {name: Constant(value) for name, value in inputs.defaults(declared).items()}
+        defaults = {name: parse_default(value) for name, value in inputs.defaults(declared).items()}
         frame = replace(
             top_frame(document),
-            scope=Scope(inputs={**caller.scope.inputs, **defaults, **given}),
+            scope=Scope(inputs={**defaults, **given}, in_block=True),
             prefix=f"{caller.prefix}{keys.id}__",
             ledger_prefix=f"{caller.ledger_prefix}{keys.id}__",
             inclusions=(*caller.inclusions, Inclusion(spec, caller, given)),
@@ -228,10 +229,10 @@ def _complaint_about_id(name: str, taken: Mapping[str, object], outer: Mapping[s
         return "another node has the same id"
     if name in outer:
         return "a node outside the group has the same id"
-    if name in _RESERVED_IDS:
+    if name in _RESERVED_IDS or name.endswith(_HELPER_SUFFIXES):
         return "this id is reserved"
     if _NOT_IN_AN_ID.search(name):
-        return "an id has at most 128 characters, no `/`, `\\` or `:`, and no `.` first"
+        return "an id has at most 128 characters, and no control characters"
     return ""
 
 
@@ -250,11 +251,17 @@ def _check_nesting(document: Document, caller: Frame) -> None:
         raise InvalidArgument(f"includes go more than {MAX_INCLUDE_DEPTH} levels deep: {names}")
 
 
-def _attach(block: Members, depends_on: tuple[str, ...]) -> None:
+def _attach(block: Members, depends_on: tuple[str, ...], problems: Problems) -> None:
     """Put an `include` node's dependencies and conditions on its block."""
     inclusion = block.frame.inclusions[-1]
     entries = [node for node in block.nodes if not node.depends_on]
     for node in entries:
+        outer, own = inclusion.spec.keys.when, node.spec.keys.when
+        if outer and own and "||" in outer + own:
+            problems.error(
+                inclusion.spec.place.at("when"),
+                f"its `when` is joined with that of `{node.id}`, so neither may use `||`",
+            )
         if "trigger_rule" not in node.spec.raw and "trigger_rule" in inclusion.spec.raw:
             node.trigger_rule = inclusion.spec.keys.trigger_rule
     entrance = Entrance(inclusion, depends_on, frozenset(node.trigger_rule for node in entries))

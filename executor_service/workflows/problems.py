@@ -20,6 +20,8 @@ class Place(NamedTuple):
     file: str
     path: KeyPath = ()
     node: str = ""
+    # If it is known without `path`.
+    line: int = 0
 
     def at(self, *steps: str | int) -> Place:
         return Place(self.file, self.path + steps, self.node)
@@ -89,6 +91,7 @@ def _render(problems: list[_Problem], most: int, texts: Mapping[str, str]) -> li
     for file in dict.fromkeys(problem.place.file for problem in shown):
         own = [problem for problem in shown if problem.place.file == file]
         numbers = find_lines(texts[file], [problem.place.path for problem in own])
+        numbers = [problem.place.line or line for problem, line in zip(own, numbers, strict=True)]
         for number, problem in sorted(zip(numbers, own, strict=True), key=lambda pair: pair[0]):
             node = f"node `{problem.place.node}`: " if problem.place.node else ""
             message = (node + problem.message)[:_LONGEST_MESSAGE]

@@ -1,7 +1,7 @@
 """Checks parsed YAML against a struct, in words that a workflow's author uses."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Mapping
 from enum import Enum
 from functools import cache
 from typing import Any, Literal, TypeVar, get_args, get_origin
@@ -28,9 +28,9 @@ _TYPE_WORDS = {
 }
 
 
-def parse_mapping(file: str, text: str) -> dict[str, Any]:
+def parse_mapping(file: str, text: str, problems: Problems) -> dict[str, Any]:
     try:
-        value = parse_yaml(text)
+        value = parse_yaml(text, lambda line, words: problems.warn(Place(file, line=line), words))
     except YamlError as error:
         raise InvalidArgument(f"{file}:{error.line}: {error}") from None
     if not isinstance(value, dict | None):
@@ -55,6 +55,29 @@ def convert(raw: object, shape: type[Shape], place: Place, problems: Problems) -
         words = _in_plain_words(complaint, shape, path)
         problems.error(place.at(*path), f"`{where}` {words}" if where else words)
         return None
+
+
+def without_bad_values(
+    raw: Mapping[str, Any],
+    shape: type[Struct],
+    forgiven: Collection[str],
+    place: Place,
+    problems: Problems,
+) -> dict[str, Any]:
+    """`raw`, less those of the `forgiven` keys whose values do not fit. Each gets a warning."""
+    kept = dict(raw)
+    for key in (key for key in raw if key in forgiven):
+        trial = Problems()
+        if convert({key: raw[key]}, _only(shape, key), place, trial) is None:
+            problems.warn(place.at(key), f"{trial.errors[0].message}; it is ignored")
+            del kept[key]
+    return kept
+
+
+@cache
+def _only(shape: type[Struct], key: str) -> type[Struct]:
+    (field,) = (field for field in msgspec.structs.fields(shape) if field.name == key)
+    return msgspec.defstruct(key, [(key, field.type)])
 
 
 def _in_plain_words(complaint: str, shape: type[Struct], path: KeyPath) -> str:

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Collection
 from typing import TYPE_CHECKING
 
 import msgspec
 from msgspec.structs import replace
 
-from executor_service.expressions.references import InputReference, OutputReference
+from executor_service.expressions.environment import input_variable
+from executor_service.expressions.references import InputReference, OutputReference, find_mentions
 from executor_service.expressions.scope import Scope
 from executor_service.expressions.templates import Template, parse_template
 from executor_service.graph.fingerprints import short_hash
 from executor_service.graph.model import Control, Graph, Node, Work
-from executor_service.nodes.kind import Body, Expression, Need, Parsed
+from executor_service.nodes.kind import Body, Expression, Need
 from executor_service.nodes.model_keys import Asked, ModelChoice
 from executor_service.nodes.sessions import Lineage
 from executor_service.workflows.plan import Frame, Placed
@@ -75,12 +77,13 @@ class NodeSite:
         self._load.problems.warn(self.node.spec.place, message)
 
     def reads(self, parsed: Expression, *, ancestors: bool = False) -> Expression:
-        self.read(parsed, self.node.spec.place, self.node.frame, ancestors=ancestors)
-        return parsed
+        return self.read(parsed, self.node.spec.place, self.node.frame, ancestors=ancestors)
 
-    def read(self, parsed: Parsed, place: Place, frame: Frame, *, ancestors: bool = False) -> None:
+    def read(
+        self, parsed: Expression, place: Place, frame: Frame, *, ancestors: bool = False
+    ) -> Expression:
         """`place` and `frame` are those of the text, which an `include` node may have written."""
-        problems = self._load.problems
+        problems, unready = self._load.problems, set()
         for reference in parsed.references:
             if isinstance(reference, InputReference):
                 self._check_input(reference, parsed.scope, place, frame)
@@ -90,10 +93,37 @@ class NodeSite:
             if reference.node not in producers:
                 problems.error(place, f"{reference} names no node", reference.node, producers)
             elif complaint := self._wait_for(reference, producers[reference.node].node_id):
-                problems.error(place, complaint)
+                # A field fails its reader only if that is reached. A whole output would be
+                # silently empty in Archon, which is never what its author meant.
+                fails_later = reference.field and not (reference.previous or ancestors)
+                if fails_later and frame is self.node.frame:
+                    problems.warn(place, f"{complaint} (the node fails if it is reached)")
+                    unready.add(reference.node)
+                else:
+                    problems.error(place, complaint)
             elif ancestors and not reference.previous:
                 complaint = f"it takes {reference}, so it must depend on `{reference.node}`"
                 self._require_ancestor(producers[reference.node].node_id, place, complaint)
+        if not unready:
+            return parsed
+        scope = dataclasses.replace(parsed.scope, unready=frozenset(unready))
+        return dataclasses.replace(parsed, scope=scope)  # type: ignore[type-var]
+
+    def check_code(self, text: str) -> None:
+        place, scope = self.node.spec.place, self.scope
+        for mention in find_mentions(text):
+            if text[mention.start - 1 : mention.start] == "\\":
+                continue
+            match reference := mention.reference:
+                case OutputReference(node, previous=False) if node not in scope.producers:
+                    self._load.problems.error(
+                        place, f"{reference} names no node", node, scope.producers
+                    )
+                case InputReference(name) if not scope.in_block:
+                    self.warn(
+                        f"{reference} is not replaced in a shell or script; "
+                        f"read the environment variable {input_variable(name)}"
+                    )
 
     def locate(self, node_id: str) -> NodeSite | None:
         """This site, or the enclosing group's, whichever shares a graph with that node."""
@@ -123,14 +153,14 @@ class NodeSite:
         self, reference: InputReference, scope: Scope, place: Place, frame: Frame
     ) -> None:
         declared = frame.document.keys.inputs or {}
-        if reference.name in scope.inputs or reference.name in declared:
+        if reference.name in scope.inputs:
             return
         if frame.inclusions:
             self._load.problems.error(
                 frame.inclusions[-1].spec.place,
                 f"the block uses {reference}; give it under `with`",
             )
-        elif declared:
+        elif declared and reference.name not in declared:
             message = f"{reference} is not declared under `inputs`, so the node will fail"
             self._load.problems.warn(place, message, reference.name, declared)
 
@@ -165,7 +195,7 @@ class NodeSite:
                     readable[reference.node] = producer
                 else:
                     self.warn(f"{reference} in command `{name}` names no earlier node")
-        return Template(template.parts, Scope(readable, scope.inputs))
+        return Template(template.parts, dataclasses.replace(scope, producers=readable))
 
     def choose_model(self, provider: str | None, model: str | None) -> ModelChoice:
         from executor_service.workflows.models import choose_model

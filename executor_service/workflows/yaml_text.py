@@ -1,11 +1,11 @@
 """YAML 1.2 values from libyaml's events.
 
-PyYAML's own loaders read YAML 1.1, where `no` is false. They also keep the last of two equal keys,
-put no bound on aliases or nesting, and are several times slower.
+PyYAML's own loaders read YAML 1.1, where `no` is false. They also pass over a repeated key in
+silence, put no bound on aliases or nesting, and are several times slower.
 """
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from itertools import count, islice
 from typing import Any
@@ -37,10 +37,10 @@ class YamlError(Exception):
         self.line = line
 
 
-def parse_yaml(text: str) -> object:
+def parse_yaml(text: str, warn: Callable[[int, str], None] = lambda line, message: None) -> object:
     """The file's one document. Aliased values are shared, so do not change the result."""
     try:
-        return _Reader(text).document()
+        return _Reader(text, warn).document()
     except yaml.MarkedYAMLError as error:
         raise _syntax_error(error, text) from None
     except yaml.reader.ReaderError as error:
@@ -112,15 +112,24 @@ def _plain_value(text: str) -> object:
         return text
     if number["whole"]:
         return int(text)
-    return int(text, 0) if number["based"] else float(text)
+    if number["based"]:
+        return int(text, 0)
+    # As in JSON, `2.0` and `1e4` are whole numbers.
+    value = float(text)
+    return int(value) if value.is_integer() and abs(value) <= 2**53 else value
+
+
+def _line_of(event: Any) -> int:
+    return int(event.start_mark.line) + 1
 
 
 def _refuse(event: Any, message: str) -> YamlError:
-    return YamlError(event.start_mark.line + 1, message)
+    return YamlError(_line_of(event), message)
 
 
 class _Reader:
-    def __init__(self, text: str) -> None:
+    def __init__(self, text: str, warn: Callable[[int, str], None]) -> None:
+        self._warn = warn
         self._next: Any = yaml.CBaseLoader(text).get_event
         self._anchors: dict[str, object] = {}
         self._extents: dict[int, tuple[int, int, object]] = {}
@@ -172,7 +181,7 @@ class _Reader:
         while type(event := next_event()) is yaml.ScalarEvent:
             key = event.value
             if key in mapping:
-                raise _refuse(event, f"the key `{key}` is given twice")
+                self._warn(_line_of(event), f"`{key}` is given twice; this one counts")
             mapping[key] = self._value(next_event(), depth)
         if type(event) is not yaml.MappingEndEvent:
             raise _refuse(event, "a key must be text; put text that holds braces in quotes")

@@ -13,4 +13,4 @@ nodes:
   - id: greet
     bash: |
       echo '{"model": "claude-sonnet-4-6", "input_tokens": 10, "output_tokens": 2}' >> "$RUNTALLY_USAGE_FILE"
-      echo "Hello, $INPUTS.name"
+      echo "Hello, $INPUTS_NAME"

@@ -67,4 +67,3 @@ def test_a_block_reads_its_own_names_and_its_inputs_in_the_callers():
     template = parse_template("$a.output $INPUTS.x", block)
     step = make_step(outputs={"a": "outer", "block__a": "inner"}, inputs={"x": "hidden"})
     assert template.render(step) == "inner outer"
-    assert block.nodes_read(template.references) == {"a", "block__a"}

@@ -38,7 +38,7 @@ def render(text, variables=None, **run):
         ("[$skipped.output$superseded.output]", "[]"),
         ("[$typed.output.none$typed.output.absent]", "[]"),
         ("$BASE_BRANCH $BASE_BRANCH_OLD $BASE_BRANCH-x", "main $BASE_BRANCH_OLD main-x"),
-        ("$doc.outputs $doc.output_dir $HOME $1 $", "$doc.outputs $doc.output_dir $HOME $1 $"),
+        ("$HOME $1 $", "$HOME $1 $"),
         ("write $someNode.output.field", "write $someNode.output.field"),
         ("$INPUTS.paint-colour-$INPUTS.coats", "moss-[2]"),
         ("$WORKFLOW_ID $DOCS_DIR [$CONTEXT$LOOP_PREV_OUTPUT]", "run-1 docs/ []"),
@@ -81,4 +81,3 @@ def test_references_are_listed_for_the_loader():
         OutputReference("b", previous=True),
         InputReference("c"),
     )
-    assert template.scope.nodes_read(template.references) == {"a"}

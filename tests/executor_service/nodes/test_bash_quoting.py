@@ -290,6 +290,35 @@ async def test_ordinary_uses_are_left_alone(script, value, expected, tmp_path):
     assert_nothing_ran(tmp_path)
 
 
+@pytest.mark.parametrize(
+    "script",
+    [
+        "for v in §; do echo $((v)); done",
+        "v=§; w=$v; echo $((w))",
+        "read v <<< §; echo $((v))",
+        "printf -v v %s §; echo $((v))",
+        "declare -i n; v=§; n=v; echo $n",
+        "v=§; set -- 1 2 3; echo ${!v}",
+        "eval echo §",
+        "bash -e <<'E'\necho §\nE",
+        "sh <<E\necho §\nE",
+        'bash <<< "echo §"',
+        'bash -c -- "echo §"',
+    ],
+)
+async def test_a_value_that_would_be_evaluated_at_one_remove_is_checked(script, tmp_path):
+    keys = {"bash": script.replace("§", "$a.output")}
+    assert (await run_node(keys, tmp_path, {"a": "3"})).output == "3"
+    with pytest.raises(RuntallyError, match=r"\$a.output must be"):
+        await run_node(keys, tmp_path, {"a": "x[$(touch ran)]"})
+
+
+async def test_data_for_a_command_or_a_script_file_is_not_checked(tmp_path):
+    script = "echo cat > s; bash s <<< $a.output; n=$(echo $a.output | wc -l); echo $((n))"
+    outcome = await run_node({"bash": script}, tmp_path, {"a": "x[`y`]"})
+    assert outcome.output == "x[`y`]\n1"
+
+
 async def test_run_variables_are_values_too(tmp_path):
     folder = tmp_path / "it's a $(touch ran) folder"
     folder.mkdir()

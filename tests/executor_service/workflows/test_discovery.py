@@ -48,7 +48,7 @@ def test_only_what_the_run_can_need_is_collected(write):
         ".archon/scripts/logo.png": b"\x89PNG\0",
         ".archon/scripts/.env": "SECRET",
         ".archon/scripts/key.json": "SECRET",
-        ".archon/config.yaml": "bot: {token: SECRET}\nworktree: {baseBranch: dev}\ndocs:",
+        ".archon/config.yaml": "streaming: {token: SECRET}\nworktree: {baseBranch: dev}\ndocs:",
     }
     source = collect_files("main", write(in_project(needed | others)))
     config = {".runtally/config.yaml": '{"worktree":{"baseBranch":"dev"}}'}

@@ -14,6 +14,8 @@ OTHERS = {
     ".runtally/workflows/block.yaml": "name: block\nnodes: [{id: n, prompt: $INPUTS.x}]",
     ".runtally/workflows/circle.yaml": "name: circle\nnodes: [{id: n, include: circle}]",
     ".runtally/workflows/foreign.yaml": "name: foreign\nprovider: pi\nnodes: [{id: n, prompt: x}]",
+    "picky.yaml": "name: picky\nnodes: [{id: n, bash: x, when: $INPUTS.x == 1}]",
+    "optional.yaml": "name: optional\ninputs: {x: {}}\nnodes: [{id: n, bash: $INPUTS.x}]",
     "typed.yaml": f"name: typed\ninputs: {{x: {{required: true}}}}\nnodes: [{A}]",
     ".runtally/commands/shared.md": "$late.output $elsewhere.output $a.output",
 }
@@ -65,7 +67,17 @@ def group(body, keys="until: X"):
         ("{id: a, prompt: ' '}", "must not be blank"),
         (f"{A}, {A}", "same id"),
         ("{id: INPUTS, bash: x}", "reserved"),
-        ("{id: ../a, bash: x}", "no `/`"),
+        ("{id: 'a:gate', bash: x}", "reserved"),
+        ("{id: a, bash: 'x # $b.output'}", "$b.output names no node"),
+        ("{id: a, bash: x, when: }", "`when` is empty"),
+        ("{id: a, bash: x, fan_out: {items: x}}", "belongs on a `workflow` node"),
+        ("{id: a, bash: x, when: $INPUTS.x == $INPUTS.y}", "does not parse"),
+        ("{id: i, include: picky, with: {x: 1}}", "only on the right"),
+        (
+            f"{A}, {{id: i, include: picky, depends_on: [a], when: $a.x == 1 || $a.x == 2}}",
+            "neither may use `||`",
+        ),
+        ("{id: i, include: optional}", "the block uses $INPUTS.x"),
         ("{id: a, bash: x, depends_on: b}", "must be a list, not text"),
         ("{id: plan, bash: x}, {id: b, bash: x, depends_on: [plna]}", "did you mean `plan`?"),
         ("{id: a, bash: x, depends_on: [b]}, {id: b, bash: x, depends_on: [a]}", "a -> b -> a"),
@@ -136,7 +148,7 @@ def test_a_faulty_node_is_refused(nodes, complaint):
         ("provider: nobody", "no provider `nobody`"),
         ("returns: b", "unknown node `b`"),
         ("outcome_field: ok\nreturns: a", "required boolean"),
-        ("inputs: {x: {required: true, default: 1}}", "cannot be required"),
+        ("sandbox: strict", "must be a mapping"),
         ("budget: {max_cost_usd: -1}", "must be a number > 0"),
     ],
 )
@@ -163,6 +175,29 @@ def test_stray_keys_warn_with_a_suggestion():
         "w.yaml:7: node `a`: `budget` is ignored on a bash node; it belongs on the workflow",
         "w.yaml:8: node `a`: unknown key `delay` is ignored; did you mean `delay_ms`?",
         "w.yaml:9: node `b`: `skills` is ignored, since provider codex does not have it",
+    )
+
+
+def test_what_archon_forgives_loads_with_a_warning():
+    workflow = load("""\
+        tags: one
+        effort: huge
+        inputs: {both: {required: true, default: 1}, short: text, kept: {default: 2}}
+        nodes:
+          - id: a
+            bash: x
+            bash: echo $INPUTS.kept
+    """)
+    assert workflow.bind_inputs({}) == {"kept": 2}
+    assert workflow.warnings == (
+        "w.yaml:2: `tags` must be a list, not text; it is ignored",
+        "w.yaml:3: `effort` cannot be 'huge'; use minimal, low, medium, high, xhigh, max; "
+        "it is ignored",
+        "w.yaml:4: input `both` is ignored: it has a default, so it cannot be required",
+        "w.yaml:4: input `short` is ignored: must be a mapping, not text",
+        "w.yaml:6: node `a`: $INPUTS.kept is not replaced in a shell or script; "
+        "read the environment variable INPUTS_KEPT",
+        "w.yaml:8: `bash` is given twice; this one counts",
     )
 
 

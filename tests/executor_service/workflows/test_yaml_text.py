@@ -37,7 +37,6 @@ def aliases(width, count):
 @pytest.mark.parametrize(
     ("text", "line", "complaint"),
     [
-        ("a: 1\nb: 2\na: 3", 3, "`a` is given twice"),
         ("a:\n\tb: 1", 2, "not tabs"),
         ("a:\xa01\nb: 2", 2, "no-break space"),
         ("a: 'open\nb: 2\n", 3, "starts on line 1"),

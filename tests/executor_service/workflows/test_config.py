@@ -1,0 +1,26 @@
+from executor_service.workflows.discovery import collect_files
+from executor_service.workflows.loader import load_workflow
+
+CONFIG = """\
+assistent: codex
+botName: Archon
+worktree: {base_branch: dev, initSubmodules: false}
+assistants:
+  claude: {modle: opus, claudeBinaryPath: /opt/claude}
+  codex: {modelReasoningEffort: none}
+"""
+
+
+def test_misspelt_config_keys_warn_whoever_loads_the_copy(tmp_path, scrubbed_process):
+    (tmp_path / ".archon").mkdir()
+    (tmp_path / ".archon/config.yaml").write_text(CONFIG)
+    (tmp_path / "w.yaml").write_text("name: w\nnodes: [{id: a, bash: x}]")
+    copy = collect_files("w.yaml", tmp_path)
+    warnings = load_workflow(copy.files, copy.workflow).warnings
+    assert [line.partition("config.yaml:")[2] for line in warnings] == [
+        "1: unknown key `assistent` is ignored; did you mean `assistant`?",
+        "3: unknown key `base_branch` is ignored; did you mean `baseBranch`?",
+        "5: unknown key `modle` is ignored; did you mean `model`?",
+        "6: `modelReasoningEffort` cannot be 'none'; use minimal, low, medium, high, xhigh, max; "
+        "it is ignored",
+    ]
