@@ -6,10 +6,10 @@ from dataclasses import asdict
 from executor_service.graph.model import Node, Workflow
 from executor_service.providers import check_available
 from executor_service.workflows.loader import ModelUse, list_models, load_workflow
-from runtally.cli.endings import budget_text
 from runtally.cli.output import emit, emit_json, warn
 from runtally.client import budget_limit
 from runtally.client.connections import service_addresses
+from runtally.reports.budgets import limit_in_words
 from runtally.reports.plain_text import aligned, one_line
 from runtally_api.accounting.v1.budgets_pb2 import Limit
 from runtally_api.executor.v1.executor_pb2 import WorkflowFiles
@@ -48,7 +48,7 @@ def print_plan(
         return
     facts = [
         *((f"Input {name}", one_line(str(value), 60)) for name, value in bound.items()),
-        ("Budget", budget_text(budget) or "none"),
+        ("Budget", limit_in_words(budget) or "none"),
     ]
     graph = aligned([("STEP", "NODE", "KIND", "RUNS"), *map(_node_row, nodes)])
     calls = aligned([("NODE", "PROVIDER", "MODEL"), *(_model_row(use, workflow) for use in models)])

@@ -14,7 +14,6 @@ from runtally.reports.plain_text import aligned, one_line, printable
 from runtally.reports.run_json import run_json
 from runtally.reports.run_view import RunView
 from runtally.reports.summary import run_summary
-from runtally_api.accounting.v1.budgets_pb2 import Limit
 from runtally_api.accounting.v1.events_pb2 import STOP_REASON_BUDGET
 from runtally_api.executor.v1.executor_pb2 import Run
 
@@ -49,14 +48,6 @@ def still_running(run: Run) -> list[str]:
         f"Watch it:   {_command('watch', run)}",
         f"Cancel it:  {_command('cancel', run)}",
     ]
-
-
-def budget_text(limit: Limit) -> str:
-    """Such as "$5.00 and 100,000 tokens". Empty if there is no limit."""
-    parts = [figures.dollars(Decimal(limit.max_cost_usd))] if limit.max_cost_usd else []
-    if limit.HasField("max_tokens"):
-        parts.append(f"{limit.max_tokens:,} tokens")
-    return " and ".join(parts)
 
 
 def _result(run: Run, result: str) -> list[str]:

@@ -1,8 +1,6 @@
 """Runs one command, and turns whatever ends it into a message and an exit status."""
 
-import sys
 from itertools import takewhile
-from typing import NoReturn
 
 import click
 
@@ -22,13 +20,13 @@ runtally = click.version_option(package_name="runtally", message="runtally %(ver
 )
 
 
-def main() -> NoReturn:
+def run_command(arguments: list[str]) -> int:
     garbage.pause_collecting()
     take_secrets()
     prepare_streams()
-    status = _run(sys.argv[1:])
+    status = _run(arguments)
     garbage.collect_new_objects_only()
-    sys.exit(status)
+    return status
 
 
 def _run(arguments: list[str]) -> int:

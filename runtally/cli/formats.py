@@ -22,7 +22,9 @@ def format_options(*formats: str) -> Callable[[Callable[..., Any]], Callable[...
             return "json"
         file = context.params["file"]
         implied = _SUFFIXES.get(file.suffix.lower(), "") if file else ""
-        return given or (implied if implied in formats else formats[0])
+        if not given and implied and implied not in formats:
+            raise click.UsageError(f"{file} implies {implied}; this writes {', '.join(formats)}")
+        return given or implied or formats[0]
 
     # The two eager options are read before --format, which depends on them.
     as_json = click.option("--json", "as_json", is_flag=True, is_eager=True, help="--format json.")

@@ -8,10 +8,10 @@ from rich.console import Console, Group
 from rich.live import Live
 from rich.text import Text
 
-from runtally.cli.endings import budget_text
 from runtally.cli.progress import NodeProgress, Progress
 from runtally.client import status_name
 from runtally.reports import figures
+from runtally.reports.budgets import limit_in_words
 from runtally.reports.plain_text import one_line
 
 _FRAMES_PER_SECOND = 8
@@ -55,7 +55,7 @@ def frame(progress: Progress, now: float, width: int, height: int) -> Group:
     if progress.waiting_for:
         lines.append(Text(one_line(f"Waiting for {progress.waiting_for}"), "yellow"))
     if progress.usage is not None:
-        budget = budget_text(run.budget)
+        budget = limit_in_words(run.budget)
         lines.append(
             Text.assemble(figures.usage_line(progress.usage), (budget and f"  of {budget}", "dim"))
         )

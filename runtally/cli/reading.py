@@ -45,7 +45,7 @@ async def show(client: AsyncClient, run_id: str, as_json: bool) -> None:
 @click.option("--parent", default="", metavar="RUN", help="The sub-runs of this run.")
 @click.option("--all", "sub_runs", is_flag=True, help="Sub-runs too; their parents count them.")
 @click.option(
-    "--limit", type=click.IntRange(1), metavar="N", help="[default: 20; 1,000 with --json]"
+    "--limit", type=click.IntRange(1, 10**9), metavar="N", help="[default: 20; 1,000 with --json]"
 )
 @json_option
 @with_client
@@ -84,7 +84,12 @@ async def runs(
 @with_client
 async def output(client: AsyncClient, run_id: str, node: str) -> None:
     """Print the whole output of NODE, or else the result of RUN."""
-    text = await client.output(run_id, node)
+    try:
+        text = await client.output(run_id, node)
+    except NotFound:
+        if node:
+            await _check_node(client, run_id, node)
+        raise
     emit(text, end="" if text.endswith("\n") else "\n")
 
 
@@ -185,8 +190,12 @@ def _attempt_json(first: ReadLogsResponse, texts: list[str]) -> dict[str, object
 
 
 async def _check_node(client: AsyncClient, run_id: str, node_id: str) -> None:
-    known = [node.node_id for node in (await client.get(run_id)).nodes]
-    if top_level_id(node_id, known) not in known:
+    """Tell a misspelt node from one with nothing to show, if the executor has the run's graph."""
+    known: list[str] = []
+    with suppress(NotFound):
+        if client.services.has_executor:
+            known = [node.node_id for node in (await client.get(run_id)).nodes]
+    if known and top_level_id(node_id, known) not in known:
         raise NotFound(f"the run has no node {node_id!r}; it has {one_line(', '.join(known), 200)}")
 
 

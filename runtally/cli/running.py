@@ -72,7 +72,7 @@ def _prepare(as_json: bool, quiet: bool, detach: bool) -> Manner:
 @model_options
 @click.option(
     "--max-parallel",
-    type=click.IntRange(1, 10_000),
+    type=click.IntRange(1, 1000),
     metavar="N",
     help="How many nodes may run at once.",
 )

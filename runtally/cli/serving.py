@@ -29,9 +29,11 @@ Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 def _option(flag: str, description: str, *, read_by_kit: bool = False, **more: Any) -> Decorator:
     """An option that can also be set as a variable: --max-runs as RUNTALLY_MAX_RUNS."""
     name = "RUNTALLY_" + flag.removeprefix("--").replace("-", "_").upper()
-    envvar = None if read_by_kit else name
+    if read_by_kit:
+        return click.option(flag, help=f"{description}  [env var: {name}]", **more)
+    # Shown, the variable is also named when its value is refused.
     return click.option(
-        flag, help=f"{description}  [{name}]", envvar=envvar, show_default=True, **more
+        flag, help=description, envvar=name, show_envvar=True, show_default=True, **more
     )
 
 

@@ -14,6 +14,7 @@ from runtally.reports.documents import as_markdown, as_text
 from runtally.reports.gather import pages
 from runtally.reports.repricings import repricing_json, repricings_table
 from runtally.reports.spend import gather_spend, spend_csv, spend_json, spend_report
+from runtally.reports.summary import unpriced_notes
 from runtally.reports.tables import Document
 from runtally_api.accounting.v1.spend_pb2 import (
     GetSpendRequest,
@@ -77,6 +78,7 @@ async def reprice(
     client: AsyncClient, tz: str, dry_run: bool, history: bool, as_json: bool, **scope: str
 ) -> None:
     """Price stored usage again with the current prices, and record the change."""
+    notes = []
     if history:
         if tz or dry_run or any(scope.values()):
             raise click.UsageError("--history lists every repricing, and takes only --json")
@@ -87,9 +89,22 @@ async def reprice(
         request = RepriceRequest(time_zone=tz, dry_run=dry_run, **scope)
         repricings = [(await client.accounting.Reprice(request)).repricing]
         title = "Would reprice; nothing was changed" if dry_run else "Repriced"
-        title = title if repricings[0].changes else "Every cost already agrees with the prices."
+        title = title if repricings[0].changes else "No cost changes with the current prices."
+        if not (as_json or (dry_run and repricings[0].changes)):
+            notes = await _left_unpriced(client, request)
     if as_json:
         described = [repricing_json(repricing) for repricing in repricings]
         emit_json(described if history else described[0])
     else:
-        emit(as_text(Document(title, [], [repricings_table(repricings)], [])))
+        emit(as_text(Document(title, [], [repricings_table(repricings)], notes)))
+
+
+async def _left_unpriced(client: AsyncClient, request: RepriceRequest) -> list[str]:
+    """A misspelt name, here or in the price file, would otherwise look like success."""
+    window = GetSpendRequest(
+        by="model", since=request.since, until=request.until, time_zone=request.time_zone
+    )
+    found = await gather_spend(client.accounting, window)
+    if request.model and request.model not in (row.key for row in found.rows):
+        return [f"No usage of {request.model} was found; `runtally spend` lists the models."]
+    return unpriced_notes(found.unpriced)

@@ -8,7 +8,16 @@ budget:
   max_cost_usd: 5
 
 nodes:
+  # Without a message the agents would be paid to guess.
+  - id: request
+    bash: |
+      if [ -z "$ARGUMENTS" ]; then
+        echo 'say what to change, in a new run: runtally run change "..."' >&2
+        exit 1
+      fi
+
   - id: plan
+    depends_on: [request]
     prompt: |
       Read this project and plan the change below. Name the files to edit and the tests to add.
       Edit nothing yet, and answer with the plan alone.

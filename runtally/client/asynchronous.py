@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Self
 from runtally.client.connections import Patience, Services, open_services, service_addresses
 from runtally.client.projects import StrPath, project_root, read_workflow
 from runtally.client.values import Dollars, budget_limit, is_active, status_number
-from runtally.reports.gather import whole_run_id
+from runtally.reports.gather import each_page, whole_run_id
 from runtally_api.accounting.v1 import accounting_pb2
 from runtally_api.executor.v1 import executor_pb2 as pb
 from service_kit.channels import rpc_errors
@@ -260,17 +260,15 @@ class AsyncClient:
             workflow=workflow,
             parent_run_id=parent_run_id,
             include_sub_runs=include_sub_runs,
+            page_size=max(1, min(limit, _LARGEST_PAGE)),
         )
         runs: list[pb.Run] = []
-        while len(runs) < limit:
-            request.page_size = min(limit - len(runs), _LARGEST_PAGE)
-            with rpc_errors():
-                page = await self.executor.ListRuns(request)
-            runs.extend(page.runs)
-            if not page.next_page_token:
-                break
-            request.page_token = page.next_page_token
-        return runs
+        with rpc_errors():
+            async for page in each_page(self.executor.ListRuns, request):
+                runs.extend(page.runs)
+                if len(runs) >= limit:
+                    break
+        return runs[:limit]
 
     async def _find(self, run_id: str) -> pb.GetRunResponse:
         """Of a run that only accounting knows, this has just the whole id."""

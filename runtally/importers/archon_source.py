@@ -12,6 +12,7 @@ from typing import Any
 from service_kit.drivers import PostgresDriver, driver_for
 from service_kit.environment import redact
 from service_kit.errors import InvalidArgument, NotFound
+from service_kit.home import typed_path
 
 _RUNS = "remote_agent_workflow_runs"
 _EVENTS = "remote_agent_workflow_events"
@@ -93,7 +94,7 @@ def open_source(location: str) -> Iterator[Source]:
             failure, name = psycopg.Error, "the PostgreSQL database"
             connection, placeholder, begin = driver.connect(), "%s", driver.begin_read
         else:
-            path = driver.path if driver else Path(location).expanduser()
+            path = driver.path if driver else typed_path(location, "DB")
             name = str(path)
             connection, placeholder, begin = _open_sqlite(path), "?", "BEGIN"
         with closing(connection):

@@ -10,8 +10,9 @@ from runtally_api.accounting.v1.budgets_pb2 import BudgetStatus, Limit
 
 
 def limit_in_words(limit: Limit) -> str:
+    """Such as "$5.00 or 100,000 tokens". Empty if there is no limit."""
     parts = []
-    if limit.HasField("max_cost_usd"):
+    if limit.max_cost_usd:
         parts.append(figures.dollars(Decimal(limit.max_cost_usd)))
     if limit.HasField("max_tokens"):
         parts.append(f"{limit.max_tokens:,} tokens")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Protocol, TypeVar
 
@@ -39,13 +39,21 @@ RequestT = TypeVar("RequestT", bound=_PageRequest)
 PageT = TypeVar("PageT", bound=_Page)
 
 
+async def each_page(
+    rpc: Callable[[RequestT], Awaitable[PageT]], request: RequestT
+) -> AsyncIterator[PageT]:
+    """Asks for a page only when the reader wants it."""
+    while True:
+        page = await rpc(request)
+        yield page
+        if not page.next_page_token:
+            return
+        request.page_token = page.next_page_token
+
+
 async def pages(rpc: Callable[[RequestT], Awaitable[PageT]], request: RequestT) -> list[PageT]:
     """Every page of a list."""
-    found = [await rpc(request)]
-    while found[-1].next_page_token:
-        request.page_token = found[-1].next_page_token
-        found.append(await rpc(request))
-    return found
+    return [page async for page in each_page(rpc, request)]
 
 
 async def gather_run(
@@ -155,6 +163,8 @@ async def _recorded_id(accounting: AccountingServiceAsyncStub, prefix: str) -> s
     if prefix != "last":
         request.run_id_prefix, request.include_sub_runs, request.page_size = prefix, True, 2
     runs = (await accounting.ListRecordedRuns(request)).runs
+    if not runs and prefix == "last":
+        raise NotFound("there is no last run, because nothing has run yet")
     if not runs:
         raise NotFound(f"no run matches {prefix!r}; `runtally runs` lists them")
     if len(runs) > 1:

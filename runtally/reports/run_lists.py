@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
+from runtally.reports.gather import each_page
 from runtally.reports.run_view import recorded_run
-from runtally_api.accounting.v1.accounting_pb2 import ListRecordedRunsRequest, RecordedRun
+from runtally_api.accounting.v1.accounting_pb2 import ListRecordedRunsRequest
 from runtally_api.executor.v1.executor_pb2 import GetRunRequest, Run
 from service_kit.errors import InvalidArgument, NotFound
 from service_kit.statuses import rpc_errors
@@ -29,24 +30,13 @@ async def with_recorded_runs(
     oldest = _started(executed[-1]) if len(executed) >= limit else -1
     others: list[Run] = []
     filters.page_size = limit + 1
-    async for recorded in _newest_first(accounting, filters):
+    listed_pages = each_page(accounting.ListRecordedRuns, filters)
+    async for recorded in (run async for page in listed_pages for run in page.runs):
         if len(others) == limit or recorded.started_at.ToNanoseconds() <= oldest:
             break
         if recorded.run_id not in listed and not await _executes(executor, recorded.run_id):
             others.append(recorded_run(recorded))
     return sorted([*executed, *others], key=_started, reverse=True)[:limit]
-
-
-async def _newest_first(
-    accounting: AccountingServiceAsyncStub, request: ListRecordedRunsRequest
-) -> AsyncIterator[RecordedRun]:
-    while True:
-        page = await accounting.ListRecordedRuns(request)
-        for run in page.runs:
-            yield run
-        if not page.next_page_token:
-            return
-        request.page_token = page.next_page_token
 
 
 async def _executes(executor: ExecutorServiceAsyncStub | None, run_id: str) -> bool:

@@ -32,8 +32,13 @@ def run_summary(view: RunView) -> str:
 
 def caveats(total: Totals, unpriced: Sequence[str]) -> list[str]:
     """Why the figures may be short, and how to read them."""
-    notes = [f"No price for: {', '.join(unpriced)}."] if unpriced else []
+    notes = unpriced_notes(unpriced)
     return notes if figures.is_exact(total) else [*notes, figures.LEGEND]
+
+
+def unpriced_notes(unpriced: Sequence[str]) -> list[str]:
+    way_out = "Add prices to your prices.yaml, then run `runtally reprice`."
+    return [f"No price for: {', '.join(unpriced)}.", way_out] if unpriced else []
 
 
 def run_caveats(view: RunView) -> list[str]:

@@ -66,6 +66,7 @@ def test_help_needs_neither_grpc_nor_a_database(cli):
         ("run w --db nonsense", "URL"),
         ("run w caf\udce9", "UTF-8"),
         ("show last", "last"),
+        ("runs --limit 99999999999999", "--limit"),
         ("prune --older-than nan", "--older-than"),
     ],
 )
@@ -118,3 +119,23 @@ def test_a_run_completes_whatever_became_of_its_streams(cli, redirection, status
 def test_a_folder_whose_name_is_not_utf8_is_named(cli):
     folder = cli.write("caf\udce9/file", "").parent
     assert "UTF-8" in cli("run", "w", cwd=folder, status=2).stderr
+
+
+@pytest.mark.parametrize("module", ["click", "grpc", "sqlalchemy"])
+def test_ctrl_c_during_start_up_is_quiet(cli, module):
+    program = f"""
+import sys
+def interrupt(event, arguments):
+    if event == "import" and arguments[0] == {module!r}:
+        raise KeyboardInterrupt
+sys.addaudithook(interrupt)
+from runtally.cli import main
+main()
+"""
+    done = cli.spawn("run", "w", program=[sys.executable, "-c", program]).finish(130)
+    assert done.stderr.strip() == ""
+
+
+def test_a_bad_variable_is_named_and_not_only_its_option(cli):
+    done = cli("serve", "accounting", env={"RUNTALLY_GRACE_SECONDS": "soon"}, status=2)
+    assert "RUNTALLY_GRACE_SECONDS" in done.stderr

@@ -44,6 +44,7 @@ def test_logs_and_events_tell_what_happened(cli):
     ]
     assert [part["text"] for part in cli.json("logs", "last", "b")] == ["from b\n"]
     assert "a, b" in cli("logs", "last", "c", status=2).stderr
+    assert "a, b" in cli("output", "last", "c", status=2).stderr
     assert "left out" in cli("events", "last").stdout
     events = [stored["event"] for stored in cli.json("events", "last")]
     assert [event["sequence"] for event in events] == list(range(1, len(events) + 1))

@@ -7,7 +7,6 @@ import json
 import pytest
 
 from tests.support.archon import Archon, spent
-from tests.support.cli import Cli
 
 WORKFLOW = """
 nodes:
@@ -22,11 +21,9 @@ nodes:
 """
 
 
-@pytest.fixture
-def cli(tmp_path, scrubbed_env):
-    with Cli(tmp_path, scrubbed_env) as opened:
-        opened.workflow("work", WORKFLOW)
-        yield opened
+@pytest.fixture(autouse=True)
+def _workflow(cli):
+    cli.workflow("work", WORKFLOW)
 
 
 def set_price(cli):
@@ -63,6 +60,8 @@ def test_a_resumed_run_in_report_compare_and_spend(cli):
 def test_reprice_corrects_history_and_records_it(cli):
     cli("run", "work", "--no-worktree", status=1)
     assert cli.json("spend")["unpriced"] == ["mine"]
+    assert "No price for: mine" in cli("reprice").stdout
+    assert "No usage of mien" in cli("reprice", "--model", "mien").stdout
     set_price(cli)
 
     assert "nothing was changed" in cli("reprice", "--dry-run").stdout
@@ -112,7 +111,12 @@ def test_imported_runs_are_listed_and_shown_beside_executed_ones(cli):
         (["spend", "--by", "colour"], "label:KEY"),
         (["spend", "--format", "csv"], "contradicts --json"),
         (["import", "archon", "none.db"], "is not a file"),
+        (["import", "archon", "~no-such-user/a.db"], "no user's home"),
     ],
 )
 def test_a_mistake_is_named(cli, arguments, cause):
     assert cause in json.loads(cli(*arguments, "--json", status=2).stdout)["error"]
+
+
+def test_a_file_never_gets_another_format_than_its_suffix_says(cli):
+    assert "implies csv" in cli("report", "last", "-o", "a.csv", status=2).stderr

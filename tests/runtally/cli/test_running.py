@@ -240,7 +240,7 @@ def test_a_dry_run_shows_the_plan_and_touches_nothing(cli):
     printed = cli(*arguments).stdout
     assert "after a" in printed
     assert "opus" in printed
-    assert "$0.50 and 900 tokens" in printed
+    assert "$0.50 or 900 tokens" in printed
     plan = cli.json(*arguments, "--model", "haiku")
     assert [use["model"] for use in plan["models"]] == ["haiku"]
     assert "goal" in cli("run", "w", "--dry-run", status=2).stderr

@@ -24,6 +24,12 @@ def test_a_failed_test_supersedes_the_starters_review(cli):
     )
 
 
+def test_the_starter_spends_nothing_without_a_message(cli, model_server):
+    cli("init")
+    assert "say what to change" in cli.json("run", "change", status=1)["error"]
+    assert model_server.requests() == []
+
+
 def test_init_overwrites_nothing(cli):
     mine = cli.workflow("change", "# mine")
     cli("init", status=2)
