@@ -5,6 +5,7 @@ import re
 from executor_service.graph.outcomes import Failed
 from executor_service.providers.news import well_formed
 from executor_service.providers.registry import get_provider
+from service_kit.extras import install_command
 
 REFUSED_LOGIN = (401, 403)
 
@@ -21,7 +22,7 @@ def no_login(provider: str) -> Failed:
 def unsupported_sdk(provider: str, ability: str) -> Failed:
     return Failed(
         f"{provider}: the installed SDK cannot {ability}; to get a version that can, "
-        f"run `pip install '.[{provider}]'` in runtally's checkout"
+        f"run `{install_command(provider)}`"
     )
 
 

@@ -1,17 +1,21 @@
 """The providers, and what can be known about each without importing its SDK."""
 
+import shlex
+import shutil
 import threading
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Protocol, cast
 
 from executor_service.graph.contexts import Attempt
 from executor_service.graph.outcomes import Failed
 from executor_service.providers.request import Reply, Request
 from service_kit.errors import FailedPrecondition, InvalidArgument
+from service_kit.extras import install_command
 
 # The SDKs share libraries whose modules import each other, which two threads cannot do at once.
 _IMPORT_LOCK = threading.Lock()
@@ -39,8 +43,8 @@ class Provider:
     name: str
     driver_module: str
     sdk_module: str
-    # What to do when there is no login.
-    login_hint: str
+    # What to do when there is no login. `{program}` stands for its agent program.
+    how_to_log_in: str
     # The keys of a workflow file that it acts on, besides `model` and `output_format`.
     options: frozenset[str]
     tiers: Mapping[str, Tier] = field(default_factory=dict)
@@ -48,6 +52,18 @@ class Provider:
     has_sessions: bool = False
     # It has no default model.
     needs_model: bool = False
+    # The package that bundles its agent program, and the program's path in that.
+    bundled_program: tuple[str, str] | None = None
+
+    @property
+    def login_hint(self) -> str:
+        """The extra does not put the program on PATH, so this may name the bundled one."""
+        program = self.name
+        if self.bundled_program and not shutil.which(program):
+            package, path = self.bundled_program
+            if (spec := find_spec(package)) and spec.origin:
+                program = shlex.quote(str(Path(spec.origin).parent / path))
+        return self.how_to_log_in.format(program=program)
 
     def load_driver(self) -> Driver:
         """Imports the SDK, which takes about a second."""
@@ -69,7 +85,8 @@ _REGISTERED = (
         name="claude",
         driver_module="executor_service.providers.claude.driver",
         sdk_module="claude_agent_sdk",
-        login_hint="run `claude auth login`, or set ANTHROPIC_API_KEY",
+        how_to_log_in="run `{program} auth login`, or set ANTHROPIC_API_KEY",
+        bundled_program=("claude_agent_sdk", "_bundled/claude"),
         options=frozenset(
             {"allowed_tools", "denied_tools", "effort", "thinking", "hooks", "skills", "agents"}
             | {"mcp", "systemPrompt", "fallbackModel", "betas", "sandbox", "settingSources"}
@@ -81,7 +98,8 @@ _REGISTERED = (
         name="codex",
         driver_module="executor_service.providers.codex.driver",
         sdk_module="openai_codex",
-        login_hint="run `codex login`, or set OPENAI_API_KEY",
+        how_to_log_in="run `{program} login`, or set OPENAI_API_KEY",
+        bundled_program=("codex_cli_bin", "bin/codex"),
         options=frozenset({"effort", "mcp", "systemPrompt", "webSearchMode"}),
         tiers={
             "small": Tier("gpt-5.5", "minimal"),
@@ -94,7 +112,7 @@ _REGISTERED = (
         name="anthropic",
         driver_module="executor_service.providers.plain.anthropic_api",
         sdk_module="anthropic",
-        login_hint="set ANTHROPIC_API_KEY",
+        how_to_log_in="set ANTHROPIC_API_KEY",
         options=_PLAIN_API_OPTIONS | {"thinking", "betas"},
         tiers={
             "small": Tier("claude-haiku-4-5"),
@@ -107,7 +125,7 @@ _REGISTERED = (
         name="openai",
         driver_module="executor_service.providers.plain.openai_api",
         sdk_module="openai",
-        login_hint="set OPENAI_API_KEY",
+        how_to_log_in="set OPENAI_API_KEY",
         options=_PLAIN_API_OPTIONS,
         tiers={
             "small": Tier("gpt-5.5", "low"),
@@ -130,10 +148,7 @@ def get_provider(name: str) -> Provider:
 def check_available(name: str) -> None:
     """Raise FailedPrecondition if the provider's SDK is not installed."""
     if find_spec(get_provider(name).sdk_module) is None:
-        raise FailedPrecondition(
-            f"provider {name} is not installed; "
-            f"run `pip install '.[{name}]'` in runtally's checkout"
-        )
+        raise FailedPrecondition(f"provider {name} is not installed; run `{install_command(name)}`")
 
 
 def find_login(name: str) -> str | None:

@@ -4,6 +4,8 @@ import asyncio
 import json
 import math
 import re
+import shlex
+import shutil
 import subprocess
 import sys
 import time
@@ -472,10 +474,17 @@ async def test_plain_api_needs_a_model(provider, ask):
     assert "set `model`" in attempt.outcome.error and not attempt.sent
 
 
+@each_agent
+def test_login_hint_names_a_program_that_exists(provider, monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    program = shlex.split(PROVIDERS[provider].login_hint.split("`")[1])[0]
+    assert shutil.which(program)
+
+
 def test_missing_extra_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "openai_codex", None)
 
-    with pytest.raises(FailedPrecondition, match=r"pip install '\.\[codex\]'"):
+    with pytest.raises(FailedPrecondition, match=r"install .*\[codex\]"):
         check_available("codex")
     with pytest.raises(InvalidArgument, match="'pi' is not supported; use claude, codex"):
         check_available("pi")

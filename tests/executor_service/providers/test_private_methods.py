@@ -17,7 +17,7 @@ async def test_claude_does_not_continue_a_session_whose_totals_are_unknown(ask, 
     monkeypatch.setattr(Query, "_send_control_request", send_but_for_usage)
     later = await ask("claude", directive(), session_id=first.session_id)
 
-    assert "pip install '.[claude]'" in later.outcome.error and not later.sent
+    assert "[claude]" in later.outcome.error and not later.sent
 
 
 async def test_codex_does_not_start_a_turn_that_it_could_not_follow(ask, monkeypatch):
@@ -25,4 +25,4 @@ async def test_codex_does_not_start_a_turn_that_it_could_not_follow(ask, monkeyp
 
     attempt = await ask("codex", directive())
 
-    assert "pip install '.[codex]'" in attempt.outcome.error and not attempt.sent
+    assert "[codex]" in attempt.outcome.error and not attempt.sent
