@@ -9,7 +9,7 @@ import click
 
 from runtally.cli.endings import print_run
 from runtally.cli.options import json_option, run_argument, with_client
-from runtally.cli.output import emit, emit_json, tell
+from runtally.cli.output import emit, emit_json, tell, warn
 from runtally.cli.progress import Progress
 from runtally.client import AsyncClient, is_active, status_name
 from runtally.reports import figures
@@ -24,7 +24,8 @@ from runtally_api.accounting.v1.accounting_pb2 import (
     StoredEvent,
 )
 from runtally_api.executor.v1.executor_pb2 import ReadLogsRequest, ReadLogsResponse, Run
-from service_kit.errors import NotFound
+from service_kit.errors import NotFound, Unavailable
+from service_kit.statuses import rpc_errors
 
 # The start of one of our own ids is enough to name a run.
 _SHORTENED = re.compile(r"^([0-9a-f]{12})[0-9a-f]{20}$")
@@ -155,7 +156,14 @@ async def _all_runs(client: AsyncClient, filters: ListRecordedRunsRequest, limit
             )
     if not client.services.has_accounting:
         return found
-    return await with_recorded_runs(executor, client.accounting, found, filters, limit)
+    try:
+        with rpc_errors():
+            return await with_recorded_runs(executor, client.accounting, found, filters, limit)
+    except Unavailable as error:
+        if executor is None:
+            raise
+        warn(f"recorded and imported runs are left out: {client.services.explain(error)}")
+        return found
 
 
 def _run_row(run: Run) -> tuple[str, ...]:
