@@ -377,6 +377,7 @@ class ListBudgetsRequest(_message.Message):
     PAGE_SIZE_FIELD_NUMBER: _builtins.int
     page_token: _builtins.str
     page_size: _builtins.int
+    """Default 100, at most 1,000."""
     def __init__(
         self,
         *,

@@ -79,7 +79,7 @@ class GetSpendRequest(_message.Message):
     """An IANA name, such as "Asia/Tokyo". Default UTC."""
     page_token: _builtins.str
     page_size: _builtins.int
-    """Default 1,000 rows."""
+    """Default 1,000 rows, at most 10,000."""
     def __init__(
         self,
         *,
@@ -304,6 +304,7 @@ class ListRepricingsRequest(_message.Message):
     PAGE_SIZE_FIELD_NUMBER: _builtins.int
     page_token: _builtins.str
     page_size: _builtins.int
+    """Default 100, at most 1,000."""
     def __init__(
         self,
         *,
