@@ -162,3 +162,14 @@ def test_answer_that_missed_its_schema_is_paid_for_too(cli, model_server):
     assert tokens(run["usage"]) == model_server.billed() == (220, 22)
     assert (run["usage"]["cost_usd"], run["usage"]["complete"]) == ("0.00099", True)
     assert tokens(run["completed_usage"]) == (120, 12)
+
+
+def test_a_cut_stream_that_the_agent_retries_succeeds_as_a_lower_bound(cli, model_server):
+    # Codex reports nothing of the cut response, so only the attempt's own mark tells.
+    node = {"id": "a", "provider": "codex", "model": MODELS["codex"], "prompt": directive(cut=1)}
+    write_nodes(cli, [node])
+
+    run = cli.json("run", "calls")
+
+    assert tokens(run["usage"]) == model_server.reported() != model_server.billed()
+    assert run["calls"][0]["state"] == "completed" and not run["metadata"]["usage"]["complete"]
