@@ -108,9 +108,9 @@ class Bundle:
         tests: list[Callable[[str, str], bool]] = [
             lambda own, _: own == name,
             lambda own, _: own.lower() == wanted,
-            lambda _, path: _stem(path) == name,
             lambda own, _: own.lower().endswith(f"-{wanted}"),
             lambda own, _: wanted in own.lower(),
+            lambda _, path: _stem(path) == name,
         ]
         for test in tests[:1] if exact else tests:
             strongest: dict[str, int] = {}
@@ -120,8 +120,15 @@ class Bundle:
                 if test(own, path) and strongest.setdefault(own, strength) == strength
             ]
             if hits:
-                return hits
+                return (hits[1:] and list(filter(self._is_sound, hits))) or hits
         return []
+
+    def _is_sound(self, path: str) -> bool:
+        """A broken file does not make another's name ambiguous."""
+        try:
+            return not self.document(path).problems.errors
+        except InvalidArgument:
+            return False
 
     def workflow(self, name: str, *, exact: bool = False) -> str:
         hits = self.workflows_matching(name, exact=exact)

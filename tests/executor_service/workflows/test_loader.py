@@ -343,3 +343,12 @@ def test_large_workflows_load_and_larger_ones_are_refused_under_a_memory_cap():
         "w: with its includes and groups it has over 64 MiB of text",
         "and 4,985 more",
     ]
+
+
+def test_a_name_beats_a_file_name_and_a_broken_file_is_no_rival():
+    files = {
+        ".archon/workflows/ship.yaml": f"name: other\nnodes: [{A}]",
+        ".archon/workflows/one.yaml": f"name: my-ship\nnodes: [{A}]",
+        ".archon/workflows/two.yaml": "name: old-ship\nsteps: []",
+    }
+    assert load_workflow(files, "ship").name == "my-ship"
