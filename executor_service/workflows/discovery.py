@@ -21,7 +21,7 @@ from executor_service.workflows.limits import MAX_FILE_BYTES
 from executor_service.workflows.loader import check_sizes, load_workflow
 from runtally_api.executor.v1.executor_pb2 import WorkflowFiles
 from service_kit.errors import InvalidArgument, NotFound
-from service_kit.home import home_dir
+from service_kit.home import home_dir, typed_path
 
 _AREAS = ("workflows", "commands", "scripts")
 _DEEPEST_FOLDER = 6
@@ -108,7 +108,7 @@ class _Disk(Mapping[str, str]):
         self._project = project = project.resolve()
         self._texts: dict[str, str] = {}
         self._searched = 0
-        archon_home = Path(os.environ.get("ARCHON_HOME") or "~/.archon").expanduser()
+        archon_home = typed_path(os.environ.get("ARCHON_HOME") or "~/.archon", "ARCHON_HOME")
         folders = [*(project / name for name in PROJECT_SCOPES), home_dir(), archon_home]
         configs: list[Config] = []
         for scope, folder in zip((*PROJECT_SCOPES, *HOME_SCOPES), folders, strict=True):

@@ -24,10 +24,10 @@ class _Resolved(Struct, frozen=True):
     warning: str = ""
 
 
-def check_provider_is_known(name: str) -> None:
+def check_provider_is_known(name: str, origin: str = "") -> None:
     if name not in PROVIDERS and name not in _UNSUPPORTED_PROVIDERS:
         hint = suggestion(name, PROVIDERS) or f"; use {', '.join(PROVIDERS)}"
-        raise InvalidArgument(f"there is no provider `{name}`{hint}")
+        raise InvalidArgument(f"there is no provider `{name}`{origin}{hint}")
 
 
 def choose_model(
@@ -50,6 +50,8 @@ def choose_model(
         chosen = _overridden(chosen, override, config)
     elif chosen.warning:
         warn(chosen.warning)
+    named_here = chosen.provider in (level.provider for level in levels)
+    check_provider_is_known(chosen.provider, "" if named_here else " (from config.yaml)")
     _check_can_call(chosen)
     return ModelChoice(
         provider=chosen.provider,
@@ -112,7 +114,6 @@ def _overridden(chosen: _Resolved, override: Asked, config: Config) -> _Resolved
 
 
 def _check_can_call(chosen: _Resolved) -> None:
-    check_provider_is_known(chosen.provider)
     if chosen.provider in _UNSUPPORTED_PROVIDERS:
         raise Unsupported(
             f"provider {chosen.provider} is not supported; "

@@ -1,5 +1,8 @@
+import pytest
+
 from executor_service.workflows.discovery import collect_files
 from executor_service.workflows.loader import load_workflow
+from service_kit.errors import InvalidArgument
 
 CONFIG = """\
 assistent: codex
@@ -24,3 +27,15 @@ def test_misspelt_config_keys_warn_whoever_loads_the_copy(tmp_path, scrubbed_pro
         "6: `modelReasoningEffort` cannot be 'none'; use minimal, low, medium, high, xhigh, max; "
         "it is ignored",
     ]
+
+
+def test_an_unknown_provider_is_traced_to_the_config():
+    files = {"w": "name: w\nnodes: [{id: a, prompt: x}]", ".archon/config.yaml": "assistant: X"}
+    with pytest.raises(InvalidArgument, match=r"no provider `X` \(from config.yaml\)"):
+        load_workflow(files, "w")
+
+
+def test_an_archon_home_of_an_unknown_user_is_refused(tmp_path, scrubbed_process, monkeypatch):
+    monkeypatch.setenv("ARCHON_HOME", "~no-such-user/x")
+    with pytest.raises(InvalidArgument, match="ARCHON_HOME"):
+        collect_files("w", tmp_path)
