@@ -6,12 +6,12 @@ import tempfile
 from collections import defaultdict
 from pathlib import Path
 
-from bench import commands, ledger, peers
+from bench import commands, features, ledger, peers, served
 from bench.timings import median_and_spread, print_table, rounded
 from service_kit.database import sqlite_url
 from tests.support.postgres import Postgres, find_postgres
 
-PARTS = ("peers", "commands", "ledger")
+PARTS = ("peers", "commands", "ledger", "served", "features")
 LEDGER_ROWS = {
     "events_per_second": "`RecordEvents`, events/s",
     "floor_events_per_second": "Floor: a bare stream into a bare insert, events/s",
@@ -52,6 +52,10 @@ def main() -> None:
             commands.compare(options.rounds)
         if "ledger" in parts:
             time_ledger(postgres, options.rounds)
+        if "served" in parts:
+            served.compare(postgres, options.rounds)
+        if "features" in parts:
+            features.compare()
 
 
 if __name__ == "__main__":

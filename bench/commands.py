@@ -11,6 +11,7 @@ from pathlib import Path
 from bench.ours import write_chain
 from bench.timings import interleaved, median_and_spread, print_table
 
+ROOT = Path(__file__).parent.parent
 RUNTALLY = str(Path(sys.executable).with_name("runtally"))
 SPAWNS = "import subprocess\nfor _ in range(200): subprocess.run(['bash', '-c', 'true'])"
 
@@ -41,11 +42,15 @@ def compare(rounds: int) -> None:
     print_table(["Whole process", "Seconds"], rows)
 
 
-def _seconds(command: list[str], project: Path) -> float:
+def environment(project: Path) -> dict[str, str]:
     # An installed package has its bytecode, so a checkout must be allowed to write it.
     dropped = ("RUNTALLY_", "PYTHONDONTWRITEBYTECODE")
     env = {name: value for name, value in os.environ.items() if not name.startswith(dropped)}
-    env["RUNTALLY_HOME"] = str(project / "home")
+    return env | {"RUNTALLY_HOME": str(project / "home"), "PYTHONPATH": str(ROOT)}
+
+
+def _seconds(command: list[str], project: Path) -> float:
+    env = environment(project)
     began = time.perf_counter()
     subprocess.run(command, cwd=project, env=env, check=True, capture_output=True)
     return time.perf_counter() - began

@@ -9,6 +9,7 @@ import asyncio
 import json
 import tempfile
 import time
+import uuid
 from decimal import Decimal
 from pathlib import Path
 
@@ -35,16 +36,16 @@ def check(run: Run, responses: int) -> None:
     found = (status_name(run), usage.input_tokens, usage.output_tokens, usage.cost_complete)
     right = ("completed", 40 * responses, 4 * responses, True)
     if found != right or Decimal(usage.cost_usd) != Decimal("0.00018") * responses:
-        raise SystemExit(f"wrong total: {run}")
+        raise AssertionError(f"wrong total: {run}")
 
 
 async def measure(client: AsyncClient, project: Path, workload: str, n: int) -> float:
     length = STEPS_PER_RUN if workload == "runs" else n
     bodies = ["call: bench.steps:work"] * length + ["call: bench.steps:last_step"]
-    # Another file, so that the timed run finds nothing of its own in a cache.
     warm_up = write_chain(project, "warm", bodies)
     check(await client.start(warm_up, project=project, wait=True), length)
-    path = write_chain(project, "timed", bodies)
+    # A new file, so that the timed run finds nothing of its own in a cache.
+    path = write_chain(project, f"t{uuid.uuid4().hex[:4]}_", bodies)
 
     if workload == "resume":
         steps.gate["open"] = False

@@ -5,13 +5,12 @@ import subprocess
 import sys
 from functools import partial
 from itertools import product
-from pathlib import Path
 from statistics import median
 
+from bench.commands import ROOT
 from bench.timings import interleaved, median_and_spread, print_table
 from tests.support.postgres import Postgres
 
-ROOT = Path(__file__).parent.parent
 PEERS_ENVIRONMENT = ROOT / ".tools" / "peers"
 PEERS = {"dbos": "DBOS", "langgraph": "LangGraph"}
 PACKAGES = ["dbos", "langgraph", "langgraph-checkpoint-sqlite", "langgraph-checkpoint-postgres"]

@@ -1,8 +1,10 @@
 """The functions that the benchmark's `call` nodes run: the same work as the peers' steps."""
 
+from collections import Counter
 from typing import Any
 
 gate = {"open": True}
+iterations: Counter[str] = Counter()
 
 
 def work(context: Any) -> str:
@@ -13,3 +15,22 @@ def work(context: Any) -> str:
 def last_step(_context: Any) -> None:
     if not gate["open"]:
         raise RuntimeError("planned failure")
+
+
+def megabyte(context: Any) -> str:
+    return work(context) * 500_000
+
+
+def chatty(context: Any) -> None:
+    for _ in range(int(context.message)):
+        work(context)
+
+
+def items(context: Any) -> list[int]:
+    return list(range(int(context.message)))
+
+
+def until_the_last_iteration(context: Any) -> str:
+    work(context)
+    iterations[context.run_id] += 1
+    return "DONE" if iterations[context.run_id] == int(context.message) else "more"

@@ -3,11 +3,9 @@
 Connections are in autocommit mode, so a transaction starts with `begin_read` or `begin_write`.
 """
 
-import os
 import sqlite3
 import time
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
 
 from sqlalchemy import URL, make_url
@@ -15,7 +13,8 @@ from sqlalchemy.exc import ArgumentError
 
 from service_kit.environment import hide, redact
 from service_kit.errors import FailedPrecondition, InvalidArgument, RuntallyError, Unavailable
-from service_kit.home import create_private_file
+from service_kit.extras import install_command
+from service_kit.home import create_private_file, typed_path
 
 BUSY_SECONDS = 30
 _URL_FORMS = "write sqlite:///PATH, or postgresql:// and then USER:PASSWORD@HOST/NAME"
@@ -42,9 +41,14 @@ class SqliteDriver:
     now = "((julianday('now') - 2440587.5) * 86400.0)"
 
     def __init__(self, url: URL) -> None:
+        if sqlite3.sqlite_version_info < (3, 35):
+            raise FailedPrecondition(
+                f"this Python has SQLite {sqlite3.sqlite_version}, and runtally needs 3.35; "
+                "use a newer Python build, or PostgreSQL"
+            )
         if url.host or not url.database or url.database == ":memory:":
             raise InvalidArgument("a SQLite URL names a file, as in sqlite:////var/lib/runtally.db")
-        self.path = Path(os.path.expanduser(url.database)).absolute()
+        self.path = typed_path(url.database, "the database")
         self.url = URL.create("sqlite", database=str(self.path))
 
     def connect(self) -> sqlite3.Connection:
@@ -115,8 +119,7 @@ class PostgresDriver:
     def __init__(self, url: URL, frozen_seconds: float) -> None:
         if not find_spec("psycopg"):
             raise FailedPrecondition(
-                "PostgreSQL needs the postgres extra; in runtally's folder, run "
-                "`pip install '.[postgres]'`"
+                f"PostgreSQL needs the postgres extra; run `{install_command('postgres')}`"
             )
         if "@" in (url.host or ""):  # Errors would quote this host, which is half a password.
             raise InvalidArgument("write an @ in the database password as %40")

@@ -26,6 +26,7 @@ ROLES = {
     "GetResumeSnapshot": Role.READ,
     "ReadOutput": Role.READ,
     "GetRunUsage": Role.READ,
+    "BatchGetRunUsage": Role.READ,
     "GetRunBreakdown": Role.READ,
     "ListCalls": Role.READ,
     "ListEvents": Role.READ,
@@ -71,6 +72,11 @@ class Accounting:
         self, request: pb.GetRunUsageRequest, _context: object
     ) -> pb.GetRunUsageResponse:
         return await self._database.read(totals.run_usage, request.run_id, request.expected)
+
+    async def BatchGetRunUsage(
+        self, request: pb.BatchGetRunUsageRequest, _context: object
+    ) -> pb.BatchGetRunUsageResponse:
+        return await self._database.read(totals.usage_of_runs, request.requests)
 
     async def GetRunBreakdown(
         self, request: pb.GetRunBreakdownRequest, _context: object

@@ -20,16 +20,20 @@ from accounting_service.rpc.pages import fill_page
 from accounting_service.store import runs
 from runtally_api.accounting.v1 import accounting_pb2 as pb
 from runtally_api.accounting.v1.usage_pb2 import ExpectedEvents
-from service_kit.errors import NotFound
+from service_kit.errors import InvalidArgument, NotFound
 from service_kit.paging import decode_page_token, page_size
 
+MAX_BATCH = 1000
 MAX_UINT32 = 2**32 - 1
 
 
 def find_tree(
     connection: Connection, run_id: str, expected: Sequence[ExpectedEvents] = ()
 ) -> dict[str, Run]:
-    tree = runs.load_tree(connection, check_run_id(run_id))
+    return _known(runs.load_tree(connection, check_run_id(run_id)), run_id, expected)
+
+
+def _known(tree: dict[str, Run], run_id: str, expected: Sequence[ExpectedEvents]) -> dict[str, Run]:
     if not tree and not expected:
         raise NotFound(f"no events are recorded for run {run_id}")
     return tree
@@ -38,7 +42,29 @@ def find_tree(
 def run_usage(
     connection: Connection, run_id: str, expected: Sequence[ExpectedEvents]
 ) -> pb.GetRunUsageResponse:
-    tree = find_tree(connection, run_id, expected)
+    return _usage(find_tree(connection, run_id, expected), run_id, expected)
+
+
+def usage_of_runs(
+    connection: Connection, requests: Sequence[pb.GetRunUsageRequest]
+) -> pb.BatchGetRunUsageResponse:
+    if len(requests) > MAX_BATCH:
+        raise InvalidArgument(f"a batch may ask about {MAX_BATCH} runs, not {len(requests)}")
+    roots = {check_run_id(request.run_id) for request in requests}
+    found = runs.load(connection, roots)
+    runs.add_descendants(connection, found, roots)
+    children = children_by_parent(found)
+    response = pb.BatchGetRunUsageResponse()
+    for request in requests:
+        run_id, expected = request.run_id, request.expected
+        tree = _known(tree_of(run_id, found, children), run_id, expected)
+        response.responses.append(_usage(tree, run_id, expected))
+    return response
+
+
+def _usage(
+    tree: Mapping[str, Run], run_id: str, expected: Sequence[ExpectedEvents]
+) -> pb.GetRunUsageResponse:
     missing = missing_events(tree, expected)
     usage = own_usage = to_totals(usage_of(tree.values(), missing=missing))
     if tree.keys() != {run_id} or missing:

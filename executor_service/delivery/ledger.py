@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import grpc
 from sqlalchemy import Connection
 
+from executor_service.delivery.batching import Batcher
 from executor_service.delivery.events import recorded
 from executor_service.delivery.shipper import Shipper
 from executor_service.graph.recovery import Recorded
@@ -22,6 +23,7 @@ from service_kit.database import Database
 T = TypeVar("T")
 
 _ANSWER_SECONDS = 120
+_LIVE_ANSWER_SECONDS = 5
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,6 +42,7 @@ class Ledger:
         self._stub = AccountingServiceStub(channel)
         self._database = database
         self._shipper = shipper
+        self._final_usage = Batcher(self._usage_of_runs, 64)
 
     async def drain(self, run: Run) -> list[ExpectedEvents]:
         """Ship all events of a run and its sub-runs, and return how many there are."""
@@ -75,11 +78,17 @@ class Ledger:
             parts = self._stub.ReadOutput(request, timeout=_ANSWER_SECONDS)
             return "".join([part.text async for part in parts])
 
-    async def usage(
-        self, run_id: str, expected: Sequence[ExpectedEvents], seconds: float = _ANSWER_SECONDS
+    async def usage_so_far(
+        self, run_id: str, expected: Sequence[ExpectedEvents]
     ) -> api.GetRunUsageResponse:
+        """For someone who is waiting, so it gives up soon."""
         request = api.GetRunUsageRequest(run_id=run_id, expected=expected)
-        return await _ask(self._stub.GetRunUsage, request, seconds)
+        return await _ask(self._stub.GetRunUsage, request, _LIVE_ANSWER_SECONDS)
+
+    def final_usage(
+        self, run_id: str, expected: Sequence[ExpectedEvents]
+    ) -> Awaitable[api.GetRunUsageResponse]:
+        return self._final_usage.submit(api.GetRunUsageRequest(run_id=run_id, expected=expected))
 
     async def events_after(self, run_id: str, after: tuple[int, int]) -> api.ListEventsResponse:
         request = api.ListEventsRequest(
@@ -94,6 +103,13 @@ class Ledger:
 
     async def prune_outputs(self, run_ids: Sequence[str]) -> None:
         await _ask(self._stub.PruneOutputs, api.PruneOutputsRequest(run_ids=run_ids))
+
+    async def _usage_of_runs(
+        self, requests: list[api.GetRunUsageRequest]
+    ) -> Sequence[api.GetRunUsageResponse]:
+        request = api.BatchGetRunUsageRequest(requests=requests)
+        answer: api.BatchGetRunUsageResponse = await _ask(self._stub.BatchGetRunUsage, request)
+        return answer.responses
 
 
 async def _ask(

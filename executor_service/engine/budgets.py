@@ -69,6 +69,8 @@ class BudgetKeeper:
         self._unchecked = False
         # On the top-level run: a node whose model answered, under a budget, and reported nothing.
         self.unmeasured_node = ""
+        # Why a call was refused by a budget that covers more than this run.
+        self.refusal_from_above = ""
 
     def apply_to(self, work: Work) -> bool:
         if self._limited or work.max_cost_usd is not None:
@@ -96,6 +98,7 @@ class BudgetKeeper:
                 f"the model of node {unmeasured} reported no usage, so the budget cannot be kept; "
                 "resuming allows more calls"
             )
+            self.refusal_from_above = detail
             attempt.guard.stop(Stopped(StopReason.BUDGET, detail))
         if attempt.work.max_cost_usd is not None:
             self._capped.append(attempt)
@@ -167,6 +170,8 @@ class BudgetKeeper:
             return
         why, lineage = Stopped(StopReason.BUDGET, answer.reason), self._invocation.lineage
         if attempt and answer.only_this_call:
+            if answer.limited and answer.budget_run_id != self._invocation.run.id:
+                self.refusal_from_above = answer.reason
             attempt.guard.stop(why)
         else:
             owners = (above for above in lineage if above.run.id == answer.budget_run_id)

@@ -60,6 +60,10 @@ async def run_child(
         return NOT_STARTED
     if ended.status is Status.PAUSED:
         return Paused(f"in sub-run {ended.id[:8]}, {ended.ending.error}", ended.ending.gate)
+    if ended.status is Status.FAILED and (refusal := child.budgets.refusal_from_above):
+        # It is not the child's failure, so no join may pass over it.
+        parent.budgets.refusal_from_above = refusal
+        raise FailedPrecondition(refusal)
     return ChildEnded(ended.id, ended.status, ended.ending.error, child.result)
 
 
@@ -68,8 +72,8 @@ def _check(parent: Invocation, workflow: Workflow, asked: ChildRequest) -> None:
     shown = " -> ".join([*path, workflow.name])
     if workflow.name in path:
         raise FailedPrecondition(f"workflow {workflow.name} would run itself: {shown}")
-    if len(path) > MAX_DEPTH:
-        raise FailedPrecondition(f"sub-runs nest more than {MAX_DEPTH} deep: {shown}")
+    if len(path) >= MAX_DEPTH:
+        raise FailedPrecondition(f"runs nest more than {MAX_DEPTH} deep: {shown}")
     if asked.own_worktree and not parent.place.checkout:
         raise FailedPrecondition("`isolation: worktree` needs a run in a git repository")
     workflow.bind_inputs(asked.inputs)

@@ -174,7 +174,7 @@ async def _settle(invocation: Invocation, status: Status, ending: Ending) -> Run
         await plant.shipper.flush()
         if has_history or plant.shipper.has_set_aside:
             expected = await plant.ledger.drain(run)
-        totals = await plant.ledger.usage(run.id, expected)
+        totals = await plant.ledger.final_usage(run.id, expected)
         return RunMetadata(usage=totals.usage, completed_usage=totals.completed_usage)
 
     totals = await plant.accounting.outlast(ask_totals, RuntallyError)

@@ -62,6 +62,7 @@ class RunFolders:
         about = {
             "nodeId": node_id,
             "outputType": output_type,
+            "path": str(folder / f"{stem}.md"),
             "runId": self.run_id,
             "producedAt": datetime.now(UTC).isoformat(),
             "size": len(content),

@@ -114,6 +114,8 @@ class Invocation:
         return self.plant.workflows.load_now(self.files, name, self.run.request)
 
     def close(self) -> None:
+        # Cycles keep this object until the collector runs, and restored outputs can be large.
+        self.records, self.snapshot = {}, None
         self.budgets.close()
         self.seat.leave()
         self.scope.close()

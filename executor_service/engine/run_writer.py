@@ -1,11 +1,11 @@
 """Creates runs and changes their status. Writes that arrive together share a transaction."""
 
-import asyncio
-from collections.abc import Sequence
+from collections.abc import Awaitable, Sequence
 from dataclasses import dataclass
 
 from sqlalchemy import Connection
 
+from executor_service.delivery.batching import Batcher
 from executor_service.delivery.events import invocation_started
 from executor_service.delivery.journal import parcel_of
 from executor_service.store import files as stored_files
@@ -42,45 +42,26 @@ def apply_changes(
     stored_files.keep(connection, database, [change.files for change in changes if change.files])
     new = [change.new for change in changes if change.old is None]
     inserted = runs.insert(connection, database, new) if new else set()
-    results, parcels = [], []
-    for change in changes:
+    results: list[Run | None] = [None] * len(changes)
+    parcels = []
+    # One order for all executors, so that their transactions cannot deadlock.
+    for index, change in sorted(enumerate(changes), key=lambda entry: entry[1].new.id):
         if change.old:
-            run = runs.swap(connection, change.old, change.new)
-        else:
-            run = change.new if change.new.id in inserted else None
-        results.append(run)
-        if run and change.begins_invocation:
-            parcels.append(opening_parcel(run))
+            results[index] = runs.swap(connection, change.old, change.new)
+        elif change.new.id in inserted:
+            results[index] = change.new
+        if results[index] and change.begins_invocation:
+            parcels.append(opening_parcel(change.new))
     outbox.add(connection, parcels)
     return results
 
 
 class RunWriter:
     def __init__(self, database: Database) -> None:
-        self._database = database
-        self._waiting: list[tuple[Change, asyncio.Future[Run | None]]] = []
-        self._writing: asyncio.Task[None] | None = None
+        self._changes: Batcher[Change, Run | None] = Batcher(
+            lambda changes: database.write(apply_changes, database, changes), 500
+        )
 
-    def write(self, change: Change) -> asyncio.Future[Run | None]:
+    def write(self, change: Change) -> Awaitable[Run | None]:
         """Resolves to the run as stored, or to None if it had changed or existed already."""
-        answer: asyncio.Future[Run | None] = asyncio.get_running_loop().create_future()
-        self._waiting.append((change, answer))
-        if self._writing is None or self._writing.done():
-            self._writing = asyncio.create_task(self._write_waiting())
-        return answer
-
-    async def _write_waiting(self) -> None:
-        while self._waiting:
-            # One order for all executors, so that their transactions cannot deadlock.
-            batch, self._waiting = sorted(self._waiting, key=lambda entry: entry[0].new.id), []
-            changes = [change for change, _ in batch]
-            try:
-                results = await self._database.write(apply_changes, self._database, changes)
-            except Exception as error:
-                for _, answer in batch:
-                    if not answer.done():
-                        answer.set_exception(error)
-                continue
-            for (_, answer), run in zip(batch, results, strict=True):
-                if not answer.done():
-                    answer.set_result(run)
+        return self._changes.submit(change)

@@ -53,7 +53,7 @@ class Walk:
         self._graph = graph
         self._scope = scope
         self._iteration = iteration
-        self._fingerprints = Fingerprints(salt)
+        self._fingerprints = Fingerprints(salt, invocation.recovery)
         self._outcomes: dict[str, Ended] = {}
         visible: Mapping[str, Ended] = self._outcomes
         if outer.outcomes:
@@ -104,11 +104,11 @@ class Walk:
     async def _visit(self, node: Node) -> None:
         invocation, record = self._invocation, self._record_of(node)
         fingerprint = self._fingerprints.of(node)
-        # An iteration that has finished is never paid for again.
-        always_run = node.always_run and not self._iteration
-        if record and recovery.still_stands(record, fingerprint, always_run, invocation.recovery):
+        if record and recovery.still_stands(
+            record, node, fingerprint, invocation.recovery, in_loop=bool(self._iteration)
+        ):
             assert record.outcome
-            self._end(node, record.outcome, record.invocation)
+            self._end(node, record.outcome)
             return
         site = Site(invocation.journal, node.ledger_id, self._iteration)
         outcome: Outcome
@@ -125,7 +125,7 @@ class Walk:
                 invocation.folders.write_typed_output(
                     site.node_id, node.output_type, outcome.output
                 )
-        self._end(node, outcome, invocation.number)
+        self._end(node, outcome)
 
     def _reason_not_to_start(self, node: Node) -> Skipped | Failed | Stopped | None:
         if not is_triggered(node.trigger_rule, node.depends_on, self._outcomes):
@@ -159,12 +159,12 @@ class Walk:
             if node.superseded_by:
                 self._node_scopes.pop(node.id).close()
 
-    def _end(self, node: Node, outcome: Ended, invocation: int) -> None:
+    def _end(self, node: Node, outcome: Ended) -> None:
         if isinstance(outcome, Stopped) and self._scope.stopped:
             self._unfinished.append(NOT_STARTED)
             return
         self._outcomes[node.id] = outcome
-        self._fingerprints.end(node, outcome, invocation)
+        self._fingerprints.end(node, outcome)
         for checked, entry in self._checked.get(node.id, ()):
             if self._supersedes(entry, outcome):
                 why = Stopped(StopReason.SUPERSEDED, f"superseded by {node.id}")

@@ -3,7 +3,8 @@
 from hashlib import blake2b
 
 from executor_service.graph.model import Node
-from executor_service.graph.outcomes import Completed, Ended, failure_of
+from executor_service.graph.outcomes import Completed, Ended, Failed, failure_of
+from executor_service.graph.recovery import Recovery
 
 
 def short_hash(*parts: str) -> str:
@@ -16,7 +17,8 @@ class Fingerprints:
     that runs again with the same output leaves its dependants alone.
     """
 
-    def __init__(self, salt: str) -> None:
+    def __init__(self, salt: str, recovery: Recovery) -> None:
+        self._recovery = recovery
         self._salt = salt
         self._lineage: dict[str, str] = {}
         self._results: dict[str, str] = {}
@@ -28,12 +30,14 @@ class Fingerprints:
         self._lineage[node.id] = lineage
         return short_hash(self._salt, lineage, *[self._results[name] for name in needs])
 
-    def end(self, node: Node, outcome: Ended, invocation: int) -> None:
+    def end(self, node: Node, outcome: Ended) -> None:
         if isinstance(outcome, Completed):
             result = short_hash(outcome.output)
         elif failure_of(outcome) is not None:
-            # Each new failure is news to a node that cleans up after it.
-            result = f"failed in {invocation}"
+            # A failure that a person has tried again is news to a node that cleans up after it.
+            recovery = self._recovery
+            tried_in = recovery.resumed_in if isinstance(outcome, Failed) else recovery.retried_in
+            result = f"failed in {tried_in}"
         else:
             result = "skipped"
         self._results[node.id] = result

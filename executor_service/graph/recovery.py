@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from executor_service.graph.model import Node, Work
 from executor_service.graph.outcomes import Completed, Ended, Stopped, StopReason
 
 # Stops that say nothing about the node itself: it was in flight, and may have had effects.
@@ -28,19 +29,24 @@ class Recovery:
     resumed_in: int = 0
     # A person resumed it after it failed: earlier timeouts and supersedes are tried again too.
     retried_in: int = 0
-    # It was resumed or a gate was answered: `always_run` nodes run again.
+    # It was resumed or a gate was answered: `always_run` nodes and failed scripts run again.
     refreshed_in: int = 0
 
 
-def still_stands(record: Recorded, fingerprint: str, always_run: bool, recovery: Recovery) -> bool:
+def still_stands(
+    record: Recorded, node: Node, fingerprint: str, recovery: Recovery, in_loop: bool
+) -> bool:
     """Whether to take the recorded outcome instead of running the node."""
     if record.outcome is None or record.fingerprint.partition(":")[0] != fingerprint:
         return False
     if isinstance(record.outcome, Completed):
-        return not always_run or record.invocation >= recovery.refreshed_in
+        # An iteration that has finished is never paid for again.
+        return in_loop or not node.always_run or record.invocation >= recovery.refreshed_in
     if isinstance(record.outcome, Stopped):
         return record.invocation >= recovery.retried_in
-    return record.invocation >= recovery.resumed_in
+    # A gate's answer gives a script another try, but only a resume pays for a model again.
+    is_script = isinstance(node.action, Work) and not node.action.provider
+    return record.invocation >= (recovery.refreshed_in if is_script else recovery.resumed_in)
 
 
 def needs_a_person(record: Recorded, recovery: Recovery) -> bool:

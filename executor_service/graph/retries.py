@@ -8,7 +8,7 @@ from executor_service.graph.outcomes import Completed, Failed, Stopped, StopReas
 
 def _statuses(*codes: int) -> str:
     """Match HTTP statuses, but not as part of a number or as the number of a line."""
-    return rf"(?<![\w.])(?<!line )(?:{'|'.join(map(str, codes))})(?!\w|\.\d)"
+    return rf"(?<![\d.])(?<!line )(?:{'|'.join(map(str, codes))})(?!\.?\d)"
 
 
 _FATAL = re.compile(

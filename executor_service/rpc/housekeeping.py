@@ -1,9 +1,10 @@
 """Frees the space that old runs take. What they spent stays in the ledger."""
 
 import asyncio
+import math
 import shutil
 import time
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from executor_service.engine.folders import RunFolders
@@ -11,39 +12,41 @@ from executor_service.engine.plant import Plant
 from executor_service.store import retention, runs
 from executor_service.store.run import Place
 from executor_service.workspaces import cleaning
-from runtally_api.executor.v1.executor_pb2 import CleanedWorkspace
+from runtally_api.executor.v1 import executor_pb2 as api
 from service_kit.errors import FailedPrecondition, InvalidArgument
+from service_kit.paging import decode_page_token, encode_page_token
 
 
-async def prune_runs(plant: Plant, older_than_days: float, dry_run: bool) -> int:
-    pruned = 0
-    async for run_ids in _due(plant, "pruned", older_than_days):
+async def prune_runs(plant: Plant, request: api.PruneRunsRequest) -> api.PruneRunsResponse:
+    before, after, pruned = _ended_before(request), 0, 0
+    while found := await plant.database.read(retention.due, "pruned", before, after):
+        run_ids, after = list(found.values()), max(found)
         pruned += len(run_ids)
-        if not dry_run:
+        if not request.dry_run:
             await plant.ledger.prune_outputs(run_ids)
             await asyncio.to_thread(_remove_folders, plant.settings.data_dir, run_ids)
             await plant.database.write(retention.mark_done, "pruned", run_ids)
-    return pruned
+    return api.PruneRunsResponse(pruned_runs=pruned)
 
 
 async def clean_workspaces(
-    plant: Plant, older_than_days: float, dry_run: bool
-) -> list[CleanedWorkspace]:
-    report = []
-    async for run_ids in _due(plant, "cleaned", older_than_days):
-        done = []
-        for run_id in run_ids:
-            place = (await plant.database.read(runs.find, run_id)).place
-            kept = ""
-            if place and (folder := cleaning.removable_folder(place)):
-                kept = await _clean(place, folder, dry_run)
-                report.append(
-                    CleanedWorkspace(run_id=run_id, directory=str(folder), kept_because=kept)
-                )
-            if not (kept or dry_run):
-                done.append(run_id)
-        await plant.database.write(retention.mark_done, "cleaned", done)
-    return report
+    plant: Plant, request: api.CleanWorkspacesRequest
+) -> api.CleanWorkspacesResponse:
+    (after,) = decode_page_token(request.page_token, int) or (0,)
+    found = await plant.database.read(retention.due, "cleaned", _ended_before(request), after)
+    response, done = api.CleanWorkspacesResponse(), []
+    for run_id in found.values():
+        place = (await plant.database.read(runs.find, run_id)).place
+        kept = ""
+        if place and (folder := cleaning.removable_folder(place)):
+            kept = await _clean(place, folder, request.dry_run)
+            response.workspaces.add(run_id=run_id, directory=str(folder), kept_because=kept)
+        if not (kept or request.dry_run):
+            done.append(run_id)
+    await plant.database.write(retention.mark_done, "cleaned", done)
+    if len(found) == retention.RUNS_AT_ONCE:
+        response.next_page_token = encode_page_token(max(found))
+    return response
 
 
 async def _clean(place: Place, folder: Path, dry_run: bool) -> str:
@@ -56,13 +59,10 @@ async def _clean(place: Place, folder: Path, dry_run: bool) -> str:
     return kept
 
 
-async def _due(plant: Plant, chore: retention.Chore, days: float) -> AsyncIterator[list[str]]:
-    if not 0 <= days < float("inf"):
-        raise InvalidArgument(f"older_than_days is {days}; give a number from 0 up")
-    before, after = time.time() - days * 86400, 0
-    while found := await plant.database.read(retention.due, chore, before, after):
-        yield list(found.values())
-        after = max(found)
+def _ended_before(request: api.PruneRunsRequest | api.CleanWorkspacesRequest) -> float:
+    if not request.HasField("older_than_days") or not 0 <= request.older_than_days < math.inf:
+        raise InvalidArgument("older_than_days is required, as a number from 0 up")
+    return time.time() - request.older_than_days * 86400
 
 
 def _remove_folders(data_dir: Path, run_ids: Sequence[str]) -> None:

@@ -12,7 +12,7 @@ from executor_service.engine.plant import Plant
 from executor_service.engine.transcripts import read_transcripts
 from executor_service.rpc import housekeeping, messages
 from executor_service.rpc.messages import run_message
-from executor_service.rpc.watching import USAGE_SECONDS, Watching
+from executor_service.rpc.watching import Watching
 from executor_service.store import runs
 from executor_service.store.run import Run
 from runtally_api.executor.v1 import executor_pb2 as api
@@ -77,7 +77,7 @@ class ExecutorServicer:
                 messages.graph_nodes(await plant.workflows.load(files, run.request))
             )
         with suppress(NotFound, Unavailable):
-            totals = await plant.ledger.usage(run.id, response.expected, USAGE_SECONDS)
+            totals = await plant.ledger.usage_so_far(run.id, response.expected)
             response.usage.CopyFrom(totals.usage)
             response.completed_usage.CopyFrom(totals.completed_usage)
         return response
@@ -125,19 +125,12 @@ class ExecutorServicer:
             yield part
 
     async def PruneRuns(self, request: api.PruneRunsRequest, _: object) -> api.PruneRunsResponse:
-        if not request.HasField("older_than_days"):
-            raise InvalidArgument("older_than_days is required")
-        pruned = await housekeeping.prune_runs(
-            self._plant, request.older_than_days, request.dry_run
-        )
-        return api.PruneRunsResponse(pruned_runs=pruned)
+        return await housekeeping.prune_runs(self._plant, request)
 
     async def CleanWorkspaces(
         self, request: api.CleanWorkspacesRequest, _: object
     ) -> api.CleanWorkspacesResponse:
-        days, dry_run = request.older_than_days, request.dry_run
-        cleaned = await housekeeping.clean_workspaces(self._plant, days, dry_run)
-        return api.CleanWorkspacesResponse(workspaces=cleaned)
+        return await housekeeping.clean_workspaces(self._plant, request)
 
     async def _answer(self, run: Run, wait: bool) -> api.Run:
         return run_message(await self._control.settled(run) if wait else run)

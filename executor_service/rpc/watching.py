@@ -19,12 +19,11 @@ from service_kit.errors import NotFound, RuntallyError, Unavailable
 T = TypeVar("T")
 
 _TICK_SECONDS = 0.2
-USAGE_SECONDS = 5.0
 
 
 async def _live_usage(plant: Plant, run: Run) -> GetRunUsageResponse:
     expected = await plant.database.read(expected_of_tree, run)
-    return await plant.ledger.usage(run.id, expected, USAGE_SECONDS)
+    return await plant.ledger.usage_so_far(run.id, expected)
 
 
 class Watching:

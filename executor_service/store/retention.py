@@ -8,6 +8,8 @@ from sqlalchemy import Connection, select, update
 from executor_service.store.run import FINAL
 from executor_service.store.tables import runs
 
+RUNS_AT_ONCE = 200
+
 Chore = Literal["pruned", "cleaned"]
 
 
@@ -20,7 +22,7 @@ def due(connection: Connection, chore: Chore, ended_before: float, after: int) -
         .where(top.c.status.in_(FINAL), top.c.updated_at <= ended_before)
         .where(~runs.c[chore], runs.c.number > after)
         .order_by(runs.c.number)
-        .limit(200)
+        .limit(RUNS_AT_ONCE)
     )
     return {number: run_id for number, run_id in connection.execute(query)}  # noqa: C416
 

@@ -6,7 +6,11 @@ from runtally.cli.options import Number, json_option, with_client
 from runtally.cli.output import emit, emit_json
 from runtally.client import AsyncClient
 from runtally.reports.plain_text import one_line
-from runtally_api.executor.v1.executor_pb2 import CleanWorkspacesRequest, PruneRunsRequest
+from runtally_api.executor.v1.executor_pb2 import (
+    CleanedWorkspace,
+    CleanWorkspacesRequest,
+    PruneRunsRequest,
+)
 
 _DAYS = Number(0, 36_500)
 _AGE = "Only runs that ended at least this many days ago."
@@ -24,7 +28,13 @@ async def clean(client: AsyncClient, older_than: float, dry_run: bool, as_json: 
     One that holds uncommitted or unmerged work is kept.
     """
     request = CleanWorkspacesRequest(older_than_days=older_than, dry_run=dry_run)
-    workspaces = (await client.executor.CleanWorkspaces(request)).workspaces
+    workspaces: list[CleanedWorkspace] = []
+    while True:
+        page = await client.executor.CleanWorkspaces(request)
+        workspaces += page.workspaces
+        if not page.next_page_token:
+            break
+        request.page_token = page.next_page_token
     if as_json:
         emit_json(
             [

@@ -104,3 +104,13 @@ def test_a_model_that_reports_nothing_is_not_free(cli, model_server):
     write_workflow(cli, "w", {"id": "a", "loop": loop}, provider="openai", model="gpt-5.5")
     assert "reported no usage" in cli.json("run", "w", "--max-cost", "0.10", status=1)["error"]
     assert len(model_server.requests()) == 1
+
+
+def test_a_fan_out_does_not_pass_over_children_that_a_budget_refused(cli):
+    call = asks("a", "in=90000 out=0", maxBudgetUsd=0.3)
+    write_workflow(cli, "child", call, provider="anthropic", mutates_checkout=False)
+    each = {"id": "each", "workflow": "child", "fan_out": {"items": "[1, 2, 3, 4, 5, 6]"}}
+    write_workflow(cli, "w", each)
+    assert "budget" in cli.json("run", "w", "--max-cost", 1, status=1)["error"]
+    done = cli.json("resume", "last", "--max-cost", 2)
+    assert Decimal(done["usage"]["cost_usd"]) == Decimal("1.62")

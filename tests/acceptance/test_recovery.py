@@ -72,7 +72,7 @@ def test_cancel_from_another_terminal_stores_the_totals(cli, wait_until):
 def _stopped_review(cli, how, *more):
     review = bash("review", spend(300, 41), tally("review"), once("review", HANG), "echo good")
     review |= {"superseded_by": ["tests"]} if how == "superseded" else {"timeout": 1500}
-    tests = bash("tests", after("review"), once("tests", "exit 1"), tally("tests"))
+    tests = bash("tests", after("review"), 'test -e "$HOME/mended"')
     write_workflow(cli, "w", review, tests, *more)
 
 
@@ -96,6 +96,7 @@ def test_a_stop_is_replayed_after_a_gate_and_tried_again_by_resume(cli, how):
     failed = cli.json("approve", "last", status=1)
     assert stops(failed) == [("review", "stopped", how)]
     assert times(cli, "review") == 1
+    cli.write(f"{cli.env['HOME']}/mended", "")
     assert states(cli.json("resume", "last", status=3))["review"] == "completed"
     assert times(cli, "review") == 2
 
@@ -178,3 +179,22 @@ def test_a_function_that_cannot_be_stopped_still_has_its_usage_counted(cli):
     late = {"id": "late", "call": "steps:stubborn", "timeout": 1000}
     write_workflow(cli, "w", late, bash("other", after("late")))
     assert figures(cli.json("run", "w", status=1)["usage"]) == (30, 3, False)
+
+
+def test_after_a_gate_a_failed_script_runs_again_and_a_failed_model_call_does_not(
+    cli, model_server
+):
+    prompt = '[[model say="no json"]]'
+    ask = {"id": "ask", "prompt": prompt, "output_format": {"type": "object"}, "model": "gpt-5.5"}
+    gates = [
+        {"id": "one", "approval": {"message": "?"}, "depends_on": ["never"]},
+        {"id": "two", "approval": {"message": "?"}, "depends_on": ["one"]},
+    ]
+    gates[0]["trigger_rule"] = "all_done"
+    scripts = bash("shaky", once("shaky", "exit 1")), bash("never", "false")
+    write_workflow(cli, "w", ask, *scripts, *gates, provider="openai")
+    cli("run", "w", status=3)
+    cli("approve", "last", status=3)
+    ended = states(cli.json("approve", "last", status=1))
+    assert (ended["shaky"], ended["ask"], ended["two"]) == ("completed", "failed", "completed")
+    assert len(model_server.requests()) == 1

@@ -128,7 +128,7 @@ async def test_a_bad_url_is_refused_without_its_password(connect, url):
 
 def test_a_missing_extra_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "psycopg", None)
-    with pytest.raises(FailedPrecondition, match=r"pip install '\.\[postgres\]'"):
+    with pytest.raises(FailedPrecondition, match=r"install .*\[postgres\]"):
         Database("postgresql://localhost/db")
 
 

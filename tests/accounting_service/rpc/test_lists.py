@@ -54,3 +54,13 @@ async def test_recorded_runs_are_listed_newest_first_and_filtered(ledger):
     assert await listed(label_key="team", label_value="blue") == []
     (run,) = (await ledger.ask("ListRecordedRuns", label_key="team", label_value="red")).runs
     assert (run.status, figures(run.usage)) == ("failed", "100/10 $0.00045")
+
+
+async def test_a_batch_gives_each_run_the_totals_of_its_own_tree(ledger):
+    parent, child = Script("p").call("a", usage(10, 2)), Script("c", parent_run_id="p")
+    await ledger.send(parent, child.call("a", usage(40, 4)))
+    lost = {"run_id": "c", "expected": [{"run_id": "c", "invocation": 1, "last_sequence": 9}]}
+    requests = [{"run_id": "c"}, {"run_id": "p"}, lost]
+    batch = await ledger.ask("BatchGetRunUsage", requests=requests)
+    assert [each.usage.input_tokens for each in batch.responses] == [40, 50, 40]
+    assert list(batch.responses) == [await ledger.ask("GetRunUsage", **each) for each in requests]

@@ -10,6 +10,7 @@ from executor_service.graph.retries import retry_delay_seconds
     [
         (Failed("Rate limit hit"), True, True),
         (Failed("API Error: 529."), True, True),
+        (Failed("HTTP503"), True, True),
         (Failed("odd"), False, True),
         (Failed("HTTP 401"), False, False),
         (Failed("timeout, then Permission denied"), False, False),

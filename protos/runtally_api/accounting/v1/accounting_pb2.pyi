@@ -136,7 +136,7 @@ class GetResumeSnapshotRequest(_message.Message):
     page_token: _builtins.str
     """The next_page_token of the previous page."""
     page_size: _builtins.int
-    """At most this many nodes. A page also ends before it passes 3 MiB."""
+    """The default and the most is 5,000 nodes. A page also ends before it passes 3 MiB."""
     @_builtins.property
     def expected(self) -> _containers.RepeatedCompositeFieldContainer[_usage_pb2.ExpectedEvents]:
         """For the run and its sub-runs. Optional."""
@@ -302,6 +302,48 @@ class GetRunUsageResponse(_message.Message):
 Global___GetRunUsageResponse: _TypeAlias = GetRunUsageResponse  # noqa: Y015
 
 @_typing.final
+class BatchGetRunUsageRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REQUESTS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def requests(self) -> _containers.RepeatedCompositeFieldContainer[Global___GetRunUsageRequest]: ...
+    def __init__(
+        self,
+        *,
+        requests: _abc.Iterable[Global___GetRunUsageRequest] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["requests", b"requests"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___BatchGetRunUsageRequest: _TypeAlias = BatchGetRunUsageRequest  # noqa: Y015
+
+@_typing.final
+class BatchGetRunUsageResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RESPONSES_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def responses(self) -> _containers.RepeatedCompositeFieldContainer[Global___GetRunUsageResponse]:
+        """One for each request, in order."""
+
+    def __init__(
+        self,
+        *,
+        responses: _abc.Iterable[Global___GetRunUsageResponse] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["responses", b"responses"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___BatchGetRunUsageResponse: _TypeAlias = BatchGetRunUsageResponse  # noqa: Y015
+
+@_typing.final
 class GetRunBreakdownRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -445,7 +487,7 @@ class ListCallsRequest(_message.Message):
     run_id: _builtins.str
     page_token: _builtins.str
     page_size: _builtins.int
-    """Default 1,000."""
+    """Default 1,000, at most 10,000."""
     def __init__(
         self,
         *,
@@ -497,7 +539,7 @@ class ListEventsRequest(_message.Message):
     run_id: _builtins.str
     page_token: _builtins.str
     page_size: _builtins.int
-    """Default 1,000. A page also ends before it passes 3 MiB."""
+    """Default 1,000, at most 10,000. A page also ends before it passes 3 MiB."""
     after_invocation: _builtins.int
     """Start after this event. For following a run."""
     after_sequence: _builtins.int
@@ -587,7 +629,7 @@ class ListRecordedRunsRequest(_message.Message):
     PARENT_RUN_ID_FIELD_NUMBER: _builtins.int
     page_token: _builtins.str
     page_size: _builtins.int
-    """Default 100."""
+    """Default 100, at most 1,000."""
     label_key: _builtins.str
     """Only runs that have this label, with label_value if that is set."""
     label_value: _builtins.str
@@ -595,7 +637,7 @@ class ListRecordedRunsRequest(_message.Message):
     run_id_prefix: _builtins.str
     include_sub_runs: _builtins.bool
     status: _builtins.str
-    """As in RecordedRun."""
+    """As in RecordedRun: "completed", "failed", "cancelled", "paused" or "pending"."""
     parent_run_id: _builtins.str
     """Only this run's direct sub-runs."""
     def __init__(

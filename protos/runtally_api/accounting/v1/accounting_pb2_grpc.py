@@ -61,6 +61,11 @@ class AccountingServiceStub:
                 request_serializer=runtally__api_dot_accounting_dot_v1_dot_accounting__pb2.GetRunUsageRequest.SerializeToString,
                 response_deserializer=runtally__api_dot_accounting_dot_v1_dot_accounting__pb2.GetRunUsageResponse.FromString,
                 _registered_method=True)
+        self.BatchGetRunUsage = channel.unary_unary(
+                '/runtally_api.accounting.v1.AccountingService/BatchGetRunUsage',
+                request_serializer=runtally__api_dot_accounting_dot_v1_dot_accounting__pb2.BatchGetRunUsageRequest.SerializeToString,
+                response_deserializer=runtally__api_dot_accounting_dot_v1_dot_accounting__pb2.BatchGetRunUsageResponse.FromString,
+                _registered_method=True)
         self.GetRunBreakdown = channel.unary_unary(
                 '/runtally_api.accounting.v1.AccountingService/GetRunBreakdown',
                 request_serializer=runtally__api_dot_accounting_dot_v1_dot_accounting__pb2.GetRunBreakdownRequest.SerializeToString,
@@ -164,9 +169,16 @@ class AccountingServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def BatchGetRunUsage(self, request, context):
+        """GetRunUsage for up to 1,000 runs at once. NOT_FOUND if any of them would be.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def GetRunBreakdown(self, request, context):
-        """Splits a run's totals by node, model, invocation and what became of the work.
-        NOT_FOUND as for GetRunUsage.
+        """Splits a run's totals by node, model, invocation and what became of the work. The answer is
+        not paged, so it grows with the nodes. NOT_FOUND as for GetRunUsage.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -174,7 +186,7 @@ class AccountingServiceServicer:
 
     def ListCalls(self, request, context):
         """Lists the calls of a run and its sub-runs, oldest first: model calls, and other attempts that
-        reported usage, were stopped or are uncertain.
+        reported usage, were stopped or are uncertain. NOT_FOUND if the run has no events.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -182,6 +194,7 @@ class AccountingServiceServicer:
 
     def ListEvents(self, request, context):
         """Lists a run's events by invocation and sequence, with what validation left out and why.
+        A run with no events, which may yet get some, gives an empty page.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -273,6 +286,11 @@ def add_AccountingServiceServicer_to_server(servicer, server):
                     servicer.GetRunUsage,
                     request_deserializer=runtally__api_dot_accounting_dot_v1_dot_accounting__pb2.GetRunUsageRequest.FromString,
                     response_serializer=runtally__api_dot_accounting_dot_v1_dot_accounting__pb2.GetRunUsageResponse.SerializeToString,
+            ),
+            'BatchGetRunUsage': grpc.unary_unary_rpc_method_handler(
+                    servicer.BatchGetRunUsage,
+                    request_deserializer=runtally__api_dot_accounting_dot_v1_dot_accounting__pb2.BatchGetRunUsageRequest.FromString,
+                    response_serializer=runtally__api_dot_accounting_dot_v1_dot_accounting__pb2.BatchGetRunUsageResponse.SerializeToString,
             ),
             'GetRunBreakdown': grpc.unary_unary_rpc_method_handler(
                     servicer.GetRunBreakdown,
@@ -448,6 +466,33 @@ class AccountingService:
             '/runtally_api.accounting.v1.AccountingService/GetRunUsage',
             runtally__api_dot_accounting_dot_v1_dot_accounting__pb2.GetRunUsageRequest.SerializeToString,
             runtally__api_dot_accounting_dot_v1_dot_accounting__pb2.GetRunUsageResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def BatchGetRunUsage(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/runtally_api.accounting.v1.AccountingService/BatchGetRunUsage',
+            runtally__api_dot_accounting_dot_v1_dot_accounting__pb2.BatchGetRunUsageRequest.SerializeToString,
+            runtally__api_dot_accounting_dot_v1_dot_accounting__pb2.BatchGetRunUsageResponse.FromString,
             options,
             channel_credentials,
             insecure,

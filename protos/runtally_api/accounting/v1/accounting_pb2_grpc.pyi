@@ -56,16 +56,20 @@ class AccountingServiceStub:
     """Returns the totals of a run, over all its invocations and sub-runs.
     NOT_FOUND if the run has no events and nothing is `expected`.
     """
+    BatchGetRunUsage: _grpc.UnaryUnaryMultiCallable[_accounting_pb2.BatchGetRunUsageRequest, _accounting_pb2.BatchGetRunUsageResponse]
+    """GetRunUsage for up to 1,000 runs at once. NOT_FOUND if any of them would be."""
     GetRunBreakdown: _grpc.UnaryUnaryMultiCallable[_accounting_pb2.GetRunBreakdownRequest, _accounting_pb2.GetRunBreakdownResponse]
-    """Splits a run's totals by node, model, invocation and what became of the work.
-    NOT_FOUND as for GetRunUsage.
+    """Splits a run's totals by node, model, invocation and what became of the work. The answer is
+    not paged, so it grows with the nodes. NOT_FOUND as for GetRunUsage.
     """
     ListCalls: _grpc.UnaryUnaryMultiCallable[_accounting_pb2.ListCallsRequest, _accounting_pb2.ListCallsResponse]
     """Lists the calls of a run and its sub-runs, oldest first: model calls, and other attempts that
-    reported usage, were stopped or are uncertain.
+    reported usage, were stopped or are uncertain. NOT_FOUND if the run has no events.
     """
     ListEvents: _grpc.UnaryUnaryMultiCallable[_accounting_pb2.ListEventsRequest, _accounting_pb2.ListEventsResponse]
-    """Lists a run's events by invocation and sequence, with what validation left out and why."""
+    """Lists a run's events by invocation and sequence, with what validation left out and why.
+    A run with no events, which may yet get some, gives an empty page.
+    """
     ListRecordedRuns: _grpc.UnaryUnaryMultiCallable[_accounting_pb2.ListRecordedRunsRequest, _accounting_pb2.ListRecordedRunsResponse]
     """Lists the runs that have events, newest first, whoever sent them."""
     GetSpend: _grpc.UnaryUnaryMultiCallable[_spend_pb2.GetSpendRequest, _spend_pb2.GetSpendResponse]
@@ -113,16 +117,20 @@ class AccountingServiceAsyncStub(AccountingServiceStub):
     """Returns the totals of a run, over all its invocations and sub-runs.
     NOT_FOUND if the run has no events and nothing is `expected`.
     """
+    BatchGetRunUsage: _aio.UnaryUnaryMultiCallable[_accounting_pb2.BatchGetRunUsageRequest, _accounting_pb2.BatchGetRunUsageResponse]  # type: ignore[assignment]
+    """GetRunUsage for up to 1,000 runs at once. NOT_FOUND if any of them would be."""
     GetRunBreakdown: _aio.UnaryUnaryMultiCallable[_accounting_pb2.GetRunBreakdownRequest, _accounting_pb2.GetRunBreakdownResponse]  # type: ignore[assignment]
-    """Splits a run's totals by node, model, invocation and what became of the work.
-    NOT_FOUND as for GetRunUsage.
+    """Splits a run's totals by node, model, invocation and what became of the work. The answer is
+    not paged, so it grows with the nodes. NOT_FOUND as for GetRunUsage.
     """
     ListCalls: _aio.UnaryUnaryMultiCallable[_accounting_pb2.ListCallsRequest, _accounting_pb2.ListCallsResponse]  # type: ignore[assignment]
     """Lists the calls of a run and its sub-runs, oldest first: model calls, and other attempts that
-    reported usage, were stopped or are uncertain.
+    reported usage, were stopped or are uncertain. NOT_FOUND if the run has no events.
     """
     ListEvents: _aio.UnaryUnaryMultiCallable[_accounting_pb2.ListEventsRequest, _accounting_pb2.ListEventsResponse]  # type: ignore[assignment]
-    """Lists a run's events by invocation and sequence, with what validation left out and why."""
+    """Lists a run's events by invocation and sequence, with what validation left out and why.
+    A run with no events, which may yet get some, gives an empty page.
+    """
     ListRecordedRuns: _aio.UnaryUnaryMultiCallable[_accounting_pb2.ListRecordedRunsRequest, _accounting_pb2.ListRecordedRunsResponse]  # type: ignore[assignment]
     """Lists the runs that have events, newest first, whoever sent them."""
     GetSpend: _aio.UnaryUnaryMultiCallable[_spend_pb2.GetSpendRequest, _spend_pb2.GetSpendResponse]  # type: ignore[assignment]
@@ -193,13 +201,21 @@ class AccountingServiceServicer(metaclass=_abc_1.ABCMeta):
         """
 
     @_abc_1.abstractmethod
+    def BatchGetRunUsage(
+        self,
+        request: _accounting_pb2.BatchGetRunUsageRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_accounting_pb2.BatchGetRunUsageResponse, _abc.Awaitable[_accounting_pb2.BatchGetRunUsageResponse]]:
+        """GetRunUsage for up to 1,000 runs at once. NOT_FOUND if any of them would be."""
+
+    @_abc_1.abstractmethod
     def GetRunBreakdown(
         self,
         request: _accounting_pb2.GetRunBreakdownRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_accounting_pb2.GetRunBreakdownResponse, _abc.Awaitable[_accounting_pb2.GetRunBreakdownResponse]]:
-        """Splits a run's totals by node, model, invocation and what became of the work.
-        NOT_FOUND as for GetRunUsage.
+        """Splits a run's totals by node, model, invocation and what became of the work. The answer is
+        not paged, so it grows with the nodes. NOT_FOUND as for GetRunUsage.
         """
 
     @_abc_1.abstractmethod
@@ -209,7 +225,7 @@ class AccountingServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_accounting_pb2.ListCallsResponse, _abc.Awaitable[_accounting_pb2.ListCallsResponse]]:
         """Lists the calls of a run and its sub-runs, oldest first: model calls, and other attempts that
-        reported usage, were stopped or are uncertain.
+        reported usage, were stopped or are uncertain. NOT_FOUND if the run has no events.
         """
 
     @_abc_1.abstractmethod
@@ -218,7 +234,9 @@ class AccountingServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _accounting_pb2.ListEventsRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_accounting_pb2.ListEventsResponse, _abc.Awaitable[_accounting_pb2.ListEventsResponse]]:
-        """Lists a run's events by invocation and sequence, with what validation left out and why."""
+        """Lists a run's events by invocation and sequence, with what validation left out and why.
+        A run with no events, which may yet get some, gives an empty page.
+        """
 
     @_abc_1.abstractmethod
     def ListRecordedRuns(

@@ -689,7 +689,9 @@ class GetRunResponse(_message.Message):
 
     @_builtins.property
     def expected(self) -> _containers.RepeatedCompositeFieldContainer[_usage_pb2.ExpectedEvents]:
-        """The events that the run and its sub-runs have written, to pass to accounting's reads."""
+        """The events that the run and its sub-runs have written, to pass to accounting's reads.
+        Not paged: there is one entry of about 40 bytes for each invocation in the tree.
+        """
 
     def __init__(
         self,
@@ -942,21 +944,27 @@ class CleanWorkspacesRequest(_message.Message):
 
     OLDER_THAN_DAYS_FIELD_NUMBER: _builtins.int
     DRY_RUN_FIELD_NUMBER: _builtins.int
+    PAGE_TOKEN_FIELD_NUMBER: _builtins.int
     older_than_days: _builtins.float
-    """Runs that ended at least this long ago."""
+    """Runs that ended at least this long ago. Required."""
     dry_run: _builtins.bool
     """Report and change nothing."""
+    page_token: _builtins.str
+    """The next_page_token of the previous call. One call looks at 200 runs."""
     def __init__(
         self,
         *,
-        older_than_days: _builtins.float = ...,
+        older_than_days: _builtins.float | None = ...,
         dry_run: _builtins.bool = ...,
+        page_token: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_older_than_days", b"_older_than_days", "older_than_days", b"older_than_days"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["dry_run", b"dry_run", "older_than_days", b"older_than_days"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_older_than_days", b"_older_than_days", "dry_run", b"dry_run", "older_than_days", b"older_than_days", "page_token", b"page_token"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__older_than_days: _TypeAlias = _typing.Literal["older_than_days"]  # noqa: Y015
+    _WhichOneofArgType__older_than_days: _TypeAlias = _typing.Literal["_older_than_days", b"_older_than_days"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__older_than_days) -> _WhichOneofReturnType__older_than_days | None: ...
 
 Global___CleanWorkspacesRequest: _TypeAlias = CleanWorkspacesRequest  # noqa: Y015
 
@@ -965,16 +973,20 @@ class CleanWorkspacesResponse(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     WORKSPACES_FIELD_NUMBER: _builtins.int
+    NEXT_PAGE_TOKEN_FIELD_NUMBER: _builtins.int
+    next_page_token: _builtins.str
+    """Empty when all runs have been looked at."""
     @_builtins.property
     def workspaces(self) -> _containers.RepeatedCompositeFieldContainer[Global___CleanedWorkspace]: ...
     def __init__(
         self,
         *,
         workspaces: _abc.Iterable[Global___CleanedWorkspace] | None = ...,
+        next_page_token: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["workspaces", b"workspaces"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["next_page_token", b"next_page_token", "workspaces", b"workspaces"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

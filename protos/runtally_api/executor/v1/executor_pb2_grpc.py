@@ -32,6 +32,7 @@ class ExecutorServiceStub:
     Send `authorization: Bearer TOKEN`. Any RPC can fail with UNAUTHENTICATED, PERMISSION_DENIED, or
     UNAVAILABLE when the database cannot be reached. A `run_id` may be a whole id, a unique prefix,
     or "last" for the newest top-level run: NOT_FOUND if none matches, INVALID_ARGUMENT if several do.
+    A deadline that passes during a `wait` leaves the run going.
     """
 
     def __init__(self, channel):
@@ -99,6 +100,7 @@ class ExecutorServiceServicer:
     Send `authorization: Bearer TOKEN`. Any RPC can fail with UNAUTHENTICATED, PERMISSION_DENIED, or
     UNAVAILABLE when the database cannot be reached. A `run_id` may be a whole id, a unique prefix,
     or "last" for the newest top-level run: NOT_FOUND if none matches, INVALID_ARGUMENT if several do.
+    A deadline that passes during a `wait` leaves the run going.
     """
 
     def StartRun(self, request, context):
@@ -248,6 +250,7 @@ class ExecutorService:
     Send `authorization: Bearer TOKEN`. Any RPC can fail with UNAUTHENTICATED, PERMISSION_DENIED, or
     UNAVAILABLE when the database cannot be reached. A `run_id` may be a whole id, a unique prefix,
     or "last" for the newest top-level run: NOT_FOUND if none matches, INVALID_ARGUMENT if several do.
+    A deadline that passes during a `wait` leaves the run going.
     """
 
     @staticmethod

@@ -33,6 +33,7 @@ class ExecutorServiceStub:
     Send `authorization: Bearer TOKEN`. Any RPC can fail with UNAUTHENTICATED, PERMISSION_DENIED, or
     UNAVAILABLE when the database cannot be reached. A `run_id` may be a whole id, a unique prefix,
     or "last" for the newest top-level run: NOT_FOUND if none matches, INVALID_ARGUMENT if several do.
+    A deadline that passes during a `wait` leaves the run going.
     """
 
     @_typing.overload
@@ -84,6 +85,7 @@ class ExecutorServiceAsyncStub(ExecutorServiceStub):
     Send `authorization: Bearer TOKEN`. Any RPC can fail with UNAUTHENTICATED, PERMISSION_DENIED, or
     UNAVAILABLE when the database cannot be reached. A `run_id` may be a whole id, a unique prefix,
     or "last" for the newest top-level run: NOT_FOUND if none matches, INVALID_ARGUMENT if several do.
+    A deadline that passes during a `wait` leaves the run going.
     """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
@@ -131,6 +133,7 @@ class ExecutorServiceServicer(metaclass=_abc_1.ABCMeta):
     Send `authorization: Bearer TOKEN`. Any RPC can fail with UNAUTHENTICATED, PERMISSION_DENIED, or
     UNAVAILABLE when the database cannot be reached. A `run_id` may be a whole id, a unique prefix,
     or "last" for the newest top-level run: NOT_FOUND if none matches, INVALID_ARGUMENT if several do.
+    A deadline that passes during a `wait` leaves the run going.
     """
 
     @_abc_1.abstractmethod

@@ -1,0 +1,40 @@
+"""Lets requests that arrive together share one transaction or one RPC."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Generic, TypeVar
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+class Batcher(Generic[Item, Result]):
+    """A lone item is handled at once. Those that arrive meanwhile make the next batch."""
+
+    def __init__(
+        self, handle: Callable[[list[Item]], Awaitable[Sequence[Result]]], largest: int
+    ) -> None:
+        self._handle = handle
+        self._largest = largest
+        self._waiting: list[tuple[Item, asyncio.Future[Result]]] = []
+        self._working: asyncio.Task[None] | None = None
+
+    def submit(self, item: Item) -> asyncio.Future[Result]:
+        answer: asyncio.Future[Result] = asyncio.get_running_loop().create_future()
+        self._waiting.append((item, answer))
+        if self._working is None or self._working.done():
+            self._working = asyncio.create_task(self._work())
+        return answer
+
+    async def _work(self) -> None:
+        while batch := self._waiting[: self._largest]:
+            del self._waiting[: self._largest]
+            try:
+                results = await self._handle([item for item, _ in batch])
+                for (_, answer), result in zip(batch, results, strict=True):
+                    if not answer.done():
+                        answer.set_result(result)
+            except Exception as error:
+                for _, answer in batch:
+                    if not answer.done():
+                        answer.set_exception(error)
