@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import inspect
+import time
 import traceback
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ import msgspec
 from executor_service.expressions.json_values import compact_json
 from executor_service.functions.context import CallContext
 from executor_service.functions.importing import import_from_project
+from executor_service.functions.quick_calls import QUICK_SECONDS, in_shared_thread
 from executor_service.functions.threads import in_thread
 from executor_service.graph.outcomes import Completed, Failed
 from executor_service.processes.capture import OUTPUT_LIMIT_BYTES, OUTPUT_TOO_LARGE
@@ -28,10 +30,11 @@ if TYPE_CHECKING:
 _ERROR_CHARACTERS = 2000
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class _Function:
     call: Callable[[CallContext], object]
     is_async: bool
+    was_quick: bool = False
 
 
 _functions: dict[tuple[Path | None, str], _Function] = {}
@@ -49,7 +52,8 @@ async def call_function(
         function = _functions[key] = found
     start = partial(_start, function, CallContext(step, attempt, scope), attempt)
     attempt.mark_sent()
-    result = start() if function.is_async else await in_thread(start)
+    on_thread = in_shared_thread if function.was_quick else in_thread
+    result = start() if function.is_async else await on_thread(start)
     if isinstance(result, Completed | Failed):
         return result
     try:
@@ -86,7 +90,9 @@ def _start(
     function: _Function, context: CallContext, attempt: Attempt
 ) -> Completed | Failed | Awaitable[object]:
     try:
+        function.was_quick, began = False, time.perf_counter()
         result = function.call(context)
+        function.was_quick = time.perf_counter() - began < QUICK_SECONDS
         if isinstance(result, str) or not inspect.isawaitable(result):
             return _outcome_of(result)
     except BaseException as error:

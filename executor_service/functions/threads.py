@@ -9,11 +9,14 @@ import contextvars
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from queue import Empty, SimpleQueue
 from typing import TypeVar
 
 Result = TypeVar("Result")
-_Inbox = SimpleQueue[Callable[[], Callable[[], object]]]
+# It does its work, and returns what wakes its caller.
+_Job = Callable[[], Callable[[], object]]
+_Inbox = SimpleQueue[_Job]
 
 _IDLE_SECONDS = 30.0
 # Popped from the end, so that one warm thread serves a chain and the rest can retire.
@@ -22,24 +25,25 @@ _idle: list[_Inbox] = []
 
 def in_thread(work: Callable[[], Result]) -> asyncio.Future[Result]:
     """Start `work`, which must not raise. If the future is cancelled, its result is dropped."""
-    loop = asyncio.get_running_loop()
-    future: asyncio.Future[Result] = loop.create_future()
-    context = contextvars.copy_context()
+    future: asyncio.Future[Result] = asyncio.get_running_loop().create_future()
+    start_in_thread(future, partial(contextvars.copy_context().run, work))
+    return future
 
-    def job() -> Callable[[], object]:
-        result = context.run(work)
-        return lambda: loop.call_soon_threadsafe(_deliver, future, result)
 
+def start_in_thread(future: asyncio.Future[Result], work: Callable[[], Result]) -> None:
+    on_idle_thread(lambda: partial(future.get_loop().call_soon_threadsafe, deliver, future, work()))
+
+
+def on_idle_thread(job: _Job) -> None:
     try:
         inbox = _idle.pop()
     except IndexError:
         inbox = SimpleQueue()
         threading.Thread(target=_serve, args=(inbox,), name="runtally-call", daemon=True).start()
     inbox.put(job)
-    return future
 
 
-def _deliver(future: asyncio.Future[Result], result: Result) -> None:
+def deliver(future: asyncio.Future[Result], result: Result) -> None:
     if not future.done():
         future.set_result(result)
 

@@ -8,14 +8,15 @@ import sqlite3
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from executor_service.store.outbox import Parcel
 from service_kit.database import Database
+from service_kit.drivers import PostgresDriver
 from service_kit.errors import Unavailable
 
 if TYPE_CHECKING:
-    import psycopg
+    from executor_service.store.postgres_session import PostgresSession
 
 # A parcel, and whether it may be stored only while its invocation holds the run.
 Offer = tuple[Parcel, bool]
@@ -45,7 +46,7 @@ def _append_sql(offers: str, lock: str = "") -> str:
 
 
 def _parameters(offers: Sequence[Offer]) -> tuple[object, ...]:
-    return tuple(value for parcel, needs_lease in offers for value in (*parcel, needs_lease))
+    return tuple([value for parcel, needs_lease in offers for value in (*parcel, needs_lease)])
 
 
 class Appender(Protocol):
@@ -56,7 +57,9 @@ class Appender(Protocol):
 
 
 def appender_for(database: Database) -> Appender:
-    return _SqliteAppender(database) if database.is_sqlite else _PostgresAppender(database)
+    if isinstance(database.driver, PostgresDriver):
+        return _PostgresAppender(database.driver)
+    return _SqliteAppender(database)
 
 
 @cache
@@ -65,9 +68,9 @@ def _sqlite_sql(count: int) -> str:
 
 
 @cache
-def _postgres_sql(count: int) -> bytes:
-    row = "(%s::text, %s::int, %s::int, %s::float8, %b::bytea, %s::bool)"
-    return _append_sql(", ".join([row] * count), lock="FOR SHARE").encode()
+def _postgres_sql(count: int) -> str:
+    row = "(${}::text, ${}::int, ${}::int, ${}::float8, ${}::bytea, ${}::bool)"
+    return _append_sql(", ".join([row] * count).format(*range(1, 6 * count + 1)), "FOR SHARE")
 
 
 class _SqliteAppender:
@@ -94,29 +97,25 @@ class _SqliteAppender:
 
 
 class _PostgresAppender:
-    def __init__(self, database: Database) -> None:
-        self._database = database
-        self._cursor: psycopg.AsyncCursor[Any] | None = None
+    def __init__(self, driver: PostgresDriver) -> None:
+        self._driver = driver
+        self._session: PostgresSession | None = None
 
     async def append(self, offers: Sequence[Offer]) -> int:
-        import psycopg
-
-        driver: Any = self._database.driver
         try:
-            if self._cursor is None:
-                connection = await psycopg.AsyncConnection.connect(**driver.connect_arguments)
-                self._cursor = connection.cursor()
-                await self._cursor.execute(driver.session_setup)
+            if self._session is None:
+                from executor_service.store import postgres_session
+
+                self._session = await postgres_session.PostgresSession.open(self._driver)
             # One statement is one transaction, so a frozen executor can hold no lock.
-            await self._cursor.execute(
-                _postgres_sql(len(offers)), _parameters(offers), prepare=True
-            )
-            return self._cursor.rowcount
-        except psycopg.Error as error:
+            sql, values = _postgres_sql(len(offers)), _parameters(offers)
+            return await self._session.commit(sql, values, alone=len(offers) == 1)
+        except Exception as error:
             await self.close()
-            raise (driver.explain(error) or Unavailable(f"the database failed: {error}")) from None
+            cause = self._driver.explain(error) or Unavailable(f"the database failed: {error}")
+            raise cause from None
 
     async def close(self) -> None:
-        cursor, self._cursor = self._cursor, None
-        if cursor is not None:
-            await cursor.connection.close()
+        session, self._session = self._session, None
+        if session is not None:
+            await session.close()

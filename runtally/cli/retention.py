@@ -5,9 +5,9 @@ import click
 from runtally.cli.options import Number, json_option, with_client
 from runtally.cli.output import emit, emit_json
 from runtally.client import AsyncClient
+from runtally.reports.gather import pages
 from runtally.reports.plain_text import one_line
 from runtally_api.executor.v1.executor_pb2 import (
-    CleanedWorkspace,
     CleanWorkspacesRequest,
     PruneRunsRequest,
 )
@@ -28,13 +28,8 @@ async def clean(client: AsyncClient, older_than: float, dry_run: bool, as_json: 
     One that holds uncommitted or unmerged work is kept.
     """
     request = CleanWorkspacesRequest(older_than_days=older_than, dry_run=dry_run)
-    workspaces: list[CleanedWorkspace] = []
-    while True:
-        page = await client.executor.CleanWorkspaces(request)
-        workspaces += page.workspaces
-        if not page.next_page_token:
-            break
-        request.page_token = page.next_page_token
+    found = await pages(client.executor.CleanWorkspaces, request)
+    workspaces = [one for page in found for one in page.workspaces]
     if as_json:
         emit_json(
             [
