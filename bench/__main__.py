@@ -8,6 +8,7 @@ from pathlib import Path
 
 from bench import commands, features, ledger, peers, served
 from bench.timings import median_and_spread, print_table, rounded
+from runtally.cli import garbage
 from service_kit.database import sqlite_url
 from tests.support.postgres import Postgres, find_postgres
 
@@ -24,6 +25,7 @@ LEDGER_ROWS = {
 
 
 def time_ledger(postgres: Postgres, rounds: int) -> None:
+    garbage.collect_new_objects_only()  # As `runtally serve` does.
     cells: dict[str, list[str]] = defaultdict(list)
     with tempfile.TemporaryDirectory() as folder:
         files = (sqlite_url(Path(folder, f"{number}.db")) for number in range(rounds + 1))

@@ -1,6 +1,5 @@
 """Whole `runtally` processes, beside the floors that no Python program could go below."""
 
-import os
 import subprocess
 import sys
 import tempfile
@@ -8,11 +7,10 @@ import time
 from functools import partial
 from pathlib import Path
 
-from bench.ours import write_chain
+from bench.projects import environment, write_chain
 from bench.timings import interleaved, median_and_spread, print_table
+from tests.support.cli import RUNTALLY
 
-ROOT = Path(__file__).parent.parent
-RUNTALLY = str(Path(sys.executable).with_name("runtally"))
 SPAWNS = "import subprocess\nfor _ in range(200): subprocess.run(['bash', '-c', 'true'])"
 
 
@@ -22,15 +20,15 @@ def compare(rounds: int) -> None:
         one = write_chain(project, "one", ['bash: "true"'])
         chain = write_chain(project, "chain", ['bash: "true"'] * 200)
         commands = {
-            "`runtally run`, one `bash` node": [RUNTALLY, "run", str(one)],
+            "`runtally run`, one `bash` node": [*RUNTALLY, "run", str(one)],
             "Floor: importing grpc and SQLAlchemy": [
                 sys.executable,
                 "-c",
                 "import grpc, sqlalchemy",
             ],
-            "`runtally run`, a chain of 200 `bash` nodes": [RUNTALLY, "run", str(chain)],
+            "`runtally run`, a chain of 200 `bash` nodes": [*RUNTALLY, "run", str(chain)],
             "Floor: 200 bare spawns": [sys.executable, "-c", SPAWNS],
-            "`runtally --help`": [RUNTALLY, "--help"],
+            "`runtally --help`": [*RUNTALLY, "--help"],
         }
         measures = {
             title: partial(_seconds, command, project) for title, command in commands.items()
@@ -40,13 +38,6 @@ def compare(rounds: int) -> None:
         seconds = interleaved(measures, rounds)
     rows = [[title, median_and_spread(samples)] for title, samples in seconds.items()]
     print_table(["Whole process", "Seconds"], rows)
-
-
-def environment(project: Path) -> dict[str, str]:
-    # An installed package has its bytecode, so a checkout must be allowed to write it.
-    dropped = ("RUNTALLY_", "PYTHONDONTWRITEBYTECODE")
-    env = {name: value for name, value in os.environ.items() if not name.startswith(dropped)}
-    return env | {"RUNTALLY_HOME": str(project / "home"), "PYTHONPATH": str(ROOT)}
 
 
 def _seconds(command: list[str], project: Path) -> float:

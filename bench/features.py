@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from bench.commands import RUNTALLY, environment
+from bench.projects import environment
 from bench.timings import print_table, rounded
 from executor_service.app import SCHEMA
 from executor_service.store import runs
@@ -21,6 +21,7 @@ from runtally.home_files import default_database_url
 from service_kit.database import Database
 from service_kit.migrations import ensure_schema
 from tests.support.archon import Archon, spent
+from tests.support.cli import RUNTALLY
 
 WORK = "bench.steps:work"
 
@@ -41,7 +42,7 @@ class Project:
         began = time.perf_counter()
         with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as log:
             process = subprocess.Popen(
-                [RUNTALLY, *map(str, arguments)],
+                [*RUNTALLY, *map(str, arguments)],
                 cwd=self.folder,
                 env=environment(self.folder),
                 stdout=output,
@@ -125,7 +126,7 @@ def _listing(project: Project, size: int) -> None:
 
     async def fill(database: Database) -> None:
         await ensure_schema(database, SCHEMA)
-        await database.write(runs.insert, database, stored)
+        await database.write(runs.insert, stored)
 
     with closing(Database(default_database_url(project.folder / "home", "executor"))) as database:
         asyncio.run(fill(database))

@@ -13,22 +13,13 @@ import uuid
 from decimal import Decimal
 from pathlib import Path
 
-from bench import steps
+from bench.projects import environment, write_chain
 from runtally.client import AsyncClient, read_workflow, status_name
 from runtally_api.executor.v1.executor_pb2 import Run
+from tests.support.cli import TOKEN, Cli
 
 STEPS_PER_RUN = 10
 RUNS_AT_ONCE = 32
-
-
-def write_chain(project: Path, name: str, bodies: list[str]) -> Path:
-    lines = [f"name: {name}", "nodes:"]
-    for number, body in enumerate(bodies):
-        lines += [f"  - id: {name}{number}", f"    {body}"]
-        lines += [f"    depends_on: [{name}{number - 1}]"] * (number > 0)
-    path = project / f"{name}.yaml"
-    path.write_text("\n".join(lines))
-    return path
 
 
 def check(run: Run, responses: int) -> None:
@@ -39,18 +30,20 @@ def check(run: Run, responses: int) -> None:
         raise AssertionError(f"wrong total: {run}")
 
 
-async def measure(client: AsyncClient, project: Path, workload: str, n: int) -> float:
+async def measure(
+    client: AsyncClient, project: Path, workload: str, n: int, function: str
+) -> float:
     length = STEPS_PER_RUN if workload == "runs" else n
-    bodies = ["call: bench.steps:work"] * length + ["call: bench.steps:last_step"]
+    bodies = [f"call: bench.steps:{function}"] * length + ["call: bench.steps:last_step"]
     warm_up = write_chain(project, "warm", bodies)
     check(await client.start(warm_up, project=project, wait=True), length)
     # A new file, so that the timed run finds nothing of its own in a cache.
     path = write_chain(project, f"t{uuid.uuid4().hex[:4]}_", bodies)
 
     if workload == "resume":
-        steps.gate["open"] = False
-        failed = await client.start(path, project=project, wait=True)
-        steps.gate["open"] = True
+        (gate := project / "closed").touch()
+        failed = await client.start(path, str(gate), project=project, wait=True)
+        gate.unlink()
     began = time.perf_counter()
     if workload == "resume":
         check(await client.resume(failed.run_id, wait=True), length)
@@ -71,12 +64,21 @@ async def main() -> None:
     parser.add_argument("workload", choices=["chain", "runs", "resume"])
     parser.add_argument("n", type=int)
     parser.add_argument("--postgres", metavar="URL", help="default: temporary SQLite files")
+    parser.add_argument("--served", action="store_true", help="two servers; default: embedded")
+    parser.add_argument("--function", default="work", help="of bench/steps.py")
     options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as folder:
-        project = Path(folder)
-        embedded = AsyncClient("", "", home=project / "home", database_url=options.postgres)
-        async with embedded as client:
-            seconds = await measure(client, project, options.workload, options.n)
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        Cli(Path(folder), environment(Path(folder))) as cli,
+    ):
+        client = AsyncClient("", "", home=cli.home, database_url=options.postgres)
+        if options.served:
+            accounting, executor = cli.serve(db=options.postgres)
+            client = AsyncClient(executor.address, accounting.address, token=TOKEN)
+        async with client:
+            seconds = await measure(
+                client, cli.project, options.workload, options.n, options.function
+            )
     print(json.dumps({"peer": "runtally", "workload": options.workload, "seconds": seconds}))
 
 

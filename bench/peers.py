@@ -7,12 +7,17 @@ from functools import partial
 from itertools import product
 from statistics import median
 
-from bench.commands import ROOT
+from bench.projects import ROOT
 from bench.timings import interleaved, median_and_spread, print_table
 from tests.support.postgres import Postgres
 
 PEERS_ENVIRONMENT = ROOT / ".tools" / "peers"
 PEERS = {"dbos": "DBOS", "langgraph": "LangGraph"}
+OURS = {
+    "Embedded": [],
+    "Served": ["--served"],
+    "Served, `async def`": ["--served", "--function", "async_work"],
+}
 PACKAGES = ["dbos", "langgraph", "langgraph-checkpoint-sqlite", "langgraph-checkpoint-postgres"]
 # Its title, its size, and how many steps are timed.
 WORKLOADS = {
@@ -25,7 +30,7 @@ WORKLOADS = {
 def compare(postgres: Postgres, rounds: int) -> None:
     _install_peers()
     stores = {"SQLite": None, "PostgreSQL": postgres}
-    tools = ["runtally", *PEERS]
+    tools = [*OURS, *PEERS]
     measures = {
         (workload, store, tool): partial(_seconds, tool, workload, stores[store])
         for workload, store, tool in product(WORKLOADS, stores, tools)
@@ -33,12 +38,15 @@ def compare(postgres: Postgres, rounds: int) -> None:
     seconds = interleaved(measures, rounds)
     rows = []
     for (workload, (title, _, steps)), store in product(WORKLOADS.items(), stores):
-        times = [seconds[workload, store, tool] for tool in tools]
-        figures = [[steps / one if steps else one * 1000 for one in each] for each in times]
-        leads = [f"{median(theirs) / median(times[0]):.3g}x" for theirs in times[1:]]
-        rows.append([title, store, *map(median_and_spread, figures), *leads])
-    leads = [f"Lead over {name}" for name in PEERS.values()]
-    print_table(["Work", "Database", "runtally", *PEERS.values(), *leads], rows)
+        times = {tool: seconds[workload, store, tool] for tool in tools}
+        # LangGraph's resume restores one small state, not each step's result.
+        best = min(median(times[peer]) for peer in (PEERS if steps else ["dbos"]))
+        row = [title, store]
+        for tool, samples in times.items():
+            cell = median_and_spread(steps / one if steps else one * 1000 for one in samples)
+            row.append(f"{cell}, **{best / median(samples):.1f}x**" if tool in OURS else cell)
+        rows.append(row)
+    print_table(["Work", "Database", *OURS, *PEERS.values()], rows)
 
 
 def _install_peers() -> None:
@@ -51,7 +59,7 @@ def _install_peers() -> None:
 
 
 def _seconds(tool: str, workload: str, postgres: Postgres | None) -> float:
-    command = [sys.executable, "-m", "bench.ours"]
+    command = [sys.executable, "-m", "bench.ours", *OURS.get(tool, ())]
     if tool in PEERS:
         command = [f"{PEERS_ENVIRONMENT}/bin/python", "tests/tools/peer_bench.py", tool]
     command += [workload, str(WORKLOADS[workload][1])]

@@ -1,4 +1,4 @@
-"""Two server processes on PostgreSQL, called over TCP: throughput, watchers, idling and stops."""
+"""Two server processes on PostgreSQL, called over TCP: watchers, idling and stops."""
 
 import asyncio
 import json
@@ -12,9 +12,9 @@ from typing import Any
 
 import psutil
 
-from bench.commands import ROOT
 from bench.features import WORK, chain_of, require
-from bench.ours import check, measure
+from bench.ours import check
+from bench.projects import ROOT
 from bench.timings import interleaved, median_and_spread, print_table
 from runtally.client import AsyncClient, Client
 from runtally_api.executor.v1.executor_pb2 import WorkflowFiles
@@ -40,10 +40,6 @@ def compare(postgres: Postgres, rounds: int) -> None:
                     return client.call(work)
 
             works = {
-                "A chain of 1,000 steps, steps/s": partial(_rate, cli.project, "chain", 1000, 1000),
-                "320 runs of 10 steps, 32 at once, steps/s": partial(
-                    _rate, cli.project, "runs", 320, 3200
-                ),
                 "A chain of 1,000 steps with 10 watchers, s": partial(_watched, 10),
                 "The same with 100 watchers, s": partial(_watched, 100),
                 "From `CancelRun` to the end of a Claude call, s": partial(_cancel, models),
@@ -71,10 +67,6 @@ def _files(nodes: list[dict[str, Any]]) -> WorkflowFiles:
 
 def _claude(directive: str) -> WorkflowFiles:
     return _files([{"id": "a", "model": "claude-sonnet-4-6", "prompt": f"[[model {directive}]]"}])
-
-
-async def _rate(project: Path, workload: str, size: int, steps: int, client: AsyncClient) -> float:
-    return steps / await measure(client, project, workload, size)
 
 
 async def _watched(watchers: int, client: AsyncClient) -> float:

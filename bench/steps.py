@@ -1,9 +1,9 @@
 """The functions that the benchmark's `call` nodes run: the same work as the peers' steps."""
 
+import os
 from collections import Counter
 from typing import Any
 
-gate = {"open": True}
 iterations: Counter[str] = Counter()
 
 
@@ -12,8 +12,12 @@ def work(context: Any) -> str:
     return "ok"
 
 
-def last_step(_context: Any) -> None:
-    if not gate["open"]:
+async def async_work(context: Any) -> str:
+    return work(context)
+
+
+def last_step(context: Any) -> None:
+    if context.message and os.path.exists(context.message):
         raise RuntimeError("planned failure")
 
 

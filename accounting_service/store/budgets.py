@@ -11,8 +11,9 @@ from accounting_service.ledger.money import format_usd
 from accounting_service.ledger.nodes import Attempt
 from accounting_service.ledger.periods import DAY, current_period, zone_named
 from accounting_service.ledger.sums import Sum, total_of
-from accounting_service.store import bulk, nodes, runs, spend
+from accounting_service.store import nodes, runs, spend
 from accounting_service.store.tables import budgets, reservations
+from service_kit import bulk
 
 # A process that died and is never resumed must not hold a shared budget for ever.
 RESERVATION_LIFETIME = DAY

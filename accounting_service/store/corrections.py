@@ -11,11 +11,12 @@ from accounting_service.ledger.nodes import Position
 from accounting_service.ledger.reports import Report
 from accounting_service.ledger.repricing import Changes, differs, note_changes
 from accounting_service.prices.book import PriceBook
-from accounting_service.store import bulk, events, runs, tables
+from accounting_service.store import events, runs, tables
 from accounting_service.store.books import Books
 from accounting_service.store.nodes import NodeKey
 from accounting_service.store.tables import repricings
 from runtally_api.accounting.v1.spend_pb2 import Repricing
+from service_kit import bulk
 
 Selector = Callable[[Report], bool]
 

@@ -10,9 +10,9 @@ from accounting_service.ledger.entries import Entry, entry_of
 from accounting_service.ledger.nodes import Position
 from accounting_service.ledger.periods import read_time
 from accounting_service.ledger.reports import Report
-from accounting_service.store import bulk
 from accounting_service.store.tables import events
 from runtally_api.accounting.v1.events_pb2 import Event
+from service_kit import bulk
 
 Identity = tuple[str, int, int]
 

@@ -21,8 +21,8 @@ from accounting_service.ledger.nodes import (
 )
 from accounting_service.ledger.records import record_of
 from accounting_service.ledger.reports import Report
-from accounting_service.store import bulk
 from accounting_service.store.tables import nodes, responses
+from service_kit import bulk
 
 # run_id, node_id, iteration
 NodeKey = tuple[str, str, str]

@@ -9,7 +9,7 @@ from accounting_service.ledger.entries import Entry, is_duplicate, reports_in
 from accounting_service.ledger.runs import may_hold, note_entry
 from accounting_service.ledger.sums import Sum
 from accounting_service.prices.book import PriceBook
-from accounting_service.store import bulk, events, tables
+from accounting_service.store import events, tables
 from accounting_service.store.books import Books
 from accounting_service.store.nodes import NodeKey
 from runtally_api.accounting.v1.accounting_pb2 import (
@@ -18,6 +18,7 @@ from runtally_api.accounting.v1.accounting_pb2 import (
     VERDICT_STORED,
     Verdict,
 )
+from service_kit import bulk
 from service_kit.crash_points import crash_point
 
 

@@ -6,8 +6,8 @@ from msgspec import json
 from sqlalchemy import Connection, bindparam, func, select, tuple_, union_all
 
 from accounting_service.ledger.runs import Run, started_at
-from accounting_service.store import bulk
 from accounting_service.store.tables import runs
+from service_kit import bulk
 
 _decode = json.Decoder(Run).decode
 _BLANK = json.encode(Run())
@@ -31,7 +31,7 @@ def lock(connection: Connection, run_ids: Iterable[str]) -> dict[str, Run]:
         stored = load(connection, ordered)
         return {run_id: stored.get(run_id) or Run() for run_id in ordered}
     blanks = [(run_id, None, 0, _BLANK) for run_id in ordered]
-    rows = bulk.lock_rows(connection, runs, blanks, "run_id, state")
+    rows = bulk.write_rows(connection, runs, blanks, "lock", returning="run_id, state")
     return {run_id: _decode(state) for run_id, state in rows}
 
 

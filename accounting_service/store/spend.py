@@ -18,8 +18,8 @@ from sqlalchemy import (
 
 from accounting_service.ledger.periods import QUARTERS_PER_DAY
 from accounting_service.ledger.sums import NOTHING, Fate, Sum, add_to, without_zeros
-from accounting_service.store import bulk
 from accounting_service.store.tables import SPEND_FIGURES, spend
+from service_kit import bulk
 
 MODEL, WORKFLOW, NODE, UNPRICED, LABEL = "model", "workflow", "node", "unpriced", "label:"
 

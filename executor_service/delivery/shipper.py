@@ -146,7 +146,7 @@ class Shipper:
             if verdict not in _ACCEPTED
         ]
         self.has_set_aside = True
-        write = partial(self._database.write, outbox.put_aside, self._database, refused)
+        write = partial(self._database.write, outbox.put_aside, refused)
         await self._storage.outlast(write, RuntallyError)
         REFUSED.inc(len(refused))
         for event, reason in refused:

@@ -107,7 +107,7 @@ class Dispatcher:
         for run in found:
             going_on = transitions.taken_over(run) if run.status is Status.RUNNING else run
             changes.append(Change(run, transitions.claimed(going_on, plant.holder, time.time())))
-        results = apply_changes(connection, plant.database, changes)
+        results = apply_changes(connection, changes)
         crash_point("executor.takeover.before_commit")
         return [(old, run) for old, run in zip(found, results, strict=True) if run]
 

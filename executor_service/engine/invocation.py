@@ -180,8 +180,9 @@ class NodesView:
         return await self._plant.read(sessions.load, self._session_key(key))
 
     async def keep_session(self, key: str, session_id: str) -> None:
-        database = self._plant.database
-        keep = partial(database.write, sessions.keep, database, self._session_key(key), session_id)
+        keep = partial(
+            self._plant.database.write, sessions.keep, self._session_key(key), session_id
+        )
         await self._plant.storage.outlast(keep)
 
     @property

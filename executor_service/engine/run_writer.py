@@ -32,16 +32,14 @@ def opening_parcel(run: Run) -> Parcel:
     return parcel_of([invocation_started(run)])
 
 
-def apply_changes(
-    connection: Connection, database: Database, changes: Sequence[Change]
-) -> list[Run | None]:
+def apply_changes(connection: Connection, changes: Sequence[Change]) -> list[Run | None]:
     """Each run as stored, or None if it lost a race.
 
     The event that opens an invocation is written here, so that none is ever without one.
     """
-    stored_files.keep(connection, database, [change.files for change in changes if change.files])
+    stored_files.keep(connection, [change.files for change in changes if change.files])
     new = [change.new for change in changes if change.old is None]
-    inserted = runs.insert(connection, database, new) if new else set()
+    inserted = runs.insert(connection, new)
     results: list[Run | None] = [None] * len(changes)
     parcels = []
     # One order for all executors, so that their transactions cannot deadlock.
@@ -59,7 +57,7 @@ def apply_changes(
 class RunWriter:
     def __init__(self, database: Database) -> None:
         self._changes: Batcher[Change, Run | None] = Batcher(
-            lambda changes: database.write(apply_changes, database, changes), 500
+            lambda changes: database.write(apply_changes, changes), 500
         )
 
     def write(self, change: Change) -> Awaitable[Run | None]:

@@ -8,7 +8,7 @@ import msgspec
 from sqlalchemy import Connection, select
 
 from executor_service.store import tables
-from service_kit.database import Database
+from service_kit import bulk
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,11 +24,9 @@ class Files:
         return cls(ordered, sha256(content).hexdigest(), content)
 
 
-def keep(connection: Connection, database: Database, copies: Iterable[Files]) -> None:
+def keep(connection: Connection, copies: Iterable[Files]) -> None:
     distinct = {files.digest: files.content for files in copies}
-    rows = [{"digest": digest, "content": distinct[digest]} for digest in sorted(distinct)]
-    if rows:
-        connection.execute(database.insert(tables.files).on_conflict_do_nothing(), rows)
+    bulk.write_rows(connection, tables.files, sorted(distinct.items()), "skip")
 
 
 def load(connection: Connection, digest: str) -> Files:

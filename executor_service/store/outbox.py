@@ -9,6 +9,7 @@ from sqlalchemy import Connection, Text, bindparam, case, delete, func, select, 
 from executor_service.store.tables import outbox, set_aside, shipped
 from runtally_api.accounting.v1.events_pb2 import Event
 from runtally_api.accounting.v1.usage_pb2 import ExpectedEvents
+from service_kit import bulk
 from service_kit.database import Database
 
 
@@ -41,8 +42,7 @@ _REFUSED = select(set_aside.c.run_id, set_aside.c.invocation).where(set_aside.c.
 
 def add(connection: Connection, parcels: Sequence[Parcel]) -> None:
     """For a transaction that holds the runs already. Otherwise see `appending`."""
-    if parcels:
-        connection.execute(outbox.insert(), [parcel._asdict() for parcel in parcels])
+    bulk.write_rows(connection, outbox, parcels, "fail")
 
 
 def waiting(
@@ -84,20 +84,12 @@ def remove(connection: Connection, database: Database, keys: Iterable[ParcelKey]
     connection.execute(_DELETE, rows)
 
 
-def put_aside(
-    connection: Connection, database: Database, refused: Sequence[tuple[Event, str]]
-) -> None:
+def put_aside(connection: Connection, refused: Sequence[tuple[Event, str]]) -> None:
     rows = [
-        {
-            "run_id": event.run_id,
-            "invocation": event.invocation,
-            "sequence": event.sequence,
-            "reason": reason,
-            "event": event.SerializeToString(),
-        }
+        (event.run_id, event.invocation, event.sequence, reason, event.SerializeToString())
         for event, reason in refused
     ]
-    connection.execute(database.insert(set_aside).on_conflict_do_nothing(), rows)
+    bulk.write_rows(connection, set_aside, rows, "skip")
 
 
 def expected_events(connection: Connection, run_ids: Sequence[str]) -> list[ExpectedEvents]:

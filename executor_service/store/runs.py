@@ -9,6 +9,7 @@ from sqlalchemy import ColumnElement, Connection, Row, bindparam, exists, func, 
 
 from executor_service.store import leases, tables
 from executor_service.store.run import Course, Ending, Place, Request, Run, Status
+from service_kit import bulk
 from service_kit.database import Database
 from service_kit.errors import InvalidArgument, NotFound
 
@@ -51,14 +52,11 @@ def _where(connection: Connection, *conditions: ColumnElement[bool]) -> list[Run
     return [_from_row(row) for row in connection.execute(query)]
 
 
-def insert(connection: Connection, database: Database, new: Sequence[Run]) -> set[str]:
+def insert(connection: Connection, new: Sequence[Run]) -> set[str]:
     """Returns the ids inserted. A run whose id or idempotency key is taken is left out."""
-    statement = database.insert(_runs).on_conflict_do_nothing().returning(_runs.c.id)
-    rows = [
-        {name: _stored(run, name) for name in _FIELDS} | {"pruned": False, "cleaned": False}
-        for run in new
-    ]
-    return set(connection.scalars(statement, rows))
+    # It is neither pruned nor cleaned.
+    rows = [[*(_stored(run, name) for name in _FIELDS), False, False] for run in new]
+    return {run_id for (run_id,) in bulk.write_rows(connection, _runs, rows, "skip", "id")}
 
 
 def swap(connection: Connection, old: Run, new: Run) -> Run | None:

@@ -16,7 +16,7 @@ from sqlalchemy import (
 metadata = MetaData()
 _serial = BigInteger().with_variant(Integer, "sqlite")
 
-# The columns are the fields of `run.Run`, whose nested values are stored as JSON.
+# Between `number` and `pruned` are the fields of `run.Run`, in order; nested values are JSON.
 runs = Table(
     "executor_runs",
     metadata,

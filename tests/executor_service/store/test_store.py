@@ -124,7 +124,7 @@ async def test_only_acknowledged_parcels_leave_the_outbox(database):
 async def test_an_event_that_was_set_aside_is_still_expected(database):
     await create(database, "a1")
     refused = [(Event(run_id="a1", invocation=1, sequence=1), "conflict")]
-    await database.write(outbox.put_aside, database, refused)
+    await database.write(outbox.put_aside, refused)
     (expected,) = await database.read(outbox.expected_events, ["a1"])
     assert expected.last_sequence == 2
 

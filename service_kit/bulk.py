@@ -4,7 +4,7 @@ A statement for each row would cost a round trip on PostgreSQL, and on SQLite a 
 interpreter's lock, which the executor shares in embedded mode.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache
 from itertools import chain
 from typing import Any, Literal
@@ -12,10 +12,12 @@ from typing import Any, Literal
 from msgspec import json
 from sqlalchemy import (
     ARRAY,
-    BigInteger,
+    Boolean,
     Column,
     ColumnElement,
     Connection,
+    Double,
+    Integer,
     LargeBinary,
     Table,
     Text,
@@ -26,7 +28,7 @@ from sqlalchemy import (
 )
 
 # What happens to a stored row that has the same primary key as a written one.
-OnConflict = Literal["fail", "replace", "add", "lock"]
+OnConflict = Literal["fail", "skip", "replace", "add", "lock"]
 
 _MAX_SQLITE_ROWS = 512
 
@@ -36,28 +38,40 @@ def is_sqlite(connection: Connection) -> bool:
 
 
 def write_rows(
-    connection: Connection, table: Table, rows: Sequence[Sequence[Any]], on_conflict: OnConflict
-) -> None:
-    """Each row has a value for each column. Rows are written, and so locked, in their order."""
-    if not is_sqlite(connection):
-        if rows:
-            connection.exec_driver_sql(_postgres_insert(table, on_conflict), _as_json(rows))
+    connection: Connection,
+    table: Table,
+    rows: Sequence[Sequence[Any]],
+    on_conflict: OnConflict,
+    returning: str = "",
+) -> list[Any]:
+    """Rows are written, and so locked, in their order. Gives the `returning` columns of each.
+
+    A row has a value for each column, but for one that the database numbers itself.
+    """
+    written: list[Any] = []
+    for statement, values in _inserts(table, rows, on_conflict, is_sqlite(connection)):
+        if returning:
+            written += connection.exec_driver_sql(
+                f"{statement} RETURNING {returning}", values
+            ).all()
+        else:
+            connection.exec_driver_sql(statement, values)
+    return written
+
+
+def _inserts(
+    table: Table, rows: Sequence[Sequence[Any]], on_conflict: OnConflict, sqlite: bool
+) -> Iterator[tuple[str, tuple[Any, ...]]]:
+    if rows and not sqlite:
+        yield _postgres_insert(table, on_conflict), _as_json(rows)
         return
     done = 0
     while left := len(rows) - done:
         # Only a few sizes, so that the prepared statements stay in the driver's cache.
         size = left if left <= 8 else min(1 << (left.bit_length() - 1), _MAX_SQLITE_ROWS)
         values = tuple(chain.from_iterable(rows[done : done + size]))
-        connection.exec_driver_sql(_sqlite_insert(table, size, on_conflict), values)
+        yield _sqlite_insert(table, size, on_conflict), values
         done += size
-
-
-def lock_rows(
-    connection: Connection, table: Table, blanks: Sequence[Sequence[Any]], columns: str
-) -> Sequence[Any]:
-    """PostgreSQL only: locks and reads the rows with these keys. A new one is written blank."""
-    statement = f"{_postgres_insert(table, 'lock')} RETURNING {columns}"
-    return connection.exec_driver_sql(statement, _as_json(blanks)).all()
 
 
 def read_rows(
@@ -102,28 +116,37 @@ def _select(table: Table, by: str, columns: str, sqlite: bool) -> str:
 
 @cache
 def _sqlite_insert(table: Table, rows: int, on_conflict: OnConflict) -> str:
-    row = f"({','.join('?' * len(table.columns))})"
+    row = f"({','.join('?' * len(_given(table)))})"
     return _insert(table, f"VALUES {','.join([row] * rows)}", on_conflict)
 
 
 @cache
 def _postgres_insert(table: Table, on_conflict: OnConflict) -> str:
-    values = ", ".join(_from_json(column, index) for index, column in enumerate(table.columns))
+    values = ", ".join(_from_json(column, index) for index, column in enumerate(_given(table)))
     return _insert(table, f"SELECT {values} FROM jsonb_array_elements(%s::jsonb) item", on_conflict)
+
+
+def _given(table: Table) -> list[Column[Any]]:
+    return [column for column in table.columns if column is not table.autoincrement_column]
 
 
 def _from_json(column: Column[Any], index: int) -> str:
     if isinstance(column.type, LargeBinary):
         return f"decode(item ->> {index}, 'base64')"
-    if isinstance(column.type, BigInteger):
-        return f"(item {'->>' if column.nullable else '->'} {index})::bigint"
+    for kind, name in ((Integer, "bigint"), (Double, "float8"), (Boolean, "bool")):
+        if isinstance(column.type, kind):
+            return f"(item {'->>' if column.nullable else '->'} {index})::{name}"
     return f"(item ->> {index})"
 
 
 def _insert(table: Table, source: str, on_conflict: OnConflict) -> str:
-    statement = f"INSERT INTO {table.name} ({', '.join(table.c.keys())}) {source}"
+    statement = (
+        f"INSERT INTO {table.name} ({', '.join(column.name for column in _given(table))}) {source}"
+    )
     if on_conflict == "fail":
         return statement
+    if on_conflict == "skip":
+        return f"{statement} ON CONFLICT DO NOTHING"
     new_value = {
         "replace": "excluded.{0}",
         "add": f"{table.name}.{{0}} + excluded.{{0}}",
