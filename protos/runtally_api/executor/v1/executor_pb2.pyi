@@ -413,7 +413,7 @@ class StartRunRequest(_message.Message):
     wait: _builtins.bool
     """Answer only when the run has ended or paused."""
     max_parallel: _builtins.int
-    """How many nodes may run at once. Default: the workflow's `max_parallel`."""
+    """How many nodes may run at once, up to 1,000. Default: the workflow's `max_parallel`."""
     @_builtins.property
     def source(self) -> Global___WorkflowFiles:
         """Required."""
@@ -422,7 +422,9 @@ class StartRunRequest(_message.Message):
     def inputs(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
     @_builtins.property
     def labels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
-        """For grouping spend, and for standing budgets. Sub-runs inherit them."""
+        """For grouping spend, and for standing budgets. Sub-runs inherit them. At most 32, with keys and
+        values of up to 200 characters.
+        """
 
     @_builtins.property
     def budget(self) -> _budgets_pb2.Limit:
