@@ -2,10 +2,9 @@
 
 import asyncio
 import json
-import os
 import subprocess
+import sys
 import tempfile
-import time
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass
@@ -24,6 +23,14 @@ from tests.support.archon import Archon, spent
 from tests.support.cli import RUNTALLY
 
 WORK = "bench.steps:work"
+# From a small process, because a child's peak memory starts at its parent's.
+_MEASURE = """
+import os, sys, time
+began = time.perf_counter()
+_, status, used = os.wait4(os.spawnv(os.P_NOWAIT, sys.argv[1], sys.argv[1:]), 0)
+print(time.perf_counter() - began, used.ru_maxrss / 1024, file=sys.stderr)
+sys.exit(bool(status))
+"""
 
 
 @dataclass
@@ -39,21 +46,15 @@ class Project:
 
     def command(self, *arguments: object) -> str:
         """Runs it, and notes its time and peak memory."""
-        began = time.perf_counter()
+        command = [sys.executable, "-S", "-c", _MEASURE, *RUNTALLY, *map(str, arguments)]
         with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as log:
-            process = subprocess.Popen(
-                [*RUNTALLY, *map(str, arguments)],
-                cwd=self.folder,
-                env=environment(self.folder),
-                stdout=output,
-                stderr=log,
-            )
-            _, process.returncode, used = os.wait4(process.pid, 0)
-            self.seconds, self.megabytes = time.perf_counter() - began, used.ru_maxrss / 1024
+            env = environment(self.folder)
+            status = subprocess.call(command, cwd=self.folder, env=env, stdout=output, stderr=log)
             output.seek(0)
             log.seek(0)
-            if process.returncode:
-                raise SystemExit(f"runtally {arguments} failed: {log.read()[-2000:]}")
+            lines = log.read().splitlines()
+            require(status == 0, lines[-20:])
+            self.seconds, self.megabytes = map(float, lines[-1].split())
             return output.read()
 
     def run(self, nodes: list[dict[str, Any]], responses: int, **keys: Any) -> None:

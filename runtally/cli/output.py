@@ -47,7 +47,8 @@ def emit(text: str, end: str = "\n") -> None:
 
 
 def emit_json(value: object) -> None:
-    emit(json.dumps(value, indent=2))
+    # Indenting is several times slower, and only people need it.
+    emit(json.dumps(value, indent=2 if (_reserved or sys.stdout).isatty() else None))
 
 
 def tell(text: str, end: str = "\n") -> None:

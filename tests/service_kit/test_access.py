@@ -22,7 +22,7 @@ REFUSALS = {grpc.StatusCode.UNAUTHENTICATED, grpc.StatusCode.PERMISSION_DENIED}
 
 def role_needed(method):
     """Stated apart from the servers' own tables. Whatever is not known to be harmless, operates."""
-    if re.match("Get|List|Read|Watch", method):
+    if re.match("Get|BatchGet|List|Read|Watch", method):
         return "read"
     return "write" if method in {"RecordEvents", "CheckBudget", "PruneOutputs"} else "operate"
 
