@@ -46,6 +46,7 @@ class Report(Stored):
     cache_unknown: bool = False
     # Set where a tier applied: the cost without it.
     base_cost: int | None = None
+    other_fees: bool = False
 
 
 def response_id_of(usage: Usage, position: int) -> str:
@@ -70,6 +71,7 @@ def validate(usage: Usage, response_id: str, time: int) -> Report:
     amount = report.amount = Sum(1, 0, input_tokens, output_tokens, 0, int(usage.partial))
     report.remainder = usage.remainder
     report.model_assumed = usage.model_assumed
+    report.other_fees = usage.other_fees
     has = usage.HasField
     if has("cache_read_tokens") or has("cache_write_tokens") or has("cache_write_1h_tokens"):
         _keep_cache_legs(usage, report, problems)

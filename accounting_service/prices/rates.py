@@ -63,14 +63,14 @@ def set_cost(report: Report, price: Price | None) -> None:
         elif amount.input or amount.output:
             amount.unpriced, report.unpriced = 1, report.model or "(no model)"
         else:
-            amount.priced = 1
+            amount.priced, amount.roughly_priced = 1, int(report.other_fees)
         return
 
     rates = price.base
     for tier in price.tiers:
         if amount.input > tier.above:
             rates = tier.rates
-    rough = report.cache_unknown
+    rough = report.cache_unknown or report.other_fees
     if report.remainder:
         split_unknown = amount.cache_write > 0 and report.cache_write_1h is None
         one_hour_may_apply = split_unknown and rates.cache_write_1h not in (None, rates.cache_write)

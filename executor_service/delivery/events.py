@@ -23,10 +23,10 @@ def sendable(text: str) -> str:
     return text if text.isascii() else text.encode(errors="replace").decode()
 
 
-def brief(error: str) -> str:
-    if len(error) > _ERROR_CHARACTERS:
-        error = f"{error[: _ERROR_CHARACTERS // 2]} ... {error[-_ERROR_CHARACTERS // 2 :]}"
-    return sendable(error)
+def brief(text: str, characters: int = _ERROR_CHARACTERS) -> str:
+    if len(text) > characters:
+        text = f"{text[: characters // 2]} ... {text[-characters // 2 :]}"
+    return sendable(text)
 
 
 def invocation_started(run: Run) -> Event:

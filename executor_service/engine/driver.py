@@ -128,7 +128,10 @@ def _conclude(
     invocation: Invocation, outcomes: Mapping[str, Ended] | Paused | Cancelled, hold: str | None
 ) -> _Conclusion | None:
     if not isinstance(outcomes, Paused | Cancelled):
-        return _verdict(invocation, outcomes)
+        if not invocation.settle_only:
+            return _verdict(invocation, outcomes)
+        # Had it failed here, the resume meant to recover it would pay for its stopped calls again.
+        outcomes = NOT_STARTED
     if isinstance(outcomes, Cancelled):
         return Status.CANCELLED, Ending(outcomes.reason)
     plant, stop = invocation.plant, invocation.scope.stopped

@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import cast
 
+from executor_service.delivery.events import brief
 from executor_service.engine.invocation import Invocation
 from executor_service.engine.site import Site
 from executor_service.engine.stopping import Scope
@@ -37,6 +38,7 @@ log = get_logger(__name__)
 
 # Restoring nodes never waits, so a long run of them has to give other tasks a turn.
 _NODES_PER_TURN = 500
+_GATE_CHARACTERS = 200_000
 
 
 class Walk:
@@ -234,7 +236,7 @@ class _Director:
         return await Walk(self.invocation, body, self.scope, step, path, self._in_round).run()
 
     def ask(self, message: str, decisions: tuple[str, ...]) -> Decision | Paused:
-        site = self.site
+        site, message = self.site, brief(message, _GATE_CHARACTERS)
         gate = Gate(self.invocation.run.id, site.node_id, site.iteration, message, decisions)
         return self.invocation.take_answer(gate) or Paused(
             f"node {site.node_id} waits for a decision: {message}", gate

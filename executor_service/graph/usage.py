@@ -7,17 +7,7 @@ from numbers import Real
 
 from runtally_api.accounting.v1.events_pb2 import Usage
 
-_FIGURES = frozenset(
-    {
-        "input_tokens",
-        "output_tokens",
-        "cache_read_tokens",
-        "cache_write_tokens",
-        "cache_write_1h_tokens",
-        "reasoning_tokens",
-        "cost_usd",
-    }
-)
+_FIGURES = frozenset(each.name for each in Usage.DESCRIPTOR.fields if each.type == each.TYPE_DOUBLE)
 
 
 def usage_from_fields(fields: Mapping[str, object]) -> Usage:

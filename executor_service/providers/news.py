@@ -37,6 +37,13 @@ News = Usage | Short | Session | Progress | Transcript
 NO_USAGE = Short("a response came without usage")
 
 
+def web_search_fee(model: str) -> Usage:
+    """Searches are charged by the piece. This adds no tokens, and marks the cost as short."""
+    return Usage(
+        model=model, input_tokens=0, output_tokens=0, response_id="web search", other_fees=True
+    )
+
+
 def said(text: str) -> list[News]:
     return [Transcript(f"{text}\n"), Progress(_one_line(text))] if text.strip() else []
 

@@ -55,9 +55,10 @@ async def clean(client: AsyncClient, older_than: float, dry_run: bool, as_json: 
 @json_option
 @with_client
 async def prune(client: AsyncClient, older_than: float, dry_run: bool, as_json: bool) -> None:
-    """Remove the outputs and transcripts of completed and cancelled runs, and keep their totals.
+    """Remove the outputs, transcripts and artifacts of completed and cancelled runs.
 
-    Runs that can still be resumed are spared; `runtally cancel --abandon` gives one up.
+    Their totals stay. Runs that can still be resumed are spared; `runtally cancel --abandon`
+    gives one up.
     """
     request = PruneRunsRequest(older_than_days=older_than, dry_run=dry_run)
     count = (await client.executor.PruneRuns(request)).pruned_runs

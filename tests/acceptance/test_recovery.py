@@ -81,7 +81,7 @@ def test_a_stop_is_replayed_after_a_crash_before_the_terminal_write(cli, how):
     _stopped_review(cli, how)
     crash = {"RUNTALLY_CRASH_AT": "executor.end.before_commit"}
     cli.spawn("run", "w", env=crash).finish(-signal.SIGKILL)
-    recovered = cli.json("show", "last")
+    recovered = cli.json("resume", "last", status=1)
     assert recovered["status"] == "failed"
     assert stops(recovered) == [("review", "stopped", how)]
     assert figures(recovered["metadata"]["usage"]) == (300, 41, False)

@@ -9,7 +9,7 @@ from copy import copy
 from dataclasses import dataclass, field
 
 from executor_service.providers.counts import LEGS, has_tokens, is_count, usage_from_messages
-from executor_service.providers.news import News, Short
+from executor_service.providers.news import News, Short, web_search_fee
 from executor_service.providers.request import Json
 from runtally_api.accounting.v1.events_pb2 import Usage
 
@@ -40,11 +40,18 @@ def settle(
         for name, totals in final.items()
     ]
     accounts = _accounts(list(filter(has_tokens, growth)), main, subagent)
-    return [
+    news = [
         item
         for account in accounts
         for item in _settle_account(account, broken_off, subagent_may_have_retried)
     ]
+    if main and _searches(final) != _searches(start):
+        news.append(web_search_fee(main[0].model))
+    return news
+
+
+def _searches(by_model: Mapping[str, Json]) -> list[object]:
+    return [count for totals in by_model.values() if (count := totals.get("webSearchRequests"))]
 
 
 def _accounts(

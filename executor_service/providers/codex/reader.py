@@ -16,6 +16,7 @@ from executor_service.providers.news import (
     said,
     tool_answered,
     tool_called,
+    web_search_fee,
 )
 from executor_service.providers.request import Json, Reply
 
@@ -135,7 +136,8 @@ class CodexReader:
             case "mcpToolCall":
                 return tool_answered(json.dumps(item.get("result") or item.get("error")))
             case "webSearch":
-                return tool_called("search", item.get("query") or "")
+                query = item.get("query") or ""
+                return [*tool_called("search", query), web_search_fee(self._model)]
             case "subAgentActivity" if item.get("kind") == "started":
                 if item["agentThreadId"] not in self.rollouts:
                     self.running_turns[item["agentThreadId"]] = ""

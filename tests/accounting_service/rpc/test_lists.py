@@ -64,3 +64,10 @@ async def test_a_batch_gives_each_run_the_totals_of_its_own_tree(ledger):
     batch = await ledger.ask("BatchGetRunUsage", requests=requests)
     assert [each.usage.input_tokens for each in batch.responses] == [40, 50, 40]
     assert list(batch.responses) == [await ledger.ask("GetRunUsage", **each) for each in requests]
+
+
+async def test_other_fees_leave_tokens_exact_and_the_cost_a_lower_bound(ledger):
+    await ledger.send(Script().call("a", usage(40, 4, "r"), usage(0, 0, "fee", other_fees=True)))
+    total = (await ledger.ask("GetRunUsage", run_id="r")).usage
+    assert (total.input_tokens, total.cost_usd) == (40, "0.00018")
+    assert (total.complete, total.cost_complete) == (True, False)

@@ -167,8 +167,8 @@ class ExecutorServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def PruneRuns(self, request, context):
-        """Removes the outputs and transcripts of old completed and cancelled runs, and keeps their
-        totals. Runs that can be resumed, and their sub-runs, are spared. Safe to retry.
+        """Removes the outputs, transcripts and artifacts of old completed and cancelled runs, and keeps
+        their totals. Runs that can be resumed, and their sub-runs, are spared. Safe to retry.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -69,8 +69,8 @@ class ExecutorServiceStub:
     ReadLogs: _grpc.UnaryStreamMultiCallable[_executor_pb2.ReadLogsRequest, _executor_pb2.ReadLogsResponse]
     """Streams the transcripts of a run's nodes: what agents said and did, and what scripts printed."""
     PruneRuns: _grpc.UnaryUnaryMultiCallable[_executor_pb2.PruneRunsRequest, _executor_pb2.PruneRunsResponse]
-    """Removes the outputs and transcripts of old completed and cancelled runs, and keeps their
-    totals. Runs that can be resumed, and their sub-runs, are spared. Safe to retry.
+    """Removes the outputs, transcripts and artifacts of old completed and cancelled runs, and keeps
+    their totals. Runs that can be resumed, and their sub-runs, are spared. Safe to retry.
     """
     CleanWorkspaces: _grpc.UnaryUnaryMultiCallable[_executor_pb2.CleanWorkspacesRequest, _executor_pb2.CleanWorkspacesResponse]
     """Removes the worktrees and workspaces of old completed and cancelled runs, unless they hold
@@ -118,8 +118,8 @@ class ExecutorServiceAsyncStub(ExecutorServiceStub):
     ReadLogs: _aio.UnaryStreamMultiCallable[_executor_pb2.ReadLogsRequest, _executor_pb2.ReadLogsResponse]  # type: ignore[assignment]
     """Streams the transcripts of a run's nodes: what agents said and did, and what scripts printed."""
     PruneRuns: _aio.UnaryUnaryMultiCallable[_executor_pb2.PruneRunsRequest, _executor_pb2.PruneRunsResponse]  # type: ignore[assignment]
-    """Removes the outputs and transcripts of old completed and cancelled runs, and keeps their
-    totals. Runs that can be resumed, and their sub-runs, are spared. Safe to retry.
+    """Removes the outputs, transcripts and artifacts of old completed and cancelled runs, and keeps
+    their totals. Runs that can be resumed, and their sub-runs, are spared. Safe to retry.
     """
     CleanWorkspaces: _aio.UnaryUnaryMultiCallable[_executor_pb2.CleanWorkspacesRequest, _executor_pb2.CleanWorkspacesResponse]  # type: ignore[assignment]
     """Removes the worktrees and workspaces of old completed and cancelled runs, unless they hold
@@ -218,8 +218,8 @@ class ExecutorServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _executor_pb2.PruneRunsRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_executor_pb2.PruneRunsResponse, _abc.Awaitable[_executor_pb2.PruneRunsResponse]]:
-        """Removes the outputs and transcripts of old completed and cancelled runs, and keeps their
-        totals. Runs that can be resumed, and their sub-runs, are spared. Safe to retry.
+        """Removes the outputs, transcripts and artifacts of old completed and cancelled runs, and keeps
+        their totals. Runs that can be resumed, and their sub-runs, are spared. Safe to retry.
         """
 
     @_abc_1.abstractmethod

@@ -55,3 +55,13 @@ def test_cache_reads_missing_from_the_totals_are_kept_and_the_disagreement_shown
     news = settle({}, {"m": totals(100, 20)}, [response], [], broken_off=False)
 
     assert news == [Short("Claude Code's totals disagree with its responses")]
+
+
+def test_only_this_calls_web_searches_carry_a_fee():
+    def fees(searches_by_now):
+        start = {"m-4": totals(0, 0, webSearchRequests=2)}
+        final = {"m-4": totals(100, 20, webSearchRequests=searches_by_now)}
+        return settle(start, final, [seen("m-4", 100, 20)], [], broken_off=False)
+
+    assert fees(2) == []
+    assert [(fee.other_fees, fee.input_tokens) for fee in fees(3)] == [(True, 0)]
