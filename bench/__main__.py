@@ -4,6 +4,7 @@ import argparse
 import asyncio
 import tempfile
 from collections import defaultdict
+from itertools import count
 from pathlib import Path
 
 from bench import commands, features, ledger, peers, served
@@ -17,6 +18,7 @@ LEDGER_ROWS = {
     "events_per_second": "`RecordEvents`, events/s",
     "floor_events_per_second": "Floor: a bare stream into a bare insert, events/s",
     "share_of_floor": "`RecordEvents` as a share of that floor",
+    "ms_per_report": "A request of one usage report, with a commit of its own, ms",
     "spend_seconds": "A month of `spend` over 1 million responses, slowest grouping and zone, s",
     "run_totals_ms": "One run's totals among 1 million responses, ms",
     "run_totals_ms_on_a_tenth": "The same among 100,000, ms",
@@ -28,11 +30,12 @@ def time_ledger(postgres: Postgres, rounds: int) -> None:
     garbage.collect_new_objects_only()  # As `runtally serve` does.
     cells: dict[str, list[str]] = defaultdict(list)
     with tempfile.TemporaryDirectory() as folder:
-        files = (sqlite_url(Path(folder, f"{number}.db")) for number in range(rounds + 1))
+        files = (sqlite_url(Path(folder, f"{number}.db")) for number in count())
         for new_database in (files.__next__, postgres.create_database):
-            samples = [asyncio.run(ledger.record_events(new_database())) for _ in range(rounds)]
-            for key in samples[0]:
-                cells[key].append(median_and_spread(sample[key] for sample in samples))
+            for measure in (ledger.record_events, ledger.chatty_call):
+                samples = [asyncio.run(measure(new_database())) for _ in range(rounds)]
+                for key in samples[0]:
+                    cells[key].append(median_and_spread(sample[key] for sample in samples))
             for key, value in asyncio.run(ledger.large_ledger(new_database())).items():
                 cells[key].append(rounded(value))
     rows = [[title, *cells[key]] for key, title in LEDGER_ROWS.items()]

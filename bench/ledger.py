@@ -1,11 +1,8 @@
 """Times the accounting service through real gRPC, and checks every total that it times.
 
-    python -m bench.ledger [--db URL] [--responses N]
-
 Each function takes the URL of a database, and returns what it measured by name.
 """
 
-import argparse
 import asyncio
 import random
 import statistics
@@ -16,7 +13,6 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterat
 from contextlib import asynccontextmanager, closing
 from datetime import UTC, datetime
 from decimal import Decimal
-from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
@@ -31,7 +27,7 @@ from runtally_api.accounting.v1.events_pb2 import Event
 from runtally_api.accounting.v1.spend_pb2 import GetSpendRequest
 from runtally_api.accounting.v1.usage_pb2 import Totals
 from service_kit.channels import open_aio_channel
-from service_kit.database import Database, sqlite_url
+from service_kit.database import Database
 from service_kit.service import Service
 from service_kit.serving import serve
 
@@ -115,36 +111,7 @@ async def large_ledger(database_url: str, responses: int = 1_000_000) -> dict[st
     return figures
 
 
-async def long_run(database_url: str, nodes: int = 1000) -> dict[str, float]:
-    """One run of many nodes: recording it, and each way to read it in whole."""
-    run_id = uuid.uuid4().hex
-    requests = list(_requests(_run(run_id, nodes)))
-    async with _ledger(database_url) as ledger:
-        await _send(ledger, _requests(_run(uuid.uuid4().hex, 1)))
-
-        async def snapshot() -> None:
-            request = pb.GetResumeSnapshotRequest(run_id=run_id)
-            pages = await _pages(ledger.GetResumeSnapshot, request)
-            _check(pages[0].usage, nodes)
-            _require(sum(len(page.nodes) for page in pages) == nodes, "nodes are missing")
-
-        async def calls() -> None:
-            pages = await _pages(ledger.ListCalls, pb.ListCallsRequest(run_id=run_id))
-            _require(sum(len(page.calls) for page in pages) == nodes, "calls are missing")
-
-        async def breakdown() -> None:
-            parts = await ledger.GetRunBreakdown(pb.GetRunBreakdownRequest(run_id=run_id))
-            _check(parts.by_invocation[1], nodes)
-
-        return {
-            "record_ms": await _seconds(_send(ledger, requests)) * 1000,
-            "snapshot_ms": await _median_seconds(snapshot, 9) * 1000,
-            "calls_ms": await _median_seconds(calls, 3) * 1000,
-            "breakdown_ms": await _median_seconds(breakdown, 3) * 1000,
-        }
-
-
-async def chatty_call(database_url: str, reports: int = 10_000) -> dict[str, float]:
+async def chatty_call(database_url: str, reports: int = 1000) -> dict[str, float]:
     """One call whose responses are each reported in a request, and a commit, of their own."""
     about: dict[str, Any] = {"run_id": uuid.uuid4().hex, "invocation": 1, "node_id": "a"}
     payloads: list[dict[str, Any]] = [
@@ -214,14 +181,6 @@ def _requests(events: Iterable[Event]) -> Iterator[pb.RecordEventsRequest]:
 async def _send(ledger: Any, requests: Iterable[pb.RecordEventsRequest]) -> None:
     async for response in ledger.RecordEvents(iter(requests)):
         _require(set(response.verdicts) == {pb.VERDICT_STORED}, response.problems)
-
-
-async def _pages(method: Any, request: Any) -> list[Any]:
-    pages = [await method(request)]
-    while pages[-1].next_page_token:
-        request.page_token = pages[-1].next_page_token
-        pages.append(await method(request))
-    return pages
 
 
 def _check(totals: Totals, responses: int) -> None:
@@ -304,26 +263,3 @@ async def _bare_ledger(database_url: str, expected_rows: int) -> AsyncIterator[A
         rows = await database.read(lambda c: c.scalar(func.count().select().select_from(table)))
         _require(rows == expected_rows, f"{rows} rows")
         await database.write(table.drop)
-
-
-async def _main() -> None:
-    parser = argparse.ArgumentParser(description="Times the accounting service.")
-    parser.add_argument("--db", help="an empty database; by default, a temporary SQLite file")
-    parser.add_argument("--responses", type=int, default=1_000_000)
-    options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as folder:
-        url = options.db or sqlite_url(Path(folder, "accounting.db"))
-        for name, measure, size in (
-            ("RecordEvents", record_events, 44_000),
-            ("a run of 1,000 nodes", long_run, 1000),
-            ("a run of 10,000 nodes", long_run, 10_000),
-            ("a call with 1,000 reports", chatty_call, 1000),
-            ("a call with 10,000 reports", chatty_call, 10_000),
-            ("a month of responses", large_ledger, options.responses),
-        ):
-            figures = await measure(url, size)
-            print(f"{name}: {', '.join(f'{key} {value:,.2f}' for key, value in figures.items())}")
-
-
-if __name__ == "__main__":
-    asyncio.run(_main())
