@@ -164,6 +164,10 @@ def run_the_pair(buildah):
 
 
 def main():
+    if missing := [
+        name for name in ("buildah", "debootstrap", "kubectl") if not shutil.which(name)
+    ]:
+        sys.exit(f"put {' and '.join(missing)} on PATH; Debian and conda-forge have them")
     if sys.argv[1:]:
         run_the_pair(Buildah(Path(sys.argv[1])))
         return
