@@ -4,12 +4,18 @@ import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Generic, TypeVar
 
+from service_kit.errors import Unavailable
+
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 
 class Batcher(Generic[Item, Result]):
-    """A lone item is handled at once. Those that arrive meanwhile make the next batch."""
+    """A lone item is handled at once. Those that arrive meanwhile make the next batch.
+
+    An outage fails the whole batch. After any other error, which must have left no effect, the
+    batch is split, so that only the items that cause it fail.
+    """
 
     def __init__(
         self, handle: Callable[[list[Item]], Awaitable[Sequence[Result]]], largest: int
@@ -29,12 +35,19 @@ class Batcher(Generic[Item, Result]):
     async def _work(self) -> None:
         while batch := self._waiting[: self._largest]:
             del self._waiting[: self._largest]
-            try:
-                results = await self._handle([item for item, _ in batch])
-                for (_, answer), result in zip(batch, results, strict=True):
-                    if not answer.done():
-                        answer.set_result(result)
-            except Exception as error:
-                for _, answer in batch:
-                    if not answer.done():
-                        answer.set_exception(error)
+            await self._answer(batch)
+
+    async def _answer(self, batch: list[tuple[Item, asyncio.Future[Result]]]) -> None:
+        try:
+            results = await self._handle([item for item, _ in batch])
+            for (_, answer), result in zip(batch, results, strict=True):
+                if not answer.done():
+                    answer.set_result(result)
+        except Exception as error:
+            if len(batch) > 1 and not isinstance(error, Unavailable):
+                await self._answer(batch[: len(batch) // 2])
+                await self._answer(batch[len(batch) // 2 :])
+                return
+            for _, answer in batch:
+                if not answer.done():
+                    answer.set_exception(error)

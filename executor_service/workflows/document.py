@@ -135,6 +135,8 @@ def _read(file: str, text: str) -> Document:
         keys = WorkflowKeys(name=file, nodes=[])
     else:
         warn_of_inner_keys(keys, raw, place, problems)
+        if "\0" in keys.name:
+            problems.error(place.at("name"), "`name` cannot hold a NUL character")
     for key in raw:
         if key not in key_names(WorkflowKeys):
             _warn_of_stray_key(key, WorkflowKeys, "a whole workflow", place, problems)

@@ -51,6 +51,11 @@ def test_errors_come_together_and_name_file_line_and_node():
     ]
 
 
+def test_a_name_that_postgres_cannot_store_is_refused():
+    with pytest.raises(InvalidArgument, match="`name` cannot hold a NUL"):
+        load_workflow({"w.yaml": f'name: "a\\0b"\nnodes: [{A}]'}, "w.yaml")
+
+
 def group(body, keys="until: X"):
     return f"{{id: g, loop_group: {{max_iterations: 2, {keys}, nodes: [{body}]}}}}"
 
