@@ -108,7 +108,8 @@ class _PostgresAppender:
 
                 self._session = await postgres_session.PostgresSession.open(self._driver)
             # One statement is one transaction, so a frozen executor can hold no lock.
-            sql, values = _postgres_sql(len(offers)), _parameters(offers)
+            # Runs are locked by id, as in `apply_changes`, so that the two cannot deadlock.
+            sql, values = _postgres_sql(len(offers)), _parameters(sorted(offers))
             return await self._session.commit(sql, values, alone=len(offers) == 1)
         except Exception as error:
             await self.close()

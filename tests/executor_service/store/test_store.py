@@ -1,7 +1,9 @@
 """One suite for SQLite and PostgreSQL."""
 
 import asyncio
+from contextlib import closing
 
+import psycopg
 import pytest
 
 from executor_service.app import SCHEMA
@@ -16,6 +18,7 @@ from service_kit.database import Database
 from service_kit.errors import InvalidArgument, NotFound
 from service_kit.migrations import ensure_schema
 from tests.support.schemas import assert_migrations_give_schema
+from tests.support.waiting import eventually
 
 
 @pytest.fixture
@@ -107,6 +110,23 @@ async def test_a_commit_made_again_after_a_takeover_still_stands(database):
     assert await append(database, 2)
     await database.write(outbox.remove, database, [("a1", 1, 2)])
     assert await append(database, 2)
+
+
+async def test_a_commit_locks_runs_in_the_order_of_a_change_of_status(postgres_url):
+    lock = "SELECT 1 FROM executor_runs WHERE id = %s FOR UPDATE NOWAIT"
+    blocked = "SELECT 1 FROM pg_locks WHERE pg_backend_pid() = ANY(pg_blocking_pids(pid))"
+    with closing(Database(postgres_url)) as database:
+        await ensure_schema(database, SCHEMA)
+        held = [await create(database, run_id) for run_id in ("b1", "a1")]
+        appender = appender_for(database)
+        with psycopg.connect(postgres_url) as writer:
+            writer.execute(lock, ["a1"])
+            offers = [(Parcel(run.id, 1, 2, 1.0, b"events"), True) for run in held]
+            appending = asyncio.create_task(appender.append(offers))
+            await eventually(lambda: writer.execute(blocked).fetchone())
+            writer.execute(lock, ["b1"])
+        assert await appending == 2
+        await appender.close()
 
 
 async def test_only_acknowledged_parcels_leave_the_outbox(database):
