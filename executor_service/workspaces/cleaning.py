@@ -24,6 +24,8 @@ async def reason_to_keep(place: Place, folder: Path) -> str:
     if await git(folder, *status):
         return "it has uncommitted changes"
     if place.kind is PlaceKind.CLONE:
+        if await _has_linked_worktrees(folder):
+            return "other worktrees, such as its sub-runs', depend on it until they are removed"
         unmerged = ["HEAD", "--exclude=refs/tags/*", "--all", "--not", "--remotes"]
     else:
         # The branch that it is on now may not be the one that it was given.
@@ -34,6 +36,11 @@ async def reason_to_keep(place: Place, folder: Path) -> str:
     if await git(folder, "rev-list", "--max-count=1", *unmerged):
         return "it has commits that are neither merged nor pushed"
     return ""
+
+
+async def _has_linked_worktrees(repository: Path) -> bool:
+    _main, *linked = (await git(repository, "worktree", "list", "--porcelain")).split("\n\n")
+    return any("\nprunable" not in entry for entry in linked)
 
 
 async def remove(place: Place, folder: Path) -> None:

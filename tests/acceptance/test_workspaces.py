@@ -46,6 +46,20 @@ def test_clean_spares_all_work_that_exists_nowhere_else(cli):
     assert runs["untouched"]["branch"] not in cli.git("branch")
 
 
+def test_a_clone_outlives_the_worktrees_of_its_sub_runs(cli):
+    write_workflow(cli, "child", bash("a", "echo work > new && git add new && pwd"))
+    write_workflow(cli, "w", {"id": "apart", "workflow": "child", "isolation": "worktree"})
+    cli.make_repository()
+    run = cli.json("run", "w", "--git-url", cli.project.as_uri())
+    clone, worktree = Path(run["directory"]), Path(run["nodes"]["apart"]["output"])
+    cli("clean", "--older-than", 0)
+    assert cli.git("show", ":new", cwd=worktree) == "work"
+    cli.git("reset", "--hard", cwd=worktree)
+    for folder in (worktree, clone):
+        cli("clean", "--older-than", 0)
+        assert not folder.exists()
+
+
 def test_runs_in_one_checkout_wait_for_each_other(cli, wait_until):
     wait = 'until [ -e "$HOME/go" ]; do sleep 0.05; done'
     write_workflow(cli, "w", bash("a", tally("a"), wait))
