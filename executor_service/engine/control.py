@@ -133,7 +133,11 @@ class RunControl:
     async def settled(self, run: Run) -> Run:
         """The run once it has ended or paused, wherever it runs."""
         while run.status in UNDER_WAY or (run.status is Status.PAUSED and run.cancel_requested):
-            run = await self.next_look(run, None)
+            if run.status is Status.PAUSED:
+                # It paused before it noticed the cancel, and its executor may be gone.
+                run = await self.cancel(run.id, abandon=False)
+            else:
+                run = await self.next_look(run, None)
         return run
 
     async def next_look(self, run: Run, seconds: float | None) -> Run:

@@ -39,6 +39,9 @@ class Archon:
             f" event_type TEXT, step_name TEXT, data {document}, created_at {time}"
             f"{'' if old else ', event_order BIGINT'})"
         )
+        self.connection.execute(
+            "CREATE INDEX events_by_run ON remote_agent_workflow_events (workflow_run_id)"
+        )
 
     def run(self, workflow, status="running", parent=None, **metadata):
         run_id = str(uuid.uuid4())
