@@ -21,7 +21,7 @@ demo: .venv/.base ## Run a workflow that fails, resume it and print its totals; 
 	@bash examples/demo.sh
 
 test: .venv/.dev ## Run the tests; ARGS go to pytest
-	.venv/bin/pytest $(ARGS)
+	.venv/bin/pytest --numprocesses auto --dist worksteal $(ARGS)
 
 lint: .venv/.dev ## Check style, types, imports, the contract and its generated code
 	.venv/bin/ruff check
