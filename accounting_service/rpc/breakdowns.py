@@ -29,13 +29,12 @@ from accounting_service.ledger.sums import (
     total_of,
     without_zeros,
 )
-from accounting_service.rpc.pages import fill_page
 from accounting_service.rpc.totals import find_tree
 from accounting_service.store import nodes, spend
 from runtally_api.accounting.v1 import accounting_pb2 as pb
 from runtally_api.accounting.v1 import spend_pb2
 from service_kit.errors import InvalidArgument
-from service_kit.paging import decode_page_token, page_size
+from service_kit.paging import decode_page_token, fill_page, page_size
 
 MAX_UNPRICED_NAMES = 500
 

@@ -12,12 +12,11 @@ from accounting_service.ledger.periods import zone_named
 from accounting_service.ledger.runs import tidy_labels, usage_of
 from accounting_service.ledger.sums import to_totals
 from accounting_service.prices.book import PriceBook
-from accounting_service.rpc.pages import fill_page
 from accounting_service.store import budgets, runs
 from accounting_service.store.budgets import AttemptKey, LabelBudget
 from runtally_api.accounting.v1 import budgets_pb2 as pb
 from service_kit.errors import InvalidArgument, NotFound
-from service_kit.paging import decode_page_token, page_size
+from service_kit.paging import decode_page_token, fill_page, page_size
 
 _NO_LIMIT = Limit(None, None)
 _RAISE_FOR_RUN = "resume the run with a higher --max-cost or --max-tokens"

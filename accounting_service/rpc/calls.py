@@ -12,7 +12,6 @@ from accounting_service.ledger.nodes import Attempt, Outcome, start_order
 from accounting_service.ledger.periods import to_timestamp
 from accounting_service.ledger.runs import Run, has_gap, last_closed_invocation
 from accounting_service.ledger.sums import Sum, add_to, to_totals
-from accounting_service.rpc.pages import fill_page
 from accounting_service.rpc.totals import MAX_UINT32, find_tree
 from accounting_service.store import nodes
 from accounting_service.store.nodes import NodeKey
@@ -20,7 +19,7 @@ from runtally_api.accounting.v1 import accounting_pb2 as pb
 from runtally_api.accounting.v1 import usage_pb2
 from runtally_api.accounting.v1.events_pb2 import STOP_REASON_LEASE_LOST
 from service_kit.errors import InvalidArgument
-from service_kit.paging import decode_page_token, page_size
+from service_kit.paging import decode_page_token, fill_page, page_size
 
 _CUT_SHORT = (usage_pb2.CALL_STATE_STOPPED, usage_pb2.CALL_STATE_UNCERTAIN)
 _ROUGH_COST = "the cost is not exact: a tier or cache rate is unknown, or there are other fees"

@@ -8,10 +8,9 @@ from accounting_service.ledger.entries import MAX_NOTES, blank_output, left_out
 from accounting_service.ledger.names import check_run_id
 from accounting_service.ledger.nodes import Position
 from accounting_service.ledger.periods import to_timestamp
-from accounting_service.rpc.pages import fill_page
 from accounting_service.store import events
 from runtally_api.accounting.v1 import accounting_pb2 as pb
-from service_kit.paging import decode_page_token, page_size
+from service_kit.paging import decode_page_token, fill_page, page_size
 
 
 def list_events(connection: Connection, request: pb.ListEventsRequest) -> pb.ListEventsResponse:

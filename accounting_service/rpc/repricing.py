@@ -9,12 +9,11 @@ from accounting_service.ledger.periods import QUARTER, quarters_between, to_time
 from accounting_service.ledger.reports import Report
 from accounting_service.ledger.repricing import Changes, merge, to_messages
 from accounting_service.prices.book import PriceBook
-from accounting_service.rpc.pages import fill_page
 from accounting_service.store import corrections, runs
 from runtally_api.accounting.v1 import spend_pb2 as pb
 from service_kit.database import Database
 from service_kit.errors import InvalidArgument
-from service_kit.paging import decode_page_token, page_size
+from service_kit.paging import decode_page_token, fill_page, page_size
 
 RUNS_PER_COMMIT = 100
 MAX_REASON_LENGTH = 4096

@@ -6,7 +6,6 @@ from accounting_service.ledger.entries import output_of
 from accounting_service.ledger.names import check_node, check_run_id
 from accounting_service.ledger.nodes import Attempt, Outcome
 from accounting_service.ledger.records import has_whole_output
-from accounting_service.rpc.pages import ITEM_OVERHEAD_BYTES, MAX_PAGE_BYTES
 from accounting_service.rpc.totals import run_usage
 from accounting_service.store import events, nodes
 from accounting_service.store.events import Identity
@@ -15,7 +14,13 @@ from runtally_api.accounting.v1 import accounting_pb2 as pb
 from runtally_api.accounting.v1.events_pb2 import Event
 from runtally_api.accounting.v1.usage_pb2 import NodeRecord
 from service_kit.errors import NotFound
-from service_kit.paging import decode_page_token, encode_page_token, page_size
+from service_kit.paging import (
+    ITEM_OVERHEAD_BYTES,
+    MAX_PAGE_BYTES,
+    decode_page_token,
+    encode_page_token,
+    page_size,
+)
 
 MAX_INLINE_BYTES = 256 * 1024
 

@@ -16,12 +16,11 @@ from accounting_service.ledger.runs import (
     usage_of,
 )
 from accounting_service.ledger.sums import Fate, to_totals
-from accounting_service.rpc.pages import fill_page
 from accounting_service.store import runs
 from runtally_api.accounting.v1 import accounting_pb2 as pb
 from runtally_api.accounting.v1.usage_pb2 import ExpectedEvents
 from service_kit.errors import InvalidArgument, NotFound
-from service_kit.paging import decode_page_token, page_size
+from service_kit.paging import decode_page_token, fill_page, page_size
 
 MAX_BATCH = 1000
 MAX_UINT32 = 2**32 - 1

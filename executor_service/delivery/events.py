@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from executor_service.graph.outcomes import Completed, Ended, Failed, Skipped, Stopped, StopReason
 from executor_service.graph.recovery import Recorded
+from executor_service.graph.text import sendable
 from executor_service.store.run import Run
 from runtally_api.accounting.v1 import events_pb2, usage_pb2
 from runtally_api.accounting.v1.events_pb2 import Event, NodeCompleted, NodeFailed, NodeStopped
@@ -16,11 +17,6 @@ _TO_WIRE = {reason: getattr(events_pb2, f"STOP_REASON_{reason.name}") for reason
 _FROM_WIRE = {number: reason for reason, number in _TO_WIRE.items()}
 
 EndPayload = NodeCompleted | NodeFailed | NodeStopped
-
-
-def sendable(text: str) -> str:
-    """Python and JSON allow half a surrogate pair; protobuf does not."""
-    return text if text.isascii() else text.encode(errors="replace").decode()
 
 
 def brief(text: str, characters: int = _ERROR_CHARACTERS) -> str:

@@ -4,6 +4,7 @@ import asyncio
 import random
 import time
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from typing import TypeVar
 
 from service_kit.errors import RuntallyError, Unavailable
@@ -50,3 +51,10 @@ class Outage:
                 delay = min(delay * 2, _LONGEST_DELAY_SECONDS)
         finally:
             self._failing.pop(this, None)
+
+
+async def is_set_within(event: asyncio.Event, seconds: float) -> bool:
+    with suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            await event.wait()
+    return event.is_set()

@@ -4,12 +4,11 @@ import asyncio
 import time
 from collections import deque
 from collections.abc import Awaitable, Sequence
-from contextlib import suppress
 from functools import partial
 from itertools import islice
 
 from executor_service.delivery.milestones import Milestones
-from executor_service.delivery.patience import Outage
+from executor_service.delivery.patience import Outage, is_set_within
 from executor_service.delivery.stream import EventStream
 from executor_service.store import outbox
 from executor_service.store.outbox import Parcel
@@ -96,12 +95,12 @@ class Shipper:
         while True:
             if not self._queue:
                 self._arrived.clear()
-                if not await _is_set_within(self._arrived, _IDLE_STREAM_SECONDS):
+                if not await is_set_within(self._arrived, _IDLE_STREAM_SECONDS):
                     await self._stream.close()
                     await self._arrived.wait()
             if not self._progress.awaited and self._backlog_bytes < _REQUEST_BYTES:
                 self._hurry.clear()
-                await _is_set_within(self._hurry, _GATHER_SECONDS)
+                await is_set_within(self._hurry, _GATHER_SECONDS)
             await self._let_a_crowd_gather()
             await self._ship_some()
 
@@ -174,10 +173,3 @@ class Shipper:
 
     def _age(self) -> float:
         return max((time.time() - parcel.written_at for parcel in self._snapshot()), default=0)
-
-
-async def _is_set_within(event: asyncio.Event, seconds: float) -> bool:
-    with suppress(TimeoutError):
-        async with asyncio.timeout(seconds):
-            await event.wait()
-    return event.is_set()

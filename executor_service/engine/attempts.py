@@ -11,10 +11,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from executor_service.delivery.events import sendable
 from executor_service.engine.transcripts import Transcript
 from executor_service.engine.usage_file import UsageFile
 from executor_service.graph.outcomes import Completed, Failed, Stopped, StopReason
+from executor_service.graph.text import sendable
 from runtally_api.accounting.v1.events_pb2 import Usage
 
 if TYPE_CHECKING:

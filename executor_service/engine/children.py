@@ -8,7 +8,6 @@ from itertools import count
 import msgspec
 from msgspec.structs import replace
 
-from executor_service.delivery.events import sendable
 from executor_service.engine.driver import drive
 from executor_service.engine.invocation import Invocation
 from executor_service.engine.run_writer import Change
@@ -19,6 +18,7 @@ from executor_service.graph.contexts import ChildEnded, ChildRequest
 from executor_service.graph.fingerprints import short_hash
 from executor_service.graph.model import Workflow
 from executor_service.graph.outcomes import Completed, Paused
+from executor_service.graph.text import sendable
 from executor_service.providers import check_available
 from executor_service.store import run as transitions
 from executor_service.store import runs

@@ -10,7 +10,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from executor_service.delivery.events import brief
-from executor_service.engine.invocation import TAKEN_OVER, Invocation, NodesView
+from executor_service.engine.invocation import CANCELLED, Invocation, NodesView
 from executor_service.engine.restoring import lost_events_reason, restore
 from executor_service.engine.run_writer import Change
 from executor_service.engine.stopping import Guard
@@ -99,7 +99,7 @@ async def _move_in(invocation: Invocation, held: AsyncExitStack) -> None:
     if run.place is None:
         place = await prepare(plant.settings.data_dir, run.id, run.request.workspace, workflow)
         if not await plant.write(Change(run, replace(run, place=place))):
-            invocation.lineage[-1].tenure.stop(TAKEN_OVER)
+            invocation.yield_to_new_holder()
         invocation.run = replace(run, place=place)
     place, parent = invocation.place, invocation.parent
     invocation.holds_checkout = place.kind is not PlaceKind.SHARED
@@ -136,7 +136,7 @@ def _conclude(
         return Status.CANCELLED, Ending(outcomes.reason)
     plant, stop = invocation.plant, invocation.scope.stopped
     if invocation.cancelled or (stop and stop.reason is StopReason.CANCELLED):
-        return Status.CANCELLED, Ending("the run was cancelled")
+        return Status.CANCELLED, Ending(CANCELLED.detail)
     if stop and stop.reason is not StopReason.SHUTDOWN:
         return Status.FAILED, Ending(stop.detail)
     if plant.draining and not plant.settings.embedded:
@@ -188,7 +188,7 @@ async def _settle(invocation: Invocation, status: Status, ending: Ending) -> Run
     stored = await plant.write(Change(run, ended)) or await plant.read(runs.get, run.id)
     crash_point("executor.end.after_commit")
     if stored is None or stored.invocation != run.invocation:
-        invocation.lineage[-1].tenure.stop(TAKEN_OVER)
+        invocation.yield_to_new_holder()
         return None
     ENDED.inc(status=status)
     log.info("run_ended", run=run.id, workflow=run.workflow, status=status)

@@ -29,7 +29,7 @@ from service_kit.home import private_dir
 RunChild = Callable[["Invocation", Site, Scope, str, ChildRequest], Awaitable[ChildEnded | Paused]]
 
 CANCELLED = Stopped(StopReason.CANCELLED, "the run was cancelled")
-TAKEN_OVER = Stopped(StopReason.LEASE_LOST, "another executor took the run over")
+_TAKEN_OVER = Stopped(StopReason.LEASE_LOST, "another executor took the run over")
 
 
 class Invocation:
@@ -64,7 +64,7 @@ class Invocation:
         # Stopped when this executor lets go of the run; `scope`, whenever its nodes must stop.
         self.tenure: Scope = Scope(parent.tenure) if parent else Scope()
         self.scope = Scope(self.tenure, node_scope) if node_scope else Scope(self.tenure)
-        self.journal = Journal(plant.committer, run.id, run.invocation, self._fenced)
+        self.journal = Journal(plant.committer, run.id, run.invocation, self.yield_to_new_holder)
         self.folders = RunFolders(plant.settings.data_dir, run.id)
         self.seat = seat or Seat(plant.slots)
         self.budgets: BudgetKeeper = BudgetKeeper(self)
@@ -121,10 +121,10 @@ class Invocation:
         self.scope.close()
         self.tenure.close()
 
-    def _fenced(self) -> None:
+    def yield_to_new_holder(self) -> None:
         # Whoever has a sub-run has its ancestors too.
         if not self.done.done():
-            self.lineage[-1].tenure.stop(TAKEN_OVER)
+            self.lineage[-1].tenure.stop(_TAKEN_OVER)
 
 
 def _gate_key(gate: Gate) -> tuple[str, str, str]:

@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Concatenate, ParamSpec, TypeVar
 from weakref import WeakValueDictionary
@@ -12,7 +11,7 @@ from sqlalchemy import Connection
 
 from executor_service.delivery.journal import Committer
 from executor_service.delivery.ledger import Ledger
-from executor_service.delivery.patience import Outage
+from executor_service.delivery.patience import Outage, is_set_within
 from executor_service.delivery.shipper import Shipper
 from executor_service.delivery.stream import EventStream
 from executor_service.engine.attempts import Sweeper
@@ -102,10 +101,7 @@ class Plant:
             news.set()
 
     async def await_news(self, run_id: str, seconds: float) -> None:
-        news = self._news.setdefault(run_id, asyncio.Event())
-        with suppress(TimeoutError):
-            async with asyncio.timeout(seconds):
-                await news.wait()
+        await is_set_within(self._news.setdefault(run_id, asyncio.Event()), seconds)
 
     def note_limited(self, labels: frozenset[tuple[str, str]], limited: bool) -> None:
         """Remember the labels that no standing budget covers, for when accounting is down."""

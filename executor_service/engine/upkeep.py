@@ -5,7 +5,6 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
 from executor_service.engine.dispatch import Dispatcher
-from executor_service.engine.invocation import TAKEN_OVER
 from executor_service.engine.plant import Plant
 from executor_service.engine.presence import Presence
 from executor_service.graph.outcomes import Stopped, StopReason
@@ -94,7 +93,7 @@ class Upkeep:
         for run_id, invocation in before.items():
             number, cancel_requested = held.get(run_id, (0, False))
             if number != invocation.number and not (invocation.ending or invocation.done.done()):
-                invocation.lineage[-1].tenure.stop(TAKEN_OVER)
+                invocation.yield_to_new_holder()
             elif cancel_requested:
                 invocation.cancel()
 

@@ -21,6 +21,7 @@ from executor_service.functions.importing import import_from_project
 from executor_service.functions.quick_calls import QUICK_SECONDS, in_shared_thread
 from executor_service.functions.threads import in_thread
 from executor_service.graph.outcomes import Completed, Failed
+from executor_service.graph.text import sendable
 from executor_service.processes.capture import OUTPUT_LIMIT_BYTES, OUTPUT_TOO_LARGE
 
 if TYPE_CHECKING:
@@ -119,10 +120,6 @@ def _failure(error: BaseException, attempt: Attempt, prefix: str = "") -> Failed
     while frames and frames.tb_frame.f_globals.get("__package__") in (__package__, "importlib"):
         frames = frames.tb_next
     report = traceback.TracebackException(type(error), error, frames)
-    attempt.log(_encodable("".join(report.format())))
+    attempt.log(sendable("".join(report.format())))
     message = f"{prefix}{type(error).__name__}: {report}".removesuffix(": ")
-    return Failed(_encodable(message[:_ERROR_CHARACTERS]))
-
-
-def _encodable(text: str) -> str:
-    return text.encode(errors="replace").decode()
+    return Failed(sendable(message[:_ERROR_CHARACTERS]))

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from decimal import Decimal
 from numbers import Real
 
+from executor_service.graph.text import sendable
 from runtally_api.accounting.v1.events_pb2 import Usage
 
 _FIGURES = frozenset(each.name for each in Usage.DESCRIPTOR.fields if each.type == each.TYPE_DOUBLE)
@@ -22,7 +23,7 @@ def usage_from_fields(fields: Mapping[str, object]) -> Usage:
         if name in _FIGURES:
             setattr(usage, name, _as_double(value))
         elif name == "model":
-            usage.model = str(value).encode(errors="replace").decode()
+            usage.model = sendable(str(value))
     return usage
 
 

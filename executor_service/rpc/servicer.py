@@ -17,7 +17,7 @@ from executor_service.store import runs
 from executor_service.store.run import Run
 from runtally_api.executor.v1 import executor_pb2 as api
 from service_kit.errors import InvalidArgument, NotFound, Unavailable
-from service_kit.paging import decode_page_token, encode_page_token, page_size
+from service_kit.paging import decode_page_token, fill_page, page_size
 from service_kit.service import Role
 
 ROLES = {
@@ -25,9 +25,6 @@ ROLES = {
     **dict.fromkeys(["StartRun", "ResumeRun", "CancelRun", "DecideApproval"], Role.OPERATE),
     **dict.fromkeys(["PruneRuns", "CleanWorkspaces"], Role.OPERATE),
 }
-
-# Clients accept 4 MiB by default, and a run's error alone can take several kilobytes.
-_PAGE_BYTES = 3 * 1024 * 1024
 
 
 class ExecutorServicer:
@@ -99,13 +96,9 @@ class ExecutorServicer:
             before=position[0] if position else None,
             limit=size + 1,
         )
-        response, room, last = api.ListRunsResponse(), _PAGE_BYTES, 0
-        for number, run in found.items():
-            if len(response.runs) == size or room < 0:
-                response.next_page_token = encode_page_token(last)
-                break
-            response.runs.append(run_message(run))
-            room, last = room - response.runs[-1].ByteSize(), number
+        response = api.ListRunsResponse()
+        items = (((number,), run_message(run)) for number, run in found.items())
+        response.next_page_token = fill_page(response.runs, items, size)
         return response
 
     async def WatchRun(

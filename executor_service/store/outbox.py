@@ -1,10 +1,10 @@
 """The outbox: events that are on disk here, and not yet acknowledged by accounting."""
 
 from collections.abc import Iterable, Sequence
-from itertools import islice
+from functools import partial
 from typing import NamedTuple
 
-from sqlalchemy import Connection, Text, bindparam, case, delete, func, select, tuple_, union_all
+from sqlalchemy import Connection, bindparam, case, delete, func, select, tuple_
 
 from executor_service.store.tables import outbox, set_aside, shipped
 from runtally_api.accounting.v1.events_pb2 import Event
@@ -32,12 +32,6 @@ _DELETE = delete(outbox).where(
     outbox.c.invocation == bindparam("invocation"),
     outbox.c.last_sequence.between(bindparam("first"), bindparam("last_sequence")),
 )
-_IDS = bindparam("ids", type_=Text, expanding=True)
-_PROGRESS = union_all(
-    select(shipped).where(shipped.c.run_id.in_(_IDS)),
-    select(*_KEY).where(outbox.c.run_id.in_(_IDS)),
-)
-_REFUSED = select(set_aside.c.run_id, set_aside.c.invocation).where(set_aside.c.run_id.in_(_IDS))
 
 
 def add(connection: Connection, parcels: Sequence[Parcel]) -> None:
@@ -65,8 +59,8 @@ def waiting(
 
 
 def runs_waiting(connection: Connection, run_ids: Sequence[str]) -> list[str]:
-    query = select(outbox.c.run_id).distinct().where(outbox.c.run_id.in_(_IDS))
-    return [run_id for ids in _slices(run_ids) for run_id in connection.scalars(query, ids)]
+    rows = bulk.read_rows(connection, outbox, "run_id", [(each,) for each in run_ids], "run_id")
+    return sorted({run_id for (run_id,) in rows})
 
 
 def remove(connection: Connection, database: Database, keys: Iterable[ParcelKey]) -> None:
@@ -95,19 +89,14 @@ def put_aside(connection: Connection, refused: Sequence[tuple[Event, str]]) -> N
 def expected_events(connection: Connection, run_ids: Sequence[str]) -> list[ExpectedEvents]:
     """How many events each invocation of these runs has written."""
     written: dict[tuple[str, int], int] = {}
-    for ids in _slices(run_ids):
-        for run_id, invocation, last in connection.execute(_PROGRESS, ids):
+    read = partial(bulk.read_rows, connection, by="run_id", keys=[(each,) for each in run_ids])
+    for table in (shipped, outbox):
+        for run_id, invocation, last in read(table, columns="run_id, invocation, last_sequence"):
             written[run_id, invocation] = max(last, written.get((run_id, invocation), 0))
-        # Another event may hold a refused one's place, so each is counted as still to come.
-        for run_id, invocation in connection.execute(_REFUSED, ids):
-            written[run_id, invocation] += 1
+    # Another event may hold a refused one's place, so each is counted as still to come.
+    for run_id, invocation in read(set_aside, columns="run_id, invocation"):
+        written[run_id, invocation] += 1
     return [
         ExpectedEvents(run_id=run_id, invocation=invocation, last_sequence=last)
         for (run_id, invocation), last in written.items()
     ]
-
-
-def _slices(run_ids: Sequence[str]) -> Iterable[dict[str, list[str]]]:
-    remaining = iter(run_ids)
-    while ids := list(islice(remaining, 500)):
-        yield {"ids": ids}

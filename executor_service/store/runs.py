@@ -106,12 +106,10 @@ def children(connection: Connection, run_id: str, statuses: Sequence[Status]) ->
 
 def tree(connection: Connection, run: Run) -> list[str]:
     """The ids of a run and all its descendants."""
-    found, level = [run.id], [run.id]
-    while level:
-        below = select(_runs.c.id).where(_runs.c.parent_id.in_(level[:500]))
-        new = list(connection.scalars(below))
-        found += new
-        level = level[500:] + new
+    found, level = [run.id], [(run.id,)]
+    while below := bulk.read_rows(connection, _runs, "parent_id", level, f"{_runs.name}.id"):
+        level = [(run_id,) for (run_id,) in below]
+        found += [run_id for (run_id,) in below]
     return found
 
 

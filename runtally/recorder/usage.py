@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from executor_service.delivery.events import sendable
+from executor_service.graph.text import sendable
 from executor_service.graph.usage import usage_from_fields
 from executor_service.providers.counts import (
     usage_from_chat,
