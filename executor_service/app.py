@@ -42,8 +42,13 @@ _PARTING_SECONDS = 3.0
 
 @asynccontextmanager
 async def open_executor(
-    settings: ExecutorSettings, accounting: grpc.aio.Channel
+    settings: ExecutorSettings, accounting: grpc.aio.Channel, for_events: grpc.aio.Channel
 ) -> AsyncIterator[Service]:
+    """Both channels lead to accounting. With several replicas there they must be two.
+
+    A channel's calls go to the replicas in turn, so on one channel a stream followed by a question
+    would put every stream on the same replica.
+    """
     async with AsyncExitStack() as stack:
         private_dir(settings.data_dir)
         database = _open_database(stack, settings)
@@ -61,7 +66,7 @@ async def open_executor(
             watchdog = Watchdog(holder, settings.trusted_seconds, None)
         stack.callback(watchdog.close)
 
-        plant = Plant(settings, database, accounting, holder, watchdog)
+        plant = Plant(settings, database, accounting, for_events, holder, watchdog)
         stack.push_async_callback(plant.appender.close)
         stack.push_async_callback(plant.stream.close)
         ACTIVE.track(plant.active.__len__)

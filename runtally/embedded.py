@@ -45,7 +45,7 @@ async def open_embedded(home: Path, database_url: str = "") -> AsyncIterator[Emb
             open_accounting(accounting_url, default_prices_file(home)) as accounting,
             serve([accounting], f"unix:{sockets}/accounting") as accounting_address,
             open_aio_channel(accounting_address) as accounting_channel,
-            open_executor(settings, accounting_channel) as executor,
+            open_executor(settings, accounting_channel, accounting_channel) as executor,
             serve([executor], f"unix:{sockets}/executor") as executor_address,
             open_aio_channel(executor_address) as executor_channel,
         ):

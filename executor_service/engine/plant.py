@@ -41,6 +41,7 @@ class Plant:
         settings: ExecutorSettings,
         database: Database,
         accounting: grpc.aio.Channel,
+        for_events: grpc.aio.Channel,
         holder: str,
         watchdog: Watchdog,
     ) -> None:
@@ -51,7 +52,7 @@ class Plant:
         self.loop = asyncio.get_running_loop()
         self.storage = Outage("the executor's database")
         self.accounting = Outage("the accounting service")
-        self.stream = EventStream(accounting)
+        self.stream = EventStream(for_events)
         self.appender = appender_for(database)
         self.shipper = Shipper(database, self.stream, self.storage, self.accounting)
         self.committer = Committer(self.appender, self.shipper, self.storage)

@@ -159,7 +159,8 @@ def executor(
     async def open_service() -> AsyncIterator[Service]:
         async with (
             open_aio_channel(accounting) as channel,
-            open_executor(settings, channel) as service,
+            open_aio_channel(accounting) as for_events,
+            open_executor(settings, channel, for_events) as service,
         ):
             yield service
 

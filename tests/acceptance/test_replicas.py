@@ -142,15 +142,19 @@ def test_a_parent_that_waits_for_its_children_holds_no_slot(shared):
 
 
 def test_streams_spread_over_the_accounting_replicas(shared):
-    def each_has_stored_events():
-        return all(replica.metric("runtally_events_total") for replica in shared.accountants)
+    """Each run opens a stream and then asks for its totals, so the two must not share turns."""
 
-    def goes_on_with_a_new_stream():
+    def events_stored():
+        return [replica.metric("runtally_events_total") for replica in shared.accountants]
+
+    def each_has_more_after_another_run():
         time.sleep(IDLE_STREAM_SECONDS)
         shared.executors[0].submit(source("w", paid("spread", 1, 1)), wait=True)
-        return each_has_stored_events()
+        return all(now > then for now, then in zip(events_stored(), before, strict=True))
 
-    wait_until(lambda: each_has_stored_events() or goes_on_with_a_new_stream())
+    shared.wait_for_outbox()
+    before = events_stored()
+    wait_until(each_has_more_after_another_run)
 
 
 def test_a_full_outbox_holds_nodes_back_and_drops_nothing(cluster_with):
