@@ -2,12 +2,14 @@
 
 import asyncio
 import inspect
-import random
 import socket
 import time
+from contextlib import ExitStack
 
 PATIENCE_SECONDS = 60
 POLL_SECONDS = 0.02
+# Below the ephemeral range, so no client takes a server's port during a restart.
+_PORT_BLOCKS = range(10_000, 32_000, 200)
 
 
 def wait_until(condition, timeout=PATIENCE_SECONDS, what=""):
@@ -31,12 +33,29 @@ async def eventually(condition, timeout=PATIENCE_SECONDS, what=""):
 
 
 def free_port():
-    """A loopback port below the ephemeral range, so no client takes it during a restart."""
-    while True:
-        port = random.SystemRandom().randrange(10_000, 32_000)
-        with socket.socket() as probe:
-            try:
-                probe.bind(("127.0.0.1", port))
-            except OSError:
-                continue
-        return port
+    """A loopback port that no test process is given again, since it may lie unbound for long."""
+    return next(_ports)
+
+
+def _unused_ports():
+    """A process claims a block of TCP ports by holding the UDP port of the block's first number."""
+    with ExitStack() as claims:
+        for first in _PORT_BLOCKS:
+            if _binds(claims.enter_context(socket.socket(type=socket.SOCK_DGRAM)), first):
+                yield from filter(_is_free, range(first, first + _PORT_BLOCKS.step))
+
+
+def _is_free(port):
+    with socket.socket() as probe:
+        return _binds(probe, port)
+
+
+def _binds(end, port):
+    try:
+        end.bind(("127.0.0.1", port))
+    except OSError:
+        return False
+    return True
+
+
+_ports = _unused_ports()
