@@ -90,8 +90,9 @@ def executor(request, tmp_path):
 
 @pytest.mark.parametrize("executor", [None, 600], indirect=True)
 def test_killing_the_executors_group_ends_its_trees_before_the_lock_is_let_go(executor):
-    executor.run(AWKWARD_TREE, AWKWARD_TREE_SIZE)
+    # Only its session finds this one, and that is registered by the time the next node starts.
     executor.run("exec env -i /bin/sh -c 'echo $$ >> pids; exec /bin/sleep 300'")
+    executor.run(AWKWARD_TREE, AWKWARD_TREE_SIZE)
     assert executor.looks_alive()
     os.killpg(executor.pid, signal.SIGKILL)
     wait_until(lambda: not executor.looks_alive())
@@ -127,9 +128,13 @@ def test_a_frozen_executor_loses_its_processes_and_is_still_watched_when_it_wake
 
 
 def test_it_starts_with_the_first_mark_and_again_if_it_was_killed():
+    def is_watcher(process):
+        with suppress(psutil.NoSuchProcess):
+            return "runtally-watchdog lazy" in process.cmdline()
+        return False
+
     def watchers():
-        children = alive(psutil.Process().children())
-        return [each for each in children if "runtally-watchdog lazy" in each.cmdline()]
+        return list(filter(is_watcher, psutil.Process().children()))
 
     watchdog = Watchdog("lazy", None, None)
     watchdog.beat()
@@ -137,7 +142,7 @@ def test_it_starts_with_the_first_mark_and_again_if_it_was_killed():
     mark = watchdog.mark("a")
     (first,) = wait_until(watchers)
     first.kill()
-    wait_until(lambda: not watchers())
+    wait_until(lambda: not alive([first]))
     assert watchdog.mark("a") == mark != watchdog.mark("b")
     assert len(wait_until(watchers)) == 1
     watchdog.close()
