@@ -11,7 +11,9 @@ def asks(node_id, directive, **keys):
 
 
 def test_a_real_claude_call_is_stopped_within_one_response(cli, model_server):
-    write_workflow(cli, "w", asks("a", "in=5000 out=1000 tools=49 delay_ms=250"))
+    # Each response costs $0.06, so the second passes the limit only with its last figure, and
+    # the stop then has the whole delay of the third in which to arrive.
+    write_workflow(cli, "w", asks("a", "in=5000 out=3000 tools=49 delay_ms=3000"))
     failed = cli.json("run", "w", "--max-cost", "0.10", status=1)
     assert stops(failed) == [("a", "stopped", "budget")] and "0.1" in failed["error"]
     assert Decimal("0.10") <= Decimal(failed["usage"]["cost_usd"]) <= Decimal("0.15")

@@ -31,7 +31,7 @@ POINTS = sorted({(service, argument.strip('"')) for service, argument in CALLS})
 @pytest.fixture(scope="module")
 def cluster(postgres, tmp_path_factory):
     folder, url = tmp_path_factory.mktemp("crashes"), postgres.create_database()
-    with open_cluster(folder, url, "--lease-seconds", 2, accountants=2, started=1) as cluster:
+    with open_cluster(folder, url, "--lease-seconds", 3, accountants=2, started=1) as cluster:
         cluster.accountants[1].kill()
         yield cluster
 
@@ -51,7 +51,7 @@ def test_a_crash_at_this_point_is_survived(cluster, service, point):
     doomed.start(env={"RUNTALLY_CRASH_AT": f"{point}:{passes}"})
     try:
         if "takeover" in point:
-            survivor.submit(source("w", script("a", 1)))
+            survivor.submit(source("w", script("a", 3)))
             survivor.freeze()
         elif service == "executor":
             _start_runs_until_it_dies(doomed, through=doomed)

@@ -5,6 +5,7 @@ import signal
 import pytest
 
 from tests.support.runs import (
+    SHORT_LIMIT_MS,
     bash,
     figures,
     once,
@@ -19,8 +20,8 @@ from tests.support.runs import (
 HANG = "sleep 100"
 
 
-def after(name):
-    return f'until [ -e "$HOME/{name}.tally" ]; do sleep 0.02; done'
+def after(name, trace="tally"):
+    return f'until [ -e "$HOME/{name}.{trace}" ]; do sleep 0.02; done'
 
 
 def test_after_a_crash_the_usage_file_is_read_again_and_the_run_pauses(cli):
@@ -47,7 +48,7 @@ def test_after_a_crash_the_usage_file_is_read_again_and_the_run_pauses(cli):
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_pauses_the_run(cli, wait_until, number):
-    write_workflow(cli, "w", bash("a", spend(500, 40), tally("a"), once("a", HANG)))
+    write_workflow(cli, "w", bash("a", spend(500, 40), once("a", f"{tally('a')}; {HANG}")))
     run = cli.spawn("run", "w", "--json")
     wait_until(lambda: times(cli, "a"))
     run.send(number)
@@ -71,8 +72,8 @@ def test_cancel_from_another_terminal_stores_the_totals(cli, wait_until):
 
 def _stopped_review(cli, how, *more):
     review = bash("review", spend(300, 41), tally("review"), once("review", HANG), "echo good")
-    review |= {"superseded_by": ["tests"]} if how == "superseded" else {"timeout": 1500}
-    tests = bash("tests", after("review"), 'test -e "$HOME/mended"')
+    review |= {"superseded_by": ["tests"]} if how == "superseded" else {"timeout": SHORT_LIMIT_MS}
+    tests = bash("tests", after("review", "once"), 'test -e "$HOME/mended"')
     write_workflow(cli, "w", review, tests, *more)
 
 
@@ -134,8 +135,8 @@ def test_a_timeout_is_retried_only_when_all_errors_are(cli):
     write_workflow(
         cli,
         "w",
-        bash("plain", tally("plain"), HANG, timeout=1000, retry=retry),
-        bash("all", tally("all"), HANG, timeout=1000, retry=retry | {"on_error": "all"}),
+        bash("plain", tally("plain"), HANG, timeout=SHORT_LIMIT_MS, retry=retry),
+        bash("all", tally("all"), HANG, timeout=SHORT_LIMIT_MS, retry=retry | {"on_error": "all"}),
     )
     cli("run", "w", status=1)
     assert (times(cli, "plain"), times(cli, "all")) == (1, 2)
@@ -176,7 +177,7 @@ def test_a_function_that_cannot_be_stopped_still_has_its_usage_counted(cli):
             open(os.path.expanduser("~/late.tally"), "w").close()
         """,
     )
-    late = {"id": "late", "call": "steps:stubborn", "timeout": 1000}
+    late = {"id": "late", "call": "steps:stubborn", "timeout": SHORT_LIMIT_MS}
     write_workflow(cli, "w", late, bash("other", after("late")))
     assert figures(cli.json("run", "w", status=1)["usage"]) == (30, 3, False)
 

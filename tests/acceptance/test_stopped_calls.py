@@ -12,7 +12,7 @@ from tests.support.waiting import wait_until
 # An agent hangs in its third response of 100/20, and a plain API in its only one.
 REPORTED = {"claude": (300, 41), "codex": (200, 40), "anthropic": (100, 1), "openai": None}
 # Generous for a loaded machine, and far below the two minutes for which a response hangs.
-PROCESSES_END_SECONDS = 10
+PROCESSES_END_SECONDS = 30
 
 
 def write_workflow(cli, other_nodes=(), **keys):

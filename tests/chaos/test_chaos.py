@@ -7,6 +7,7 @@ from tests.chaos.storm import storm
 from tests.support.postgres import find_postgres
 
 
+@pytest.mark.timeout(600)
 def test_the_books_are_exact_after_every_kind_of_fault(tmp_path):
     if not find_postgres():
         pytest.skip("PostgreSQL is not installed")

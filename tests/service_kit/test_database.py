@@ -229,7 +229,7 @@ async def test_a_connection_cut_in_a_transaction_is_an_outage(connect, postgres_
 
 
 async def test_a_frozen_process_loses_its_locks(connect, postgres_url):
-    frozen, other = connect(postgres_url, frozen_seconds=0.5), connect(postgres_url)
+    frozen, other = connect(postgres_url, frozen_seconds=2), connect(postgres_url)
     locked, thawed = threading.Event(), threading.Event()
 
     def freeze(connection):

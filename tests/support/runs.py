@@ -3,6 +3,9 @@
 import json
 import shlex
 
+# A node's time limit that a test waits out. Even on a loaded machine the node gets going first.
+SHORT_LIMIT_MS = 4000
+
 
 def spend(input_tokens, output_tokens, model="claude-sonnet-4-6"):
     """Shell text that reports one response."""

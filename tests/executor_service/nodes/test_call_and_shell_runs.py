@@ -2,6 +2,7 @@
 
 from tests.support.process_trees import AWKWARD_TREE, AWKWARD_TREE_SIZE, alive, members
 from tests.support.programs import require_program
+from tests.support.runs import SHORT_LIMIT_MS, write_workflow
 from tests.support.waiting import wait_until
 
 STEPS = """
@@ -45,7 +46,7 @@ def test_values_and_usage_pass_through_every_kind(cli):
 
 def test_a_function_that_outlasts_its_time_keeps_its_usage_as_a_lower_bound(cli):
     cli.write("steps.py", STEPS)
-    cli.workflow("slow", "nodes: [{id: a, call: 'steps:hang', timeout: 2000}]")
+    write_workflow(cli, "slow", {"id": "a", "call": "steps:hang", "timeout": SHORT_LIMIT_MS})
     usage = cli.json("run", "slow", status=1)["usage"]
     assert (usage["input_tokens"], usage["complete"]) == (40, False)
 

@@ -1,10 +1,11 @@
 from tests.runtally.cli.test_running import spend
+from tests.support.runs import SHORT_LIMIT_MS, bash, write_workflow
 
 
 def test_runs_are_listed_newest_first_within_80_columns(cli):
     assert cli.json("runs") == []
     name = "a-workflow-with-a-rather-long-name"
-    cli.workflow(name, f"nodes:\n- id: a\n  timeout: 500\n  bash: |\n    {spend(40, 4)}; sleep 100")
+    write_workflow(cli, name, bash("a", spend(40, 4), "sleep 100", timeout=SHORT_LIMIT_MS))
     cli.workflow("fine", "nodes: [{id: a, bash: 'true'}]")
     failed, fine = cli.json("run", name, status=1), cli.json("run", "fine")
     assert [run["run_id"] for run in cli.json("runs")] == [fine["run_id"], failed["run_id"]]
