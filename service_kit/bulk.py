@@ -4,7 +4,7 @@ A statement for each row would cost a round trip on PostgreSQL, and on SQLite a 
 interpreter's lock, which the executor shares in embedded mode.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
 from itertools import chain
 from typing import Any, Literal
@@ -89,6 +89,13 @@ def is_one_of(connection: Connection, column: Column[str], texts: list[str]) -> 
     if is_sqlite(connection):
         return column.in_(select(func.json_each(json.encode(texts).decode()).table_valued("value")))
     return column == any_(literal(texts, ARRAY(Text)))
+
+
+def lock_names(connection: Connection, names: Iterable[int]) -> None:
+    """Until it ends, no other transaction gets any of them. SQLite has one writer anyway."""
+    if not is_sqlite(connection):
+        for name in sorted(names):
+            connection.exec_driver_sql("SELECT pg_advisory_xact_lock(%s)", (name,))
 
 
 def _as_json(rows: Sequence[Sequence[Any]]) -> tuple[str]:

@@ -39,7 +39,8 @@ class Entry(Struct, gc=False):
     body: bytes
     reports: Sequence[Report] = ()
     absurd_time: bool = False
-    pruned: bool = False
+    # Set once its output is pruned: the digest of the event as it was.
+    digest: bytes | None = None
 
 
 def admit(event: Event, arrival: int) -> Entry:

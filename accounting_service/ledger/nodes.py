@@ -129,7 +129,7 @@ def apply(node: Node, entry: Entry) -> None:
     kind, payload = entry.kind, entry.payload
     if entry.invocation == attempt.invocation:
         attempt.last_event_at = entry.time
-    if entry.pruned:
+    if entry.digest:
         attempt.output_pruned = True
     for report in entry.reports:
         _take_report(attempt, report, entry)

@@ -47,10 +47,37 @@ class Run(Stored):
     unpriced: dict[str, int] = field(default_factory=dict)
 
 
-def may_hold(run: Run, entry: Entry) -> bool:
-    """False if the entry's identity is certain to be new."""
-    invocation = run.invocations.get(entry.invocation)
-    return invocation is not None and entry.sequence <= invocation.last_sequence
+class Spent(Stored):
+    """What a budget needs to know of some runs. Never changed in place."""
+
+    amount: Sum = field(default_factory=Sum)
+    # How many reports lack each price.
+    unpriced: dict[str, int] = field(default_factory=dict)
+
+    def __add__(self, other: "Spent") -> "Spent":
+        names = self.unpriced.keys() | other.unpriced.keys()
+        counts = {name: self.unpriced.get(name, 0) + other.unpriced.get(name, 0) for name in names}
+        return Spent(self.amount + other.amount, {name: n for name, n in counts.items() if n})
+
+    def __neg__(self) -> "Spent":
+        return Spent(-self.amount, {name: -count for name, count in self.unpriced.items()})
+
+
+def spent_by(run: Run) -> Spent:
+    return Spent(total_of(run.sums.values()), dict(run.unpriced))
+
+
+def surely_new(run: Run, entries: Iterable[Entry]) -> bool:
+    """Whether the entries are in order, and each follows all that is stored of its invocation."""
+    number = last = 0
+    for entry in entries:
+        if entry.invocation > number:
+            number, stored = entry.invocation, run.invocations.get(entry.invocation)
+            last = stored.last_sequence if stored else 0
+        if entry.sequence <= last or entry.invocation < number:
+            return False
+        last = entry.sequence
+    return True
 
 
 def note_entry(run: Run, entry: Entry) -> None:

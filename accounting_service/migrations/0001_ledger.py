@@ -31,15 +31,16 @@ def upgrade() -> None:
     node = {"run_id": TEXT, "node_id": TEXT, "iteration": TEXT}
     _create(
         "events",
-        {"run_id": TEXT, "invocation": INTEGER, "sequence": INTEGER},
-        {"node_id": TEXT, "time": INTEGER, "body": BYTES},
-        {"digest": BYTES, "reports": BYTES},
+        {"run_id": TEXT, "invocation": INTEGER, "page": INTEGER, "first_sequence": INTEGER},
+        {"last_sequence": INTEGER, "reports": BYTES, "pack": BYTES},
+        {"node_id": TEXT},
     )
     _create(
         "runs", {"run_id": TEXT}, {"started_at": INTEGER, "state": BYTES}, {"parent_run_id": TEXT}
     )
     op.create_index("accounting_runs_by_parent", "accounting_runs", ["parent_run_id"])
     op.create_index("accounting_runs_by_start", "accounting_runs", ["started_at", "run_id"])
+    _create("trees", {"run_id": TEXT}, {"below": BYTES})
     _create(
         "nodes",
         {**node, "page": INTEGER},

@@ -1,6 +1,6 @@
 """CheckBudget, and the RPCs that manage standing budgets."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from sqlalchemy import Connection
 
@@ -9,12 +9,13 @@ from accounting_service.ledger.budgets import Limit, Standing, read_limit, read_
 from accounting_service.ledger.money import format_usd
 from accounting_service.ledger.names import check_node, check_run_id, tidy_name
 from accounting_service.ledger.periods import zone_named
-from accounting_service.ledger.runs import tidy_labels, usage_of
+from accounting_service.ledger.runs import Run, Spent, spent_by, tidy_labels
 from accounting_service.ledger.sums import to_totals
 from accounting_service.prices.book import PriceBook
-from accounting_service.store import budgets, runs
+from accounting_service.store import budgets, runs, trees
 from accounting_service.store.budgets import AttemptKey, LabelBudget
 from runtally_api.accounting.v1 import budgets_pb2 as pb
+from service_kit import bulk
 from service_kit.errors import InvalidArgument, NotFound
 from service_kit.paging import decode_page_token, fill_page, page_size
 
@@ -44,13 +45,13 @@ def check(
 
     # Holds are read before spend. A call that ends in between then counts twice, never not at all.
     if key:
-        budgets.lock_scopes(connection, in_dollars)
+        bulk.lock_names(connection, in_dollars)
     holds = budgets.holds(connection, in_dollars if request.HasField("call") else (), now)
     held = dict.fromkeys(in_dollars, 0)
     for (scope, holder), amount in holds.items():
         if holder != key:
             held[scope] += amount or 0
-    standings = [_of_run(connection, run_id, *budget, held) for budget in of_runs]
+    standings = list(_of_runs(connection, run_id, of_runs, held))
     standings += [_of_label(connection, budget, held, now) for budget in of_labels]
 
     # An attempt that asks again was let in before. Others have counted on its reservation since.
@@ -101,23 +102,33 @@ def _refused(standing: Standing, reason: str, *, only_this_call: bool) -> pb.Che
     )
 
 
-def _of_run(
-    connection: Connection, asking_run: str, owner: str, limit: Limit, held: dict[int, int]
-) -> Standing:
-    tree = runs.load_tree(connection, owner)
-    if asking_run not in tree and asking_run != owner:
-        # The event that links it to its parent may not have arrived.
-        tree |= runs.load_tree(connection, asking_run)
-    is_sub_run = owner in tree and tree[owner].origin.parent_run_id
-    return Standing(
-        f"the budget of run {owner}",
-        _RAISE_FOR_SUB_RUN if is_sub_run else _RAISE_FOR_RUN,
-        limit,
-        usage_of(tree.values()),
-        held.get(budgets.scope_of_run(owner), 0),
-        owner,
-        sorted({name for run in tree.values() for name in run.unpriced}),
-    )
+def _of_runs(
+    connection: Connection, asking: str, limits: Sequence[tuple[str, Limit]], held: dict[int, int]
+) -> Iterator[Standing]:
+    if not limits:
+        return
+    wanted = {asking, *(owner for owner, _ in limits)}
+    known, below = runs.load_with_ancestors(connection, wanted), trees.below(connection, wanted)
+
+    def spent_in_tree(run_id: str) -> Spent:
+        return spent_by(known.get(run_id) or Run()) + below.get(run_id, Spent())
+
+    lineage = set(trees.ancestors("", asking, known))
+    for owner, limit in limits:
+        spent = spent_in_tree(owner)
+        if owner not in lineage:
+            # The event that links it to its parent may not have arrived.
+            spent += spent_in_tree(asking)
+        is_sub_run = owner in known and known[owner].origin.parent_run_id
+        yield Standing(
+            f"the budget of run {owner}",
+            _RAISE_FOR_SUB_RUN if is_sub_run else _RAISE_FOR_RUN,
+            limit,
+            spent.amount,
+            held.get(budgets.scope_of_run(owner), 0),
+            owner,
+            sorted(spent.unpriced),
+        )
 
 
 def _of_label(

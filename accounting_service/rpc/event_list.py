@@ -19,8 +19,7 @@ def list_events(connection: Connection, request: pb.ListEventsRequest) -> pb.Lis
     after = after or (request.after_invocation, request.after_sequence)
 
     def stored_events() -> Iterator[tuple[Position, pb.StoredEvent]]:
-        for row in events.rows_after(connection, run_id, after):
-            event, entry = events.entry_in(row)
+        for event, entry in events.after(connection, run_id, after):
             if entry.absurd_time or not event.HasField("time"):
                 event.time.CopyFrom(to_timestamp(entry.time))
             if request.omit_outputs:

@@ -88,8 +88,8 @@ def output_parts(connection: Connection, request: pb.ReadOutputRequest) -> list[
 
 def read_parts(connection: Connection, parts: list[Identity]) -> dict[Identity, str]:
     texts = {}
-    for part, (body, digest) in events.bodies_of(connection, parts).items():
-        if digest is not None:
+    for part, stored in events.find(connection, parts).items():
+        if stored.digest is not None:
             raise NotFound(f"the outputs of run {part[0]} have been pruned")
-        texts[part] = output_of(Event.FromString(body))
+        texts[part] = output_of(Event.FromString(stored.body))
     return texts

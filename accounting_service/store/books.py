@@ -14,7 +14,7 @@ from accounting_service.ledger.nodes import Node, Position, apply, can_apply, ne
 from accounting_service.ledger.periods import QUARTER
 from accounting_service.ledger.runs import Origin, Run, gap_times, last_closed_invocation
 from accounting_service.ledger.sums import NOTHING, UNKNOWN, Fate, Sum, add_to, total_of
-from accounting_service.store import events, nodes, runs, spend
+from accounting_service.store import events, nodes, runs, spend, trees
 from accounting_service.store.nodes import MAX_INLINE_RESPONSES, NodeKey
 
 
@@ -38,6 +38,7 @@ class Books:
         self._before = {
             run_id: _Side(run, True) for run_id, run in self.runs.items() if run.invocations
         }
+        self._shares = {run_id: trees.share_of(run) for run_id, run in self.runs.items()}
         self._after: dict[str, _Side] = {}
         self._changed: dict[NodeKey, Node] = {}
         self._rebuilt: set[NodeKey] = set()
@@ -113,6 +114,8 @@ class Books:
         nodes.save(self._connection, self._changed.items())
         runs.save(self._connection, {run_id: self.runs[run_id] for run_id in changed_runs})
         # Last, because all replicas add to the same few rows and hold them until they commit.
+        shares = {id_: (self._shares[id_], trees.share_of(self.runs[id_])) for id_ in changed_runs}
+        trees.update(self._connection, shares)
         spend.add(self._connection, self._spend)
         return by_model
 

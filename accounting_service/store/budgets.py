@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from hashlib import blake2b
 from typing import Any, NamedTuple
 
-from sqlalchemy import Connection, delete, func, select, tuple_
+from sqlalchemy import Connection, delete, select, tuple_
 
 from accounting_service.ledger.budgets import Limit, read_usd, still_held
 from accounting_service.ledger.money import format_usd
@@ -72,13 +72,6 @@ def spent_under(connection: Connection, budget: LabelBudget, now: int) -> Sum:
     window = current_period(budget.period, zone_named(budget.time_zone), now)
     dimension = spend.LABEL + budget.label_key
     return total_of(spend.by_name(connection, dimension, window, budget.label_value).values())
-
-
-def lock_scopes(connection: Connection, scopes: Sequence[int]) -> None:
-    """Only one transaction at a time may reserve against a budget. On SQLite that is so anyway."""
-    if not bulk.is_sqlite(connection):
-        for scope in sorted(scopes):
-            connection.execute(select(func.pg_advisory_xact_lock(scope)))
 
 
 def holds(

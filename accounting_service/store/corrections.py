@@ -6,15 +6,16 @@ from typing import Any
 from sqlalchemy import Connection, select, tuple_
 
 from accounting_service.ledger.counting import count
-from accounting_service.ledger.entries import blank_output, content_digest, output_of
+from accounting_service.ledger.entries import Entry, blank_output, content_digest, output_of
 from accounting_service.ledger.nodes import Position
 from accounting_service.ledger.reports import Report
 from accounting_service.ledger.repricing import Changes, differs, note_changes
 from accounting_service.prices.book import PriceBook
-from accounting_service.store import events, runs, tables
+from accounting_service.store import events, runs
 from accounting_service.store.books import Books
 from accounting_service.store.nodes import NodeKey
 from accounting_service.store.tables import repricings
+from runtally_api.accounting.v1.events_pb2 import Event
 from runtally_api.accounting.v1.spend_pb2 import Repricing
 from service_kit import bulk
 
@@ -28,19 +29,21 @@ def prune(connection: Connection, run_ids: Iterable[str]) -> int:
         return 0
     books = Books(connection, existing)
     freed_bytes = 0
-    rows = []
     pruned: dict[NodeKey, list[Position]] = {}
+
+    def remove_output(event: Event, entry: Entry) -> bool:
+        nonlocal freed_bytes
+        if output := output_of(event):
+            freed_bytes += len(output.encode())
+            blank_output(event)
+            entry.digest, entry.body = content_digest(entry.body), event.SerializeToString()
+            pruned[entry.run_id, entry.node_id, entry.iteration] = []
+        return bool(output)
+
+    rewrite = events.Rewrite(connection)
     for run_id in existing:
-        for row in events.rows_after(connection, run_id, (0, 0)):
-            event, entry = events.entry_in(row)
-            if output := output_of(event):
-                freed_bytes += len(output.encode())
-                blank_output(event)
-                digest, entry.body = content_digest(entry.body), event.SerializeToString()
-                entry.payload = None
-                rows.append(events.row_of(entry, digest))
-                pruned[run_id, entry.node_id, entry.iteration] = []
-    bulk.write_rows(connection, tables.events, rows, "replace")
+        rewrite.change(run_id, remove_output)
+    rewrite.save()
     books.rebuild(pruned)
     books.save(existing)
     return freed_bytes
@@ -60,22 +63,22 @@ def reprice(
     connection: Connection, run_ids: set[str], selects: Selector, prices: PriceBook
 ) -> Changes:
     books = Books(connection, run_ids)
-    rows = []
     changed: dict[NodeKey, list[Position]] = {}
-    for run_id, run in books.runs.items():
-        for row in events.rows_after(connection, run_id, (0, 0)):
-            entry = events.entry_in(row)[1]
-            again = [
-                prices.price_again(each, run.prices) if selects(each) else each
-                for each in entry.reports
-            ]
-            if any(map(differs, entry.reports, again)):
-                entry.reports = again
-                rows.append(events.row_of(entry, row.digest))
-                changed[run_id, entry.node_id, entry.iteration] = []
 
+    def price_again(_: Event, entry: Entry) -> bool:
+        used = books.runs[entry.run_id].prices
+        again = [prices.price_again(r, used) if selects(r) else r for r in entry.reports]
+        if not any(map(differs, entry.reports, again)):
+            return False
+        entry.reports = again
+        changed[entry.run_id, entry.node_id, entry.iteration] = []
+        return True
+
+    rewrite = events.Rewrite(connection)
+    for run_id in books.runs:
+        rewrite.change(run_id, price_again)
     before = books.replay(changed)
-    bulk.write_rows(connection, tables.events, rows, "replace")
+    rewrite.save()
     changes: Changes = {}
     for key, node in books.rebuild(changed).items():
         for old, new in zip(before[key].attempts, node.attempts, strict=True):

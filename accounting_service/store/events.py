@@ -1,104 +1,183 @@
-"""The stored events."""
+"""The stored events. Those that arrive together and follow one another share a row, a pack."""
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
 
-from msgspec import json
+from msgspec import Struct, json, msgpack
 from sqlalchemy import ColumnElement, Connection, func, select, tuple_
 
 from accounting_service.ledger.entries import Entry, entry_of
 from accounting_service.ledger.nodes import Position
 from accounting_service.ledger.periods import read_time
 from accounting_service.ledger.reports import Report
-from accounting_service.store.tables import events
+from accounting_service.store.tables import EVENTS_PER_PAGE, events
 from runtally_api.accounting.v1.events_pb2 import Event
 from service_kit import bulk
 
 Identity = tuple[str, int, int]
 
-_IDENTITY = "run_id, invocation, sequence"
-_POSITION = tuple_(events.c.invocation, events.c.sequence)
-_IN_ORDER = (events.c.invocation, events.c.sequence)
-_ROWS_AT_ONCE = 1001
+_PACK_BYTES = 16 * 1024
+_EVENTS_AT_ONCE = 1001
 _BYTES_AT_ONCE = 8 * 2**20
 
-_decode_reports = json.Decoder(list[Report]).decode
+_PAGE = "run_id, invocation, page"
+_IN_ORDER = (events.c.invocation, events.c.page, events.c.first_sequence)
 
 
-def row_of(entry: Entry, digest: bytes | None = None) -> tuple[Any, ...]:
-    reports = json.encode(entry.reports) if entry.reports else None
+class StoredEvent(Struct, array_like=True, gc=False):
+    # Microseconds since 1970: the event's own time, else its arrival.
+    time: int
+    # The Event message, as it was offered.
+    body: bytes
+    # Set once its output is pruned: the digest of the event as it was.
+    digest: bytes | None
+
+
+_unpack = msgpack.Decoder(list[StoredEvent]).decode
+_decode_reports = json.Decoder(list[list[Report]]).decode
+
+
+def add(connection: Connection, new: Iterable[Sequence[Entry]]) -> None:
+    """Stores events that are not stored yet, given in order for each run."""
+    rows = [_row(pack) for of_run in new for pack in _packs(of_run)]
+    bulk.write_rows(connection, events, rows, "fail")
+
+
+def _row(pack: Sequence[Entry]) -> tuple[Any, ...]:
+    first = pack[0]
     return (
-        entry.run_id,
-        entry.invocation,
-        entry.sequence,
-        entry.node_id,
-        entry.time,
-        digest,
-        reports,
-        entry.body,
+        first.run_id,
+        *_key_of((first.invocation, first.sequence)),
+        pack[-1].sequence,
+        first.node_id if len(pack) == 1 else None,
+        json.encode([entry.reports for entry in pack]),
+        msgpack.encode([StoredEvent(entry.time, entry.body, entry.digest) for entry in pack]),
     )
 
 
-def bodies_of(
-    connection: Connection, identities: Sequence[Identity]
-) -> dict[Identity, tuple[bytes, bytes | None]]:
-    """The body of each that is stored, and its digest if it was pruned."""
-    rows = bulk.read_rows(connection, events, _IDENTITY, identities, f"{_IDENTITY}, body, digest")
-    return {(run_id, number, seq): (body, digest) for run_id, number, seq, body, digest in rows}
+def _entries_in(row: Any) -> Iterator[tuple[Event, Entry]]:
+    for stored, reports in zip(_unpack(row.pack), _decode_reports(row.reports), strict=True):
+        event = Event.FromString(stored.body)
+        entry = entry_of(event, stored.time, stored.body)
+        entry.reports, entry.digest = reports, stored.digest
+        entry.absurd_time = event.HasField("time") and read_time(event.time) is None
+        yield event, entry
+
+
+def _packs(entries: Sequence[Entry]) -> Iterator[Sequence[Entry]]:
+    start, size, previous = 0, 0, entries[0]
+    for index, entry in enumerate(entries):
+        size += len(entry.body)
+        if index and (
+            entry.sequence != previous.sequence + 1
+            or entry.invocation != previous.invocation
+            or not entry.sequence % EVENTS_PER_PAGE
+            or size > _PACK_BYTES
+        ):
+            yield entries[start:index]
+            start, size = index, len(entry.body)
+        previous = entry
+    yield entries[start:]
+
+
+def find(connection: Connection, identities: Collection[Identity]) -> dict[Identity, StoredEvent]:
+    """Those of them that are stored."""
+    wanted = set(identities)
+    pages = {(run_id, number, sequence // EVENTS_PER_PAGE) for run_id, number, sequence in wanted}
+    key = f"{_PAGE}, first_sequence"
+    spans = bulk.read_rows(connection, events, _PAGE, list(pages), f"{key}, last_sequence")
+    keys = [
+        (run_id, number, page, first)
+        for run_id, number, page, first, last in spans
+        if any((run_id, number, sequence) in wanted for sequence in range(first, last + 1))
+    ]
+    packs = bulk.read_rows(connection, events, key, keys, f"{key}, pack")
+    return {
+        identity: stored
+        for run_id, number, _, first, pack in packs
+        for sequence, stored in enumerate(_unpack(pack), first)
+        if (identity := (run_id, number, sequence)) in wanted
+    }
+
+
+def after(connection: Connection, run_id: str, position: Position) -> Iterator[tuple[Event, Entry]]:
+    """A run's events in order."""
+    for row in _rows_after(connection, run_id, position):
+        for event, entry in _entries_in(row):
+            if (entry.invocation, entry.sequence) > position:
+                yield event, entry
 
 
 def of_nodes(
     connection: Connection, run_id: str, node_ids: Collection[str], first: Position, last: Position
 ) -> Iterator[Entry]:
-    """In order, and of all iterations."""
-    query = select(events).where(_between(run_id, first, last)).order_by(*_IN_ORDER)
-    query = query.where(bulk.is_one_of(connection, events.c.node_id, list(node_ids)))
-    return (entry_in(row)[1] for row in connection.execute(query).all())
-
-
-def rows_after(connection: Connection, run_id: str, after: Position) -> Iterator[Any]:
-    """A run's rows in order, fetched a few megabytes at a time."""
-    sizes = select(*_IN_ORDER, func.length(events.c.body)).order_by(*_IN_ORDER).limit(_ROWS_AT_ONCE)
-    while found := connection.execute(
-        sizes.where(events.c.run_id == run_id, tuple_(*after) < _POSITION)
-    ).all():
-        for first, last in _spans(found):
-            query = select(events).where(_between(run_id, first, last)).order_by(*_IN_ORDER)
-            yield from connection.execute(query).all()
-            after = last
-        if len(found) < _ROWS_AT_ONCE:
-            return
+    """In order, and of all iterations. They must have no events outside `first` to `last`."""
+    node_id = events.c.node_id
+    query = select(events).where(_between(run_id, _page_of(first), _key_of(last)))
+    query = query.where(node_id.is_(None) | bulk.is_one_of(connection, node_id, list(node_ids)))
+    for row in connection.execute(query.order_by(*_IN_ORDER)).all():
+        yield from (entry for _, entry in _entries_in(row) if entry.node_id in node_ids)
 
 
 def reports_of_runs(
     connection: Connection, run_ids: Iterable[str]
 ) -> Iterator[tuple[str, list[Report]]]:
     keys = [(run_id,) for run_id in run_ids]
-    for run_id, reports in bulk.read_rows(connection, events, "run_id", keys, "run_id, reports"):
-        if reports is not None:
-            yield run_id, _decode_reports(reports)
+    for run_id, of_pack in bulk.read_rows(connection, events, "run_id", keys, "run_id, reports"):
+        yield run_id, [report for reports in _decode_reports(of_pack) for report in reports]
 
 
-def entry_in(row: Any) -> tuple[Event, Entry]:
-    *_, time, digest, reports, body = row
-    event = Event.FromString(body)
-    entry = entry_of(event, time, body)
-    entry.pruned = digest is not None
-    entry.absurd_time = event.HasField("time") and read_time(event.time) is None
-    if reports is not None:
-        entry.reports = _decode_reports(reports)
-    return event, entry
+class Rewrite:
+    """Gathers changes to stored events, to be written together."""
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self._rows: list[tuple[Any, ...]] = []
+
+    def change(self, run_id: str, edit: Callable[[Event, Entry], bool]) -> None:
+        """`edit` sets an entry's body, digest or reports, and says whether it did."""
+        for row in _rows_after(self._connection, run_id, (0, 0)):
+            pack = list(_entries_in(row))
+            if sum(edit(event, entry) for event, entry in pack):
+                self._rows.append(_row([entry for _, entry in pack]))
+
+    def save(self) -> None:
+        bulk.write_rows(self._connection, events, self._rows, "replace")
 
 
-def _between(run_id: str, first: Position, last: Position) -> ColumnElement[bool]:
-    return (events.c.run_id == run_id) & _POSITION.between(tuple_(*first), tuple_(*last))
+def _rows_after(connection: Connection, run_id: str, position: Position) -> Iterator[Any]:
+    """The packs with a later event, fetched a page of a listing, or a few megabytes, at a time."""
+    last = events.c.last_sequence
+    sizes = select(*_IN_ORDER, last, func.length(events.c.pack)).order_by(*_IN_ORDER)
+    sizes = sizes.where(events.c.run_id == run_id).limit(_EVENTS_AT_ONCE)
+    while True:
+        rest = sizes.where(tuple_(*_IN_ORDER) >= tuple_(*_page_of(position)))
+        rest = rest.where(tuple_(events.c.invocation, last) > tuple_(*position))
+        found = connection.execute(rest).all()
+        for span in _spans(found):
+            query = select(events).where(_between(run_id, span[0][:3], span[-1][:3]))
+            yield from connection.execute(query.order_by(*_IN_ORDER)).all()
+        if len(found) < _EVENTS_AT_ONCE:
+            return
+        position = (found[-1].invocation, found[-1].last_sequence)
 
 
-def _spans(sizes: Sequence[Any]) -> Iterator[tuple[Position, Position]]:
-    first, total = None, 0
-    for index, (invocation, sequence, size) in enumerate(sizes, 1):
-        first = first or (invocation, sequence)
-        total += size
-        if total >= _BYTES_AT_ONCE or index == len(sizes):
-            yield first, (invocation, sequence)
-            first, total = None, 0
+def _spans(sizes: Sequence[Any]) -> Iterator[Sequence[Any]]:
+    start = count = total = 0
+    for end, (_, _, first, last, size) in enumerate(sizes, 1):
+        count, total = count + last - first + 1, total + size
+        if count >= _EVENTS_AT_ONCE or total >= _BYTES_AT_ONCE or end == len(sizes):
+            yield sizes[start:end]
+            start, count, total = end, 0, 0
+
+
+def _page_of(position: Position) -> tuple[int, int, int]:
+    return position[0], position[1] // EVENTS_PER_PAGE, 0
+
+
+def _key_of(position: Position) -> tuple[int, int, int]:
+    return position[0], position[1] // EVENTS_PER_PAGE, position[1]
+
+
+def _between(run_id: str, first: Sequence[int], last: Sequence[int]) -> ColumnElement[bool]:
+    return (events.c.run_id == run_id) & tuple_(*_IN_ORDER).between(tuple_(*first), tuple_(*last))

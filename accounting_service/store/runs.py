@@ -51,6 +51,14 @@ def load_tree(connection: Connection, root: str) -> dict[str, Run]:
     return tree
 
 
+def load_with_ancestors(connection: Connection, run_ids: Iterable[str]) -> dict[str, Run]:
+    found: dict[str, Run] = {}
+    while level := load(connection, run_ids):
+        found.update(level)
+        run_ids = {run.origin.parent_run_id for run in level.values()} - {"", *found}
+    return found
+
+
 def add_descendants(connection: Connection, found: dict[str, Run], parents: Iterable[str]) -> None:
     while children := load(connection, parents, by="parent_run_id"):
         parents = children.keys() - found.keys()

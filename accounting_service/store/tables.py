@@ -1,4 +1,4 @@
-"""The tables. Events are the truth; runs, nodes, responses and spend follow from them."""
+"""The tables. Events are the truth; runs, trees, nodes, responses and spend follow from them."""
 
 from typing import Any
 
@@ -15,21 +15,24 @@ def _required(name: str, kind: Any) -> Column[Any]:
     return Column(name, kind, nullable=False)
 
 
+EVENTS_PER_PAGE = 32
+
+# Each row is a pack: consecutive events of one page.
 events = Table(
     "accounting_events",
     metadata,
     _key("run_id"),
     _key("invocation", BigInteger),
-    _key("sequence", BigInteger),
-    _required("node_id", Text),
-    # Microseconds since 1970: the event's own time, else its arrival.
-    _required("time", BigInteger),
-    # Set once its output is pruned: the digest of the event as it was.
-    Column("digest", LargeBinary),
-    # Its usage, validated and priced: a list of ledger.reports.Report.
-    Column("reports", LargeBinary),
-    # The Event message, as it was offered.
-    _required("body", LargeBinary),
+    # A sequence divided by EVENTS_PER_PAGE, so that an event's pack is one of a few.
+    _key("page", BigInteger),
+    _key("first_sequence", BigInteger),
+    _required("last_sequence", BigInteger),
+    # Set if the event is alone, as every large one is, so that other nodes need not read it.
+    Column("node_id", Text),
+    # JSON, for amounts beyond 64 bits: for each event, a list of ledger.reports.Report.
+    _required("reports", LargeBinary),
+    # MessagePack: a list of store.events.StoredEvent.
+    _required("pack", LargeBinary),
 )
 
 runs = Table(
@@ -42,6 +45,15 @@ runs = Table(
     _required("state", LargeBinary),
     Index("accounting_runs_by_parent", "parent_run_id"),
     Index("accounting_runs_by_start", "started_at", "run_id"),
+)
+
+# For each run that has had sub-runs, what all its descendants have spent.
+trees = Table(
+    "accounting_trees",
+    metadata,
+    _key("run_id"),
+    # A ledger.runs.Spent.
+    _required("below", LargeBinary),
 )
 
 nodes = Table(

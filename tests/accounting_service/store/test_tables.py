@@ -2,6 +2,7 @@ import pytest
 
 from accounting_service.app import SCHEMA
 from accounting_service.ledger import nodes, reports, runs, sums
+from accounting_service.store.events import StoredEvent
 from accounting_service.store.tables import SPEND_FIGURES
 from tests.support.schemas import assert_migrations_give_schema
 
@@ -27,6 +28,8 @@ STORED_FIELDS = {
     runs.Invocation: ("first_time last_time events last_sequence ended status error"),
     runs.Origin: ("position workflow labels parent_run_id parent_node_id"),
     runs.Run: ("invocations origin sums prices unpriced"),
+    runs.Spent: ("amount unpriced"),
+    StoredEvent: ("time body digest"),
 }
 
 
