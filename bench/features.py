@@ -16,6 +16,7 @@ from bench.timings import print_table, rounded
 from executor_service.app import SCHEMA
 from executor_service.store import runs
 from executor_service.store.run import Request, Run, Status
+from executor_service.store.statements import run_in
 from runtally.home_files import default_database_url
 from service_kit.database import Database
 from service_kit.migrations import ensure_schema
@@ -127,7 +128,7 @@ def _listing(project: Project, size: int) -> None:
 
     async def fill(database: Database) -> None:
         await ensure_schema(database, SCHEMA)
-        await database.write(runs.insert, stored)
+        await database.write(run_in, [runs.insertion(run) for run in stored])
 
     with closing(Database(default_database_url(project.folder / "home", "executor"))) as database:
         asyncio.run(fill(database))

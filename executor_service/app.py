@@ -68,6 +68,7 @@ async def open_executor(
 
         plant = Plant(settings, database, accounting, for_events, holder, watchdog)
         stack.push_async_callback(plant.appender.close)
+        stack.push_async_callback(plant.writer.close)
         stack.push_async_callback(plant.stream.close)
         ACTIVE.track(plant.active.__len__)
         # A server's renewals must not queue behind a burst of other work.

@@ -1,17 +1,24 @@
 """Lets requests that arrive together share one transaction or one RPC."""
 
 import asyncio
+import math
+import time
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Generic, TypeVar
 
+from executor_service.delivery.gathering import CROWD, Lull, gather
 from service_kit.errors import Unavailable
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
+# Callers that were answered together tend to ask again within this time, one after another.
+_RETURN_SECONDS = 0.02
+_GATHER_SECONDS = 0.01
+
 
 class Batcher(Generic[Item, Result]):
-    """A lone item is handled at once. Those that arrive meanwhile make the next batch.
+    """A lone item waits for no other. Those that arrive while it is handled make the next batch.
 
     An outage fails the whole batch. After any other error, which must have left no effect, the
     batch is split, so that only the items that cause it fail.
@@ -22,6 +29,8 @@ class Batcher(Generic[Item, Result]):
     ) -> None:
         self._handle = handle
         self._largest = largest
+        self._lull = Lull()
+        self._crowd, self._crowd_left_at = 0, -math.inf
         self._waiting: list[tuple[Item, asyncio.Future[Result]]] = []
         self._working: asyncio.Task[None] | None = None
 
@@ -32,10 +41,25 @@ class Batcher(Generic[Item, Result]):
             self._working = asyncio.create_task(self._work())
         return answer
 
+    async def stop(self) -> None:
+        """Give up what is under way. Call once nobody waits for an answer."""
+        if self._working:
+            self._working.cancel()
+            await asyncio.wait([self._working])
+
     async def _work(self) -> None:
-        while batch := self._waiting[: self._largest]:
+        while self._waiting:
+            await self._lull.wait()
+            if time.monotonic() < self._crowd_left_at + _RETURN_SECONDS:
+                await gather(self._waiting, self._crowd_is_back, _GATHER_SECONDS)
+            batch = self._waiting[: self._largest]
             del self._waiting[: self._largest]
             await self._answer(batch)
+            if len(batch) >= CROWD:
+                self._crowd, self._crowd_left_at = len(batch), time.monotonic()
+
+    def _crowd_is_back(self) -> bool:
+        return len(self._waiting) >= self._crowd
 
     async def _answer(self, batch: list[tuple[Item, asyncio.Future[Result]]]) -> None:
         try:

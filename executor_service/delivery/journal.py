@@ -3,9 +3,10 @@
 import asyncio
 import time
 from collections import deque
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence, Sized
 from functools import partial
 
+from executor_service.delivery.gathering import Lull
 from executor_service.delivery.milestones import Milestones
 from executor_service.delivery.patience import Outage
 from executor_service.delivery.shipper import Shipper
@@ -57,7 +58,8 @@ class Journal:
 
     def add(self, event: Event) -> None:
         if self.holds_run or usage_only(event):
-            event.time.FromNanoseconds(time.time_ns())
+            at = event.time
+            at.seconds, at.nanos = divmod(time.time_ns(), 10**9)
             self._pending.append(event)
             self._progress.added += 1
             self._committer.schedule(self)
@@ -94,7 +96,9 @@ class Journal:
 
 
 class Committer:
-    def __init__(self, appender: Appender, shipper: Shipper, outage: Outage) -> None:
+    def __init__(self, appender: Appender, shipper: Shipper, outage: Outage, runs: Sized) -> None:
+        self._runs = runs
+        self._lull = Lull()
         self._appender = appender
         self._shipper = shipper
         self._outage = outage
@@ -109,6 +113,8 @@ class Committer:
     async def run(self) -> None:
         while True:
             await self._wake.wait()
+            if len(self._runs) > 1:
+                await self._lull.wait()
             self._wake.clear()
             await self._commit_some()
             if self._waiting:
@@ -138,4 +144,5 @@ class Committer:
                 self._waiting[journal] = None
 
     def _append(self, offers: Sequence[Offer]) -> Awaitable[int]:
-        return self._outage.outlast(partial(self._appender.append, offers), RuntallyError)
+        append = partial(self._appender.append, offers, alone=len(self._runs) == 1)
+        return self._outage.outlast(append, RuntallyError)

@@ -13,8 +13,8 @@ class Milestones:
         self._waiters: deque[tuple[int, asyncio.Future[None]]] = deque()
 
     @property
-    def awaited(self) -> bool:
-        return bool(self._waiters)
+    def waiters(self) -> int:
+        return len(self._waiters)
 
     def advance(self, count: int) -> None:
         self.done += count

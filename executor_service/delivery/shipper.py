@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Sequence
 from functools import partial
 from itertools import islice
 
+from executor_service.delivery.gathering import CROWD, gather
 from executor_service.delivery.milestones import Milestones
 from executor_service.delivery.patience import Outage, is_set_within
 from executor_service.delivery.stream import EventStream
@@ -34,8 +35,8 @@ REFUSED = Counter("runtally_outbox_refused_total", "Events that accounting refus
 MAX_BACKLOG_BYTES = 64 * 1024 * 1024
 _REQUEST_BYTES = 1024 * 1024
 _GATHER_SECONDS = 0.05
-_CROWD_RUNS = 6
 _CROWD_SECONDS = 0.02
+_CROWD_PARCELS = 1000
 _IDLE_STREAM_SECONDS = 2.0
 _TIDY_SECONDS = 0.25
 _ACCEPTED = {VERDICT_STORED, VERDICT_DUPLICATE}
@@ -98,7 +99,7 @@ class Shipper:
                 if not await is_set_within(self._arrived, _IDLE_STREAM_SECONDS):
                     await self._stream.close()
                     await self._arrived.wait()
-            if not self._progress.awaited and self._backlog_bytes < _REQUEST_BYTES:
+            if not self._progress.waiters and self._backlog_bytes < _REQUEST_BYTES:
                 self._hurry.clear()
                 await is_set_within(self._hurry, _GATHER_SECONDS)
             await self._let_a_crowd_gather()
@@ -106,12 +107,13 @@ class Shipper:
 
     async def _let_a_crowd_gather(self) -> None:
         """While many runs are writing, a few large requests cost far less than many small ones."""
-        if len({parcel.run_id for parcel in islice(self._queue, 64)}) < _CROWD_RUNS:
-            return
-        deadline, seen = time.monotonic() + _CROWD_SECONDS, 0
-        while seen < len(self._queue) < 1000 and time.monotonic() < deadline:
-            seen = len(self._queue)
-            await asyncio.sleep(0.002)
+        writing = len({parcel.run_id for parcel in islice(self._queue, 64)})
+
+        def enough() -> bool:
+            return self._progress.waiters >= writing or len(self._queue) >= _CROWD_PARCELS
+
+        if writing >= CROWD:
+            await gather(self._queue, enough, _CROWD_SECONDS)
 
     async def keep_tidy(self) -> None:
         while True:

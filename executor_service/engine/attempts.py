@@ -69,6 +69,10 @@ class LiveAttempt:
     def stopped(self) -> bool:
         return self.guard.stopped is not None
 
+    @property
+    def is_alone(self) -> bool:
+        return len(self._invocation.plant.active) == self._invocation.seat.working == 1
+
     def mark_sent(self) -> None:
         self.sent = True
 

@@ -21,7 +21,7 @@ from executor_service.engine.slots import Slots
 from executor_service.graph.outcomes import Stopped, StopReason
 from executor_service.processes.watchdog import Watchdog
 from executor_service.settings import ExecutorSettings
-from executor_service.store.appending import appender_for
+from executor_service.store.appending import Appender
 from executor_service.store.run import Run
 from service_kit.database import Database
 
@@ -53,17 +53,17 @@ class Plant:
         self.storage = Outage("the executor's database")
         self.accounting = Outage("the accounting service")
         self.stream = EventStream(for_events)
-        self.appender = appender_for(database)
+        self.appender = Appender(database)
         self.shipper = Shipper(database, self.stream, self.storage, self.accounting)
-        self.committer = Committer(self.appender, self.shipper, self.storage)
+        # The runs that it holds, sub-runs included.
+        self.active: dict[str, Invocation] = {}
+        self.committer = Committer(self.appender, self.shipper, self.storage, self.active)
         self.ledger = Ledger(accounting, database, self.shipper)
         self.writer = RunWriter(database)
         self.workflows = WorkflowCache(database)
         self.sweeper = Sweeper()
         self.slot_freed = asyncio.Event()
         self.slots = Slots(settings.max_runs, self.slot_freed.set)
-        # The runs that it holds, sub-runs included.
-        self.active: dict[str, Invocation] = {}
         self._news: WeakValueDictionary[str, asyncio.Event] = WeakValueDictionary()
         # Runs that an embedded executor could not finish, and why.
         self.given_up: dict[str, str] = {}

@@ -3,6 +3,7 @@
 from collections.abc import Awaitable, Sequence
 from dataclasses import dataclass
 
+from msgspec.structs import replace
 from sqlalchemy import Connection
 
 from executor_service.delivery.batching import Batcher
@@ -10,9 +11,11 @@ from executor_service.delivery.events import invocation_started
 from executor_service.delivery.journal import parcel_of
 from executor_service.store import files as stored_files
 from executor_service.store import outbox, runs
+from executor_service.store.committing import committing_to
 from executor_service.store.files import Files
 from executor_service.store.outbox import Parcel
 from executor_service.store.run import Run
+from executor_service.store.statements import Written, run_in
 from service_kit.database import Database
 
 
@@ -32,34 +35,55 @@ def opening_parcel(run: Run) -> Parcel:
     return parcel_of([invocation_started(run)])
 
 
-def apply_changes(connection: Connection, changes: Sequence[Change]) -> list[Run | None]:
-    """Each run as stored, or None if it lost a race.
+class _Transaction:
+    """The event that opens an invocation is written with its claim, so that none is without one."""
 
-    The event that opens an invocation is written here, so that none is ever without one.
-    """
-    stored_files.keep(connection, [change.files for change in changes if change.files])
-    new = [change.new for change in changes if change.old is None]
-    inserted = runs.insert(connection, new)
-    results: list[Run | None] = [None] * len(changes)
-    parcels = []
-    # One order for all executors, so that their transactions cannot deadlock.
-    for index, change in sorted(enumerate(changes), key=lambda entry: entry[1].new.id):
-        if change.old:
-            results[index] = runs.swap(connection, change.old, change.new)
-        elif change.new.id in inserted:
-            results[index] = change.new
-        if results[index] and change.begins_invocation:
-            parcels.append(opening_parcel(change.new))
-    outbox.add(connection, parcels)
-    return results
+    def __init__(self, changes: Sequence[Change]) -> None:
+        self._changes = changes
+        self.statements = stored_files.insertions([each.files for each in changes if each.files])
+        self._positions = [0] * len(changes)
+        # One order for all executors, so that their transactions cannot deadlock.
+        for index, change in sorted(enumerate(changes), key=_lock_order):
+            old, new = change.old, change.new
+            self._positions[index] = len(self.statements)
+            self.statements.append(runs.swap(old, new) if old else runs.insertion(new))
+            if change.begins_invocation:
+                self.statements.append(outbox.opening(opening_parcel(new), new))
+
+    def outcomes(self, results: Sequence[Written]) -> list[Run | None]:
+        """Each run as stored, or None if it lost a race."""
+        stored: list[Run | None] = []
+        for change, position in zip(self._changes, self._positions, strict=True):
+            rows, to_cancel = results[position]
+            run = replace(change.new, cancel_requested=to_cancel) if change.old else change.new
+            stored.append(run if rows else None)
+        return stored
+
+
+def _lock_order(entry: tuple[int, Change]) -> tuple[bool, str]:
+    old, new = entry[1].old, entry[1].new
+    return (True, new.id) if old else (False, new.idempotency_key or new.id)
+
+
+def apply_changes(connection: Connection, changes: Sequence[Change]) -> list[Run | None]:
+    """Like `RunWriter.write`, as part of a larger transaction."""
+    transaction = _Transaction(changes)
+    return transaction.outcomes(run_in(connection, transaction.statements))
 
 
 class RunWriter:
     def __init__(self, database: Database) -> None:
-        self._changes: Batcher[Change, Run | None] = Batcher(
-            lambda changes: database.write(apply_changes, changes), 500
-        )
+        self._connection = committing_to(database)
+        self._changes = Batcher(self._commit, 500)
 
     def write(self, change: Change) -> Awaitable[Run | None]:
         """Resolves to the run as stored, or to None if it had changed or existed already."""
         return self._changes.submit(change)
+
+    async def close(self) -> None:
+        await self._changes.stop()
+        await self._connection.close()
+
+    async def _commit(self, changes: list[Change]) -> list[Run | None]:
+        transaction = _Transaction(changes)
+        return transaction.outcomes(await self._connection.commit(transaction.statements))

@@ -37,7 +37,8 @@ class Seat:
         self._held = asyncio.Event()
         self._requested = False
         self._left = False
-        self._working = 0
+        # How many of its nodes hold the slot, or wait for it.
+        self.working = 0
         self._waiting_for_others = 0
 
     def request(self) -> None:
@@ -47,13 +48,13 @@ class Seat:
 
     def grant(self) -> bool:
         self._requested = False
-        if self._left or (self._waiting_for_others and not self._working):
+        if self._left or (self._waiting_for_others and not self.working):
             return False
         self._held.set()
         return True
 
     async def __aenter__(self) -> None:
-        self._working += 1
+        self.working += 1
         if not self._held.is_set():
             self.request()
             try:
@@ -63,7 +64,7 @@ class Seat:
                 raise
 
     async def __aexit__(self, *_: object) -> None:
-        self._working -= 1
+        self.working -= 1
         self._yield_if_idle()
 
     @contextmanager
@@ -80,7 +81,7 @@ class Seat:
         self._release()
 
     def _yield_if_idle(self) -> None:
-        if self._waiting_for_others and not self._working:
+        if self._waiting_for_others and not self.working:
             self._release()
 
     def _release(self) -> None:

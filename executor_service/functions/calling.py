@@ -53,8 +53,12 @@ async def call_function(
         function = _functions[key] = found
     start = partial(_start, function, CallContext(step, attempt, scope), attempt)
     attempt.mark_sent()
-    on_thread = in_shared_thread if function.was_quick else in_thread
-    result = start() if function.is_async else await on_thread(start)
+    if function.is_async:
+        result = start()
+    elif function.was_quick:
+        result = await in_shared_thread(start, attempt.is_alone)
+    else:
+        result = await in_thread(start)
     if isinstance(result, Completed | Failed):
         return result
     try:

@@ -23,14 +23,21 @@ _PATIENCE_SECONDS = 0.002
 _gathering: dict[asyncio.AbstractEventLoop, "_Batch"] = {}
 
 
-def in_shared_thread(work: Callable[[], Result]) -> asyncio.Future[Result]:
-    """Like `in_thread`, for work that is expected to take less than QUICK_SECONDS."""
+def in_shared_thread(work: Callable[[], Result], alone: bool = False) -> asyncio.Future[Result]:
+    """Like `in_thread`, for work that is expected to take less than QUICK_SECONDS.
+
+    `alone` says that no other work could join it.
+    """
     loop = asyncio.get_running_loop()
-    if loop not in _gathering:
-        _gathering[loop] = _Batch(loop)
-        loop.call_soon(_gathering[loop].run)
+    batch = _gathering.get(loop) or _Batch(loop)
     future: asyncio.Future[Result] = loop.create_future()
-    _gathering[loop].waiting.append((future, partial(contextvars.copy_context().run, work)))
+    batch.waiting.append((future, partial(contextvars.copy_context().run, work)))
+    if loop not in _gathering:
+        if alone:
+            batch.run()
+        else:
+            _gathering[loop] = batch
+            loop.call_soon(batch.run)
     return future
 
 
@@ -43,7 +50,7 @@ class _Batch:
         self._loop_went_on = False
 
     def run(self) -> None:
-        del _gathering[self._loop]
+        _gathering.pop(self._loop, None)
         self._busy.acquire()
         on_idle_thread(self._work_through)
         if not self._busy.acquire(timeout=_PATIENCE_SECONDS):

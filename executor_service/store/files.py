@@ -8,7 +8,9 @@ import msgspec
 from sqlalchemy import Connection, select
 
 from executor_service.store import tables
-from service_kit import bulk
+from executor_service.store.statements import Statement, insert_sql
+
+_INSERT = insert_sql(tables.files.name, ["digest", "content"])
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,9 +26,9 @@ class Files:
         return cls(ordered, sha256(content).hexdigest(), content)
 
 
-def keep(connection: Connection, copies: Iterable[Files]) -> None:
+def insertions(copies: Iterable[Files]) -> list[Statement]:
     distinct = {files.digest: files.content for files in copies}
-    bulk.write_rows(connection, tables.files, sorted(distinct.items()), "skip")
+    return [Statement(_INSERT, row) for row in sorted(distinct.items())]
 
 
 def load(connection: Connection, digest: str) -> Files:

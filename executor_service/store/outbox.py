@@ -6,7 +6,9 @@ from typing import NamedTuple
 
 from sqlalchemy import Connection, bindparam, case, delete, func, select, tuple_
 
-from executor_service.store.tables import outbox, set_aside, shipped
+from executor_service.store.run import Run
+from executor_service.store.statements import Statement, insert_sql
+from executor_service.store.tables import outbox, runs, set_aside, shipped
 from runtally_api.accounting.v1.events_pb2 import Event
 from runtally_api.accounting.v1.usage_pb2 import ExpectedEvents
 from service_kit import bulk
@@ -27,6 +29,12 @@ class Parcel(NamedTuple):
 ParcelKey = tuple[str, int, int]
 
 _KEY = (outbox.c.run_id, outbox.c.invocation, outbox.c.last_sequence)
+_OPENING = insert_sql(
+    outbox.name,
+    Parcel._fields,
+    f"EXISTS (SELECT 1 FROM {runs.name} "
+    "WHERE id = ? AND invocation = ? AND holder = ? AND updated_at = ?)",
+)
 _DELETE = delete(outbox).where(
     outbox.c.run_id == bindparam("run_id"),
     outbox.c.invocation == bindparam("invocation"),
@@ -34,9 +42,10 @@ _DELETE = delete(outbox).where(
 )
 
 
-def add(connection: Connection, parcels: Sequence[Parcel]) -> None:
-    """For a transaction that holds the runs already. Otherwise see `appending`."""
-    bulk.write_rows(connection, outbox, parcels, "fail")
+def opening(parcel: Parcel, claimed: Run) -> Statement:
+    """Stores a parcel if the claim before it in the transaction won. For others see `appending`."""
+    claim = (claimed.id, claimed.invocation, claimed.holder, claimed.updated_at)
+    return Statement(_OPENING, (*parcel, *claim))
 
 
 def waiting(

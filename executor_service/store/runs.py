@@ -5,10 +5,11 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import msgspec
-from sqlalchemy import ColumnElement, Connection, Row, bindparam, exists, func, select, update
+from sqlalchemy import ColumnElement, Connection, Row, bindparam, exists, func, select
 
 from executor_service.store import leases, tables
 from executor_service.store.run import Course, Ending, Place, Request, Run, Status
+from executor_service.store.statements import Statement, insert_sql
 from service_kit import bulk
 from service_kit.database import Database
 from service_kit.errors import InvalidArgument, NotFound
@@ -24,13 +25,7 @@ _DECODERS: dict[str, Callable[[Any], object]] = {
 _SELECT = select(*[_runs.c[name] for name in _FIELDS])
 _BY_ID = _SELECT.where(_runs.c.id == bindparam("run_id"))
 _IS_TOP_LEVEL = _runs.c.parent_id.is_(None)
-_SWAP = (
-    update(_runs)
-    .where(_runs.c.id == bindparam("run_id"))
-    .where(_runs.c.status == bindparam("old_status"))
-    .where(_runs.c.invocation == bindparam("old_invocation"))
-    .returning(_runs.c.cancel_requested)
-)
+_INSERT = insert_sql(_runs.name, [*_FIELDS, "pruned", "cleaned"])
 
 
 def _stored(run: Run, name: str) -> object:
@@ -52,22 +47,22 @@ def _where(connection: Connection, *conditions: ColumnElement[bool]) -> list[Run
     return [_from_row(row) for row in connection.execute(query)]
 
 
-def insert(connection: Connection, new: Sequence[Run]) -> set[str]:
-    """Returns the ids inserted. A run whose id or idempotency key is taken is left out."""
-    # It is neither pruned nor cleaned.
-    rows = [[*(_stored(run, name) for name in _FIELDS), False, False] for run in new]
-    return {run_id for (run_id,) in bulk.write_rows(connection, _runs, rows, "skip", "id")}
+def insertion(run: Run) -> Statement:
+    """Writes nothing if its id or idempotency key is taken."""
+    return Statement(_INSERT, [*[_stored(run, name) for name in _FIELDS], False, False])
 
 
-def swap(connection: Connection, old: Run, new: Run) -> Run | None:
-    """Store what differs in `new`, unless the run's status or invocation has moved on."""
-    values = {
-        name: _stored(new, name) for name in _FIELDS if getattr(new, name) != getattr(old, name)
-    }
-    values |= {"run_id": old.id, "old_status": old.status, "old_invocation": old.invocation}
-    values["status"] = new.status
-    row = connection.execute(_SWAP, values).first()
-    return None if row is None else msgspec.structs.replace(new, cancel_requested=row[0])
+def swap(old: Run, new: Run) -> Statement:
+    """Stores what differs in `new`, unless the run's status or invocation has moved on.
+
+    Returns whether the run is to be cancelled, which someone else may have asked for since.
+    """
+    names = [n for n in _FIELDS if n == "status" or getattr(new, n) != getattr(old, n)]
+    return Statement(
+        f"UPDATE {_runs.name} SET {' = ?, '.join(names)} = ? "
+        "WHERE id = ? AND status = ? AND invocation = ? RETURNING cancel_requested",
+        [*[_stored(new, name) for name in names], old.id, old.status, old.invocation],
+    )
 
 
 def get(connection: Connection, run_id: str) -> Run | None:

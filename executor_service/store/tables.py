@@ -16,7 +16,7 @@ from sqlalchemy import (
 metadata = MetaData()
 _serial = BigInteger().with_variant(Integer, "sqlite")
 
-# Between `number` and `pruned` are the fields of `run.Run`, in order; nested values are JSON.
+# Between `number` and `pruned` are the fields of `run.Run`; nested values are JSON.
 runs = Table(
     "executor_runs",
     metadata,

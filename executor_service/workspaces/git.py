@@ -43,9 +43,12 @@ async def git(directory: Path | str, *arguments: str) -> str:
 
 def find_checkout(directory: Path) -> Path | None:
     """Like git, this passes over a `.git` folder that is no repository."""
-    for top in (directory, *directory.parents):
-        if os.path.isfile(f"{top}/.git/HEAD") or os.path.isfile(f"{top}/.git"):
-            return top
+    top, below = str(directory), ""
+    while top != below:
+        mark = f"{top}/.git"
+        if os.access(mark, os.F_OK) and (os.path.isfile(f"{mark}/HEAD") or os.path.isfile(mark)):
+            return Path(top)
+        top, below = os.path.dirname(top), top
     return None
 
 

@@ -3,6 +3,7 @@ can be thrown away.
 """
 
 import asyncio
+import os
 import re
 import shutil
 from collections.abc import Sequence
@@ -22,11 +23,8 @@ OWN_BRANCHES = "runtally/"
 def check_request(request: WorkspaceRequest, workflow: Workflow) -> None:
     if request.directory and request.git_url:
         raise InvalidArgument("give a directory or a git URL, not both")
-    if request.directory and not (
-        "\0" not in request.directory
-        and (path := Path(request.directory)).is_absolute()
-        and path.is_dir()
-    ):
+    directory = request.directory
+    if directory and not (os.path.isabs(directory) and os.path.isdir(directory)):
         raise InvalidArgument(
             f"{request.directory!r} is not the absolute path of a directory on the executor"
         )

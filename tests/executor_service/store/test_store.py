@@ -1,16 +1,18 @@
 """One suite for SQLite and PostgreSQL."""
 
 import asyncio
+import threading
 from contextlib import closing
 
 import psycopg
 import pytest
+from msgspec.structs import replace
 
 from executor_service.app import SCHEMA
 from executor_service.engine.run_writer import Change, RunWriter
-from executor_service.store import leases, outbox, runs
+from executor_service.store import files, leases, outbox, runs
 from executor_service.store import run as transitions
-from executor_service.store.appending import appender_for
+from executor_service.store.appending import Appender
 from executor_service.store.outbox import Parcel
 from executor_service.store.run import Ending, Request, Run, Status
 from runtally_api.accounting.v1.events_pb2 import Event
@@ -29,12 +31,20 @@ async def database(database_url):
     opened.close()
 
 
-async def create(database, run_id, holder="one", now=1.0, **fields):
+async def write(database, change):
+    writer = RunWriter(database)
+    try:
+        return await writer.write(change)
+    finally:
+        await writer.close()
+
+
+def creation(run_id, holder="one", now=1.0, workflow="w", files=None, **fields):
     request = Request("w", message="NUL \0 and é")
     run = Run(
         id=run_id,
         root_id=run_id,
-        workflow="w",
+        workflow=workflow,
         files_digest="",
         request=request,
         created_at=now,
@@ -42,15 +52,19 @@ async def create(database, run_id, holder="one", now=1.0, **fields):
         **fields,
     )
     run = transitions.claimed(run, holder, now) if holder else run
-    return await RunWriter(database).write(Change(None, run))
+    return Change(None, run, files)
+
+
+def create(database, *arguments, **fields):
+    return write(database, creation(*arguments, **fields))
 
 
 def take_over(database, run, holder="two"):
-    return RunWriter(database).write(Change(run, transitions.claimed(run, holder, 2.0)))
+    return write(database, Change(run, transitions.claimed(run, holder, 2.0)))
 
 
 async def append(database, last_sequence, needs_lease=True):
-    appender = appender_for(database)
+    appender = Appender(database)
     try:
         parcel = Parcel("a1", 1, last_sequence, 1.0, b"events")
         return bool(await appender.append([(parcel, needs_lease)]))
@@ -92,13 +106,13 @@ async def test_a_former_holder_can_write_usage_but_no_outcome_or_status(database
     assert not await append(database, 3)
     assert await append(database, 3, needs_lease=False)
     ended = transitions.ended(run, Status.COMPLETED, Ending(), b"", 3.0)
-    assert await RunWriter(database).write(Change(run, ended)) is None
+    assert await write(database, Change(run, ended)) is None
 
 
 async def test_no_outcome_is_written_once_the_run_has_ended(database):
     run = await create(database, "a1")
     ended = transitions.ended(run, Status.CANCELLED, Ending(), b"", 3.0)
-    assert await RunWriter(database).write(Change(run, ended))
+    assert await write(database, Change(run, ended))
     assert not await append(database, 2)
     assert await append(database, 2, needs_lease=False)
 
@@ -118,7 +132,7 @@ async def test_a_commit_locks_runs_in_the_order_of_a_change_of_status(postgres_u
     with closing(Database(postgres_url)) as database:
         await ensure_schema(database, SCHEMA)
         held = [await create(database, run_id) for run_id in ("b1", "a1")]
-        appender = appender_for(database)
+        appender = Appender(database)
         with psycopg.connect(postgres_url) as writer:
             writer.execute(lock, ["a1"])
             offers = [(Parcel(run.id, 1, 2, 1.0, b"events"), True) for run in held]
@@ -166,3 +180,66 @@ async def test_an_idempotency_key_makes_one_run(database):
     assert await create(database, "a1", idempotency_key="k")
     assert await create(database, "a2", idempotency_key="k") is None
     assert (await database.read(runs.with_key, "k")).id == "a1"
+
+
+async def test_a_claim_that_lost_leaves_no_opening_event(database):
+    run = await create(database, "a1", idempotency_key="k")
+    await take_over(database, run)
+    await database.write(outbox.remove, database, [("a1", 1, 1), ("a1", 2, 1)])
+    assert await take_over(database, run, "late") is None
+    assert await create(database, "a2", idempotency_key="k") is None
+    assert await waiting(database) == []
+
+
+async def test_a_change_of_status_keeps_and_shows_a_cancel_that_came_first(database):
+    run = await create(database, "a1")
+    await write(database, Change(run, replace(run, cancel_requested=True)))
+    paused = await write(
+        database, Change(run, transitions.ended(run, Status.PAUSED, Ending(), b"\0", 3.0))
+    )
+    assert paused.cancel_requested and paused == await database.read(runs.get, "a1")
+
+
+async def test_a_change_that_cannot_be_stored_fails_alone(database):
+    writer = RunWriter(database)
+    changes = creation("a1"), creation("a2", workflow=None), creation("a3")
+    first, bad, last = await asyncio.gather(*map(writer.write, changes), return_exceptions=True)
+    await writer.close()
+    assert (first.id, isinstance(bad, Exception), last.id) == ("a1", True, "a3")
+    assert await waiting(database) == [("a1", 1, 1), ("a3", 1, 1)]
+
+
+async def test_files_larger_than_a_socket_holds_are_stored_with_their_run(database):
+    large = files.Files.of({"w.yaml": "é?%s" * 4_000_000})
+    assert await create(database, "a1", files=large)
+    assert await database.read(files.load, large.digest) == large
+
+
+async def test_a_write_waits_for_a_lock_without_holding_up_the_event_loop(database):
+    run, release, locked = await create(database, "a1"), threading.Event(), threading.Event()
+
+    def hold_the_run(connection):
+        connection.exec_driver_sql("UPDATE executor_runs SET holder = holder")
+        locked.set()
+        release.wait()
+
+    holding = asyncio.create_task(database.write(hold_the_run))
+    await eventually(locked.is_set)
+    claim = asyncio.create_task(take_over(database, run))
+    assert not (await asyncio.wait([claim], timeout=0.3))[0]
+    release.set()
+    await holding
+    assert (await claim).invocation == 2
+
+
+async def test_a_connection_that_the_server_ended_is_replaced_without_an_error(postgres_url):
+    others = "FROM pg_stat_activity WHERE datname = current_database() AND pid <> pg_backend_pid()"
+    with closing(Database(postgres_url)) as database:
+        await ensure_schema(database, SCHEMA)
+        writer = RunWriter(database)
+        assert await writer.write(creation("a1"))
+        with psycopg.connect(postgres_url, autocommit=True) as operator:
+            operator.execute(f"SELECT pg_terminate_backend(pid) {others}")
+            await eventually(lambda: not operator.execute(f"SELECT 1 {others}").fetchone())
+        assert await writer.write(creation("a2"))
+        await writer.close()
