@@ -12,6 +12,7 @@ import grpc
 from accounting_service.app import open_accounting
 from executor_service.app import open_executor
 from executor_service.settings import ExecutorSettings
+from runtally.garbage import collecting_less_often
 from runtally.home_files import default_database_url, default_prices_file
 from service_kit.channels import open_aio_channel
 from service_kit.environment import take_secrets
@@ -39,7 +40,10 @@ async def open_embedded(home: Path, database_url: str = "") -> AsyncIterator[Emb
     executor_url = database_url or default_database_url(home, "executor")
     settings = ExecutorSettings(executor_url, data_dir=home, embedded=True)
     parent = None if _FIT_FOR_SOCKETS.fullmatch(tempfile.gettempdir()) else "/tmp"
-    with tempfile.TemporaryDirectory(prefix="runtally-", dir=parent) as sockets:
+    with (
+        collecting_less_often(),
+        tempfile.TemporaryDirectory(prefix="runtally-", dir=parent) as sockets,
+    ):
         # The executor sends events as it opens and as it closes, so accounting serves around it.
         async with (
             open_accounting(accounting_url, default_prices_file(home)) as accounting,

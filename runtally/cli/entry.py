@@ -4,7 +4,8 @@ from itertools import takewhile
 
 import click
 
-from runtally.cli import exit_status, garbage
+from runtally import garbage
+from runtally.cli import exit_status
 from runtally.cli.output import emit_json, prepare_streams, tell
 from runtally.cli.registry import LazyGroup
 from service_kit.environment import take_secrets

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from runtally.cli import garbage
+from runtally import garbage
 from runtally.cli.output import warn
 from service_kit.errors import Unavailable
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from runtally.cli import garbage
+from runtally import garbage
 from runtally.cli.options import Number
 from runtally.cli.output import tell
 from runtally.home_files import default_database_url, default_prices_file

@@ -3,7 +3,6 @@
 import os
 import re
 import stat
-from itertools import takewhile
 from pathlib import Path
 
 from runtally_api.executor.v1.executor_pb2 import WorkflowFiles
@@ -28,23 +27,24 @@ def project_root(start: StrPath = ".") -> Path:
     if not os.path.isdir(start):
         raise InvalidArgument(f"the project {os.fspath(start)} is not a directory")
     try:
-        here = Path(start).resolve()
+        here = folder = os.path.realpath(start)
     except FileNotFoundError:
         raise InvalidArgument("the current directory has been removed") from None
-    if _UNDECODABLE.search(str(here)):
-        raise InvalidArgument(f"the path {str(here)!a} is not valid UTF-8; rename the folder")
-    for folder in (here, *takewhile(_is_not_public, here.parents)):
-        if _is_project(folder):
-            return folder
-    return here
+    if _UNDECODABLE.search(here):
+        raise InvalidArgument(f"the path {here!a} is not valid UTF-8; rename the folder")
+    while not _is_project(folder):
+        folder, below = os.path.dirname(folder), folder
+        if folder == below or _is_public(folder):
+            return Path(here)
+    return Path(folder)
 
 
-def _is_not_public(folder: Path) -> bool:
+def _is_public(folder: str) -> bool:
     """Workflows are code, and anyone can leave some in a folder like /tmp."""
-    return not folder.stat().st_mode & stat.S_IWOTH
+    return bool(os.stat(folder).st_mode & stat.S_IWOTH)
 
 
-def _is_project(folder: Path) -> bool:
+def _is_project(folder: str) -> bool:
+    found = {Path(folder, mark) for mark in _MARKS if os.access(f"{folder}/{mark}", os.F_OK)}
     # These hold the user's own workflows and settings, for every project.
-    personal = {home_dir(), Path(os.path.expanduser("~/.archon"))}
-    return any(os.path.exists(folder / mark) and folder / mark not in personal for mark in _MARKS)
+    return bool(found and found - {home_dir(), Path(os.path.expanduser("~/.archon"))})

@@ -1,0 +1,33 @@
+"""Keeps the garbage collector away from objects that are not garbage."""
+
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+# More than a busy executor's runs hold at once. Below that, they are looked at over and over.
+_NEW_OBJECTS = 10_000
+
+
+def pause_collecting() -> None:
+    """For imports, which make many objects and no garbage."""
+    gc.disable()
+
+
+def collect_new_objects_only() -> None:
+    """What exists now is never looked at again, not even as the interpreter exits."""
+    gc.freeze()
+    gc.set_threshold(_NEW_OBJECTS)
+    gc.enable()
+
+
+@contextmanager
+def collecting_less_often() -> Iterator[None]:
+    """For a process that is someone else's: all its garbage is still collected."""
+    usual = gc.get_threshold()[0]
+    if 0 < usual < _NEW_OBJECTS:
+        gc.set_threshold(_NEW_OBJECTS)
+    try:
+        yield
+    finally:
+        if usual < gc.get_threshold()[0] == _NEW_OBJECTS:
+            gc.set_threshold(usual)
