@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping
 from functools import cached_property, partial
+from itertools import count
 from pathlib import Path
 
 from executor_service.delivery.journal import Journal
@@ -72,6 +73,8 @@ class Invocation:
         self.settle_only: bool = settle_only or bool(parent and parent.settle_only)
         self.cancelled = False
         self.has_children = False
+        # Numbers its nodes, of all iterations, as they end.
+        self.visits = count(1)
         # Its last write is under way, so the database may already show it as ended.
         self.ending = False
         self.holds_checkout = False

@@ -36,7 +36,7 @@ from service_kit.logs import get_logger
 
 log = get_logger(__name__)
 
-# Restoring nodes never waits, so a long run of them has to give other tasks a turn.
+# Restoring or skipping nodes never waits, so a long run of them has to give other tasks a turn.
 _NODES_PER_TURN = 500
 _GATE_CHARACTERS = 200_000
 
@@ -89,19 +89,17 @@ class Walk:
 
     async def _follow(self, tasks: asyncio.TaskGroup, node: Node | None = None) -> None:
         """Go down one path in one task, so that a node's end and the next start share a commit."""
-        visited = 0
         while not self._scope.stopped:
             if node:
                 await self._visit(node)
+                if next(self._invocation.visits) % _NODES_PER_TURN == 0:
+                    await asyncio.sleep(0)
             ready = self._schedule.take_ready()
             if not ready:
                 return
             node = ready[0]
             for other in ready[1:]:
                 tasks.create_task(self._follow(tasks, other))
-            visited += 1
-            if visited % _NODES_PER_TURN == 0:
-                await asyncio.sleep(0)
 
     async def _visit(self, node: Node) -> None:
         invocation, record = self._invocation, self._record_of(node)
@@ -231,8 +229,6 @@ class _Director:
     ) -> Mapping[str, Ended] | Paused | Cancelled:
         step = Step(self.step.run, self.step.outcomes, {**self.step.variables, **variables})
         path = f"{self.site.iteration}.{iteration}".lstrip(".")
-        # A body that is restored, or whose nodes are all skipped, never waits.
-        await asyncio.sleep(0)
         return await Walk(self.invocation, body, self.scope, step, path, self._in_round).run()
 
     def ask(self, message: str, decisions: tuple[str, ...]) -> Decision | Paused:

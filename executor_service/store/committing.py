@@ -50,6 +50,8 @@ class _SqliteCommitting:
         if connection is None:
             connection = self._connection = self._database.driver.connect()
             connection.execute("PRAGMA busy_timeout = 0")
+            # Each command starts a new log, and a commit that lengthens it takes twice as long.
+            connection.execute("PRAGMA wal_autocheckpoint = 256")
         results = []
         with connection:
             if len(statements) > 1:
