@@ -9,6 +9,8 @@ from typing import TextIO
 from runtally.cli import exit_status
 from runtally.reports.plain_text import printable
 
+_PART_CHARACTERS = 2**20
+
 _reserved: TextIO | None = None
 
 
@@ -36,7 +38,11 @@ def emit(text: str, end: str = "\n") -> None:
     """Write a result. A terminal gets it without control characters, and a pipe as it is."""
     stream = _reserved or sys.stdout
     try:
-        stream.write((printable(text) if stream.isatty() else text) + end)
+        text = printable(text) if stream.isatty() else text
+        # In parts, since a result can be hundreds of megabytes and writing makes a copy.
+        for start in range(0, len(text), _PART_CHARACTERS):
+            stream.write(text[start : start + _PART_CHARACTERS])
+        stream.write(end)
         stream.flush()
     except OSError as error:
         _discard(stream)
