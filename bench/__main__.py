@@ -9,7 +9,7 @@ from pathlib import Path
 
 from bench import commands, features, ledger, peers, served
 from bench.timings import median_and_spread, print_table, rounded
-from runtally.cli import garbage
+from runtally import garbage
 from service_kit.database import sqlite_url
 from tests.support.postgres import Postgres, find_postgres
 
@@ -36,7 +36,8 @@ def time_ledger(postgres: Postgres, rounds: int) -> None:
                 samples = [asyncio.run(measure(new_database())) for _ in range(rounds)]
                 for key in samples[0]:
                     cells[key].append(median_and_spread(sample[key] for sample in samples))
-            for key, value in asyncio.run(ledger.large_ledger(new_database())).items():
+            large = ledger.large_ledger(new_database(), new_database())
+            for key, value in asyncio.run(large).items():
                 cells[key].append(rounded(value))
     rows = [[title, *cells[key]] for key, title in LEDGER_ROWS.items()]
     print_table(["Accounting", "SQLite", "PostgreSQL"], rows)

@@ -66,11 +66,13 @@ async def record_events(database_url: str, events: int = 44_000) -> dict[str, fl
     }
 
 
-async def large_ledger(database_url: str, responses: int = 1_000_000) -> dict[str, float]:
+async def large_ledger(
+    database_url: str, url_for_a_tenth: str, responses: int = 1_000_000
+) -> dict[str, float]:
     """Fills a past month with ten-node runs, each node a call of one response. Once a database.
 
     Gives the slowest spend of any grouping and zone, one run's totals on a tenth of the data and
-    on all of it, and a check against a run's budget and a monthly one together.
+    on all of it in turns, and a check against a run's budget and a monthly one together.
     """
     runs = responses // 10
     first, last = MONTH_SECONDS
@@ -82,14 +84,14 @@ async def large_ledger(database_url: str, responses: int = 1_000_000) -> dict[st
             seconds = first + (last - first) * number // runs
             yield from _run(run_ids[number], 10, seconds, variant=chance.randrange(1000))
 
-    async with _ledger(database_url, clock=lambda: last * 10**6) as ledger:
+    async def ask_totals(of_ledger: Any, among: int) -> None:
+        request = pb.GetRunUsageRequest(run_id=run_ids[chance.randrange(among)])
+        _check((await of_ledger.GetRunUsage(request)).usage, 10)
 
-        async def run_totals_ms(among: int) -> float:
-            async def ask() -> None:
-                request = pb.GetRunUsageRequest(run_id=run_ids[chance.randrange(among)])
-                _check((await ledger.GetRunUsage(request)).usage, 10)
-
-            return await _median_seconds(ask, 101) * 1000
+    async with (
+        _ledger(database_url, clock=lambda: last * 10**6) as ledger,
+        _ledger(url_for_a_tenth) as tenth,
+    ):
 
         async def spend_seconds(by: str, zone: str) -> float:
             async def ask() -> None:
@@ -99,10 +101,16 @@ async def large_ledger(database_url: str, responses: int = 1_000_000) -> dict[st
 
             return await _median_seconds(ask, 3)
 
-        await _send(ledger, _requests(history(range(runs // 10))))
-        figures = {"run_totals_ms_on_a_tenth": await run_totals_ms(runs // 10)}
-        await _send(ledger, _requests(history(range(runs // 10, runs))))
-        figures["run_totals_ms"] = await run_totals_ms(runs)
+        await _send(tenth, _requests(history(range(runs // 10))))
+        await _send(ledger, _requests(history(range(runs))))
+        on_all, on_a_tenth = [], []
+        for _ in range(301):
+            on_all.append(await _seconds(ask_totals(ledger, runs)))
+            on_a_tenth.append(await _seconds(ask_totals(tenth, runs // 10)))
+        figures = {
+            "run_totals_ms": statistics.median(on_all) * 1000,
+            "run_totals_ms_on_a_tenth": statistics.median(on_a_tenth) * 1000,
+        }
         groupings = ("model", "workflow", "node", "day", "label:team")
         figures["spend_seconds"] = max(
             [await spend_seconds(by, zone) for by in groupings for zone in ZONES]
