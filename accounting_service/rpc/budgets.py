@@ -107,18 +107,17 @@ def _of_runs(
 ) -> Iterator[Standing]:
     if not limits:
         return
-    wanted = {asking, *(owner for owner, _ in limits)}
-    known, below = runs.load_with_ancestors(connection, wanted), trees.below(connection, wanted)
-
-    def spent_in_tree(run_id: str) -> Spent:
-        return spent_by(known.get(run_id) or Run()) + below.get(run_id, Spent())
-
+    owners = {owner for owner, _ in limits}
+    known = runs.load_with_ancestors(connection, {asking, *owners})
+    below = trees.below(connection, owners)
     lineage = set(trees.ancestors("", asking, known))
     for owner, limit in limits:
-        spent = spent_in_tree(owner)
-        if owner not in lineage:
-            # The event that links it to its parent may not have arrived.
-            spent += spent_in_tree(asking)
+        if owner in lineage:
+            spent = spent_by(known.get(owner) or Run()) + below.get(owner, Spent())
+        else:
+            # The event that links it to its parent has not arrived, or is arriving just now.
+            both = runs.load_tree(connection, owner) | runs.load_tree(connection, asking)
+            spent = sum(map(spent_by, both.values()), Spent())
         is_sub_run = owner in known and known[owner].origin.parent_run_id
         yield Standing(
             f"the budget of run {owner}",

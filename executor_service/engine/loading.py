@@ -6,7 +6,7 @@ from collections import OrderedDict
 from executor_service.graph.model import Workflow
 from executor_service.store import files as stored_files
 from executor_service.store.files import Files
-from executor_service.store.run import Request
+from executor_service.store.run import Request, Run
 from executor_service.workflows.loader import load_workflow
 from service_kit.database import Database
 
@@ -25,15 +25,20 @@ class WorkflowCache:
     async def files(self, digest: str) -> Files:
         return await self._database.read(stored_files.load, digest)
 
+    async def of_run(self, run: Run) -> Workflow:
+        request = run.request
+        kept = self._loaded.get(_key(run.files_digest, request.source_workflow, request))
+        return kept or await self.load(await self.files(run.files_digest), request)
+
     async def load(self, files: Files, request: Request) -> Workflow:
         name = request.source_workflow
-        if len(files.content) > _SMALL_BYTES and _key(files, name, request) not in self._loaded:
-            loaded = await asyncio.to_thread(_load, files, name, request)
-            self._loaded[_key(files, name, request)] = loaded
+        key = _key(files.digest, name, request)
+        if len(files.content) > _SMALL_BYTES and key not in self._loaded:
+            self._loaded[key] = await asyncio.to_thread(_load, files, name, request)
         return self.load_now(files, name, request)
 
     def load_now(self, files: Files, name: str, request: Request) -> Workflow:
-        key = _key(files, name, request)
+        key = _key(files.digest, name, request)
         workflow = self._loaded.pop(key, None) or _load(files, name, request)
         self._loaded[key] = workflow
         while len(self._loaded) > _WORKFLOWS_KEPT:
@@ -41,8 +46,8 @@ class WorkflowCache:
         return workflow
 
 
-def _key(files: Files, name: str, request: Request) -> _Key:
-    return files.digest, name, request.provider, request.model
+def _key(digest: str, name: str, request: Request) -> _Key:
+    return digest, name, request.provider, request.model
 
 
 def _load(files: Files, name: str, request: Request) -> Workflow:

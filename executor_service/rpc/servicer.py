@@ -69,10 +69,7 @@ class ExecutorServicer:
         )
         # A run stays readable even if a later version refuses its workflow.
         with suppress(InvalidArgument):
-            files = await plant.workflows.files(run.files_digest)
-            response.nodes.extend(
-                messages.graph_nodes(await plant.workflows.load(files, run.request))
-            )
+            response.nodes.extend(messages.graph_nodes(await plant.workflows.of_run(run)))
         with suppress(NotFound, Unavailable):
             totals = await plant.ledger.usage_so_far(run.id, response.expected)
             response.usage.CopyFrom(totals.usage)

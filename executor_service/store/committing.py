@@ -26,7 +26,7 @@ def committing_to(database: Database) -> Committing:
     if isinstance(database.driver, PostgresDriver):
         from executor_service.store.postgres_committing import PostgresCommitting
 
-        return PostgresCommitting(database.driver)
+        return PostgresCommitting(database, database.driver)
     return _SqliteCommitting(database)
 
 

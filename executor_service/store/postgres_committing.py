@@ -1,7 +1,7 @@
 """`Committing` for PostgreSQL: prepared statements, sent together with their commit.
 
-So a transaction is one round trip, and once it is sent it holds no lock on this process's account,
-even if that freezes. It uses psycopg's libpq layer, because a cursor adds a third to a commit.
+So a transaction is one round trip, and once it is sent, a freeze of this process keeps no lock.
+It uses psycopg's libpq layer, because a cursor adds a third to the time of a commit.
 """
 
 import asyncio
@@ -15,21 +15,27 @@ import psycopg
 from psycopg import errors
 from psycopg.pq import ExecStatus
 
-from executor_service.store.statements import Statement, Written
+from executor_service.store.statements import Statement, Written, run_in
+from service_kit.database import Database
 from service_kit.drivers import PostgresDriver
 
 # A lone commit to a nearby server is waited for in place, but never for longer than this.
 _MOMENT_SECONDS = 0.001
+# More may have to wait for the socket, and the server puts no time limit on half a pipeline.
+_PIPELINE_BYTES = 48 * 1024
 # A plan that was made while the tables were small must not go on reading all of them.
 _PLANS = "SET enable_seqscan = off; SET jit = off; SET plan_cache_mode = force_generic_plan"
 
 
 class PostgresCommitting:
-    def __init__(self, driver: PostgresDriver) -> None:
+    def __init__(self, database: Database, driver: PostgresDriver) -> None:
+        self._database = database
         self._driver = driver
         self._session: _Session | None = None
 
     async def commit(self, statements: Sequence[Statement], alone: bool = False) -> list[Written]:
+        if len(statements) > 1 and _size_of(statements) > _PIPELINE_BYTES:
+            return await self._database.write(run_in, statements)
         try:
             if self._session is None or self._session.was_ended():
                 await self.close()
@@ -54,7 +60,8 @@ class _Session:
         self._connection = connection
         self._libpq = connection.pgconn
         self._libpq.enter_pipeline_mode()
-        self._socket = self._libpq.socket
+        # Our own, because on an error libpq closes its descriptor while the loop still watches it.
+        self._socket = os.dup(self._libpq.socket)
         self._poll = select.poll()
         self._poll.register(self._socket, select.POLLIN)
         self._loop = asyncio.get_running_loop()
@@ -70,6 +77,7 @@ class _Session:
     async def close(self) -> None:
         self._stop_watching()
         self._loop.remove_writer(self._socket)
+        os.close(self._socket)
         await self._connection.close()
 
     async def commit(self, statements: Sequence[Statement], alone: bool) -> list[Written]:
@@ -117,7 +125,10 @@ class _Session:
                 rows = result.ntuples
                 results.append(Written(rows, rows > 0 and result.get_value(0, 0) == b"t"))
             else:
-                raise errors.error_from_result(result)
+                error = errors.error_from_result(result)
+                # Only the first line is kept, because the details quote the row.
+                error.args = (str(error).partition("\n")[0],)
+                raise error
 
     def _answers_before(self, deadline: float) -> bool:
         # It asks over and over, since waking from sleep would add a sixth to the commit.
@@ -148,6 +159,10 @@ class _Session:
     def _stop_watching(self) -> None:
         self._is_watching = False
         self._loop.remove_reader(self._socket)
+
+
+def _size_of(statements: Sequence[Statement]) -> int:
+    return sum(len(v) for _, values in statements for v in values if isinstance(v, (str, bytes)))
 
 
 def _numbered(sql: str) -> str:

@@ -4,8 +4,9 @@ import re
 
 import pytest
 
+from accounting_service.store import trees
 from runtally_api.accounting.v1 import budgets_pb2
-from tests.support.ledger import PRICES, Script, open_ledger, usage
+from tests.support.ledger import PRICES, Script, cents, open_ledger, usage
 
 
 async def tokens_under(ledger, owner, asking=None):
@@ -80,3 +81,23 @@ async def test_siblings_that_report_to_two_replicas_all_count(ledger, database_u
     async with open_ledger(database_url, prices_file) as replica:
         await asyncio.gather(spend(ledger, "left"), spend(replica, "right"))
     assert await tokens_under(ledger, "top") == 120
+
+
+async def test_a_run_whose_link_arrives_during_a_check_counts_once(
+    postgres_url, prices_file, monkeypatch
+):
+    link, *rest = Script("leaf", parent_run_id="top").call("a", cents(60)).events
+    loop, read_below = asyncio.get_running_loop(), trees.below
+
+    def read_after_the_link(*arguments):
+        monkeypatch.setattr(trees, "below", read_below)
+        asyncio.run_coroutine_threadsafe(ledger.send(link), loop).result()
+        return read_below(*arguments)
+
+    async with open_ledger(postgres_url, prices_file) as ledger:
+        await ledger.send(Script("top"), *rest)
+        monkeypatch.setattr(trees, "below", read_after_the_link)
+        call = {"node_id": "b", "invocation": 1, "attempt": 1, "reserve_usd": "0.5"}
+        budgets = [{"run_id": "top", "limit": {"max_cost_usd": "1"}}]
+        answer = await ledger.ask("CheckBudget", run_id="leaf", budgets=budgets, call=call)
+    assert "has $0.6 of $1 spent" in answer.reason
