@@ -61,7 +61,7 @@ def main() -> None:
         if "served" in parts:
             served.compare(postgres, options.rounds)
         if "features" in parts:
-            features.compare()
+            features.compare(postgres)
 
 
 if __name__ == "__main__":

@@ -1,27 +1,31 @@
-"""Each feature through the command line, at one size and at ten times that."""
+"""Each feature through each interface, at one size and at ten times that."""
 
 import asyncio
 import json
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Callable
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from bench.ours import check
 from bench.projects import environment
 from bench.timings import print_table, rounded
 from executor_service.app import SCHEMA
 from executor_service.store import runs
 from executor_service.store.run import Request, Run, Status
 from executor_service.store.statements import run_in
+from runtally.client import Client
 from runtally.home_files import default_database_url
 from service_kit.database import Database
 from service_kit.migrations import ensure_schema
 from tests.support.archon import Archon, spent
-from tests.support.cli import RUNTALLY
+from tests.support.cli import RUNTALLY, TOKEN, Cli
+from tests.support.postgres import Postgres
 
 WORK = "bench.steps:work"
 # From a small process, because a child's peak memory starts at its parent's.
@@ -37,8 +41,11 @@ sys.exit(bool(status))
 @dataclass
 class Project:
     folder: Path
+    env: dict[str, str]
+    database_url: str
     seconds: float = 0.0
     megabytes: float = 0.0
+    client_seconds: float = 0.0
 
     def workflow(self, name: str, nodes: list[dict[str, Any]], **keys: Any) -> None:
         path = self.folder / ".runtally" / "workflows" / f"{name}.yaml"
@@ -49,7 +56,7 @@ class Project:
         """Runs it, and notes its time and peak memory."""
         command = [sys.executable, "-S", "-c", _MEASURE, *RUNTALLY, *map(str, arguments)]
         with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as log:
-            env = environment(self.folder)
+            env = self.env
             status = subprocess.call(command, cwd=self.folder, env=env, stdout=output, stderr=log)
             output.seek(0)
             log.seek(0)
@@ -58,10 +65,30 @@ class Project:
             self.seconds, self.megabytes = map(float, lines[-1].split())
             return output.read()
 
-    def run(self, nodes: list[dict[str, Any]], responses: int, **keys: Any) -> None:
+    def call(self, work: Callable[[Client], object]) -> None:
+        """If there are servers, does the like through the Python client and notes its time."""
+        if executor := self.env.get("RUNTALLY_EXECUTOR"):
+            with Client(executor, self.env["RUNTALLY_ACCOUNTING"], token=TOKEN) as client:
+                began = time.perf_counter()
+                work(client)
+                self.client_seconds = time.perf_counter() - began
+
+    def run_once(self, nodes: list[dict[str, Any]], responses: int, **keys: Any) -> None:
         self.workflow("timed", nodes, **keys)
         usage = json.loads(self.command("run", "timed", responses, "--json"))["metadata"]["usage"]
         require((usage["input_tokens"], usage["cost_complete"]) == (40 * responses, True), usage)
+
+    def run(self, nodes: list[dict[str, Any]], responses: int, **keys: Any) -> None:
+        def start(client: Client) -> None:
+            check(client.start("again", str(responses), project=self.folder, wait=True), responses)
+
+        self.run_once(nodes, responses, **keys)
+        # Another file, so that the executor has not loaded it yet.
+        self.workflow("again", nodes, **keys)
+        self.call(start)
+
+
+Measure = Callable[[Project, int], None]
 
 
 def require(holds: bool, otherwise: object) -> None:
@@ -111,13 +138,19 @@ def _chatty(project: Project, size: int) -> None:
     project.run(chain_of("bench.steps:chatty", 1), size)
 
 
-def _after_a_chain(*arguments: str) -> Callable[[Project, int], None]:
+def _after_a_chain(*arguments: str, ask: Callable[[Client], int] | None = None) -> Measure:
     def read(project: Project, size: int) -> None:
-        _chain(project, size)
+        project.run_once(chain_of(WORK, size), size)
         text = project.command(*arguments)
         require(f"{40 * size:,}" in text, text[:500])
+        if ask:
+            project.call(lambda client: require(ask(client) == 40 * size, arguments))
 
     return read
+
+
+def _tokens_of_last(client: Client) -> int:
+    return client.get("last").usage.input_tokens
 
 
 def _listing(project: Project, size: int) -> None:
@@ -130,11 +163,12 @@ def _listing(project: Project, size: int) -> None:
         await ensure_schema(database, SCHEMA)
         await database.write(run_in, [runs.insertion(run) for run in stored])
 
-    with closing(Database(default_database_url(project.folder / "home", "executor"))) as database:
+    with closing(Database(project.database_url)) as database:
         asyncio.run(fill(database))
     project.command("runs")
     newest = json.loads(project.command("runs", "--json"))[0]
     require(newest["run_id"] == ids[-1], newest)
+    project.call(lambda client: require(client.list()[0].run_id == ids[-1], "the newest run"))
 
 
 def _import(project: Project, size: int) -> None:
@@ -144,11 +178,11 @@ def _import(project: Project, size: int) -> None:
         for step in range(5):
             source.call(run_id, f"n{step}", spent(40, 4, "claude-sonnet-4-6"))
     project.command("import", "archon", source.location)
-    total = json.loads(Project(project.folder).command("spend", "--json"))["total"]
+    total = json.loads(replace(project).command("spend", "--json"))["total"]
     require(total["input_tokens"] == 200 * size, total)
 
 
-FEATURES: dict[str, tuple[Callable[[Project, int], None], int]] = {
+FEATURES: dict[str, tuple[Measure, int]] = {
     "A chain of N `call` nodes": (_chain, 1000),
     "N nodes side by side": (_wide, 1000),
     "A loop of N iterations": (_loop, 1000),
@@ -156,7 +190,7 @@ FEATURES: dict[str, tuple[Callable[[Project, int], None], int]] = {
     "The same under a budget": (_budgeted_fan_out, 100),
     "N outputs of 1 MB": (_megabytes, 10),
     "A call with N usage reports": (_chatty, 10_000),
-    "`show` of N nodes": (_after_a_chain("show", "last"), 1000),
+    "`show` of N nodes": (_after_a_chain("show", "last", ask=_tokens_of_last), 1000),
     "`report` of N nodes, Markdown": (_after_a_chain("report", "last"), 1000),
     "The same as HTML": (_after_a_chain("report", "last", "--format", "html"), 1000),
     "`spend --by node` of N nodes": (_after_a_chain("spend", "--by", "node"), 1000),
@@ -165,13 +199,31 @@ FEATURES: dict[str, tuple[Callable[[Project, int], None], int]] = {
 }
 
 
-def compare() -> None:
+def compare(postgres: Postgres) -> None:
     rows = []
     for title, (measure, size) in FEATURES.items():
-        row = [title, f"{size:,}"]
-        for scale in (1, 10):
-            with tempfile.TemporaryDirectory() as folder:
-                measure(project := Project(Path(folder)), size * scale)
-            row.append(f"{rounded(project.seconds)} s, {project.megabytes:.0f} MB")
-        rows.append(row)
-    print_table(["Command line, whole process", "N", "At N", "At 10 N"], rows)
+        sizes = (size, size * 10)
+        embedded = [measured(measure, each) for each in sizes]
+        served = [measured(measure, each, postgres) for each in sizes]
+        rows.append(
+            [
+                title,
+                f"{size:,}",
+                *(f"{rounded(each.seconds)} s, {each.megabytes:.0f} MB" for each in embedded),
+                " / ".join(rounded(each.seconds) for each in served),
+                " / ".join(rounded(each.client_seconds) for each in served if each.client_seconds),
+            ]
+        )
+    commands = ["Embedded, at N", "At 10 N", "Served, s at N / 10 N"]
+    print_table(["Feature", "N", *commands, "Python client, s"], rows)
+
+
+def measured(measure: Measure, size: int, postgres: Postgres | None = None) -> Project:
+    """Embedded on SQLite, or through two servers if there is a PostgreSQL for them."""
+    with tempfile.TemporaryDirectory() as name, Cli(Path(name), environment(Path(name))) as cli:
+        project = Project(cli.project, cli.env, default_database_url(cli.home, "executor"))
+        if postgres:
+            project.database_url = postgres.create_database()
+            cli.serve(db=project.database_url)
+        measure(project, size)
+    return project

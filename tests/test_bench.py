@@ -25,10 +25,13 @@ def test_our_side_of_the_comparison(workload):
 
 
 @pytest.mark.parametrize("title", features.FEATURES)
-def test_a_feature(title, tmp_path):
-    project = features.Project(tmp_path)
-    features.FEATURES[title][0](project, 3)
-    assert project.megabytes > 0
+def test_a_feature(title):
+    assert features.measured(features.FEATURES[title][0], 3).megabytes > 0
+
+
+def test_a_feature_through_servers(postgres):
+    chain, _ = next(iter(features.FEATURES.values()))
+    assert features.measured(chain, 3, postgres).client_seconds > 0
 
 
 async def test_the_ledger(tmp_path):
