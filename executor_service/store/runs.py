@@ -25,6 +25,8 @@ _DECODERS: dict[str, Callable[[Any], object]] = {
 _SELECT = select(*[_runs.c[name] for name in _FIELDS])
 _BY_ID = _SELECT.where(_runs.c.id == bindparam("run_id"))
 _IS_TOP_LEVEL = _runs.c.parent_id.is_(None)
+# Without it PostgreSQL does not see that its index has the top-level runs in order, and sorts them.
+_BY_PARENT = _runs.c.parent_id.desc()
 _INSERT = insert_sql(_runs.name, [*_FIELDS, "pruned", "cleaned"])
 
 
@@ -76,7 +78,7 @@ def find(connection: Connection, name: str) -> Run:
         raise InvalidArgument("run_id is required")
     rows: Sequence[Row[Any]] = []
     if name == "last":
-        query = _SELECT.where(_IS_TOP_LEVEL).order_by(_runs.c.number.desc()).limit(1)
+        query = _SELECT.where(_IS_TOP_LEVEL).order_by(_BY_PARENT, _runs.c.number.desc()).limit(1)
         rows = connection.execute(query).all()
     elif re.fullmatch("[0-9a-f]{1,32}", name):
         if run := get(connection, name):
@@ -119,13 +121,14 @@ def newest(
     limit: int,
 ) -> dict[int, Run]:
     """Runs by their number, newest first."""
-    query = _SELECT.add_columns(_runs.c.number).order_by(_runs.c.number.desc()).limit(limit)
+    query = _SELECT.add_columns(_runs.c.number).limit(limit)
     if status:
         query = query.where(_runs.c.status == status)
     if workflow:
         query = query.where(_runs.c.workflow == workflow)
     if parent_id or not include_sub_runs:
-        query = query.where(_runs.c.parent_id == parent_id)
+        query = query.where(_runs.c.parent_id == parent_id).order_by(_BY_PARENT)
+    query = query.order_by(_runs.c.number.desc())
     if before is not None:
         query = query.where(_runs.c.number < before)
     return {row.number: _from_row(row) for row in connection.execute(query)}
