@@ -12,11 +12,9 @@ from typing import Any, Literal
 from msgspec import json
 from sqlalchemy import (
     ARRAY,
-    Boolean,
     Column,
     ColumnElement,
     Connection,
-    Double,
     Integer,
     LargeBinary,
     Table,
@@ -44,10 +42,7 @@ def write_rows(
     on_conflict: OnConflict,
     returning: str = "",
 ) -> list[Any]:
-    """Rows are written, and so locked, in their order. Gives the `returning` columns of each.
-
-    A row has a value for each column, but for one that the database numbers itself.
-    """
+    """Rows are written, and so locked, in their order. Gives the `returning` columns of each."""
     written: list[Any] = []
     for statement, values in _inserts(table, rows, on_conflict, is_sqlite(connection)):
         if returning:
@@ -123,32 +118,27 @@ def _select(table: Table, by: str, columns: str, sqlite: bool) -> str:
 
 @cache
 def _sqlite_insert(table: Table, rows: int, on_conflict: OnConflict) -> str:
-    row = f"({','.join('?' * len(_given(table)))})"
+    row = f"({','.join('?' * len(table.columns))})"
     return _insert(table, f"VALUES {','.join([row] * rows)}", on_conflict)
 
 
 @cache
 def _postgres_insert(table: Table, on_conflict: OnConflict) -> str:
-    values = ", ".join(_from_json(column, index) for index, column in enumerate(_given(table)))
+    values = ", ".join(_from_json(column, index) for index, column in enumerate(table.columns))
     return _insert(table, f"SELECT {values} FROM jsonb_array_elements(%s::jsonb) item", on_conflict)
-
-
-def _given(table: Table) -> list[Column[Any]]:
-    return [column for column in table.columns if column is not table.autoincrement_column]
 
 
 def _from_json(column: Column[Any], index: int) -> str:
     if isinstance(column.type, LargeBinary):
         return f"decode(item ->> {index}, 'base64')"
-    for kind, name in ((Integer, "bigint"), (Double, "float8"), (Boolean, "bool")):
-        if isinstance(column.type, kind):
-            return f"(item {'->>' if column.nullable else '->'} {index})::{name}"
+    if isinstance(column.type, Integer):
+        return f"(item {'->>' if column.nullable else '->'} {index})::bigint"
     return f"(item ->> {index})"
 
 
 def _insert(table: Table, source: str, on_conflict: OnConflict) -> str:
     statement = (
-        f"INSERT INTO {table.name} ({', '.join(column.name for column in _given(table))}) {source}"
+        f"INSERT INTO {table.name} ({', '.join(column.name for column in table.columns)}) {source}"
     )
     if on_conflict == "fail":
         return statement
