@@ -15,6 +15,9 @@ if TYPE_CHECKING:
     from executor_service.expressions.shell_words import Slot
     from executor_service.graph.contexts import Step
 
+# Stands in the code for the number at an end of `{1..n}`, by the name of its variable.
+RANGE_END = "@%s@"
+
 
 @dataclass(frozen=True, slots=True)
 class ShellText:
@@ -30,6 +33,14 @@ class ShellText:
 
     def variables(self, step: Step) -> dict[str, str]:
         return {name: self._fill(slot, step) for name, slot in self.slots.items()}
+
+    def script(self, variables: Mapping[str, str]) -> str:
+        """The code to run, given the checked values from `variables`."""
+        code = self.code
+        for name, slot in self.slots.items():
+            if slot.in_range:
+                code = code.replace(RANGE_END % name, variables[name].strip())
+        return code
 
     def _fill(self, slot: Slot, step: Step) -> str:
         return "".join(

@@ -1,6 +1,7 @@
 """A recursive-descent parser of bash that turns each reference into the expansion of a variable.
 
 Values never enter the script, so a mistake here can garble one but cannot splice it into the code.
+The one exception is a whole number at an end of `{1..n}`.
 It follows bash's own rules for quotes, expansions and here-documents, and leaves it to bash to
 find syntax errors. tree-sitter-bash is no substitute: it silently misreads `${x:$n}`, `=~`
 patterns, and arithmetic, backticks and terminators in here-documents.
@@ -13,6 +14,7 @@ from typing import Any
 
 from executor_service.expressions.references import Reference, sole_reference, split_at
 from executor_service.expressions.scope import Scope
+from executor_service.expressions.shell import RANGE_END
 from executor_service.expressions.shell_words import (
     ASSIGNMENT,
     Demand,
@@ -40,6 +42,8 @@ _DEFAULTING = re.compile(r":?[-=+?]")
 _SUBSCRIPTED = re.compile(r"(?:[A-Za-z_]\w*)?\[(?=[^\n]{0,500}?\]\+?=)")
 _BACKTICKED = re.compile(r"`((?:[^`\\]|\\.)*+)`?", re.DOTALL)
 _QUOTED_WORD = re.compile(r"'([^']*)'(?![^\s;&|)])")
+_RANGE_END = r"(?:-?\d+|\$[\w-]+(?:\.[\w-]+)+)"
+_RANGE = re.compile(rf"\{{{_RANGE_END}(?:\.\.{_RANGE_END}){{1,2}}\}}")
 _WORD_ENDS = " \t\n;&|<>()"
 # After one of these a new command begins.
 _KEYWORDS = frozenset(
@@ -189,9 +193,19 @@ class ShellParser:
                 self._words_until(")")
             elif character in _WORD_ENDS:
                 break
+            elif character == "{" and (braces := _RANGE.match(self._text, self._at, self._end)):
+                self._range(braces.end())
             else:
                 self._piece(_BARE)
         return Word(self._text[start : self._at], start, self._word_slots[first_slot:])
+
+    def _range(self, end: int) -> None:
+        while self._at < end:
+            if self._reference(RANGE_END):
+                slot = self._word_slots[-1]
+                slot.demand, slot.in_range = Demand.NUMBER, True
+            else:
+                self._at += 1
 
     @staticmethod
     def _opens_group(before: str) -> bool:

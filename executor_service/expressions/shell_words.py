@@ -37,6 +37,8 @@ class Slot:
     # Where it stands in the text that was parsed.
     start: int
     demand: Demand = Demand.ANY
+    # An end of `{1..n}`. Bash expands braces before variables, so the number is written in.
+    in_range: bool = False
 
 
 @dataclass(frozen=True, slots=True)

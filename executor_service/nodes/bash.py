@@ -28,7 +28,8 @@ class BashKeys(WorkKeys, kw_only=True):
 async def run_shell(shell: ShellText, step: Step, attempt: Attempt) -> Finished:
     """A status other than 0 is returned. What keeps the text from running is raised."""
     variables = run_environment(shell.scope, step) | shell.variables(step)
-    return await run_command(bash_command(shell.code, variables, step.run.directory), attempt)
+    command = bash_command(shell.script(variables), variables, step.run.directory)
+    return await run_command(command, attempt)
 
 
 def read_shell(text: str, site: Site) -> ShellText:
