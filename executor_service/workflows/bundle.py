@@ -28,6 +28,7 @@ _IN_SCOPE = re.compile(
 _BUNDLED_HINT = "; if it comes with Archon, name a checkout under `search_path` in config.yaml"
 _SCRIPT_SUFFIXES = (".ts", ".js", ".py")
 _MODULE_SUFFIXES = (*_SCRIPT_SUFFIXES, ".tsx", ".jsx", ".mjs", ".cjs", ".mts")
+_WORD = re.compile(r"[\w-]+")
 
 
 def checked_path(path: str) -> str:
@@ -186,6 +187,8 @@ class Bundle:
         for folder in folders:
             if found := self._by_name(folder, f"{what}s").get(name):
                 return found
+        if name.endswith((".md", *_SCRIPT_SUFFIXES)):
+            raise NotFound(f"there is no {what} `{name}`; name it `{_stem(name)}`, with no suffix")
         home = folders[0] if self._is_packaged(owner) else f"{PROJECT_SCOPES[0]}/{what}s"
         file = f"{name}.md" if what == "command" else f"{name}.py, .ts or .js"
         hint = _BUNDLED_HINT if name.startswith("archon-") else f"; add {home}/{file}"
@@ -203,7 +206,7 @@ class Bundle:
         found = self._script_files[script] = [script]
         for path in found:
             text = self.files[path]
-            words = set(re.findall(r"[\w-]+", text))
+            words = set(_WORD.findall(text))
             mentioned = {other for other in others if _is_mentioned(other, text, words)}
             others = [other for other in others if other not in mentioned]
             found += sorted(filter(self._is_text, mentioned))
@@ -246,4 +249,6 @@ def _is_mentioned(path: str, text: str, words: set[str]) -> bool:
     if not name.endswith(_MODULE_SUFFIXES):
         return name in text
     stem = _stem(name)
-    return (posixpath.basename(folder) if stem in ("__init__", "index") else stem) in words
+    module = posixpath.basename(folder) if stem in ("__init__", "index") else stem
+    # A name such as `api.client` is several words.
+    return module in words if _WORD.fullmatch(module) else module in text

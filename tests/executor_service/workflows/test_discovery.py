@@ -152,3 +152,22 @@ def test_one_bad_file_does_not_hide_the_others(write):
         ("binary", True, 0),
         ("good", False, 1),
     ]
+
+
+def test_a_script_brings_modules_whose_names_are_several_words(write):
+    scripts = {
+        "main.ts": 'import "./api.client"; import "./my lib";',
+        "api.client.ts": "",
+        "my lib/index.ts": "",
+        "api.server.ts": "",
+    }
+    files = {f".runtally/scripts/{name}": text for name, text in scripts.items()}
+    files[".runtally/workflows/w.yaml"] = workflow("w", "script: main, runtime: bun")
+    copied = collect_files("w", write(in_project(files))).files
+    assert files.keys() - set(copied) == {".runtally/scripts/api.server.ts"}
+
+
+def test_a_name_with_its_suffix_is_told_to_drop_it(write):
+    text = workflow("w", "script: main.py, runtime: uv")
+    copy = collect_files("w", write(in_project({".runtally/workflows/w.yaml": text})))
+    assert "name it `main`" in load_workflow(copy.files, copy.workflow).warnings[0]
