@@ -55,6 +55,9 @@ async def run_child(
         child = Invocation(
             parent.plant, entered, run_child, files=parent.files, parent=parent, node_scope=scope
         )
+        if not (workflow.mutates_checkout or asked.own_worktree):
+            # It takes no turn itself, so its children take theirs among its siblings.
+            child.children_turn = parent.children_turn
         ended = await drive(child)
     if ended is None or scope.stopped:
         return NOT_STARTED
@@ -84,7 +87,10 @@ def _check(parent: Invocation, workflow: Workflow, asked: ChildRequest) -> None:
 def _new_child(parent: Invocation, site: Site, workflow: Workflow, asked: ChildRequest) -> Run:
     """The child as it would be created, but for its id."""
     above, now = parent.run, time.time()
-    workspace = WorkspaceRequest(parent.place.directory, base_branch=parent.place.base_branch)
+    base = parent.place.base_branch
+    start = (base or "HEAD") if asked.own_worktree else ""
+    workspace = WorkspaceRequest(parent.place.directory, git_ref=start, base_branch=base)
+    definitions = [node.digest for node in workflow.graph.nodes.values()]
     request = Request(
         asked.workflow,
         sendable(asked.message),
@@ -96,7 +102,7 @@ def _new_child(parent: Invocation, site: Site, workflow: Workflow, asked: ChildR
         workspace,
         budget=workflow.budget,
         parent_node=site.node_id,
-        digest=short_hash(*(node.digest for node in workflow.graph.nodes.values())),
+        digest=short_hash(*definitions, *workflow.result_nodes),
     )
     return Run(
         id="",

@@ -68,8 +68,11 @@ async def prepare(
     checkout = find_checkout(directory)
     assert checkout
     base = base or await default_branch(checkout)
-    # A repository with no commit has nothing to cut a worktree from.
-    if not _wants_worktree(request, workflow) or await _has_no_commit(checkout):
+    # A request that says where its worktree starts gets one or fails. Otherwise a repository
+    # with no commit, which has nothing to cut one from, is used as it is.
+    if not request.git_ref and (
+        not _wants_worktree(request, workflow) or await _has_no_commit(checkout)
+    ):
         return Place(PlaceKind.SHARED, request.directory, str(checkout), base_branch=base)
     # Two `git worktree add` at once trip over each other's half-written files.
     async with locked(data_dir / "locks" / f"worktrees-{short_hash(str(checkout))}"):
@@ -136,8 +139,24 @@ def _copy_files(checkout: Path, worktree: Path, names: Sequence[str]) -> None:
         if Path(name).is_absolute() or ".." in Path(name).parts:
             raise FailedPrecondition(f"worktree.copyFiles names {name!r}, outside the repository")
         source, target = checkout / name, worktree / name
-        if source.is_dir():
-            shutil.copytree(source, target, symlinks=True, dirs_exist_ok=True)
-        elif source.exists():
-            target.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy2(source, target)
+        try:
+            if source.exists():
+                target.parent.mkdir(parents=True, exist_ok=True)
+                _copy_over(source, target)
+        except OSError as error:
+            raise FailedPrecondition(f"worktree.copyFiles cannot copy {name!r}: {error}") from None
+
+
+def _copy_over(source: Path, target: Path) -> None:
+    """`copytree` fails on a link that git has checked out; `copy2` writes through one."""
+    if target.is_symlink():
+        return
+    if not source.is_dir():
+        shutil.copy2(source, target)
+        return
+    target.mkdir(exist_ok=True)
+    for entry in source.iterdir():
+        if not entry.is_symlink():
+            _copy_over(entry, target / entry.name)
+        elif not os.path.lexists(target / entry.name):
+            (target / entry.name).symlink_to(entry.readlink())

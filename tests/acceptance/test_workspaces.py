@@ -112,3 +112,24 @@ def test_pruning_keeps_totals_and_spares_what_can_be_resumed(cli):
     assert pruned["usage"] == done["usage"] and pruned["nodes"]["a"]["output"] == ""
     assert "kept" not in cli("logs", done["run_id"]).stdout
     assert cli.json("resume", failed["run_id"])["nodes"]["b"]["output"] == "kept"
+
+
+def test_an_isolated_child_gets_a_worktree_or_fails(cli):
+    write_workflow(cli, "child", bash("a", "pwd"), worktree={"enabled": False})
+    write_workflow(cli, "w", {"id": "apart", "workflow": "child", "isolation": "worktree"})
+    cli.git("init", "--initial-branch=main")
+    assert "has no branch" in cli.json("run", "w", status=1)["error"]
+    cli.make_repository()
+    run = cli.json("run", "w", "--no-worktree")
+    assert run["nodes"]["apart"]["output"] != run["directory"]
+
+
+def test_copied_folders_may_hold_links_that_git_tracks(cli):
+    cli.write(".gitignore", "local*\n")
+    cli.write("conf/local", "mine\n")
+    for link in ("tracked", "local-link"):
+        (cli.project / "conf" / link).symlink_to("local")
+    cli.write(".runtally/config.yaml", "worktree: {copyFiles: [conf/]}\n")
+    write_workflow(cli, "w", bash("a", "cat conf/tracked; readlink conf/local-link"))
+    cli.make_repository()
+    assert cli.json("run", "w")["nodes"]["a"]["output"] == "mine\nlocal"

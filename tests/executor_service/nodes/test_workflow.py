@@ -142,3 +142,19 @@ async def test_cancelling_a_parent_stops_its_children_and_keeps_their_usage(proj
         run = await project.view(client, started.run_id)
     assert (run["status"], tokens(run["metadata"]["usage"])) == ("cancelled", (80, 8))
     assert [child["status"] for child in await project.children(run)] == ["cancelled"] * 2
+
+
+async def test_runs_below_children_that_change_nothing_still_take_turns(project):
+    project.workflow("leaf", "nodes: [{id: a, bash: mkdir busy && sleep 0.2 && rmdir busy}]")
+    project.workflow("child", "mutates_checkout: false\nnodes: [{id: a, workflow: leaf}]")
+    assert (await project.run(fan_out([1, 2], "join: all_success")))["status"] == "completed"
+
+
+async def test_reloading_takes_a_fanned_out_childs_new_result_node(project):
+    nodes = "nodes: [{id: a, bash: echo a}, {id: b, bash: test -e $ARGUMENTS && echo b}]"
+    project.workflow("child", f"returns: a\n{nodes}")
+    project.write("one", "")
+    run = await project.run(fan_out(["one", "two"], "join: all_success, max_parallel: 1"))
+    project.workflow("child", f"returns: b\n{nodes}")
+    project.write("two", "")
+    assert outputs(await project.resume(run, reload=True))["each"] == '["b","b"]'
