@@ -1,10 +1,12 @@
 """A workflow's declared inputs, and the values given for them."""
 
+import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
 from msgspec import UNSET, Struct
 
+from executor_service.expressions.environment import input_variable
 from executor_service.nodes.inputs import check_input_names
 from executor_service.workflows.problems import Place, Problems, suggestion
 from executor_service.workflows.shapes import convert
@@ -20,6 +22,8 @@ class InputKeys(Struct, kw_only=True):
 
 
 Declared = Mapping[str, InputKeys | None] | None
+
+_NAMED = re.compile(r"INPUTS(?:\.([\w-]+)|_(\w+))")
 
 
 def sound_declarations(raw: Mapping[str, Any], place: Place, problems: Problems) -> dict[str, Any]:
@@ -69,6 +73,18 @@ def defaults(declared: Declared) -> dict[str, object]:
         for name, keys in (declared or {}).items()
         if keys and keys.default is not UNSET
     }
+
+
+def defaults_named_in(declared: Declared, text: str) -> list[str]:
+    """As NAME=VALUE, the defaults of the inputs that a text names in either spelling."""
+    if not declared:
+        return []
+    named = {input_variable(dotted or bare) for dotted, bare in _NAMED.findall(text)}
+    return [
+        f"{name}={value!r}"
+        for name, value in defaults(declared).items()
+        if input_variable(name) in named
+    ]
 
 
 def bind_inputs(

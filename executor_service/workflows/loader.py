@@ -114,10 +114,10 @@ class Load:
         self.planner = Planner(bundle, self.problems)
         self.models: dict[ModelUse, None] = {}
         self._characters = 0
+        self._digests: dict[str, str] = {}
         self._depth: int = parent._depth + 1 if parent else 0
         # By path, and shared with the loads of its children.
         self._children: dict[str, _Child] = parent._children if parent else {}
-        self._digests: dict[str, str] = parent._digests if parent else {}
 
     @property
     def reruns_uncertain(self) -> bool:
@@ -186,9 +186,13 @@ class Load:
             raise TooLarge(f"{MAX_NODE_TEXT >> 20} MiB of text")
         return text
 
+    def with_defaults(self, text: str) -> list[str]:
+        """A text and the defaults that it reads, since a reload may change either."""
+        return [text, *inputs.defaults_named_in(self.document.keys.inputs, text)]
+
     def file_digest(self, path: str) -> str:
         if path not in self._digests:
-            self._digests[path] = short_hash(self.bundle.files[path])
+            self._digests[path] = short_hash(*self.with_defaults(self.bundle.files[path]))
         return self._digests[path]
 
     def record_model(self, node: str, choice: ModelChoice, effort: str | None) -> None:

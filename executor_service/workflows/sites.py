@@ -18,6 +18,7 @@ from executor_service.graph.model import Control, Graph, Node, Work
 from executor_service.nodes.kind import Body, Expression, Need
 from executor_service.nodes.model_keys import Asked, ModelChoice
 from executor_service.nodes.sessions import Lineage
+from executor_service.workflows.document import NodeSpec
 from executor_service.workflows.plan import Frame, Placed
 from executor_service.workflows.problems import Place
 from service_kit.errors import InvalidArgument, NotFound
@@ -41,13 +42,16 @@ class NodeSite:
         self.provider = ""
         self.waits_for: set[str] = set()
         self._load = graph.load
-        self._content = [self._load.count_text(_json(node.spec.raw))]
+        self._content = self._definition(node.spec)
         for inclusion in node.frame.inclusions:
-            self._content.append(self._load.count_text(_json(inclusion.spec.raw)))
+            self._content += self._definition(inclusion.spec)
             for binding in inclusion.given.values():
                 self.read(binding, inclusion.spec.place, inclusion.caller)
         if node.frame.inclusions:
             self._content.append(self._load.count_text(repr(node.frame.document.keys.inputs)))
+
+    def _definition(self, spec: NodeSpec) -> list[str]:
+        return self._load.with_defaults(self._load.count_text(_json(spec.raw)))
 
     @property
     def ledger_id(self) -> str:
