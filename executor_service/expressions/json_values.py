@@ -14,12 +14,16 @@ NOT_JSON = object()
 _FENCE_START = re.compile(r"```(?:json)?[^\S\n]*\n")
 # At the start of a line, so that backticks within a JSON string close nothing.
 _FENCE_END = re.compile(r"^[^\S\n]*```", re.MULTILINE)
+# JavaScript writes half a pair when it has cut a text inside an emoji; msgspec refuses that.
+_HALF_PAIR = re.compile(
+    r"(\\\\|\\u[dD][89abAB]\w\w\\u[dD][c-fC-F]\w\w)|\\u[dD][89a-fA-F][0-9a-fA-F]{2}"
+)
 
 
 def parse_json(text: str) -> object:
     """The value that the whole text spells, or NOT_JSON."""
     try:
-        return msgspec.json.decode(text)
+        return msgspec.json.decode(_HALF_PAIR.sub(lambda found: found[1] or "\ufffd", text))
     except (ValueError, RecursionError):
         return NOT_JSON
 

@@ -20,3 +20,8 @@ def test_values_are_written_as_javascript_writes_them(numbers):
 
 def test_endless_nesting_is_not_json():
     assert json_in("[" * 100_000 + "]" * 100_000) is NOT_JSON
+
+
+def test_half_a_surrogate_pair_does_not_make_the_rest_unreadable():
+    text = r'["cut \ud83d", "\uDE00\ud83d\ude00", "\\ud83d"]'
+    assert json_in(text) == ["cut \ufffd", "\ufffd\U0001f600", r"\ud83d"]
