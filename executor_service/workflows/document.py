@@ -30,9 +30,9 @@ _UNSUPPORTED_KINDS = ("wait",)
 _TRIMMED_KEYS = _KIND_KEYS | {"id", "mcp", "provider", "returns", "outcome_field"}
 # Ignoring one of these would run the node once, or in the wrong checkout.
 _SUB_RUN_KEYS = ("isolation", "fan_out")
-# A bad value for one of these top-level keys is ignored with a warning, as in Archon.
+# A bad value for one of these top-level keys is ignored with a warning.
 _FORGIVEN_KEYS = (key_names(ModelDefaults) - {"sandbox"}) | {
-    *("inputs", "worktree", "mutates_checkout", "interactive", "tags", "requires")
+    *("description", "inputs", "worktree", "mutates_checkout", "interactive", "tags", "requires")
 }
 _LARGE_FILE_CHARACTERS = 64_000
 

@@ -357,3 +357,7 @@ def test_a_name_beats_a_file_name_and_a_broken_file_is_no_rival():
         ".archon/workflows/two.yaml": "name: old-ship\nsteps: []",
     }
     assert load_workflow(files, "ship").name == "my-ship"
+
+
+def test_a_description_left_empty_does_not_refuse_the_workflow():
+    assert load("description:\nnodes: [{id: a, bash: x}]").description == ""
