@@ -5,6 +5,7 @@ import re
 from executor_service.graph.outcomes import Failed
 from executor_service.providers.news import well_formed
 from executor_service.providers.registry import get_provider
+from service_kit.environment import redact
 from service_kit.extras import install_command
 
 REFUSED_LOGIN = (401, 403)
@@ -53,9 +54,9 @@ def disconnected(provider: str, detail: str) -> Failed:
 
 def crashed(provider: str, exit_code: int | None, stderr: str) -> Failed:
     code = "unknown" if exit_code is None else exit_code
-    last_words = _brief(stderr[-_LONGEST_DETAIL:])
+    last_words = _brief(redact(stderr)[-_LONGEST_DETAIL:])
     return Failed(f"{provider} exited with code {code}: {last_words}".removesuffix(": "))
 
 
 def _brief(detail: str) -> str:
-    return " ".join(_COLOUR.sub("", well_formed(detail[:_LONGEST_DETAIL])).split())
+    return " ".join(_COLOUR.sub("", well_formed(redact(detail)[:_LONGEST_DETAIL])).split())

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from executor_service.graph.contexts import Attempt
 from runtally_api.accounting.v1.events_pb2 import Usage
+from service_kit.environment import redact
 
 _LONGEST_ACTIVITY = 120
 _LONGEST_TOOL_TEXT = 20_000
@@ -59,7 +60,7 @@ def tool_answered(text: str) -> list[News]:
 
 
 def notice(text: str) -> Transcript:
-    return Transcript(f"[{text}]\n")
+    return Transcript(f"[{redact(text)}]\n")
 
 
 def publish(attempt: Attempt, news: Iterable[News]) -> None:

@@ -45,6 +45,8 @@ class Provider:
     sdk_module: str
     # What to do when there is no login. `{program}` stands for its agent program.
     how_to_log_in: str
+    # The variables that may hold its key.
+    key_variables: tuple[str, ...]
     # The keys of a workflow file that it acts on, besides `model` and `output_format`.
     options: frozenset[str]
     tiers: Mapping[str, Tier] = field(default_factory=dict)
@@ -86,6 +88,7 @@ _REGISTERED = (
         driver_module="executor_service.providers.claude.driver",
         sdk_module="claude_agent_sdk",
         how_to_log_in="run `{program} auth login`, or set ANTHROPIC_API_KEY",
+        key_variables=("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN", "CLAUDE_CODE_OAUTH_TOKEN"),
         bundled_program=("claude_agent_sdk", "_bundled/claude"),
         options=frozenset(
             {"allowed_tools", "denied_tools", "effort", "thinking", "hooks", "skills", "agents"}
@@ -99,6 +102,7 @@ _REGISTERED = (
         driver_module="executor_service.providers.codex.driver",
         sdk_module="openai_codex",
         how_to_log_in="run `{program} login`, or set OPENAI_API_KEY",
+        key_variables=("CODEX_API_KEY", "OPENAI_API_KEY"),
         bundled_program=("codex_cli_bin", "bin/codex"),
         options=frozenset({"effort", "mcp", "systemPrompt", "webSearchMode"}),
         tiers={
@@ -113,6 +117,7 @@ _REGISTERED = (
         driver_module="executor_service.providers.plain.anthropic_api",
         sdk_module="anthropic",
         how_to_log_in="set ANTHROPIC_API_KEY",
+        key_variables=("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN"),
         options=_PLAIN_API_OPTIONS | {"thinking", "betas"},
         tiers={
             "small": Tier("claude-haiku-4-5"),
@@ -126,6 +131,7 @@ _REGISTERED = (
         driver_module="executor_service.providers.plain.openai_api",
         sdk_module="openai",
         how_to_log_in="set OPENAI_API_KEY",
+        key_variables=("OPENAI_API_KEY",),
         options=_PLAIN_API_OPTIONS,
         tiers={
             "small": Tier("gpt-5.5", "low"),

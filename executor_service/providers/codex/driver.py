@@ -19,11 +19,11 @@ from executor_service.providers.codex.settings import thread_settings
 from executor_service.providers.codex.workspace import git_directories, removing_mount_points
 from executor_service.providers.news import Session, Short, publish
 from executor_service.providers.programs import supervise
+from executor_service.providers.registry import get_provider
 from executor_service.providers.request import Json, Reply, Request
 from executor_service.providers.schemas import fit_schema
 from executor_service.providers.session_files import SessionFile
 
-_KEY_VARIABLES = ("CODEX_API_KEY", "OPENAI_API_KEY")
 _ROLLOUT_POLL_SECONDS = 0.05
 
 
@@ -186,4 +186,4 @@ async def _own_login(codex: Connection) -> str | None:
 
 
 def _key_variable(request: Request) -> str | None:
-    return next(filter(request.variable, _KEY_VARIABLES), None)
+    return next(filter(request.variable, get_provider("codex").key_variables), None)

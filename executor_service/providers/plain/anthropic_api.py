@@ -9,8 +9,10 @@ import anthropic
 from executor_service.graph.contexts import Attempt
 from executor_service.graph.outcomes import Failed
 from executor_service.providers import failures
-from executor_service.providers.plain.exchange import TIMEOUT, api_key, exchange, tls_context
+from executor_service.providers.plain.exchange import TIMEOUT, exchange, tls_context
 from executor_service.providers.plain.readers import MessagesReader
+from executor_service.providers.plain.settings import api_key, base_url, credential
+from executor_service.providers.registry import get_provider
 from executor_service.providers.request import (
     CLAUDE_EFFORTS,
     DEFAULT_THINKING_BUDGET_TOKENS,
@@ -24,11 +26,11 @@ _MAX_ANSWER_TOKENS = 32_000
 
 
 def find_login() -> str | None:
-    return next(filter(os.environ.get, ("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN")), None)
+    return next(filter(os.environ.get, get_provider("anthropic").key_variables), None)
 
 
 async def ask(request: Request, attempt: Attempt) -> Reply | Failed:
-    token = request.variable("ANTHROPIC_AUTH_TOKEN")
+    token = credential(request, "ANTHROPIC_AUTH_TOKEN")
     key = "" if token else api_key(request, "ANTHROPIC_API_KEY", "ANTHROPIC_BASE_URL")
     if not (key or token):
         return failures.no_login("anthropic")
@@ -37,7 +39,7 @@ async def ask(request: Request, attempt: Attempt) -> Reply | Failed:
         http_client=anthropic.DefaultAsyncHttpxClient(verify=verify),
         api_key=key or None,
         auth_token=token or None,
-        base_url=request.variable("ANTHROPIC_BASE_URL") or "https://api.anthropic.com",
+        base_url=base_url(request, "ANTHROPIC_BASE_URL") or "https://api.anthropic.com",
         max_retries=0,
         timeout=TIMEOUT,
     )

@@ -13,7 +13,7 @@ from executor_service.graph.contexts import Attempt
 from executor_service.graph.outcomes import Failed
 from executor_service.providers import failures
 from executor_service.providers.news import News, Short, publish
-from executor_service.providers.request import Json, Reply, Request
+from executor_service.providers.request import Json, Reply
 
 # Silence is for the node's `idle_timeout` to judge.
 TIMEOUT = httpx2.Timeout(None, connect=30)
@@ -34,11 +34,6 @@ def tls_context() -> SSLContext:
     return httpx2.create_ssl_context()
 
 
-def api_key(request: Request, key_variable: str, url_variable: str) -> str:
-    """A server of one's own may need no key, but the libraries insist on one."""
-    return request.variable(key_variable) or ("unused" if request.variable(url_variable) else "")
-
-
 async def exchange(
     provider: str,
     opening: Awaitable[AbstractAsyncContextManager[AsyncIterator[Any]]],
@@ -48,12 +43,13 @@ async def exchange(
 ) -> Reply | Failed:
     """`opening` must give plain JSON: the libraries' own types turn a bad count into a number."""
     attempt.mark_sent()
-    accepted = False
+    accepted = understood = False
     try:
         async with await opening as frames:
             accepted = True
             async for frame in frames:
-                publish(attempt, reader.read(frame, time.time()))
+                if not (understood := _take(frame, reader, attempt)):
+                    break
     except (library_error, httpx2.HTTPError, ValueError) as error:
         status = getattr(error, "status_code", None)
         if accepted or not (status or isinstance(error.__cause__, _NEVER_CONNECTED)):
@@ -61,6 +57,21 @@ async def exchange(
         if status or getattr(error, "body", None):
             return failures.refused(provider, status, str(error))
         return failures.disconnected(provider, str(error.__cause__ or error) or repr(error))
+    if not understood:
+        publish(attempt, [Short("the response could not be read")])
+        return Failed(
+            f"{provider}: the answer is not this API's stream of events; "
+            "check the base URL, and that the server can stream"
+        )
     news, reply = reader.end()
     publish(attempt, news)
     return reply
+
+
+def _take(frame: Json, reader: Reader, attempt: Attempt) -> bool:
+    """False if the frame, or a field of it, is not of the API's type."""
+    try:
+        publish(attempt, reader.read(frame, time.time()))
+    except (AttributeError, TypeError):
+        return False
+    return True

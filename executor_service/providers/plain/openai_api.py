@@ -9,8 +9,9 @@ import openai
 from executor_service.graph.contexts import Attempt
 from executor_service.graph.outcomes import Failed
 from executor_service.providers import failures
-from executor_service.providers.plain.exchange import TIMEOUT, api_key, exchange, tls_context
+from executor_service.providers.plain.exchange import TIMEOUT, exchange, tls_context
 from executor_service.providers.plain.readers import ChatReader
+from executor_service.providers.plain.settings import api_key, base_url
 from executor_service.providers.request import Reply, Request
 from executor_service.providers.schemas import fit_schema
 
@@ -29,7 +30,7 @@ async def ask(request: Request, attempt: Attempt) -> Reply | Failed:
     client = openai.AsyncOpenAI(
         http_client=openai.DefaultAsyncHttpxClient(verify=verify),
         api_key=key,
-        base_url=request.variable("OPENAI_BASE_URL") or "https://api.openai.com/v1",
+        base_url=base_url(request, "OPENAI_BASE_URL") or "https://api.openai.com/v1",
         max_retries=0,
         timeout=TIMEOUT,
     )

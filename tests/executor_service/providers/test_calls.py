@@ -18,6 +18,7 @@ from executor_service.providers import PROVIDERS, check_available, find_login
 from service_kit.errors import FailedPrecondition, InvalidArgument
 from tests.support.calls import AGENTS, MODELS, PLAIN_APIS, directive
 from tests.support.waiting import eventually, free_port
+from tests.tools.model_server import Frame, Handler
 
 each_provider = pytest.mark.parametrize("provider", PROVIDERS)
 each_agent = pytest.mark.parametrize("provider", AGENTS)
@@ -456,6 +457,61 @@ async def test_refused_key_fails_fast(provider, ask, model_server):
     assert attempt.outcome.error.startswith("authentication failed")
     assert len(model_server.requests()) <= 3
     assert attempt.exact and not attempt.responses
+
+
+@each_provider
+async def test_key_that_the_server_quotes_is_hidden(provider, ask, monkeypatch):
+    key = f"dummy-key-for-{provider}"
+    refuse = Handler.send_failure
+    monkeypatch.setattr(Handler, "send_failure", lambda h, status, _: refuse(h, status, key))
+    env = {"ANTHROPIC_API_KEY": key, "OPENAI_API_KEY": key}
+
+    attempt = await ask(provider, directive(fail=400), env=env)
+
+    assert "[hidden]" in attempt.outcome.error
+    assert key not in attempt.outcome.error + attempt.transcript
+
+
+@each_plain_api
+async def test_line_ends_after_key_and_address_are_ignored(provider, ask, scrubbed_env):
+    names = (f"{provider.upper()}_API_KEY", f"{provider.upper()}_BASE_URL")
+    attempt = await ask(provider, directive(), env={n: f"{scrubbed_env[n]}\r\n" for n in names})
+
+    assert attempt.outcome == Completed("ok")
+
+
+@each_plain_api
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("API_KEY", "two\nlines"),
+        ("API_KEY", "\u2018quoted\u2019"),
+        ("BASE_URL", "127.0.0.1:1"),
+        ("BASE_URL", "http://127.0.0.1:1a"),
+        ("BASE_URL", "http://127.0.0.1:99999"),
+    ],
+)
+async def test_malformed_setting_is_named_and_not_quoted(provider, name, value, ask):
+    variable = f"{provider.upper()}_{name}"
+    with pytest.raises(InvalidArgument, match=variable) as raised:
+        await ask(provider, directive(), env={variable: value})
+    assert value not in str(raised.value)
+
+
+@each_plain_api
+@pytest.mark.parametrize("stream", ["<html>", "event: message_start\ndata: null"])
+async def test_answer_that_is_not_the_apis_stream(provider, stream, ask, monkeypatch):
+    deliver = Handler.deliver
+
+    def deliver_as_it_is(handler, record, _frames, *rest):
+        record.stream = False
+        deliver(handler, record, [Frame(f"{stream}\n\n")], *rest)
+
+    monkeypatch.setattr(Handler, "deliver", deliver_as_it_is)
+
+    attempt = await ask(provider, directive())
+
+    assert "not this API's stream" in attempt.outcome.error and not attempt.exact
 
 
 @each_plain_api
