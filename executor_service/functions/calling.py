@@ -19,6 +19,7 @@ from executor_service.expressions.json_values import compact_json
 from executor_service.functions.context import CallContext
 from executor_service.functions.importing import import_from_project
 from executor_service.functions.quick_calls import QUICK_SECONDS, in_shared_thread
+from executor_service.functions.tasks import containing_exits
 from executor_service.functions.threads import in_thread
 from executor_service.graph.outcomes import Completed, Failed
 from executor_service.graph.text import sendable
@@ -62,7 +63,7 @@ async def call_function(
     if isinstance(result, Completed | Failed):
         return result
     try:
-        return _outcome_of(await result)
+        return _outcome_of(await containing_exits(result))
     except BaseException as error:
         task = asyncio.current_task()
         stopping = isinstance(error, asyncio.CancelledError) and task and task.cancelling()

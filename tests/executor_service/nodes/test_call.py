@@ -39,6 +39,22 @@ async def test_outcomes(define, body, expected, tmp_path):
     assert await call(body, tmp_path, define) == expected
 
 
+@pytest.mark.parametrize("starter", ["gather", "create_task"])
+async def test_an_exit_in_a_task_of_the_function_fails_only_its_node(starter, tmp_path):
+    body = f"async def main(): sys.exit(2)\nawait asyncio.{starter}(main())"
+    outcome = await call(body, tmp_path, "async def")
+    assert outcome == Failed("RuntimeError: a task called sys.exit(2)")
+
+
+@pytest.mark.filterwarnings("error")
+async def test_tasks_of_a_function_give_results_and_can_be_cancelled(tmp_path):
+    body = """
+        asyncio.create_task(asyncio.sleep(600)).cancel()
+        return await asyncio.create_task(asyncio.sleep(0, "done"), name="own")
+    """
+    assert await call(body, tmp_path, "async def") == Completed("done")
+
+
 async def test_an_async_function_behind_a_plain_wrapper_is_awaited(tmp_path):
     assert await call("return asyncio.sleep(0, 'awaited')", tmp_path) == Completed("awaited")
 
