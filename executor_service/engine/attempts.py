@@ -135,6 +135,9 @@ class LiveAttempt:
         self._ended = True
         if self._usage_file:
             self._read_reports(self._usage_file.read_rest(), check=self._usage_file)
+        if self._short and not (self.work.provider or self._reports or self._counts):
+            # Accounting takes a script with no report at all to have spent nothing.
+            self._reports.append(Usage(response_id="unreported"))
         if self._transcript:
             self._transcript.close()
         self.site.record_end(

@@ -1,6 +1,7 @@
 """$RUNTALLY_USAGE_FILE: one JSON line per response, read while the script runs."""
 
 import json
+import math
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,6 +10,8 @@ from executor_service.graph.usage import usage_from_fields
 from runtally_api.accounting.v1.events_pb2 import Usage
 
 _BLOCK_BYTES = 256 * 1024
+# Anthropic's own usage object, whose `input_tokens` leaves these out.
+_UNCOUNTED_INPUT = ("cache_read_input_tokens", "cache_creation_input_tokens")
 
 
 class UsageFile:
@@ -61,9 +64,13 @@ class UsageFile:
 
 
 def _usage_in(line: str) -> Usage:
-    """An unreadable line is a report with no counts: accounting warns, and marks the total."""
+    """An unreadable line is a report with bad counts: accounting warns, and marks the total."""
     try:
         fields = json.loads(line)
     except (ValueError, RecursionError):
-        return Usage()
-    return usage_from_fields(fields) if isinstance(fields, dict) else Usage()
+        fields = None
+    if not isinstance(fields, dict):
+        return Usage(input_tokens=math.nan, output_tokens=math.nan)
+    usage = usage_from_fields(fields)
+    usage.partial = any(map(fields.get, _UNCOUNTED_INPUT))
+    return usage

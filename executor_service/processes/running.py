@@ -77,12 +77,16 @@ async def run_command(command: Command, attempt: Attempt) -> Finished:
                 await _wait_for_exit(process, ended)
                 await Capture.wait_for_ends([stdout, stderr], _LINGER_SECONDS)
                 if stdout.overflowed:
+                    attempt.mark_short()
                     raise ResourceExhausted(OUTPUT_TOO_LARGE)
             except BaseException:
                 await end_processes(mark, [process.pid] if process.returncode is None else [])
                 process.poll()
                 raise
-    return Finished(process.wait(), stdout.text(), stderr.text().strip())
+    if (status := process.wait()) < 0:
+        # Like a stop of ours, a signal leaves no time to report what was spent.
+        attempt.mark_short()
+    return Finished(status, stdout.text(), stderr.text().strip())
 
 
 def _spawn(command: Command, attempt: Attempt, stdout: int, stderr: int) -> subprocess.Popen[bytes]:

@@ -44,7 +44,7 @@ class RecordingAttempt:
         self.usage_file = Path("/dev/null")
         self.stopped = False
         self.is_alone = False
-        self.sent = False
+        self.sent = self.short = False
         self.reports = []
         self.activities = []
         self.logged = []
@@ -54,6 +54,9 @@ class RecordingAttempt:
 
     def mark_sent(self):
         self.sent = True
+
+    def mark_short(self):
+        self.short = True
 
     @property
     def transcript(self):

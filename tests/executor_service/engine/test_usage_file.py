@@ -1,12 +1,12 @@
+from math import isnan
+
 from executor_service.engine.usage_file import UsageFile
 
 LINE = b'{"model": "m", "input_tokens": 40, "output_tokens": 4}'
 
 
 def counts(reports):
-    return [
-        (u.response_id, u.input_tokens if u.HasField("input_tokens") else None) for u in reports
-    ]
+    return [(u.response_id, "bad" if isnan(u.input_tokens) else u.input_tokens) for u in reports]
 
 
 def test_a_file_as_people_write_it(tmp_path):
@@ -15,8 +15,8 @@ def test_a_file_as_people_write_it(tmp_path):
     assert counts(UsageFile(path).read_rest()) == [
         ("line 1", 40),
         ("line 3", 40),
-        ("line 4", None),
-        ("line 5", None),
+        ("line 4", "bad"),
+        ("line 5", "bad"),
         ("line 6", 40),
     ]
 
@@ -29,6 +29,13 @@ def test_a_line_is_read_once_it_is_whole(tmp_path):
     reader.path.write_bytes(LINE + b"\n")
     assert counts(reader.read_some()) == [("line 1", 40)]
     assert counts(reader.read_rest()) == [] and not reader.was_overwritten()
+
+
+def test_anthropics_own_cache_fields_show_that_the_input_is_short(tmp_path):
+    path = tmp_path / "usage"
+    line = '{"input_tokens": 4, "output_tokens": 4, "cache_%s_input_tokens": %d}\n'
+    path.write_text(line % ("read", 9000) + line % ("creation", 9000) + line % ("read", 0))
+    assert [usage.partial for usage in UsageFile(path).read_rest()] == [True, True, False]
 
 
 def test_overwriting_is_noticed(tmp_path):

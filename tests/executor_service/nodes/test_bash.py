@@ -102,8 +102,10 @@ async def test_a_background_child_holds_nothing_up_and_can_go_on_printing(tmp_pa
 
 @pytest.mark.usefixtures("either_wait")
 async def test_endless_output_is_stopped_at_the_limit(tmp_path):
+    attempt = RecordingAttempt()
     with pytest.raises(RuntallyError, match="limit of 64 MiB"):
-        await run_node({"bash": "echo $$ > pids; trap '' PIPE; yes"}, tmp_path)
+        await run_node({"bash": "echo $$ > pids; trap '' PIPE; yes"}, tmp_path, attempt=attempt)
+    assert attempt.short
     with pytest.raises(ProcessLookupError):
         os.kill(int((tmp_path / "pids").read_text()), 0)
 

@@ -2,7 +2,7 @@
 
 from tests.support.process_trees import AWKWARD_TREE, AWKWARD_TREE_SIZE, alive, members
 from tests.support.programs import require_program
-from tests.support.runs import SHORT_LIMIT_MS, write_workflow
+from tests.support.runs import SHORT_LIMIT_MS, bash, figures, spend, write_workflow
 from tests.support.waiting import wait_until
 
 STEPS = """
@@ -49,6 +49,25 @@ def test_a_function_that_outlasts_its_time_keeps_its_usage_as_a_lower_bound(cli)
     write_workflow(cli, "slow", {"id": "a", "call": "steps:hang", "timeout": SHORT_LIMIT_MS})
     usage = cli.json("run", "slow", status=1)["usage"]
     assert (usage["input_tokens"], usage["complete"]) == (40, False)
+
+
+def test_a_script_that_may_have_spent_unseen_is_a_lower_bound(cli):
+    write_workflow(
+        cli,
+        "ends",
+        bash("failed", spend(40, 4), "exit 1"),
+        bash("killed", spend(40, 4), "kill -9 $$"),
+        bash("killed-early", "kill -9 $$"),
+        bash("garbled", 'echo "40 in, 4 out" >> "$RUNTALLY_USAGE_FILE"'),
+    )
+    finished = cli("run", "ends", "--json", status=1)
+    assert {name: figures(node["usage"]) for name, node in finished.json["nodes"].items()} == {
+        "failed": (40, 4, True),
+        "killed": (40, 4, False),
+        "killed-early": (None, None, False),
+        "garbled": (None, None, False),
+    }
+    assert finished.stderr.count("input_tokens is nan") == 1
 
 
 def test_killing_the_command_ends_its_nodes_processes(cli):
