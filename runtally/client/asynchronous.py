@@ -6,12 +6,13 @@ import os
 import warnings
 from collections.abc import AsyncGenerator, Callable, Mapping
 from contextlib import AsyncExitStack, suppress
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
 from runtally.client.connections import Patience, Services, open_services, service_addresses
 from runtally.client.projects import StrPath, project_root, read_workflow
-from runtally.client.values import Dollars, budget_limit, is_active, status_number
+from runtally.client.values import Dollars, budget_limit, is_active, message_of, status_number
 from runtally.reports.gather import each_page, whole_run_id
 from runtally_api.accounting.v1 import accounting_pb2
 from runtally_api.executor.v1 import executor_pb2 as pb
@@ -45,15 +46,15 @@ class AsyncClient:
         on_warning: Callable[[str], None] = warnings.warn,
     ) -> None:
         state = Path(home).absolute() if home else home_dir()
-        self._opening = open_services(
-            service_addresses(executor, accounting), token, state, database_url
+        self._open = partial(
+            open_services, service_addresses(executor, accounting), token, state, database_url
         )
         self._on_warning = on_warning
         self._exit = AsyncExitStack()
         self._services: Services | None = None
 
     async def __aenter__(self) -> Self:
-        self._services = await self._exit.enter_async_context(self._opening)
+        self._services = await self._exit.enter_async_context(self._open())
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -103,7 +104,8 @@ class AsyncClient:
         """
         if not isinstance(workflow, pb.WorkflowFiles):
             workflow = read_workflow(workflow, project)
-        request = pb.StartRunRequest(
+        request = message_of(
+            pb.StartRunRequest,
             source=workflow,
             message=message,
             inputs=inputs,
@@ -146,7 +148,8 @@ class AsyncClient:
         wait: bool = False,
     ) -> pb.Run:
         """Continue a failed or paused run. `reload` takes edited files from `read_workflow`."""
-        request = pb.ResumeRunRequest(
+        request = message_of(
+            pb.ResumeRunRequest,
             run_id=run_id,
             budget=budget_limit(max_cost_usd, max_tokens),
             reload=reload,
@@ -164,8 +167,12 @@ class AsyncClient:
         self, run_id: str, decision: str, comment: str = "", *, wait: bool = False
     ) -> pb.Run:
         """Answer the gate that a run is paused at, and return the top-level run."""
-        request = pb.DecideApprovalRequest(
-            run_id=run_id, decision=decision, comment=comment, wait=wait and self.embedded
+        request = message_of(
+            pb.DecideApprovalRequest,
+            run_id=run_id,
+            decision=decision,
+            comment=comment,
+            wait=wait and self.embedded,
         )
         with rpc_errors():
             response = await self.executor.DecideApproval(request)
@@ -173,7 +180,7 @@ class AsyncClient:
 
     async def cancel(self, run_id: str, *, abandon: bool = False, wait: bool = False) -> pb.Run:
         """Stop a run for good. With `abandon`, a failed run is cancelled too."""
-        request = pb.CancelRunRequest(run_id=run_id, abandon=abandon, wait=wait)
+        request = message_of(pb.CancelRunRequest, run_id=run_id, abandon=abandon, wait=wait)
         with rpc_errors():
             return (await self.executor.CancelRun(request)).run
 
@@ -196,8 +203,11 @@ class AsyncClient:
         patience = Patience(self.services)
         while True:
             call = self.executor.WatchRun(
-                pb.WatchRunRequest(
-                    run_id=run_id, after_invocation=after[0], after_sequence=after[1]
+                message_of(
+                    pb.WatchRunRequest,
+                    run_id=run_id,
+                    after_invocation=after[0],
+                    after_sequence=after[1],
                 )
             )
             active = True
@@ -225,7 +235,7 @@ class AsyncClient:
     async def get(self, run_id: str) -> pb.GetRunResponse:
         """A run, its graph and its usage so far."""
         with rpc_errors():
-            return await self.executor.GetRun(pb.GetRunRequest(run_id=run_id))
+            return await self.executor.GetRun(message_of(pb.GetRunRequest, run_id=run_id))
 
     async def usage(self, run_id: str) -> accounting_pb2.GetRunUsageResponse:
         """A run's totals now."""
@@ -241,7 +251,7 @@ class AsyncClient:
         run = (await self._find(run_id)).run
         if not (node_id := node_id or run.result_node_id):
             raise InvalidArgument(f"run {run.run_id} has no result; name one of its nodes")
-        request = accounting_pb2.ReadOutputRequest(run_id=run.run_id, node_id=node_id)
+        request = message_of(accounting_pb2.ReadOutputRequest, run_id=run.run_id, node_id=node_id)
         with rpc_errors():
             return "".join([part.text async for part in self.accounting.ReadOutput(request)])
 
@@ -255,7 +265,8 @@ class AsyncClient:
         limit: int = 100,
     ) -> list[pb.Run]:
         """Up to `limit` runs, newest first."""
-        request = pb.ListRunsRequest(
+        request = message_of(
+            pb.ListRunsRequest,
             status=status_number(status or "unspecified"),
             workflow=workflow,
             parent_run_id=parent_run_id,

@@ -1,6 +1,10 @@
 """Between Python's values and the contract's."""
 
 from decimal import Decimal, InvalidOperation
+from numbers import Integral
+from typing import Any, TypeVar
+
+from google.protobuf.message import Message
 
 from runtally.reports.run_view import RUN_STATUSES
 from runtally_api.accounting.v1.budgets_pb2 import Limit
@@ -8,8 +12,20 @@ from runtally_api.executor.v1 import executor_pb2 as pb
 from service_kit.errors import InvalidArgument
 
 Dollars = Decimal | str | float
+MessageT = TypeVar("MessageT", bound=Message)
 
 _MOST_DOLLARS = 10**9
+
+
+def message_of(kind: type[MessageT], **fields: Any) -> MessageT:
+    """A message of a caller's values. Protobuf's own errors do not say which one it refused."""
+    try:
+        return kind(**fields)
+    except (TypeError, ValueError):
+        name, value = fields.popitem()
+    # This raises if an earlier field is wrong. If none is, the last one was.
+    message_of(kind, **fields)
+    raise InvalidArgument(f"{name} cannot be {value!a:.80}: its type or range is wrong")
 
 
 def status_name(run: pb.Run) -> str:
@@ -32,8 +48,10 @@ def is_active(run: pb.Run) -> bool:
 def budget_limit(max_cost_usd: Dollars | None, max_tokens: int | None) -> Limit | None:
     if max_cost_usd is None and max_tokens is None:
         return None
-    if max_tokens is not None and not 0 <= max_tokens <= 2**53:
-        raise InvalidArgument(f"a token limit must be from 0 to 2^53, not {max_tokens}")
+    if max_tokens is not None and not (
+        isinstance(max_tokens, Integral) and 0 <= max_tokens <= 2**53
+    ):
+        raise InvalidArgument(f"a token limit is an integer from 0 to 2^53, not {max_tokens!r}")
     cost = None if max_cost_usd is None else _dollars(max_cost_usd)
     return Limit(max_cost_usd=cost, max_tokens=max_tokens)
 

@@ -96,3 +96,21 @@ async def test_an_executor_that_never_answered_is_not_waited_for(project):
     async with AsyncClient(f"127.0.0.1:{free_port()}") as client:
         with pytest.raises(Unavailable, match="cannot reach the executor"):
             await client.start("echo")
+
+
+def test_a_wrong_argument_is_named_and_a_client_opens_again(project):
+    client = Client()
+    with client:
+        run = client.start("echo", wait=True)
+    with client:
+        for named, mistake in {
+            "inputs": lambda: client.start("echo", inputs={"n": 1}),
+            "message": lambda: client.start("echo", "\ud800"),
+            "max_parallel": lambda: client.start("echo", max_parallel=-1),
+            "token limit": lambda: client.start("echo", max_tokens=1e6),
+            "reload": lambda: client.resume(run.run_id, reload=True),
+            "run_id": lambda: client.wait(run),
+        }.items():
+            with pytest.raises(InvalidArgument, match=named):
+                mistake()
+        assert [each.run_id for each in client.list()] == [run.run_id]
