@@ -17,6 +17,7 @@ from runtally.recorder.delivery import Courier
 from runtally.recorder.journal import Attempt, Journal
 from runtally.recorder.spool import Spool
 from runtally.recorder.usage import usage_of
+from service_kit.addresses import TcpAddress, is_unix_socket
 from service_kit.environment import variable
 from service_kit.errors import FailedPrecondition
 from service_kit.home import home_dir
@@ -64,6 +65,10 @@ class AsyncRecorder:
         if addresses and "accounting" not in addresses:
             raise FailedPrecondition("RUNTALLY_EXECUTOR is set; set RUNTALLY_ACCOUNTING too")
         addresses.pop("executor", None)
+        # Events wait for the address that they were recorded for, so it must be a possible one.
+        if addresses and not is_unix_socket(addresses["accounting"]):
+            for part in addresses["accounting"].split(","):
+                TcpAddress.parse(part)
         self._connect = partial(open_services, addresses, token, self._home, None)
         # Hashed, because a database URL may hold a password.
         ledger = addresses.get("accounting") or variable("RUNTALLY_DB")
@@ -91,7 +96,7 @@ class AsyncRecorder:
                 warnings.warn(
                     f"some events of run {self.run_id} are not delivered yet "
                     f"({self._courier.last_error}); they are safe in {self._spool.path}, and the "
-                    "next recorder sends them",
+                    "next recorder with the same home and accounting address sends them",
                     stacklevel=2,
                 )
         finally:

@@ -10,6 +10,8 @@ from dataclasses import dataclass
 
 from accounting_service.ledger.entries import admit
 from executor_service.delivery.events import brief
+from executor_service.graph.text import sendable
+from runtally.client.values import message_of
 from runtally.recorder.sending import completion
 from runtally.recorder.spool import Spool
 from runtally_api.accounting.v1 import events_pb2 as pb
@@ -27,7 +29,9 @@ class Attempt:
     number: int
 
     def event(self) -> Event:
-        return Event(node_id=self.node_id, iteration=self.iteration, attempt=self.number)
+        return message_of(
+            Event, node_id=self.node_id, iteration=self.iteration, attempt=self.number
+        )
 
 
 class Journal:
@@ -46,7 +50,8 @@ class Journal:
 
     def start(self, workflow: str, labels: Mapping[str, str], parent_run_id: str) -> None:
         # No other writer's first event equals this one, so storing it claims the invocation.
-        started = pb.InvocationStarted(
+        started = message_of(
+            pb.InvocationStarted,
             workflow=workflow,
             labels=labels,
             parent_run_id=parent_run_id,
@@ -54,7 +59,7 @@ class Journal:
             cause=f"{CAUSE}{self.writer}",
             will_end=True,
         )
-        self._write(Event(invocation_started=started))
+        self._write(message_of(Event, run_id=self._run_id, invocation_started=started))
 
     def end(self, error: BaseException | None) -> None:
         ended = pb.InvocationEnded(status="completed")
@@ -81,16 +86,17 @@ class Journal:
         return attempt
 
     def report(self, attempt: Attempt, usage: Usage, response_id: str) -> None:
-        usage.response_id = response_id or uuid.uuid4().hex
+        usage.response_id = sendable(str(response_id)) if response_id else uuid.uuid4().hex
         event = attempt.event()
         event.usage_reported.responses.append(usage)
         self._write(event)
 
-    def end_attempt(self, attempt: Attempt, output: str, error: BaseException | None) -> None:
+    def end_attempt(self, attempt: Attempt, output: object, error: BaseException | None) -> None:
         event = attempt.event()
         events = [event]
         if error is None:
-            events = completion(event, output)
+            # A reply that only calls tools has None for its text, and its step has still completed.
+            events = completion(event, "" if output is None else str(output))
             event.node_completed.all_reported = True
         elif isinstance(error, Exception):
             # The error may have cut a response off, so `all_reported` stays unset.

@@ -27,15 +27,25 @@ _APIS = (
 
 def usage_of(reported: object, model: str = "") -> Usage:
     """From a whole response or its `usage`, as an SDK's object or a dict. None is unknown usage."""
-    if isinstance(reported, Mapping):
-        named, counts = reported.get("model"), reported.get("usage", reported)
-    else:
-        named, counts = getattr(reported, "model", None), getattr(reported, "usage", reported)
-    fields = _fields(counts)
+    named, fields = _part(reported, "model"), _fields(_part(reported, "usage", reported))
     convert = next((read for keys, read in _APIS if keys & fields.keys()), usage_from_messages)
     usage = convert(fields)
-    usage.model = sendable(named if named and isinstance(named, str) else model)
+    usage.model = sendable(named if named and isinstance(named, str) else str(model or ""))
+    usage.other_fees = _searched_the_web(reported, fields)
     return usage
+
+
+def _searched_the_web(reported: object, fields: Mapping[str, Any]) -> bool:
+    """Anthropic counts searches in the usage. OpenAI lists them only in the response's output."""
+    output = _part(reported, "output")
+    items = output if isinstance(output, list) else []
+    return bool(_part(fields.get("server_tool_use"), "web_search_requests")) or any(
+        _part(item, "type") == "web_search_call" for item in items
+    )
+
+
+def _part(whole: object, name: str, default: object = None) -> Any:
+    return whole.get(name, default) if isinstance(whole, Mapping) else getattr(whole, name, default)
 
 
 def _fields(counts: Any) -> Mapping[str, Any]:

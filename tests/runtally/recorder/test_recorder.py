@@ -222,3 +222,27 @@ def test_the_examples_record_what_the_server_billed(example, tmp_path, scrubbed_
     assert done.stderr == ""
     assert (usage["input_tokens"], usage["output_tokens"]) == model_server.billed() > (0, 0)
     assert (run["status"], usage["cost_complete"]) == ("completed", True)
+
+
+async def test_paid_work_is_kept_whatever_describes_it(ledger):
+    async with AsyncRecorder("r") as recorder:
+        for node, output in {"none": None, "number": 7}.items():
+            async with recorder.step(node) as step:
+                await step.record(USED, response_id=1)
+                step.output = output
+        await recorder.record({"input_tokens": 10, "output_tokens": 1}, model=None)
+    assert await ledger.total() == "30/3 >=$0.00009"
+    assert (await ledger.output("none"), await ledger.output("number")) == ("", "7")
+
+
+async def test_a_mistake_is_named_before_any_work_is_done(ledger):
+    for named, arguments in {
+        "run_id": {"run_id": 42},
+        "labels": {"run_id": "r", "labels": {"ticket": 42}},
+        "not an address": {"run_id": "r", "accounting": "http://127.0.0.1:1"},
+    }.items():
+        with pytest.raises(InvalidArgument, match=named):
+            await AsyncRecorder(**arguments).__aenter__()
+    async with AsyncRecorder("r") as recorder:
+        with pytest.raises(InvalidArgument, match="iteration"):
+            await recorder.step("a", iteration=1).__aenter__()

@@ -1,4 +1,5 @@
 import math
+from types import SimpleNamespace
 
 import pytest
 
@@ -43,3 +44,16 @@ def test_what_is_missing_or_wrong_is_left_for_accounting_to_judge():
     assert math.isnan(usage_of({"input_tokens": "many", "output_tokens": 1}).input_tokens)
     with pytest.raises(InvalidArgument, match="cannot read usage from a str"):
         usage_of("40/4")
+
+
+def test_a_web_search_is_a_fee_beside_the_tokens():
+    counts = {"input_tokens": 40, "output_tokens": 4}
+
+    def anthropic(searches):
+        return usage_of(counts | {"server_tool_use": {"web_search_requests": searches}})
+
+    def openai(kind):
+        return usage_of(SimpleNamespace(usage=counts, output=[SimpleNamespace(type=kind)]))
+
+    assert (anthropic(2).other_fees, openai("web_search_call").other_fees) == (True, True)
+    assert (anthropic(0).other_fees, openai("message").other_fees) == (False, False)
