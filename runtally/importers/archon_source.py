@@ -1,6 +1,7 @@
 """Reads Archon's database, SQLite or PostgreSQL, without changing it."""
 
 import json
+import re
 import sqlite3
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
@@ -27,6 +28,8 @@ _RUN_COLUMNS = (
 )
 # The read holds one snapshot, and waits for accounting in between.
 _IDLE_SECONDS = 600
+# A mistyped URL, or libpq's `key=value` form, is taken for a path.
+_CREDENTIALS = re.compile(r":.*@|password\s*=", re.IGNORECASE)
 
 Json = dict[str, Any]
 
@@ -92,7 +95,9 @@ def open_source(location: str) -> Iterator[Source]:
             import psycopg
 
             failure, name = psycopg.Error, "the PostgreSQL database"
-            connection, placeholder, begin = driver.connect(), "%s", driver.begin_read
+            # Times are read as text, whose form is otherwise the server's choice.
+            begin = f"{driver.begin_read}; SET LOCAL DateStyle = ISO"
+            connection, placeholder = driver.connect(), "%s"
         else:
             path = driver.path if driver else typed_path(location, "DB")
             name = str(path)
@@ -107,7 +112,10 @@ def open_source(location: str) -> Iterator[Source]:
 
 def _open_sqlite(path: Path) -> sqlite3.Connection:
     if not path.is_file():
-        raise NotFound(f"{path} is not a file; Archon keeps its database in ~/.archon/archon.db")
+        raise NotFound(
+            f"{'DB' if _CREDENTIALS.search(str(path)) else path} is not a file or a "
+            "postgresql:// URL; Archon keeps its database in ~/.archon/archon.db"
+        )
     path = path.resolve()
     # Without a log nobody has it open, and a plain reader would leave a log and an index behind.
     mode = "mode=ro" if Path(f"{path}-wal").exists() else "immutable=1"

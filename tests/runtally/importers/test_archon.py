@@ -187,3 +187,19 @@ async def test_what_is_not_archons_database_is_refused_by_name(ledger, tmp_path,
     for location in (tmp_path / "prices.yaml", tmp_path / "ledger.db", postgres_url):
         with pytest.raises(InvalidArgument, match="as Archon's database"):
             await import_archon(ledger.stub, str(location))
+
+
+async def test_days_do_not_depend_on_the_servers_date_style(ledger, postgres_url):
+    archon = Archon(postgres_url)
+    with archon.connection as connection:
+        archon.call(archon.run("w"), "a", spent(40, 4))
+        connection.execute(f"ALTER DATABASE {connection.info.dbname} SET DateStyle = 'SQL, DMY'")
+    await import_archon(ledger.stub, postgres_url)
+    assert await ledger.spend("day") == {"2026-03-02": "40/4 $0.00018"}
+
+
+@pytest.mark.parametrize("location", ["postgresql:/me:s3cret@db/x", "host=db password=s3cret"])
+async def test_a_mistyped_url_is_not_repeated(ledger, location):
+    with pytest.raises(NotFound, match="postgresql:// URL") as refused:
+        await import_archon(ledger.stub, location)
+    assert "s3cret" not in str(refused.value)
