@@ -15,10 +15,13 @@ from runtally.reports.run_json import Json, efficiency_json
 from runtally.reports.summary import caveats
 from runtally.reports.tables import NO_KEY, Document, Table, usage_table, waste_table
 from runtally_api.accounting.v1.spend_pb2 import GetSpendRequest, GetSpendResponse
+from service_kit.errors import Unavailable
 
 if TYPE_CHECKING:
     from runtally_api.accounting.v1.accounting_pb2_grpc import AccountingServiceAsyncStub
 
+_LARGEST_PAGE = 10_000
+_MOST_READS = 5
 _FORMULA_STARTS = ("=", "+", "-", "@")
 _WASTE_PARTS = ("failed", "superseded", "repeated")
 
@@ -26,11 +29,19 @@ _WASTE_PARTS = ("failed", "superseded", "repeated")
 async def gather_spend(
     accounting: AccountingServiceAsyncStub, request: GetSpendRequest
 ) -> GetSpendResponse:
-    """All pages as one."""
-    spend, *later = await pages(accounting.GetSpend, request)
-    for page in later:
-        spend.rows.extend(page.rows)
-    return spend
+    """All pages as one. Usage that arrives between two pages can move a row across the break."""
+    request.page_size = _LARGEST_PAGE
+    for _ in range(_MOST_READS):
+        request.page_token = ""
+        spend, *later = await pages(accounting.GetSpend, request)
+        if all((page.total, page.waste) == (spend.total, spend.waste) for page in later):
+            for page in later:
+                spend.rows.extend(page.rows)
+            return spend
+    raise Unavailable(
+        "usage kept arriving while the rows were read, so they would not add up; "
+        "try again, or end the window with --until before today"
+    )
 
 
 def spend_json(request: GetSpendRequest, spend: GetSpendResponse) -> Json:
@@ -91,7 +102,8 @@ def window_in_words(request: GetSpendRequest) -> str:
 def spend_table(by: str, spend: GetSpendResponse) -> Table:
     rows = [(row.key or NO_KEY, row.usage, row.waste) for row in spend.rows]
     rows.append(("Total", spend.total, spend.waste))
-    base = usage_table(f"By {by}", [by.capitalize()], (([key], usage) for key, usage, _ in rows))
+    header = by[:1].upper() + by[1:]
+    base = usage_table(f"By {by}", [header], (([key], usage) for key, usage, _ in rows))
     return Table(
         base.title,
         [*base.headers[:-1], "Thrown away", "Cache hits", ""],
