@@ -8,6 +8,7 @@ from typing import Any
 import click
 
 from runtally.cli.output import emit, tell
+from service_kit.errors import ResourceExhausted
 
 _SUFFIXES = {".md": "md", ".json": "json", ".html": "html", ".htm": "html", ".csv": "csv"}
 
@@ -32,7 +33,7 @@ def format_options(*formats: str) -> Callable[[Callable[..., Any]], Callable[...
         "-o",
         "--output",
         "file",
-        type=click.Path(dir_okay=False, path_type=Path),
+        type=click.Path(dir_okay=False, allow_dash=True, path_type=Path),
         is_eager=True,
         help="Write to this file. Its suffix implies the format.",
     )
@@ -49,8 +50,13 @@ def format_options(*formats: str) -> Callable[[Callable[..., Any]], Callable[...
 def deliver(report: str | dict[str, Any], file: Path | None) -> None:
     text = report if isinstance(report, str) else json.dumps(report, indent=2)
     text = text.removesuffix("\n")
-    if file is None:
+    if file is None or file == Path("-"):
         emit(text)
-    else:
-        file.write_text(f"{text}\n", "utf-8")
-        tell(f"Wrote {file}")
+        return
+    stream = file.open("w", encoding="utf-8")
+    try:
+        with stream:
+            stream.write(f"{text}\n")
+    except OSError as error:
+        raise ResourceExhausted(f"cannot write to {file}: {error.strerror}") from None
+    tell(f"Wrote {file}")

@@ -24,7 +24,7 @@ def import_() -> None:
 
 
 @import_.command()
-@click.argument("source", metavar="DB")
+@click.argument("source", metavar="DB", type=click.Path())
 @json_option
 @with_client
 async def archon(client: AsyncClient, source: str, as_json: bool) -> int:

@@ -5,13 +5,14 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from runtally import garbage
 from runtally.cli.output import warn
-from service_kit.errors import Unavailable
+from service_kit.errors import FailedPrecondition, NotFound, Unavailable
 
 if TYPE_CHECKING:
     from click.shell_completion import CompletionItem
@@ -53,6 +54,30 @@ def with_client(command: Callable[..., Awaitable[int | None]]) -> Callable[..., 
         return use_client(db, lambda client: command(client, **parameters))
 
     return connected
+
+
+def with_executed_run(command: Callable[..., Awaitable[int | None]]) -> Callable[..., int | None]:
+    """`with_client` for a RUN that must be the executor's, although `runs` lists others too."""
+
+    @functools.wraps(command)
+    async def explained(client: AsyncClient, run_id: str, **parameters: Any) -> int | None:
+        from runtally.client import rpc_errors
+        from runtally.reports.gather import find_run
+
+        try:
+            with rpc_errors():
+                return await command(client, run_id, **parameters)
+        except NotFound:
+            with suppress(FailedPrecondition, Unavailable):  # This needs accounting.
+                found, executed = await find_run(client.executor, client.accounting, run_id)
+                if not executed:
+                    raise NotFound(
+                        f"run {found.run.run_id} is only in the ledger, as recorded and imported "
+                        "runs are; `show`, `events` and `report` can read it"
+                    ) from None
+            raise
+
+    return with_client(explained)
 
 
 def pairs(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> dict[str, str]:

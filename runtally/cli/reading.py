@@ -8,7 +8,7 @@ from datetime import UTC
 import click
 
 from runtally.cli.endings import print_run
-from runtally.cli.options import json_option, run_argument, with_client
+from runtally.cli.options import json_option, run_argument, with_client, with_executed_run
 from runtally.cli.output import emit, emit_json, tell, warn
 from runtally.cli.progress import Progress
 from runtally.client import AsyncClient, is_active, status_name
@@ -98,7 +98,7 @@ async def output(client: AsyncClient, run_id: str, node: str) -> None:
 @run_argument
 @click.argument("node", default="")
 @json_option
-@with_client
+@with_executed_run
 async def logs(client: AsyncClient, run_id: str, node: str, as_json: bool) -> None:
     """Print what the agents of RUN said and did, and what its scripts printed."""
     attempts: dict[str, ReadLogsResponse] = {}
@@ -119,7 +119,7 @@ async def logs(client: AsyncClient, run_id: str, node: str, as_json: bool) -> No
     elif attempts:
         emit(line_end, end="")
     else:
-        tell("Nothing was logged.")
+        tell("Nothing was logged, or the run has been pruned.")
 
 
 @click.command()

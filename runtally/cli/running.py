@@ -19,7 +19,7 @@ from runtally.cli.options import (
     pairs,
     run_argument,
     use_client,
-    with_client,
+    with_executed_run,
 )
 from runtally.cli.output import reserve_stdout
 from runtally.client import AsyncClient, budget_limit, is_active, status_name
@@ -168,11 +168,12 @@ def run(
     "--workflow",
     default="",
     metavar="PATH",
+    shell_complete=complete_workflow,
     help="Reload from this file, if it has moved or is outside the project.",
 )
 @click.option("--force", is_flag=True, help="Go on although accounting has lost events.")
 @_manner_options
-@with_client
+@with_executed_run
 async def resume(
     client: AsyncClient,
     run_id: str,
@@ -220,7 +221,7 @@ def _decision_command(fixed_decision: str, description: str) -> click.Command:
         manner = _prepare(**manner_options)
         return await see_through(client, client.decide(run_id, decision, " ".join(comment)), manner)
 
-    command = _manner_options(with_client(answer))
+    command = _manner_options(with_executed_run(answer))
     command = click.argument("comment", nargs=-1, metavar="[COMMENT]")(command)
     if not fixed_decision:
         command = click.argument("decision")(command)
@@ -236,7 +237,7 @@ decide = _decision_command("", "Give the gate that RUN is paused at one of its d
 @run_argument
 @click.option("--abandon", is_flag=True, help="Cancel a failed run too, so that it can be pruned.")
 @json_option
-@with_client
+@with_executed_run
 async def cancel(client: AsyncClient, run_id: str, abandon: bool, as_json: bool) -> None:
     """Stop RUN and its sub-runs for good, and keep their usage."""
     cancelled = await client.cancel(run_id, abandon=abandon, wait=True)
@@ -247,7 +248,7 @@ async def cancel(client: AsyncClient, run_id: str, abandon: bool, as_json: bool)
 @run_argument
 @click.option("--exit-status", "as_status", is_flag=True, help="Exit as `run` would, not with 0.")
 @json_option
-@with_client
+@with_executed_run
 async def watch(client: AsyncClient, run_id: str, as_status: bool, as_json: bool) -> int:
     """Follow RUN until it ends or pauses. Ctrl-C leaves it going."""
     watched = (await client.get(run_id)).run

@@ -55,8 +55,9 @@ def completion(shell: str) -> None:
     """Print the script that makes SHELL complete commands, options and workflow names.
 
     \b
-    bash, zsh:  eval "$(runtally completion bash)"
-    fish:       runtally completion fish | source
+    bash:  eval "$(runtally completion bash)"
+    zsh:   eval "$(runtally completion zsh)"    (after compinit)
+    fish:  runtally completion fish | source
     """
     from click.shell_completion import shell_complete
 

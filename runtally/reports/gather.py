@@ -67,7 +67,7 @@ async def gather_run(
 
     Without `large_outputs`, an output too large to be inline in the snapshot is left empty.
     """
-    found, executed = await _find_run(executor, accounting, run_id)
+    found, executed = await find_run(executor, accounting, run_id)
     run, expected = found.run, found.expected
     try:
         with rpc_errors():
@@ -131,11 +131,11 @@ async def whole_run_id(
     executor: ExecutorServiceAsyncStub | None, accounting: AccountingServiceAsyncStub, run_id: str
 ) -> str:
     """The id that a prefix or "last" stands for."""
-    found, _ = await _find_run(executor, accounting, run_id)
+    found, _ = await find_run(executor, accounting, run_id)
     return found.run.run_id
 
 
-async def _find_run(
+async def find_run(
     executor: ExecutorServiceAsyncStub | None, accounting: AccountingServiceAsyncStub, run_id: str
 ) -> tuple[GetRunResponse, bool]:
     """A whole id comes first. A prefix or "last" means the executor's run, if it has one."""

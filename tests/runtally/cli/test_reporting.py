@@ -64,7 +64,9 @@ def test_reprice_corrects_history_and_records_it(cli):
     assert "No usage of mien" in cli("reprice", "--model", "mien").stdout
     set_price(cli)
 
-    assert "nothing was changed" in cli("reprice", "--dry-run").stdout
+    dry_run = cli("reprice", "--dry-run").stdout
+    assert "nothing was changed" in dry_run
+    assert "may be lower bounds" in dry_run
     [change] = cli.json("reprice", "--reason", "new contract")["changes"]
 
     assert (change["old_cost_usd"], change["new_cost_usd"]) == (None, "1")
@@ -120,3 +122,18 @@ def test_a_mistake_is_named(cli, arguments, cause):
 
 def test_a_file_never_gets_another_format_than_its_suffix_says(cli):
     assert "implies csv" in cli("report", "last", "-o", "a.csv", status=2).stderr
+
+
+def test_a_run_that_is_only_in_the_ledger_is_not_called_missing(cli, tmp_path):
+    archon = Archon(tmp_path / "archon.db")
+    run_id = archon.run("w")
+    archon.connection.close()
+    cli("import", "archon", archon.location)
+    for command in ("logs", "resume"):
+        assert f"{run_id} is only in the ledger" in cli(command, run_id[:8], status=2).stderr
+    assert "no run matches" in cli("watch", "nope", status=2).stderr
+
+
+def test_a_report_goes_to_stdout_or_names_the_file_that_is_full(cli):
+    assert "\nLabel:Team " in cli("spend", "--by", "label:Team", "-o", "-").stdout
+    assert "cannot write to /dev/full" in cli("spend", "-o", "/dev/full", status=1).stderr
