@@ -24,7 +24,7 @@ from executor_service.store import run as transitions
 from executor_service.store import runs
 from executor_service.store.run import FINAL, Ending, PlaceKind, Run, Status
 from executor_service.workspaces.locks import locked
-from executor_service.workspaces.preparing import prepare
+from executor_service.workspaces.preparing import check_still_there, prepare
 from runtally_api.accounting.v1.events_pb2 import Event, InvocationEnded
 from runtally_api.accounting.v1.usage_pb2 import ExpectedEvents
 from runtally_api.executor.v1.executor_pb2 import RunMetadata
@@ -105,7 +105,10 @@ async def _move_in(invocation: Invocation, held: AsyncExitStack) -> None:
     invocation.holds_checkout = place.kind is not PlaceKind.SHARED
     if parent and place.kind is PlaceKind.PARENTS:
         invocation.holds_checkout = parent.holds_checkout
-    if invocation.settle_only or not workflow.mutates_checkout:
+    if invocation.settle_only:
+        return
+    check_still_there(place)
+    if not workflow.mutates_checkout:
         return
     if parent and place.kind is PlaceKind.PARENTS:
         await held.enter_async_context(parent.children_turn)

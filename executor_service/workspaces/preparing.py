@@ -5,6 +5,7 @@ can be thrown away.
 import asyncio
 import os
 import re
+import shlex
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
@@ -80,6 +81,17 @@ async def prepare(
     await asyncio.to_thread(_copy_files, checkout, folder, workflow.settings.copy_files)
     inside = folder / directory.relative_to(checkout)
     return Place(PlaceKind.WORKTREE, str(inside), str(folder), branch, base)
+
+
+def check_still_there(place: Place) -> None:
+    """Made anew it would be empty, and the run would go on without what it has done."""
+    folder = place.checkout or (place.directory if place.kind is PlaceKind.SHARED else "")
+    if folder and not os.path.isdir(folder):
+        how = ""
+        if place.kind is PlaceKind.WORKTREE:
+            command = shlex.join(["git", "worktree", "add", "--force", folder, place.branch])
+            how = f" (in its repository, `{command}` restores what was committed)"
+        raise FailedPrecondition(f"{folder}, where the run works, is gone; put it back{how}")
 
 
 def _own_folder(data_dir: Path, run_id: str) -> Path:

@@ -1,5 +1,7 @@
 """Worktrees keep runs apart, and cleaning them never discards work."""
 
+import shlex
+import shutil
 from pathlib import Path
 
 from tests.support.runs import bash, once, tally, times, write_workflow
@@ -23,6 +25,19 @@ def test_a_run_gets_a_worktree_that_resume_reuses(cli):
     assert done["nodes"]["a"]["output"] == "main"
     assert done["nodes"]["b"]["output"] == f"draft\nKEY=1\nruntally/w-{done['run_id'][:8]}"
     assert cli.git("status", "--porcelain") == ""
+
+
+def test_a_run_whose_worktree_is_gone_says_how_to_get_it_back(cli):
+    commit = bash("a", "echo draft > notes; git add notes; git commit -qm work")
+    write_workflow(cli, "w", commit, bash("b", once("b", "exit 1"), "cat notes", depends_on=["a"]))
+    cli.make_repository()
+    worktree = Path(cli.json("run", "w", status=1)["directory"])
+    shutil.rmtree(worktree)
+
+    error = cli.json("resume", "last", status=1)["error"]
+    assert f"{worktree}, where the run works, is gone" in error and not worktree.exists()
+    cli.git(*shlex.split(error.split("`")[1])[1:])
+    assert cli.json("resume", "last")["nodes"]["b"]["output"] == "draft"
 
 
 def test_clean_spares_all_work_that_exists_nowhere_else(cli):
