@@ -59,12 +59,16 @@ def has_tokens(usage: Usage) -> bool:
 
 
 def _usage_from_openai(counts: Json, prompt: str, answer: str) -> Usage:
+    written = _detail(counts, f"{prompt}_details", "cache_write_tokens")
+    if written is None:
+        # LiteLLM's name for it, and there too it is part of the input.
+        written = counts.get("cache_creation_input_tokens")
     usage = usage_from_fields(
         {
             "input_tokens": counts.get(prompt),
             "output_tokens": counts.get(answer),
             "cache_read_tokens": _detail(counts, f"{prompt}_details", "cached_tokens"),
-            "cache_write_tokens": _detail(counts, f"{prompt}_details", "cache_write_tokens"),
+            "cache_write_tokens": written,
             "reasoning_tokens": _detail(counts, f"{answer}_details", "reasoning_tokens"),
             "cost_usd": counts.get("cost"),
         }

@@ -38,6 +38,12 @@ def test_each_api_gives_the_same_figures(counts):
         assert [usage.model, *(getattr(usage, leg) for leg in LEGS)] == ["m", 100, 9, 80, 4]
 
 
+def test_cache_writes_that_a_gateway_reports_are_kept_apart_for_their_price():
+    counts = {"prompt_tokens": 100, "completion_tokens": 9, "cache_creation_input_tokens": 70}
+    usage = usage_of(counts | {"prompt_tokens_details": {"cached_tokens": 20}}, "m")
+    assert (usage.input_tokens, usage.cache_read_tokens, usage.cache_write_tokens) == (100, 20, 70)
+
+
 def test_what_is_missing_or_wrong_is_left_for_accounting_to_judge():
     assert not usage_of(None).ListFields()
     assert not usage_of({"model": "m", "usage": None}).HasField("input_tokens")
