@@ -6,7 +6,7 @@ from typing import NamedTuple
 from accounting_service.ledger.counting import Figure
 from accounting_service.ledger.money import format_usd
 from accounting_service.ledger.reports import Report
-from accounting_service.ledger.sums import NOTHING, Sum
+from accounting_service.ledger.sums import NOTHING, Sum, to_totals
 from runtally_api.accounting.v1.spend_pb2 import PriceChange
 
 
@@ -55,6 +55,8 @@ def to_messages(changes: Changes) -> list[PriceChange]:
             old_cost_usd=format_usd(old.cost) if old.priced else None,
             new_cost_usd=format_usd(new.cost) if new.priced else None,
             price=" and ".join(sorted(prices)),
+            old_cost_complete=to_totals(old).cost_complete,
+            new_cost_complete=to_totals(new).cost_complete,
         )
         for model, (old, new, prices) in sorted(changes.items())
     ]

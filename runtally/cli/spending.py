@@ -22,11 +22,6 @@ from runtally_api.accounting.v1.spend_pb2 import (
     RepriceRequest,
 )
 
-_MAY_BE_SHORT = (
-    "Before and After add up only what has a price, and may be lower bounds; "
-    "`runtally spend` marks those."
-)
-
 
 def _window_options(command: Callable[..., Any]) -> Callable[..., Any]:
     since = click.option(
@@ -101,8 +96,6 @@ async def reprice(
         described = [repricing_json(repricing) for repricing in repricings]
         emit_json(described if history else described[0])
     else:
-        if any(repricing.changes for repricing in repricings):
-            notes.insert(0, _MAY_BE_SHORT)
         emit(as_text(Document(title, [], [repricings_table(repricings)], notes)))
 
 

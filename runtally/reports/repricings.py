@@ -15,8 +15,8 @@ def repricings_table(repricings: Sequence[Repricing]) -> Table:
             f"{repricing.time.ToDatetime():%Y-%m-%d %H:%M}",
             change.model or NO_KEY,
             f"{change.reports:,}",
-            _cost(change.old_cost_usd),
-            _cost(change.new_cost_usd),
+            _cost(change.old_cost_usd, change.old_cost_complete),
+            _cost(change.new_cost_usd, change.new_cost_complete),
             change.price,
             repricing.request.reason,
         ]
@@ -43,6 +43,8 @@ def repricing_json(repricing: Repricing) -> Json:
                 "reports": change.reports,
                 "old_cost_usd": change.old_cost_usd or None,
                 "new_cost_usd": change.new_cost_usd or None,
+                "old_cost_complete": change.old_cost_complete,
+                "new_cost_complete": change.new_cost_complete,
                 "price": change.price or None,
             }
             for change in repricing.changes
@@ -50,5 +52,5 @@ def repricing_json(repricing: Repricing) -> Json:
     }
 
 
-def _cost(amount: str) -> str:
-    return figures.dollars(Decimal(amount)) if amount else "no price"
+def _cost(amount: str, exact: bool) -> str:
+    return figures.dollars(Decimal(amount), exact=exact) if amount else "no price"

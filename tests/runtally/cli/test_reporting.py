@@ -7,6 +7,7 @@ import json
 import pytest
 
 from tests.support.archon import Archon, spent
+from tests.support.runs import bash, spend, write_workflow
 
 WORKFLOW = """
 nodes:
@@ -66,12 +67,21 @@ def test_reprice_corrects_history_and_records_it(cli):
 
     dry_run = cli("reprice", "--dry-run").stdout
     assert "nothing was changed" in dry_run
-    assert "may be lower bounds" in dry_run
+    assert "$1.00" in dry_run and "≥" not in dry_run
     [change] = cli.json("reprice", "--reason", "new contract")["changes"]
 
     assert (change["old_cost_usd"], change["new_cost_usd"]) == (None, "1")
     assert cli.json("spend")["total"]["cost_usd"] == "1"
     assert cli("reprice", "--history").stdout.count("new contract") == 1
+
+
+def test_reprice_marks_a_cost_that_is_a_lower_bound(cli):
+    write_workflow(cli, "w", bash("a", spend(1_000_000, 5, model="half")))
+    cli("run", "w")
+    cli.write(cli.home / "prices.yaml", "models: {half: {input: 1.5}}")
+    assert "≥$1.50" in cli("reprice", "--dry-run").stdout
+    [change] = cli.json("reprice")["changes"]
+    assert (change["new_cost_usd"], change["new_cost_complete"]) == ("1.5", False)
 
 
 def test_a_standing_budget_is_set_enforced_listed_and_deleted(cli):

@@ -264,6 +264,8 @@ class PriceChange(_message.Message):
     OLD_COST_USD_FIELD_NUMBER: _builtins.int
     NEW_COST_USD_FIELD_NUMBER: _builtins.int
     PRICE_FIELD_NUMBER: _builtins.int
+    OLD_COST_COMPLETE_FIELD_NUMBER: _builtins.int
+    NEW_COST_COMPLETE_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     reports: _builtins.int
     """How many stored reports changed."""
@@ -272,6 +274,9 @@ class PriceChange(_message.Message):
     new_cost_usd: _builtins.str
     price: _builtins.str
     """The price used now."""
+    old_cost_complete: _builtins.bool
+    """False if that cost is a lower bound, as for `cost_complete` in Totals."""
+    new_cost_complete: _builtins.bool
     def __init__(
         self,
         *,
@@ -280,10 +285,12 @@ class PriceChange(_message.Message):
         old_cost_usd: _builtins.str | None = ...,
         new_cost_usd: _builtins.str | None = ...,
         price: _builtins.str = ...,
+        old_cost_complete: _builtins.bool = ...,
+        new_cost_complete: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_new_cost_usd", b"_new_cost_usd", "_old_cost_usd", b"_old_cost_usd", "new_cost_usd", b"new_cost_usd", "old_cost_usd", b"old_cost_usd"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_new_cost_usd", b"_new_cost_usd", "_old_cost_usd", b"_old_cost_usd", "model", b"model", "new_cost_usd", b"new_cost_usd", "old_cost_usd", b"old_cost_usd", "price", b"price", "reports", b"reports"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_new_cost_usd", b"_new_cost_usd", "_old_cost_usd", b"_old_cost_usd", "model", b"model", "new_cost_complete", b"new_cost_complete", "new_cost_usd", b"new_cost_usd", "old_cost_complete", b"old_cost_complete", "old_cost_usd", b"old_cost_usd", "price", b"price", "reports", b"reports"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__new_cost_usd: _TypeAlias = _typing.Literal["new_cost_usd"]  # noqa: Y015
     _WhichOneofArgType__new_cost_usd: _TypeAlias = _typing.Literal["_new_cost_usd", b"_new_cost_usd"]  # noqa: Y015
