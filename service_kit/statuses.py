@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 import grpc
 
 from service_kit.environment import redact
-from service_kit.errors import RuntallyError
+from service_kit.errors import FailedPrecondition, RuntallyError
 
 ERROR_DOMAIN = "runtally"
 # A status travels in headers, twice, and clients drop headers of more than 8 KB.
@@ -38,6 +38,11 @@ async def abort(context: "grpc.aio.ServicerContext[Any, Any]", error: RuntallyEr
 def from_rpc_error(error: grpc.RpcError) -> RuntallyError:
     """The error that the server raised, or Unavailable if it was not reached."""
     status = error.code().name
+    if status == "UNIMPLEMENTED":
+        return FailedPrecondition(
+            "the server has no such method; check that the executor's and accounting's addresses "
+            "are not swapped, and that its version is not older than this one"
+        )
     # A server that stops cancels the calls that it has left.
     kind = _BY_STATUS.get("UNAVAILABLE" if status == "CANCELLED" else status, RuntallyError)
     return kind(error.details() or status)

@@ -62,7 +62,7 @@ async def follow(
             return ended
         if not (ours and client.services.drain):
             return run
-        tell("Pausing the run. Press Ctrl-C again to leave at once.")
+        tell("Pausing the run. Ctrl-C now leaves at once.")
         await client.services.drain(0)
         return await watching
     finally:

@@ -38,6 +38,8 @@ STOPPED_STATES: dict[int, str] = {
     events_pb2.STOP_REASON_IDLE_TIMEOUT: "failed",
     events_pb2.STOP_REASON_BUDGET: "failed",
 }
+# They make no call of their own, so a cancel leaves nothing uncertain about them.
+_ENDED_BY_A_CANCEL = ("cancel", "approval", "loop_group", "workflow")
 _UNFINISHED = (executor_pb2.RUN_STATUS_RUNNING, executor_pb2.RUN_STATUS_PAUSED)
 _INNER_SEPARATOR = re.compile("[.:]")
 
@@ -184,7 +186,7 @@ def _node_state(run: Run, node: GraphNode, record: NodeRecord) -> str:
             return STOPPED_STATES.get(record.stop_reason, interrupted)
     if run.status == executor_pb2.RUN_STATUS_PAUSED and _waits_at_gate(run, node):
         return "paused"
-    if node.kind in ("cancel", "approval") and run.status == executor_pb2.RUN_STATUS_CANCELLED:
+    if node.kind in _ENDED_BY_A_CANCEL and run.status == executor_pb2.RUN_STATUS_CANCELLED:
         return "cancelled"
     live = run.status in (executor_pb2.RUN_STATUS_RUNNING, executor_pb2.RUN_STATUS_UNSPECIFIED)
     return "running" if live and record.invocation >= run.invocation else "uncertain"
@@ -195,9 +197,13 @@ def _waits_at_gate(run: Run, node: GraphNode) -> bool:
         return True
     if not run.HasField("gate"):
         return False
-    if run.gate.run_id not in ("", run.run_id):
-        return node.kind in ("workflow", "loop_group")
-    return top_level_id(run.gate.node_id, (node.node_id,)) == node.node_id
+    # A run shows one gate at a time, and these may hold another.
+    if node.kind in ("workflow", "loop_group"):
+        return True
+    return (
+        run.gate.run_id in ("", run.run_id)
+        and top_level_id(run.gate.node_id, (node.node_id,)) == node.node_id
+    )
 
 
 def _add(parts: Sequence[Totals]) -> Totals:

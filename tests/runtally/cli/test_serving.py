@@ -32,6 +32,8 @@ def test_each_command_needs_only_its_own_service_and_the_right_token(cli):
     run_id = cli.json("run", "w", "--detach")["run_id"]
     assert cli.json("watch", run_id[:6])["status"] == "completed"
     assert len(cli.json("runs", env={"RUNTALLY_ACCOUNTING": ""})) == 1
+    swapped = {"RUNTALLY_ACCOUNTING": cli.env["RUNTALLY_EXECUTOR"]}
+    assert "swapped" in cli("spend", env=swapped, status=2).stderr
     assert cli("output", "last", "a", env={"RUNTALLY_EXECUTOR": ""}).stdout == "hello\n"
     assert (
         cli.json("show", run_id, env={"RUNTALLY_EXECUTOR": ""})["nodes"]["a"]["output"] == "hello"
