@@ -4,7 +4,7 @@ asyncio lets SystemExit out of a task and through the event loop, past whoever a
 """
 
 import asyncio
-from collections.abc import Awaitable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from contextvars import ContextVar
 from typing import Any
 
@@ -12,7 +12,9 @@ _in_function = ContextVar("in_function", default=False)
 
 
 async def containing_exits(call: Awaitable[object]) -> object:
-    asyncio.get_running_loop().set_task_factory(_create_task)
+    loop = asyncio.get_running_loop()
+    if not isinstance(factory := loop.get_task_factory(), _TaskFactory):
+        loop.set_task_factory(_TaskFactory(factory or _plain_task))
     _in_function.set(True)
     try:
         return await call
@@ -20,13 +22,23 @@ async def containing_exits(call: Awaitable[object]) -> object:
         _in_function.set(False)
 
 
-def _create_task(loop: asyncio.AbstractEventLoop, work: Any, **options: Any) -> asyncio.Task[Any]:
-    if not _in_function.get():
-        return asyncio.Task(work, loop=loop, **options)
-    task = asyncio.Task(_without_exit(work), loop=loop, **options)
-    # Cancelled before its first step, the task would leave `work` never awaited.
-    task.add_done_callback(lambda _: work.close())
-    return task
+class _TaskFactory:
+    """Goes through the loop's former factory, since the loop may be that of another program."""
+
+    def __init__(self, former: Callable[..., Any]) -> None:
+        self._former = former
+
+    def __call__(self, loop: asyncio.AbstractEventLoop, work: Any, /, **options: Any) -> Any:
+        if not _in_function.get():
+            return self._former(loop, work, **options)
+        task = self._former(loop, _without_exit(work), **options)
+        # Cancelled before its first step, the task would leave `work` never awaited.
+        task.add_done_callback(lambda _: work.close())
+        return task
+
+
+def _plain_task(loop: asyncio.AbstractEventLoop, work: Any, **options: Any) -> asyncio.Task[Any]:
+    return asyncio.Task(work, loop=loop, **options)
 
 
 async def _without_exit(work: Coroutine[Any, Any, object]) -> object:
