@@ -11,7 +11,7 @@ from sqlalchemy import URL, ColumnElement, Connection, Double, NullPool, Table, 
 from sqlalchemy import literal_column as sql
 from sqlalchemy.exc import DBAPIError
 
-from service_kit.drivers import driver_for
+from service_kit.drivers import driver_for, first_line
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -102,8 +102,7 @@ class Database:
                 raise
             return result
         except DBAPIError as error:
-            # Only the first line is kept, because PostgreSQL's details quote the row.
-            error.args = (str(error).partition("\n")[0],)
+            error.args = (first_line(error),)
             raise (self.driver.explain(error.orig) or error) from None
 
     def _begin(self, begin: str) -> Connection:

@@ -151,7 +151,7 @@ class PostgresDriver:
         try:
             connection = psycopg.connect(**self.connect_arguments)
         except psycopg.ProgrammingError as error:
-            raise InvalidArgument(f"the database URL has an {_first_line(error)}") from None
+            raise InvalidArgument(f"the database URL has an {first_line(error)}") from None
         connection.execute(self.session_setup)
         return connection
 
@@ -163,15 +163,16 @@ class PostgresDriver:
         if isinstance(error, errors.DiskFull):
             return Unavailable("the database's disk is full; free some space")
         if isinstance(error, errors.InsufficientPrivilege):
-            return FailedPrecondition(f"the database refused: {_first_line(error)}")
+            return FailedPrecondition(f"the database refused: {first_line(error)}")
         if isinstance(error, errors.ProgramLimitExceeded):
-            return InvalidArgument(f"too large for the database: {_first_line(error)}")
+            return InvalidArgument(f"too large for the database: {first_line(error)}")
         # Deadlocks are operational errors. A standby, during a failover, is read-only.
         passing = (errors.IdleInTransactionSessionTimeout, errors.ReadOnlySqlTransaction)
         if isinstance(error, (psycopg.OperationalError, psycopg.InterfaceError, *passing)):
-            return Unavailable(f"the database failed: {_first_line(error)}")
+            return Unavailable(f"the database failed: {first_line(error)}")
         return None
 
 
-def _first_line(error: BaseException) -> str:
+def first_line(error: BaseException) -> str:
+    """All of a database's error that may be shown, since PostgreSQL's details quote the row."""
     return redact(str(error).partition("\n")[0])

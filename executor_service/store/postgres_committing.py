@@ -17,7 +17,7 @@ from psycopg.pq import ExecStatus
 
 from executor_service.store.statements import Statement, Written, run_in
 from service_kit.database import Database
-from service_kit.drivers import PostgresDriver
+from service_kit.drivers import PostgresDriver, first_line
 
 # A lone commit to a nearby server is waited for in place, but never for longer than this.
 _MOMENT_SECONDS = 0.001
@@ -126,8 +126,7 @@ class _Session:
                 results.append(Written(rows, rows > 0 and result.get_value(0, 0) == b"t"))
             else:
                 error = errors.error_from_result(result)
-                # Only the first line is kept, because the details quote the row.
-                error.args = (str(error).partition("\n")[0],)
+                error.args = (first_line(error),)
                 raise error
 
     def _answers_before(self, deadline: float) -> bool:

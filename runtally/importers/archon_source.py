@@ -10,8 +10,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from service_kit.drivers import PostgresDriver, driver_for
-from service_kit.environment import redact
+from service_kit.drivers import PostgresDriver, driver_for, first_line
 from service_kit.errors import InvalidArgument, NotFound
 from service_kit.home import typed_path
 
@@ -106,7 +105,7 @@ def open_source(location: str) -> Iterator[Source]:
             connection.execute(begin)
             yield Source(connection, placeholder)
     except failure as error:
-        cause = redact(str(error).partition("\n")[0])
+        cause = first_line(error)
         raise InvalidArgument(f"cannot read {name} as Archon's database: {cause}") from None
 
 
