@@ -67,6 +67,10 @@ def spent_by(run: Run) -> Spent:
     return Spent(total_of(run.sums.values()), dict(run.unpriced))
 
 
+def spent_by_all(runs: Iterable[Run]) -> Spent:
+    return sum(map(spent_by, runs), Spent())
+
+
 def surely_new(run: Run, entries: Iterable[Entry]) -> bool:
     """Whether the entries are in order, and each follows all that is stored of its invocation."""
     number = last = 0

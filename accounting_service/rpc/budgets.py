@@ -9,7 +9,7 @@ from accounting_service.ledger.budgets import Limit, Standing, read_limit, read_
 from accounting_service.ledger.money import format_usd
 from accounting_service.ledger.names import check_node, check_run_id, tidy_name
 from accounting_service.ledger.periods import zone_named
-from accounting_service.ledger.runs import Run, Spent, spent_by, tidy_labels
+from accounting_service.ledger.runs import Run, Spent, spent_by, spent_by_all, tidy_labels
 from accounting_service.ledger.sums import to_totals
 from accounting_service.prices.book import PriceBook
 from accounting_service.store import budgets, runs, trees
@@ -117,7 +117,7 @@ def _of_runs(
         else:
             # The event that links it to its parent has not arrived, or is arriving just now.
             both = runs.load_tree(connection, owner) | runs.load_tree(connection, asking)
-            spent = sum(map(spent_by, both.values()), Spent())
+            spent = spent_by_all(both.values())
         is_sub_run = owner in known and known[owner].origin.parent_run_id
         yield Standing(
             f"the budget of run {owner}",

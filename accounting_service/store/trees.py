@@ -6,7 +6,7 @@ from typing import NamedTuple
 from msgspec import json
 from sqlalchemy import Connection
 
-from accounting_service.ledger.runs import Run, Spent, spent_by
+from accounting_service.ledger.runs import Run, Spent, spent_by, spent_by_all
 from accounting_service.store import runs
 from accounting_service.store.tables import trees
 from service_kit import bulk
@@ -54,7 +54,7 @@ def update(connection: Connection, shares: Mapping[str, tuple[Share, Share]]) ->
     bulk.lock_names(connection, [_LOCK])
     parents = {share.parent for pair in changed.values() for share in pair} - {""}
     known = runs.load_with_ancestors(connection, parents)
-    above = {"", *parents, *(run.origin.parent_run_id for run in known.values())}
+    above = parents | {run.origin.parent_run_id for run in known.values()}
     stored = below(connection, changed.keys() | above)
 
     sums: dict[str, Spent] = {}
@@ -69,6 +69,6 @@ def update(connection: Connection, shares: Mapping[str, tuple[Share, Share]]) ->
             sums[ancestor] = (sums.get(ancestor) or stored.get(ancestor) or Spent()) + change
     for run_id in stale:
         tree = runs.load_tree(connection, run_id)
-        sums[run_id] = sum((spent_by(tree[each]) for each in tree.keys() - {run_id}), Spent())
+        sums[run_id] = spent_by_all(tree[each] for each in tree.keys() - {run_id})
     rows = [(run_id, json.encode(spent)) for run_id, spent in sums.items()]
     bulk.write_rows(connection, trees, rows, "replace")
