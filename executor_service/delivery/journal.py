@@ -145,4 +145,4 @@ class Committer:
 
     def _append(self, offers: Sequence[Offer]) -> Awaitable[int]:
         append = partial(self._appender.append, offers, alone=len(self._runs) == 1)
-        return self._outage.outlast(append, RuntallyError)
+        return self._outage.retry_until_available(append, RuntallyError)

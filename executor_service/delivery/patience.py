@@ -34,7 +34,7 @@ class Outage:
     def seconds(self) -> float:
         return next((time.monotonic() - since for since, _ in self._failing.values()), 0.0)
 
-    async def outlast(
+    async def retry_until_available(
         self, action: Callable[[], Awaitable[T]], kind: type[RuntallyError] = Unavailable
     ) -> T:
         """Try `action` until it no longer raises that kind of error."""

@@ -120,7 +120,7 @@ class Shipper:
             await self._untidy.wait()
             await asyncio.sleep(_TIDY_SECONDS)
             self._untidy.clear()
-            await self._storage.outlast(self.tidy, RuntallyError)
+            await self._storage.retry_until_available(self.tidy, RuntallyError)
 
     async def tidy(self) -> None:
         """Delete the parcels that were acknowledged."""
@@ -140,7 +140,7 @@ class Shipper:
         crash_point("executor.ship.before_send")
         # Any error, a refused token too, is waited out: the events must not be dropped.
         send = partial(self._stream.send, request)
-        response = await self._accounting.outlast(send, RuntallyError)
+        response = await self._accounting.retry_until_available(send, RuntallyError)
         crash_point("executor.ack.before_delete")
         if not _ACCEPTED.issuperset(response.verdicts):
             await self._set_aside(request, response)
@@ -161,7 +161,7 @@ class Shipper:
         ]
         self.has_set_aside = True
         write = partial(self._database.write, outbox.put_aside, refused)
-        await self._storage.outlast(write, RuntallyError)
+        await self._storage.retry_until_available(write, RuntallyError)
         REFUSED.inc(len(refused))
         for event, reason in refused:
             log.error("event_set_aside", run=event.run_id, node=event.node_id, reason=reason)

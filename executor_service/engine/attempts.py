@@ -1,27 +1,23 @@
 """One try of a Work node: its usage on the way to the journal, its time limits and its end."""
 
-from __future__ import annotations
-
 import asyncio
 import itertools
 import time
 from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
 
+from executor_service.engine.folders import RunFolders
+from executor_service.engine.node_events import NodeEvents
+from executor_service.engine.stopping import Stoppable
 from executor_service.engine.transcripts import Transcript
 from executor_service.engine.usage_file import UsageFile
+from executor_service.graph.model import Work
 from executor_service.graph.outcomes import Completed, Failed, Stopped, StopReason
 from executor_service.graph.text import sendable
+from executor_service.processes.watchdog import Watchdog
 from runtally_api.accounting.v1.events_pb2 import Usage
-
-if TYPE_CHECKING:
-    from executor_service.engine.invocation import Invocation
-    from executor_service.engine.site import Site
-    from executor_service.engine.stopping import Guard
-    from executor_service.graph.model import Work
 
 _SWEEP_SECONDS = 0.02
 # However chatty a provider is, an attempt writes usage, and what it is doing, no more often.
@@ -35,13 +31,24 @@ _process_numbers = itertools.count(1)
 class LiveAttempt:
     """Implements `Attempt`. Other threads only queue things here; the sweeper writes them."""
 
-    def __init__(self, invocation: Invocation, site: Site, work: Work, guard: Guard) -> None:
-        self.site = site
+    def __init__(
+        self,
+        events: NodeEvents,
+        work: Work,
+        block: Stoppable,
+        folders: RunFolders,
+        watchdog: Watchdog,
+        on_usage: Callable[[], None],
+    ) -> None:
+        self.events = events
         self.work = work
-        self.guard = guard
-        self.number = site.attempt
+        self.block = block
+        self.number = events.attempt
         self.mark: Mapping[str, str] | None = None
-        self._invocation = invocation
+        self._folders = folders
+        self._watchdog = watchdog
+        self._on_usage = on_usage
+        self._loop = asyncio.get_running_loop()
         self._reports: deque[Usage] = deque()
         self._positions = itertools.count(1)
         self._counts: dict[str, str] = {}
@@ -54,24 +61,20 @@ class LiveAttempt:
     @property
     def process_mark(self) -> Mapping[str, str]:
         if self.mark is None:
-            self.mark = self._invocation.plant.watchdog.mark(str(next(_process_numbers)))
+            self.mark = self._watchdog.mark(str(next(_process_numbers)))
         return self.mark
 
     @property
     def usage_file(self) -> Path:
         if self._usage_file is None:
-            site, invocation = self.site, self._invocation
-            key = (site.node_id, site.iteration, invocation.number, self.number)
-            self._usage_file = UsageFile(invocation.folders.usage_file(*key))
+            events = self.events
+            key = (events.node_id, events.iteration, events.invocation, self.number)
+            self._usage_file = UsageFile(self._folders.usage_file(*key))
         return self._usage_file.path
 
     @property
     def stopped(self) -> bool:
-        return self.guard.stopped is not None
-
-    @property
-    def is_alone(self) -> bool:
-        return len(self._invocation.plant.active) == self._invocation.seat.working == 1
+        return self.block.stopped is not None
 
     def mark_sent(self) -> None:
         self.sent = True
@@ -92,7 +95,7 @@ class LiveAttempt:
         if self._ended:
             # A function that could not be stopped goes on spending.
             with suppress(RuntimeError):  # The event loop is closed.
-                self._invocation.plant.loop.call_soon_threadsafe(self._write_news)
+                self._loop.call_soon_threadsafe(self._write_news)
 
     def progress(self, activity: str = "") -> None:
         self._active_at = time.monotonic()
@@ -102,12 +105,12 @@ class LiveAttempt:
     def log(self, text: str) -> None:
         if self._transcript is None and not self._ended:
             heading: dict[str, str | int] = {
-                "node_id": self.site.node_id,
-                "iteration": self.site.iteration,
-                "invocation": self._invocation.number,
+                "node_id": self.events.node_id,
+                "iteration": self.events.iteration,
+                "invocation": self.events.invocation,
                 "attempt": self.number,
             }
-            self._transcript = Transcript(self._invocation.folders, heading)
+            self._transcript = Transcript(self._folders, heading)
         if self._transcript:
             self._transcript.write(text)
 
@@ -126,10 +129,10 @@ class LiveAttempt:
             self._write_news()
         limit, idle_limit = self.work.timeout_ms, self.work.idle_timeout_ms
         if limit and (now - self._started_at) * 1000 >= limit:
-            self.guard.stop(Stopped(StopReason.TIMEOUT, f"timed out after {limit:.0f} ms"))
+            self.block.stop(Stopped(StopReason.TIMEOUT, f"timed out after {limit:.0f} ms"))
         elif idle_limit and not self._reports and (now - self._active_at) * 1000 >= idle_limit:
             detail = f"made no progress for {idle_limit:.0f} ms"
-            self.guard.stop(Stopped(StopReason.IDLE_TIMEOUT, detail))
+            self.block.stop(Stopped(StopReason.IDLE_TIMEOUT, detail))
 
     def end(self, outcome: Completed | Failed | Stopped, fingerprint: str) -> None:
         self._ended = True
@@ -140,7 +143,7 @@ class LiveAttempt:
             self._reports.append(Usage(response_id="unreported"))
         if self._transcript:
             self._transcript.close()
-        self.site.record_end(
+        self.events.record_end(
             outcome,
             fingerprint,
             sent=self.sent,
@@ -175,12 +178,12 @@ class LiveAttempt:
                 self._active_at = self._written_at
         activity, self._activity = sendable(self._activity), ""
         self._written_session_id = self._session_id
-        self.site.record_usage(self.number, responses, self._session_id, activity)
+        self.events.record_usage(self.number, responses, self._session_id, activity)
         if responses:
-            self._invocation.budgets.usage_changed()
+            self._on_usage()
 
 
-class Sweeper:
+class AttemptTimer:
     """One timer serves all attempts, so that a quick one costs no timer and no extra commit."""
 
     def __init__(self) -> None:

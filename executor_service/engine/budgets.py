@@ -99,14 +99,14 @@ class BudgetKeeper:
                 "resuming allows more calls"
             )
             self.refusal_from_above = detail
-            attempt.guard.stop(Stopped(StopReason.BUDGET, detail))
+            attempt.block.stop(Stopped(StopReason.BUDGET, detail))
         if attempt.work.max_cost_usd is not None:
             self._capped.append(attempt)
 
     def note_answer(self, attempt: LiveAttempt) -> None:
         """A model has answered. If its cost is unknown, it must not pass as zero."""
         if self._limited and not attempt.has_counts:
-            self._invocation.lineage[-1].budgets.unmeasured_node = attempt.site.node_id
+            self._invocation.lineage[-1].budgets.unmeasured_node = attempt.events.node_id
 
     def forget(self, attempt: LiveAttempt) -> None:
         if attempt in self._capped:
@@ -131,7 +131,7 @@ class BudgetKeeper:
         ask = partial(plant.ledger.check_budget, request)
         if self._limited or work.max_cost_usd is not None or labels not in plant.unlimited_labels:
             self._invocation.waiting_for = "a check of its budget"
-            answer = await plant.accounting.outlast(ask)
+            answer = await plant.accounting.retry_until_available(ask)
         else:
             try:
                 async with asyncio.timeout(0 if plant.accounting.reason else _UNLIMITED_SECONDS):
@@ -154,7 +154,7 @@ class BudgetKeeper:
                 async with asyncio.timeout(BLIND_SECONDS):
                     await invocation.journal.commit()
                     ask = partial(invocation.plant.ledger.check_budget, request)
-                    answer = await invocation.plant.accounting.outlast(ask)
+                    answer = await invocation.plant.accounting.retry_until_available(ask)
             except (TimeoutError, RuntallyError) as error:
                 why = str(error) or invocation.plant.outage or "accounting did not answer"
                 detail = f"the budget could not be checked for {BLIND_SECONDS:.0f} s: {why}"
@@ -162,7 +162,7 @@ class BudgetKeeper:
                 return
             for attempt in (capped[index] for index in answer.over_cap):
                 detail = f"it passed its maxBudgetUsd of ${attempt.work.max_cost_usd}"
-                attempt.guard.stop(Stopped(StopReason.BUDGET, detail))
+                attempt.block.stop(Stopped(StopReason.BUDGET, detail))
             self._obey(answer)
 
     def _obey(self, answer: api.CheckBudgetResponse, attempt: LiveAttempt | None = None) -> None:
@@ -172,7 +172,7 @@ class BudgetKeeper:
         if attempt and answer.only_this_call:
             if answer.limited and answer.budget_run_id != self._invocation.run.id:
                 self.refusal_from_above = answer.reason
-            attempt.guard.stop(why)
+            attempt.block.stop(why)
         else:
             owners = (above for above in lineage if above.run.id == answer.budget_run_id)
             next(owners, lineage[-1]).scope.stop(why)
@@ -186,8 +186,8 @@ def _planned(attempt: LiveAttempt, invocation: int) -> api.PlannedCall:
     work = attempt.work
     return api.PlannedCall(
         invocation=invocation,
-        node_id=attempt.site.node_id,
-        iteration=attempt.site.iteration,
+        node_id=attempt.events.node_id,
+        iteration=attempt.events.iteration,
         attempt=attempt.number,
         provider=work.provider,
         model=work.model,

@@ -8,11 +8,11 @@ from itertools import count
 import msgspec
 from msgspec.structs import replace
 
+from executor_service.delivery.run_writer import Change
 from executor_service.engine.driver import drive
 from executor_service.engine.invocation import Invocation
-from executor_service.engine.run_writer import Change
-from executor_service.engine.site import Site
-from executor_service.engine.stopping import Guard, Scope
+from executor_service.engine.node_events import NodeEvents
+from executor_service.engine.stopping import Stoppable, StopScope
 from executor_service.engine.work import NOT_STARTED
 from executor_service.graph.contexts import ChildEnded, ChildRequest
 from executor_service.graph.fingerprints import short_hash
@@ -22,29 +22,22 @@ from executor_service.graph.text import sendable
 from executor_service.providers import check_available
 from executor_service.store import run as transitions
 from executor_service.store import runs
-from executor_service.store.run import (
-    Cause,
-    Course,
-    PlaceKind,
-    Request,
-    Run,
-    Status,
-    WorkspaceRequest,
-)
+from executor_service.store.run import Cause, Course, Request, Run, Status
+from executor_service.workspaces.model import WorkspaceKind, WorkspaceRequest
 from service_kit.errors import FailedPrecondition, NotFound
 
 MAX_DEPTH = 5
 
 
 async def run_child(
-    parent: Invocation, site: Site, scope: Scope, round_: str, asked: ChildRequest
+    parent: Invocation, site: NodeEvents, scope: StopScope, round_: str, asked: ChildRequest
 ) -> ChildEnded | Paused:
     workflow = parent.load_child(asked.workflow)
     _check(parent, workflow, asked)
     parent.has_children = True
     entered: Run | ChildEnded | None = None
     with parent.seat.waiting_for_others():
-        with Guard(parent.tenure):
+        with Stoppable(parent.tenure):
             # The round must be on disk before a child is named after it.
             await parent.journal.commit()
             if not scope.stopped:
@@ -84,7 +77,9 @@ def _check(parent: Invocation, workflow: Workflow, asked: ChildRequest) -> None:
         check_available(provider)
 
 
-def _new_child(parent: Invocation, site: Site, workflow: Workflow, asked: ChildRequest) -> Run:
+def _new_child(
+    parent: Invocation, site: NodeEvents, workflow: Workflow, asked: ChildRequest
+) -> Run:
     """The child as it would be created, but for its id."""
     above, now = parent.run, time.time()
     base = parent.place.base_branch
@@ -111,7 +106,7 @@ def _new_child(parent: Invocation, site: Site, workflow: Workflow, asked: ChildR
         workflow=workflow.name,
         files_digest=above.files_digest,
         request=request,
-        place=None if asked.own_worktree else replace(parent.place, kind=PlaceKind.PARENTS),
+        place=None if asked.own_worktree else replace(parent.place, kind=WorkspaceKind.PARENTS),
         course=Course(resumes=parent.lineage[-1].run.course.resumes),
         created_at=now,
         updated_at=now,
@@ -161,6 +156,8 @@ async def _result(parent: Invocation, child: Run) -> Completed | None:
         return Completed("")
     try:
         read = partial(plant.ledger.output, child.id, ending.result_node)
-        return Completed(await plant.accounting.outlast(read), ending.result_structured)
+        return Completed(
+            await plant.accounting.retry_until_available(read), ending.result_structured
+        )
     except NotFound:
         return None

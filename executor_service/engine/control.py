@@ -8,12 +8,12 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from executor_service.delivery.ledger import Snapshot
+from executor_service.delivery.run_writer import Change
 from executor_service.engine.budgets import overridden
 from executor_service.engine.dispatch import Dispatcher
 from executor_service.engine.plant import Plant
 from executor_service.engine.presence import Presence
 from executor_service.engine.restoring import lost_events_reason
-from executor_service.engine.run_writer import Change
 from executor_service.graph.model import Budget, Workflow
 from executor_service.providers import check_available
 from executor_service.store import leases, runs

@@ -9,12 +9,12 @@ from typing import Any
 from sqlalchemy import Connection
 
 from executor_service.delivery.ledger import Snapshot
+from executor_service.delivery.run_writer import Change, apply_changes
 from executor_service.engine.children import run_child
 from executor_service.engine.driver import drive
 from executor_service.engine.invocation import Invocation
 from executor_service.engine.lease import Lease
 from executor_service.engine.plant import Plant
-from executor_service.engine.run_writer import Change, apply_changes
 from executor_service.engine.slots import Seat
 from executor_service.store import run as transitions
 from executor_service.store import runs

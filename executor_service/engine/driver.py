@@ -10,10 +10,10 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from executor_service.delivery.events import brief
+from executor_service.delivery.run_writer import Change
 from executor_service.engine.invocation import CANCELLED, Invocation, NodesView
 from executor_service.engine.restoring import lost_events_reason, restore
-from executor_service.engine.run_writer import Change
-from executor_service.engine.stopping import Guard
+from executor_service.engine.stopping import Stoppable
 from executor_service.engine.walk import Walk
 from executor_service.engine.work import NOT_STARTED, failure_from
 from executor_service.graph.contexts import Step
@@ -22,8 +22,9 @@ from executor_service.graph.joins import declared_outcome, first_result, run_fai
 from executor_service.graph.outcomes import Cancelled, Ended, Paused, StopReason
 from executor_service.store import run as transitions
 from executor_service.store import runs
-from executor_service.store.run import FINAL, Ending, PlaceKind, Run, Status
+from executor_service.store.run import FINAL, Ending, Run, Status
 from executor_service.workspaces.locks import locked
+from executor_service.workspaces.model import WorkspaceKind
 from executor_service.workspaces.preparing import check_still_there, prepare
 from runtally_api.accounting.v1.events_pb2 import Event, InvocationEnded
 from runtally_api.accounting.v1.usage_pb2 import ExpectedEvents
@@ -56,7 +57,7 @@ async def drive(invocation: Invocation) -> Run | None:
         except Exception as error:
             conclusion = Status.FAILED, Ending(failure_from(error).error)
         if conclusion and not invocation.tenure.stopped:
-            with Guard(invocation.tenure):
+            with Stoppable(invocation.tenure):
                 stored = await _settle(invocation, *conclusion)
         if stored is None:
             await _let_go(invocation)
@@ -72,14 +73,14 @@ async def drive(invocation: Invocation) -> Run | None:
 async def _execute(invocation: Invocation) -> _Conclusion | None:
     """None if the run is to go on elsewhere."""
     hold = None
-    with Guard(invocation.tenure):
+    with Stoppable(invocation.tenure):
         hold = await restore(invocation)
     outcomes: Mapping[str, Ended] | Paused | Cancelled = NOT_STARTED
     if lost := lost_events_reason(invocation.run, invocation.snapshot):
         outcomes = Paused(lost)
     elif not invocation.scope.stopped:
         async with AsyncExitStack() as held:
-            with Guard(invocation.scope):
+            with Stoppable(invocation.scope):
                 await _move_in(invocation, held)
             if not invocation.scope.stopped:
                 step = Step(NodesView(invocation), {}, {})
@@ -91,7 +92,7 @@ async def _execute(invocation: Invocation) -> _Conclusion | None:
 async def _move_in(invocation: Invocation, held: AsyncExitStack) -> None:
     """Load the workflow, prepare its place, and wait until no other run is changing that."""
     plant, run = invocation.plant, invocation.run
-    files = invocation.files = invocation.files or await plant.storage.outlast(
+    files = invocation.files = invocation.files or await plant.storage.retry_until_available(
         partial(plant.workflows.files, run.files_digest)
     )
     workflow = invocation.workflow = await plant.workflows.load(files, run.request)
@@ -102,15 +103,15 @@ async def _move_in(invocation: Invocation, held: AsyncExitStack) -> None:
             invocation.yield_to_new_holder()
         invocation.run = replace(run, place=place)
     place, parent = invocation.place, invocation.parent
-    invocation.holds_checkout = place.kind is not PlaceKind.SHARED
-    if parent and place.kind is PlaceKind.PARENTS:
+    invocation.holds_checkout = place.kind is not WorkspaceKind.SHARED
+    if parent and place.kind is WorkspaceKind.PARENTS:
         invocation.holds_checkout = parent.holds_checkout
     if invocation.settle_only:
         return
     check_still_there(place)
     if not workflow.mutates_checkout:
         return
-    if parent and place.kind is PlaceKind.PARENTS:
+    if parent and place.kind is WorkspaceKind.PARENTS:
         await held.enter_async_context(parent.children_turn)
     if place.checkout and not invocation.holds_checkout:
         await _lock_checkout(invocation, Path(place.checkout), held)
@@ -183,7 +184,7 @@ async def _settle(invocation: Invocation, status: Status, ending: Ending) -> Run
         totals = await plant.ledger.final_usage(run.id, expected)
         return RunMetadata(usage=totals.usage, completed_usage=totals.completed_usage)
 
-    totals = await plant.accounting.outlast(ask_totals, RuntallyError)
+    totals = await plant.accounting.retry_until_available(ask_totals, RuntallyError)
     invocation.ending = True
     crash_point("executor.end.before_commit")
     ended = transitions.ended(run, status, ending, totals.SerializeToString(), time.time())

@@ -10,13 +10,13 @@ from pathlib import Path
 
 from executor_service.delivery.journal import Journal
 from executor_service.delivery.ledger import Snapshot
+from executor_service.delivery.run_writer import opening_parcel
 from executor_service.engine.budgets import BudgetKeeper
 from executor_service.engine.folders import RunFolders
+from executor_service.engine.node_events import NodeEvents
 from executor_service.engine.plant import Plant
-from executor_service.engine.run_writer import opening_parcel
-from executor_service.engine.site import Site
 from executor_service.engine.slots import Seat
-from executor_service.engine.stopping import Scope
+from executor_service.engine.stopping import StopScope
 from executor_service.graph.contexts import ChildEnded, ChildRequest, Decision
 from executor_service.graph.fingerprints import short_hash
 from executor_service.graph.model import ProjectSettings, Workflow
@@ -24,10 +24,13 @@ from executor_service.graph.outcomes import Completed, Gate, Paused, Stopped, St
 from executor_service.graph.recovery import Recorded
 from executor_service.store import sessions
 from executor_service.store.files import Files
-from executor_service.store.run import Place, PlaceKind, Run
+from executor_service.store.run import Run
+from executor_service.workspaces.model import Workspace, WorkspaceKind
 from service_kit.home import private_dir
 
-RunChild = Callable[["Invocation", Site, Scope, str, ChildRequest], Awaitable[ChildEnded | Paused]]
+RunChild = Callable[
+    ["Invocation", NodeEvents, StopScope, str, ChildRequest], Awaitable[ChildEnded | Paused]
+]
 
 CANCELLED = Stopped(StopReason.CANCELLED, "the run was cancelled")
 _TAKEN_OVER = Stopped(StopReason.LEASE_LOST, "another executor took the run over")
@@ -47,7 +50,7 @@ class Invocation:
         files: Files | None = None,
         snapshot: Snapshot | None = None,
         parent: Invocation | None = None,
-        node_scope: Scope | None = None,
+        node_scope: StopScope | None = None,
         seat: Seat | None = None,
         settle_only: bool = False,
     ) -> None:
@@ -63,8 +66,8 @@ class Invocation:
         # Itself first, the top-level run last.
         self.lineage: list[Invocation] = [self, *(parent.lineage if parent else ())]
         # Stopped when this executor lets go of the run; `scope`, whenever its nodes must stop.
-        self.tenure: Scope = Scope(parent.tenure) if parent else Scope()
-        self.scope = Scope(self.tenure, node_scope) if node_scope else Scope(self.tenure)
+        self.tenure: StopScope = StopScope(parent.tenure) if parent else StopScope()
+        self.scope = StopScope(self.tenure, node_scope) if node_scope else StopScope(self.tenure)
         self.journal = Journal(plant.committer, run.id, run.invocation, self.yield_to_new_holder)
         self.folders = RunFolders(plant.settings.data_dir, run.id)
         self.seat = seat or Seat(plant.slots)
@@ -96,7 +99,7 @@ class Invocation:
         return self.settle_only or self.plant.draining
 
     @property
-    def place(self) -> Place:
+    def place(self) -> Workspace:
         assert self.run.place
         return self.run.place
 
@@ -153,7 +156,7 @@ class NodesView:
     def directory(self) -> Path:
         place = self._invocation.place
         path = Path(place.directory)
-        return path if place.kind is PlaceKind.SHARED else private_dir(path)
+        return path if place.kind is WorkspaceKind.SHARED else private_dir(path)
 
     @cached_property
     def import_directory(self) -> Path | None:
@@ -186,7 +189,7 @@ class NodesView:
         keep = partial(
             self._plant.database.write, sessions.keep, self._session_key(key), session_id
         )
-        await self._plant.storage.outlast(keep)
+        await self._plant.storage.retry_until_available(keep)
 
     @property
     def _project(self) -> str:

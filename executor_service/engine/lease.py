@@ -28,7 +28,7 @@ class Lease:
         await self._taken.wait()
         while True:
             await asyncio.sleep(self._seconds / 5)
-            await self._plant.storage.outlast(self._renew, RuntallyError)
+            await self._plant.storage.retry_until_available(self._renew, RuntallyError)
 
     async def release(self) -> None:
         if self._lapse:

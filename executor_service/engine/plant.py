@@ -12,11 +12,11 @@ from sqlalchemy import Connection
 from executor_service.delivery.journal import Committer
 from executor_service.delivery.ledger import Ledger
 from executor_service.delivery.patience import Outage, is_set_within
+from executor_service.delivery.run_writer import Change, RunWriter
 from executor_service.delivery.shipper import Shipper
 from executor_service.delivery.stream import EventStream
-from executor_service.engine.attempts import Sweeper
+from executor_service.engine.attempts import AttemptTimer
 from executor_service.engine.loading import WorkflowCache
-from executor_service.engine.run_writer import Change, RunWriter
 from executor_service.engine.slots import Slots
 from executor_service.graph.outcomes import Stopped, StopReason
 from executor_service.processes.watchdog import Watchdog
@@ -61,7 +61,7 @@ class Plant:
         self.ledger = Ledger(accounting, database, self.shipper)
         self.writer = RunWriter(database)
         self.workflows = WorkflowCache(database)
-        self.sweeper = Sweeper()
+        self.sweeper = AttemptTimer()
         self.slot_freed = asyncio.Event()
         self.slots = Slots(settings.max_runs, self.slot_freed.set)
         self._news: WeakValueDictionary[str, asyncio.Event] = WeakValueDictionary()
@@ -80,11 +80,13 @@ class Plant:
         self, work: Callable[Concatenate[Connection, P], T], *args: P.args, **kwargs: P.kwargs
     ) -> T:
         """Like `Database.read`, but waits out an outage."""
-        return await self.storage.outlast(partial(self.database.read, work, *args, **kwargs))
+        return await self.storage.retry_until_available(
+            partial(self.database.read, work, *args, **kwargs)
+        )
 
     async def write(self, change: Change) -> Run | None:
         """Like `RunWriter.write`, but waits out an outage."""
-        return await self.storage.outlast(partial(self.writer.write, change))
+        return await self.storage.retry_until_available(partial(self.writer.write, change))
 
     def check_lease(self) -> None:
         """Let go of all runs if the lease has lapsed, which a freeze can hide from any timer."""

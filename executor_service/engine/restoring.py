@@ -4,7 +4,7 @@ from functools import partial
 
 from executor_service.delivery.ledger import Snapshot
 from executor_service.engine.invocation import Invocation
-from executor_service.engine.site import Site
+from executor_service.engine.node_events import NodeEvents
 from executor_service.engine.usage_file import UsageFile
 from executor_service.graph.recovery import needs_a_person
 from executor_service.store.run import Run
@@ -31,7 +31,7 @@ async def restore(invocation: Invocation) -> str | None:
         return None
     if invocation.snapshot is None:
         read = partial(plant.ledger.snapshot, run)
-        invocation.snapshot = await plant.accounting.outlast(read, RuntallyError)
+        invocation.snapshot = await plant.accounting.retry_until_available(read, RuntallyError)
     invocation.records = invocation.snapshot.records
     in_flight = []
     for (node_id, iteration), record in invocation.records.items():
@@ -51,7 +51,7 @@ async def restore(invocation: Invocation) -> str | None:
 
 def _report_usage_files(invocation: Invocation, node_id: str, iteration: str, dead: int) -> None:
     """A script may have reported usage that its executor did not live to read."""
-    site = Site(invocation.journal, node_id, iteration)
+    site = NodeEvents(invocation.journal, node_id, iteration)
     for attempt, path in invocation.folders.usage_files(node_id, iteration, dead).items():
         if responses := list(UsageFile(path).read_rest()):
             site.record_usage(attempt, responses, of_invocation=dead)

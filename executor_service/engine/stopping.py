@@ -10,28 +10,28 @@ from executor_service.graph.outcomes import Stopped
 GRACE_SECONDS = 1.2
 
 
-class _Stoppable(Protocol):
+class _Member(Protocol):
     def stop(self, why: Stopped) -> None: ...
 
 
-class Scope:
+class StopScope:
     """A run or a node. Stopping it stops all that is inside it. The first reason holds."""
 
     __slots__ = ("_members", "_parents", "stopped")
 
-    def __init__(self, *parents: "Scope") -> None:
+    def __init__(self, *parents: "StopScope") -> None:
         self.stopped: Stopped | None = None
-        self._members: set[_Stoppable] = set()
+        self._members: set[_Member] = set()
         self._parents = parents
         for parent in parents:
             parent.add(self)
 
-    def add(self, member: _Stoppable) -> None:
+    def add(self, member: _Member) -> None:
         self._members.add(member)
         if self.stopped:
             member.stop(self.stopped)
 
-    def discard(self, member: _Stoppable) -> None:
+    def discard(self, member: _Member) -> None:
         self._members.discard(member)
 
     def stop(self, why: Stopped) -> None:
@@ -45,12 +45,12 @@ class Scope:
             parent.discard(self)
 
 
-class Guard:
+class Stoppable:
     """A `with` block that is cancelled, and left quietly, when it or its scope is stopped."""
 
     __slots__ = ("_cancels", "_scope", "_task", "_timer", "stopped")
 
-    def __init__(self, scope: Scope) -> None:
+    def __init__(self, scope: StopScope) -> None:
         self.stopped: Stopped | None = None
         self._scope = scope
         self._task: asyncio.Task[object] | None = None
@@ -62,7 +62,7 @@ class Guard:
         """The stop reached the block before it was done."""
         return self._cancels > 0
 
-    def __enter__(self) -> "Guard":
+    def __enter__(self) -> "Stoppable":
         self._task = asyncio.current_task()
         self._scope.add(self)
         return self

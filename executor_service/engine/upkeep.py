@@ -65,7 +65,7 @@ class Upkeep:
     async def _every(self, seconds: float, chore: Callable[[], Awaitable[object]]) -> None:
         while True:
             await asyncio.sleep(seconds)
-            await self._plant.storage.outlast(chore, RuntallyError)
+            await self._plant.storage.retry_until_available(chore, RuntallyError)
 
     async def _serve_queue(self) -> None:
         plant, dispatcher = self._plant, self._dispatcher
@@ -76,7 +76,9 @@ class Upkeep:
                 next_look = plant.loop.time() + _QUEUE_SECONDS
                 while plant.loop.time() < next_look:
                     plant.slot_freed.clear()
-                    if not await plant.storage.outlast(dispatcher.claim_waiting, RuntallyError):
+                    if not await plant.storage.retry_until_available(
+                        dispatcher.claim_waiting, RuntallyError
+                    ):
                         async with asyncio.timeout_at(next_look):
                             await self._room_for_backlog()
 

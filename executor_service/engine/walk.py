@@ -9,8 +9,8 @@ from typing import cast
 
 from executor_service.delivery.events import brief
 from executor_service.engine.invocation import Invocation
-from executor_service.engine.site import Site
-from executor_service.engine.stopping import Scope
+from executor_service.engine.node_events import NodeEvents
+from executor_service.engine.stopping import StopScope
 from executor_service.engine.work import NOT_STARTED, failure_from, run_work
 from executor_service.graph import recovery
 from executor_service.graph.contexts import ChildEnded, ChildRequest, Decision, Step
@@ -46,7 +46,7 @@ class Walk:
         self,
         invocation: Invocation,
         graph: Graph,
-        scope: Scope,
+        scope: StopScope,
         outer: Step,
         iteration: str = "",
         salt: str = "",
@@ -65,7 +65,7 @@ class Walk:
         # By the id of a check, the nodes that it can supersede.
         self._checked: dict[str, list[tuple[Node, Supersede]]] = {}
         self._superseded: dict[str, Stopped] = {}
-        self._node_scopes: dict[str, Scope] = {}
+        self._node_scopes: dict[str, StopScope] = {}
         held = []
         for node in graph.nodes.values():
             for entry in node.superseded_by:
@@ -110,7 +110,7 @@ class Walk:
             assert record.outcome
             self._end(node, record.outcome)
             return
-        site = Site(invocation.journal, node.ledger_id, self._iteration)
+        site = NodeEvents(invocation.journal, node.ledger_id, self._iteration)
         outcome: Outcome
         if refusal := self._reason_not_to_start(node):
             site.record_unstarted(refusal, fingerprint)
@@ -138,11 +138,11 @@ class Walk:
         return self._superseded.get(node.id)
 
     async def _run_in_scope(
-        self, node: Node, site: Site, fingerprint: str, record: recovery.Recorded | None
+        self, node: Node, site: NodeEvents, fingerprint: str, record: recovery.Recorded | None
     ) -> Outcome:
         scope = self._scope
         if node.superseded_by:
-            scope = self._node_scopes[node.id] = Scope(scope)
+            scope = self._node_scopes[node.id] = StopScope(scope)
         try:
             if isinstance(node.action, Control):
                 this_round = recovery.round_of(record, self._invocation.number)
@@ -198,9 +198,9 @@ class _Director:
     """Implements `Director` for one Control node."""
 
     invocation: Invocation
-    site: Site
+    site: NodeEvents
     step: Step
-    scope: Scope
+    scope: StopScope
     fingerprint: str
     round: str
 

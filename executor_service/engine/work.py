@@ -5,8 +5,8 @@ from contextlib import suppress
 
 from executor_service.engine.attempts import LiveAttempt
 from executor_service.engine.invocation import Invocation
-from executor_service.engine.site import Site
-from executor_service.engine.stopping import Guard, Scope
+from executor_service.engine.node_events import NodeEvents
+from executor_service.engine.stopping import Stoppable, StopScope
 from executor_service.graph.contexts import Step
 from executor_service.graph.model import Node, Work
 from executor_service.graph.outcomes import Completed, Failed, Paused, Stopped
@@ -31,7 +31,12 @@ def failure_from(error: Exception) -> Failed:
 
 
 async def run_work(
-    invocation: Invocation, node: Node, site: Site, step: Step, scope: Scope, fingerprint: str
+    invocation: Invocation,
+    node: Node,
+    site: NodeEvents,
+    step: Step,
+    scope: StopScope,
+    fingerprint: str,
 ) -> Completed | Failed | Stopped | Paused:
     """Returns Paused if the run, or the scope, does not let the next attempt begin."""
     work = node.action
@@ -40,13 +45,20 @@ async def run_work(
     while not (invocation.holding or scope.stopped):
         attempt: LiveAttempt | None = None
         outcome: Completed | Failed | Stopped | None = None
-        with Guard(scope) as guard:
+        with Stoppable(scope) as guard:
             async with invocation.parallel, invocation.seat:
                 if work.provider or invocation.plant.shipper.is_full:
                     await _get_ready(invocation, work)
                 if not (invocation.holding or guard.stopped):
                     site.record_start(node, in_flight)
-                    attempt = LiveAttempt(invocation, site, work, guard)
+                    attempt = LiveAttempt(
+                        site,
+                        work,
+                        guard,
+                        invocation.folders,
+                        invocation.plant.watchdog,
+                        invocation.budgets.usage_changed,
+                    )
                     outcome = await _perform(invocation, attempt, step)
                     # After a freeze, the watchdog's doing is not the node's failure.
                     invocation.plant.check_lease()
@@ -67,7 +79,7 @@ async def run_work(
             attempt.end(outcome, fingerprint if delay is None else "")
         if delay is None:
             return outcome
-        with Guard(scope):
+        with Stoppable(scope):
             await asyncio.sleep(delay)
     return NOT_STARTED
 
@@ -90,8 +102,8 @@ async def _perform(
         if budgets.apply_to(attempt.work):
             await budgets.admit(attempt)
         invocation.plant.check_lease()
-        if attempt.guard.stopped:
-            return attempt.guard.stopped
+        if attempt.block.stopped:
+            return attempt.block.stopped
         sweeper.add(attempt)
         return await attempt.work.run(step, attempt)
     except Exception as error:

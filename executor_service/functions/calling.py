@@ -57,7 +57,7 @@ async def call_function(
     if function.is_async:
         result = start()
     elif function.was_quick:
-        result = await in_shared_thread(start, attempt.is_alone)
+        result = await in_shared_thread(start)
     else:
         result = await in_thread(start)
     if isinstance(result, Completed | Failed):

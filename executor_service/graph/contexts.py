@@ -77,10 +77,6 @@ class Attempt(Protocol):
     @property
     def stopped(self) -> bool: ...
 
-    @property
-    def is_alone(self) -> bool:
-        """No other attempt is under way in this executor."""
-
     def mark_sent(self) -> None:
         """Say that tokens may be spent from here on. Until then the attempt is `not_sent`."""
 

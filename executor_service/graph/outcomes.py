@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from enum import StrEnum
 
+from executor_service.graph.failures import FailureKind
+
 
 class StopReason(StrEnum):
     SUPERSEDED = "superseded"
@@ -29,6 +31,9 @@ class Completed:
 @dataclass(frozen=True, slots=True)
 class Failed:
     error: str
+    kind: FailureKind = FailureKind.OTHER
+    # When the provider says that another try makes sense, in seconds since 1970.
+    retry_at: float | None = None
     # A loop used up its iterations, so resuming starts a fresh round.
     exhausted: bool = False
 

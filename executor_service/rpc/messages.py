@@ -5,7 +5,8 @@ from hashlib import sha256
 from executor_service.engine.budgets import budget_from, limit_from
 from executor_service.graph.model import Budget, Work, Workflow
 from executor_service.store.files import Files
-from executor_service.store.run import Request, Run, Status, WorkspaceRequest
+from executor_service.store.run import Request, Run, Status
+from executor_service.workspaces.model import WorkspaceRequest
 from runtally_api.executor.v1 import executor_pb2 as api
 from service_kit.errors import InvalidArgument
 

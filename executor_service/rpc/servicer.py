@@ -115,12 +115,14 @@ class ExecutorServicer:
             yield part
 
     async def PruneRuns(self, request: api.PruneRunsRequest, _: object) -> api.PruneRunsResponse:
-        return await housekeeping.prune_runs(self._plant, request)
+        return await housekeeping.prune_runs(
+            self._plant.database, self._plant.ledger, self._plant.settings.data_dir, request
+        )
 
     async def CleanWorkspaces(
         self, request: api.CleanWorkspacesRequest, _: object
     ) -> api.CleanWorkspacesResponse:
-        return await housekeeping.clean_workspaces(self._plant, request)
+        return await housekeeping.clean_workspaces(self._plant.database, request)
 
     async def _answer(self, run: Run, wait: bool) -> api.Run:
         return run_message(await self._control.settled(run) if wait else run)

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from executor_service.graph.model import Budget
 from executor_service.graph.outcomes import Gate
 from executor_service.graph.recovery import Recovery
+from executor_service.workspaces.model import Workspace, WorkspaceRequest
 
 
 class Status(StrEnum):
@@ -34,15 +35,6 @@ class Cause(StrEnum):
     CANCEL = "cancel"
 
 
-class WorkspaceRequest(Struct, frozen=True, omit_defaults=True):
-    directory: str = ""
-    no_worktree: bool = False
-    git_url: str = ""
-    git_ref: str = ""
-    branch: str = ""
-    base_branch: str = ""
-
-
 class Request(Struct, frozen=True, omit_defaults=True):
     """What the run was asked to do."""
 
@@ -61,25 +53,6 @@ class Request(Struct, frozen=True, omit_defaults=True):
     # Of the whole request, to tell a retry from another use of its idempotency key. In a sub-run,
     # of its workflow's nodes, to tell whether a reload has changed them.
     digest: str = ""
-
-
-class PlaceKind(StrEnum):
-    OWN = "own"
-    SHARED = "shared"
-    WORKTREE = "worktree"
-    CLONE = "clone"
-    PARENTS = "parents"
-
-
-class Place(Struct, frozen=True, omit_defaults=True):
-    """Where the run's nodes work."""
-
-    kind: PlaceKind
-    directory: str
-    # The top of the git checkout that holds `directory`, if any.
-    checkout: str = ""
-    branch: str = ""
-    base_branch: str = ""
 
 
 class Answer(Struct, frozen=True):
@@ -120,7 +93,7 @@ class Run(Struct, frozen=True, kw_only=True):
     holder: str | None = None
     cancel_requested: bool = False
     request: Request
-    place: Place | None = None
+    place: Workspace | None = None
     course: Course = Course()
     ending: Ending = Ending()
     # Accounting's totals when the run last ended or paused: a serialised RunMetadata.

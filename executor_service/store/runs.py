@@ -1,4 +1,4 @@
-"""Reads and writes of runs. Each change of status is one compare-and-set."""
+"""Finding runs."""
 
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -8,8 +8,8 @@ import msgspec
 from sqlalchemy import ColumnElement, Connection, Row, bindparam, exists, func, select
 
 from executor_service.store import leases, tables
-from executor_service.store.run import Course, Ending, Place, Request, Run, Status
-from executor_service.store.statements import Statement, insert_sql
+from executor_service.store.run import Course, Ending, Request, Run, Status
+from executor_service.workspaces.model import Workspace
 from service_kit import bulk
 from service_kit.database import Database
 from service_kit.errors import InvalidArgument, NotFound
@@ -18,7 +18,7 @@ _runs = tables.runs
 _FIELDS = Run.__struct_fields__
 _DECODERS: dict[str, Callable[[Any], object]] = {
     "request": msgspec.json.Decoder(Request).decode,
-    "place": msgspec.json.Decoder(Place).decode,
+    "place": msgspec.json.Decoder(Workspace).decode,
     "course": msgspec.json.Decoder(Course).decode,
     "ending": msgspec.json.Decoder(Ending).decode,
 }
@@ -27,12 +27,6 @@ _BY_ID = _SELECT.where(_runs.c.id == bindparam("run_id"))
 _IS_TOP_LEVEL = _runs.c.parent_id.is_(None)
 # Without it PostgreSQL does not see that its index has the top-level runs in order, and sorts them.
 _BY_PARENT = _runs.c.parent_id.desc()
-_INSERT = insert_sql(_runs.name, [*_FIELDS, "pruned", "cleaned"])
-
-
-def _stored(run: Run, name: str) -> object:
-    value = getattr(run, name)
-    return msgspec.json.encode(value).decode() if name in _DECODERS and value is not None else value
 
 
 def _from_row(row: Row[Any]) -> Run:
@@ -47,24 +41,6 @@ def _from_row(row: Row[Any]) -> Run:
 def _where(connection: Connection, *conditions: ColumnElement[bool]) -> list[Run]:
     query = _SELECT.where(*conditions).order_by(_runs.c.number)
     return [_from_row(row) for row in connection.execute(query)]
-
-
-def insertion(run: Run) -> Statement:
-    """Writes nothing if its id or idempotency key is taken."""
-    return Statement(_INSERT, [*[_stored(run, name) for name in _FIELDS], False, False])
-
-
-def swap(old: Run, new: Run) -> Statement:
-    """Stores what differs in `new`, unless the run's status or invocation has moved on.
-
-    Returns whether the run is to be cancelled, which someone else may have asked for since.
-    """
-    names = [n for n in _FIELDS if n == "status" or getattr(new, n) != getattr(old, n)]
-    return Statement(
-        f"UPDATE {_runs.name} SET {' = ?, '.join(names)} = ? "
-        "WHERE id = ? AND status = ? AND invocation = ? RETURNING cancel_requested",
-        [*[_stored(new, name) for name in names], old.id, old.status, old.invocation],
-    )
 
 
 def get(connection: Connection, run_id: str) -> Run | None:

@@ -4,26 +4,26 @@ import asyncio
 import shutil
 from pathlib import Path
 
-from executor_service.store.run import Place, PlaceKind
 from executor_service.workspaces.git import git
+from executor_service.workspaces.model import Workspace, WorkspaceKind
 from executor_service.workspaces.preparing import OWN_BRANCHES
 
 
-def removable_folder(place: Place) -> Path | None:
+def removable_folder(place: Workspace) -> Path | None:
     """The folder that the run made, if it is still there."""
-    if place.kind in (PlaceKind.SHARED, PlaceKind.PARENTS):
+    if place.kind in (WorkspaceKind.SHARED, WorkspaceKind.PARENTS):
         return None
     folder = Path(place.checkout or place.directory)
     return folder if folder.exists() else None
 
 
-async def reason_to_keep(place: Place, folder: Path) -> str:
-    if place.kind is PlaceKind.OWN:
+async def reason_to_keep(place: Workspace, folder: Path) -> str:
+    if place.kind is WorkspaceKind.OWN:
         return "it holds files, and is not a git checkout" if any(folder.iterdir()) else ""
     status = ("status", "--porcelain", "--untracked-files=all", "--ignore-submodules=none")
     if await git(folder, *status):
         return "it has uncommitted changes"
-    if place.kind is PlaceKind.CLONE:
+    if place.kind is WorkspaceKind.CLONE:
         if await _has_linked_worktrees(folder):
             return "other worktrees, such as its sub-runs', depend on it until they are removed"
         unmerged = ["HEAD", "--exclude=refs/tags/*", "--all", "--not", "--remotes"]
@@ -43,8 +43,8 @@ async def _has_linked_worktrees(repository: Path) -> bool:
     return any("\nprunable" not in entry for entry in linked)
 
 
-async def remove(place: Place, folder: Path) -> None:
-    if place.kind is not PlaceKind.WORKTREE:
+async def remove(place: Workspace, folder: Path) -> None:
+    if place.kind is not WorkspaceKind.WORKTREE:
         await asyncio.to_thread(shutil.rmtree, folder)
         return
     repository = await git(folder, "rev-parse", "--path-format=absolute", "--git-common-dir")

@@ -12,9 +12,9 @@ from pathlib import Path
 
 from executor_service.graph.fingerprints import short_hash
 from executor_service.graph.model import Workflow
-from executor_service.store.run import Place, PlaceKind, WorkspaceRequest
 from executor_service.workspaces.git import default_branch, find_checkout, find_commit, git
 from executor_service.workspaces.locks import locked
+from executor_service.workspaces.model import Workspace, WorkspaceKind, WorkspaceRequest
 from service_kit.errors import FailedPrecondition, InvalidArgument
 from service_kit.home import private_dir
 
@@ -44,19 +44,19 @@ def check_request(request: WorkspaceRequest, workflow: Workflow) -> None:
 
 def place_without_git(
     data_dir: Path, run_id: str, request: WorkspaceRequest, workflow: Workflow
-) -> Place | None:
+) -> Workspace | None:
     """The place, if there is nothing to prepare."""
     base = request.base_branch or workflow.settings.base_branch
     if request.git_url or (request.directory and find_checkout(Path(request.directory))):
         return None
     if request.directory:
-        return Place(PlaceKind.SHARED, request.directory, base_branch=base)
-    return Place(PlaceKind.OWN, str(_own_folder(data_dir, run_id)), base_branch=base)
+        return Workspace(WorkspaceKind.SHARED, request.directory, base_branch=base)
+    return Workspace(WorkspaceKind.OWN, str(_own_folder(data_dir, run_id)), base_branch=base)
 
 
 async def prepare(
     data_dir: Path, run_id: str, request: WorkspaceRequest, workflow: Workflow
-) -> Place:
+) -> Workspace:
     if place := place_without_git(data_dir, run_id, request, workflow):
         return place
     folder = _own_folder(data_dir, run_id)
@@ -74,21 +74,21 @@ async def prepare(
     if not request.git_ref and (
         not _wants_worktree(request, workflow) or await _has_no_commit(checkout)
     ):
-        return Place(PlaceKind.SHARED, request.directory, str(checkout), base_branch=base)
+        return Workspace(WorkspaceKind.SHARED, request.directory, str(checkout), base_branch=base)
     # Two `git worktree add` at once trip over each other's half-written files.
     async with locked(data_dir / "locks" / f"worktrees-{short_hash(str(checkout))}"):
         await _add_worktree(checkout, folder, request, branch, base)
     await asyncio.to_thread(_copy_files, checkout, folder, workflow.settings.copy_files)
     inside = folder / directory.relative_to(checkout)
-    return Place(PlaceKind.WORKTREE, str(inside), str(folder), branch, base)
+    return Workspace(WorkspaceKind.WORKTREE, str(inside), str(folder), branch, base)
 
 
-def check_still_there(place: Place) -> None:
+def check_still_there(place: Workspace) -> None:
     """Made anew it would be empty, and the run would go on without what it has done."""
-    folder = place.checkout or (place.directory if place.kind is PlaceKind.SHARED else "")
+    folder = place.checkout or (place.directory if place.kind is WorkspaceKind.SHARED else "")
     if folder and not os.path.isdir(folder):
         how = ""
-        if place.kind is PlaceKind.WORKTREE:
+        if place.kind is WorkspaceKind.WORKTREE:
             command = shlex.join(["git", "worktree", "add", "--force", folder, place.branch])
             how = f" (in its repository, `{command}` restores what was committed)"
         raise FailedPrecondition(f"{folder}, where the run works, is gone; put it back{how}")
@@ -133,7 +133,7 @@ async def _add_worktree(
         await git(checkout, "worktree", "add", "--quiet", "-b", branch, str(folder), start)
 
 
-async def _clone(folder: Path, request: WorkspaceRequest, branch: str, base: str) -> Place:
+async def _clone(folder: Path, request: WorkspaceRequest, branch: str, base: str) -> Workspace:
     await _make_room(folder)
     await git(
         folder.parent, "clone", "--quiet", "--no-checkout", "--", request.git_url, str(folder)
@@ -142,7 +142,7 @@ async def _clone(folder: Path, request: WorkspaceRequest, branch: str, base: str
     start = await find_commit(folder, f"refs/remotes/origin/{branch}")
     start = start or await _start_commit(folder, request, base)
     await git(folder, "checkout", "--quiet", "-B", branch, start)
-    return Place(PlaceKind.CLONE, str(folder), str(folder), branch, base)
+    return Workspace(WorkspaceKind.CLONE, str(folder), str(folder), branch, base)
 
 
 def _copy_files(checkout: Path, worktree: Path, names: Sequence[str]) -> None:

@@ -43,7 +43,6 @@ class RecordingAttempt:
         self.process_mark = mark or {"RUNTALLY_MARK_TEST": uuid.uuid4().hex}
         self.usage_file = Path("/dev/null")
         self.stopped = False
-        self.is_alone = False
         self.sent = self.short = False
         self.reports = []
         self.activities = []

@@ -9,7 +9,7 @@ import pytest
 from msgspec.structs import replace
 
 from executor_service.app import SCHEMA
-from executor_service.engine.run_writer import Change, RunWriter
+from executor_service.delivery.run_writer import Change, RunWriter
 from executor_service.store import files, leases, outbox, runs
 from executor_service.store import run as transitions
 from executor_service.store.appending import Appender

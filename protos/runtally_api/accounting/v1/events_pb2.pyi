@@ -175,6 +175,11 @@ class Usage(_message.Message):
     MODEL_ASSUMED_FIELD_NUMBER: _builtins.int
     TIME_FIELD_NUMBER: _builtins.int
     OTHER_FEES_FIELD_NUMBER: _builtins.int
+    SELLER_FIELD_NUMBER: _builtins.int
+    SERVICE_TIER_FIELD_NUMBER: _builtins.int
+    SPEED_FIELD_NUMBER: _builtins.int
+    INFERENCE_GEO_FIELD_NUMBER: _builtins.int
+    UNBILLED_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     input_tokens: _builtins.float
     """All input, including cache reads and writes."""
@@ -204,6 +209,18 @@ class Usage(_message.Message):
     """The provider also charges for something other than tokens, such as a web search. Such fees
     have no price here, so the cost is a lower bound.
     """
+    seller: _builtins.str
+    """Who sold the response, if not the model's maker, as genai-prices names them: "aws" (Bedrock),
+    "google" (Vertex), "azure" or "openrouter".
+    """
+    service_tier: _builtins.str
+    """Fields 16 to 18 change the price. Send the provider's own words, such as "flex", "fast" and
+    "us". A value whose price is not known makes the cost a lower bound.
+    """
+    speed: _builtins.str
+    inference_geo: _builtins.str
+    unbilled: _builtins.bool
+    """The provider does not charge for this response, as for some refusals. Its tokens still count."""
     @_builtins.property
     def time(self) -> _timestamp_pb2.Timestamp:
         """When the response began, which decides its price and its day. Defaults to the event's time."""
@@ -225,10 +242,15 @@ class Usage(_message.Message):
         model_assumed: _builtins.bool = ...,
         time: _timestamp_pb2.Timestamp | None = ...,
         other_fees: _builtins.bool = ...,
+        seller: _builtins.str = ...,
+        service_tier: _builtins.str = ...,
+        speed: _builtins.str = ...,
+        inference_geo: _builtins.str = ...,
+        unbilled: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_cache_read_tokens", b"_cache_read_tokens", "_cache_write_1h_tokens", b"_cache_write_1h_tokens", "_cache_write_tokens", b"_cache_write_tokens", "_cost_usd", b"_cost_usd", "_input_tokens", b"_input_tokens", "_output_tokens", b"_output_tokens", "_reasoning_tokens", b"_reasoning_tokens", "cache_read_tokens", b"cache_read_tokens", "cache_write_1h_tokens", b"cache_write_1h_tokens", "cache_write_tokens", b"cache_write_tokens", "cost_usd", b"cost_usd", "input_tokens", b"input_tokens", "output_tokens", b"output_tokens", "reasoning_tokens", b"reasoning_tokens", "time", b"time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cache_read_tokens", b"_cache_read_tokens", "_cache_write_1h_tokens", b"_cache_write_1h_tokens", "_cache_write_tokens", b"_cache_write_tokens", "_cost_usd", b"_cost_usd", "_input_tokens", b"_input_tokens", "_output_tokens", b"_output_tokens", "_reasoning_tokens", b"_reasoning_tokens", "cache_read_tokens", b"cache_read_tokens", "cache_write_1h_tokens", b"cache_write_1h_tokens", "cache_write_tokens", b"cache_write_tokens", "cost_usd", b"cost_usd", "input_tokens", b"input_tokens", "model", b"model", "model_assumed", b"model_assumed", "other_fees", b"other_fees", "output_tokens", b"output_tokens", "partial", b"partial", "reasoning_tokens", b"reasoning_tokens", "remainder", b"remainder", "response_id", b"response_id", "time", b"time"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cache_read_tokens", b"_cache_read_tokens", "_cache_write_1h_tokens", b"_cache_write_1h_tokens", "_cache_write_tokens", b"_cache_write_tokens", "_cost_usd", b"_cost_usd", "_input_tokens", b"_input_tokens", "_output_tokens", b"_output_tokens", "_reasoning_tokens", b"_reasoning_tokens", "cache_read_tokens", b"cache_read_tokens", "cache_write_1h_tokens", b"cache_write_1h_tokens", "cache_write_tokens", b"cache_write_tokens", "cost_usd", b"cost_usd", "inference_geo", b"inference_geo", "input_tokens", b"input_tokens", "model", b"model", "model_assumed", b"model_assumed", "other_fees", b"other_fees", "output_tokens", b"output_tokens", "partial", b"partial", "reasoning_tokens", b"reasoning_tokens", "remainder", b"remainder", "response_id", b"response_id", "seller", b"seller", "service_tier", b"service_tier", "speed", b"speed", "time", b"time", "unbilled", b"unbilled"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__cache_read_tokens: _TypeAlias = _typing.Literal["cache_read_tokens"]  # noqa: Y015
     _WhichOneofArgType__cache_read_tokens: _TypeAlias = _typing.Literal["_cache_read_tokens", b"_cache_read_tokens"]  # noqa: Y015
@@ -365,6 +387,8 @@ class NodeStarted(_message.Message):
     MODEL_FIELD_NUMBER: _builtins.int
     SPENDS_NOTHING_FIELD_NUMBER: _builtins.int
     FINGERPRINT_FIELD_NUMBER: _builtins.int
+    RESUME_STATE_FIELD_NUMBER: _builtins.int
+    CONTINUES_SESSION_FIELD_NUMBER: _builtins.int
     kind: _builtins.str
     """Such as "bash", "prompt" or "loop"."""
     provider: _builtins.str
@@ -374,7 +398,15 @@ class NodeStarted(_message.Message):
     spends_nothing: _builtins.bool
     """The node only directs others (a loop, a sub-run, a gate). It is not a call and adds nothing."""
     fingerprint: _builtins.str
-    """Opaque. Returned in the snapshot, so that the sender can tell whether the record still applies."""
+    """A hash of what the node's result is made from. It is returned in the snapshot, so that the
+    sender can tell whether the record still applies.
+    """
+    resume_state: _builtins.str
+    """Opaque. Whatever else the sender needs to go on from this attempt. Returned in the snapshot."""
+    continues_session: _builtins.str
+    """The attempt goes on in this session, from where the node's last attempt that was sent left
+    off. So that attempt's work is not waste unless this one's is.
+    """
     def __init__(
         self,
         *,
@@ -383,10 +415,12 @@ class NodeStarted(_message.Message):
         model: _builtins.str = ...,
         spends_nothing: _builtins.bool = ...,
         fingerprint: _builtins.str = ...,
+        resume_state: _builtins.str = ...,
+        continues_session: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint", "kind", b"kind", "model", b"model", "provider", b"provider", "spends_nothing", b"spends_nothing"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["continues_session", b"continues_session", "fingerprint", b"fingerprint", "kind", b"kind", "model", b"model", "provider", b"provider", "resume_state", b"resume_state", "spends_nothing", b"spends_nothing"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -467,6 +501,7 @@ class NodeCompleted(_message.Message):
     FINGERPRINT_FIELD_NUMBER: _builtins.int
     OUTPUT_CHUNKS_FIELD_NUMBER: _builtins.int
     STRUCTURED_FIELD_NUMBER: _builtins.int
+    RESUME_STATE_FIELD_NUMBER: _builtins.int
     output: _builtins.str
     """Restored on resume."""
     all_reported: _builtins.bool
@@ -481,6 +516,8 @@ class NodeCompleted(_message.Message):
     """How many OutputChunk events precede `output`. With any missing, the output is not restored."""
     structured: _builtins.bool
     """The output is JSON that was checked against a schema."""
+    resume_state: _builtins.str
+    """As in NodeStarted. If empty, that of the attempt's start is kept."""
     @_builtins.property
     def usage(self) -> Global___Usage:
         """The final usage of the whole attempt. It decides the total, whatever was reported before."""
@@ -500,10 +537,11 @@ class NodeCompleted(_message.Message):
         fingerprint: _builtins.str = ...,
         output_chunks: _builtins.int = ...,
         structured: _builtins.bool = ...,
+        resume_state: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["all_reported", b"all_reported", "fingerprint", b"fingerprint", "output", b"output", "output_chunks", b"output_chunks", "responses", b"responses", "session_id", b"session_id", "structured", b"structured", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["all_reported", b"all_reported", "fingerprint", b"fingerprint", "output", b"output", "output_chunks", b"output_chunks", "responses", b"responses", "resume_state", b"resume_state", "session_id", b"session_id", "structured", b"structured", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -522,12 +560,15 @@ class NodeFailed(_message.Message):
     SESSION_ID_FIELD_NUMBER: _builtins.int
     FINGERPRINT_FIELD_NUMBER: _builtins.int
     NOT_SENT_FIELD_NUMBER: _builtins.int
+    RESUME_STATE_FIELD_NUMBER: _builtins.int
     error: _builtins.str
     all_reported: _builtins.bool
     session_id: _builtins.str
     fingerprint: _builtins.str
     not_sent: _builtins.bool
     """It failed before anything was sent, so it is in no sum and leaves totals exact."""
+    resume_state: _builtins.str
+    """As in NodeCompleted."""
     @_builtins.property
     def usage(self) -> Global___Usage: ...
     @_builtins.property
@@ -542,10 +583,11 @@ class NodeFailed(_message.Message):
         session_id: _builtins.str = ...,
         fingerprint: _builtins.str = ...,
         not_sent: _builtins.bool = ...,
+        resume_state: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["all_reported", b"all_reported", "error", b"error", "fingerprint", b"fingerprint", "not_sent", b"not_sent", "responses", b"responses", "session_id", b"session_id", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["all_reported", b"all_reported", "error", b"error", "fingerprint", b"fingerprint", "not_sent", b"not_sent", "responses", b"responses", "resume_state", b"resume_state", "session_id", b"session_id", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -565,12 +607,15 @@ class NodeStopped(_message.Message):
     SESSION_ID_FIELD_NUMBER: _builtins.int
     FINGERPRINT_FIELD_NUMBER: _builtins.int
     NOT_SENT_FIELD_NUMBER: _builtins.int
+    RESUME_STATE_FIELD_NUMBER: _builtins.int
     reason: Global___StopReason.ValueType
     detail: _builtins.str
     """For people, such as "timed out after 400 ms"."""
     session_id: _builtins.str
     fingerprint: _builtins.str
     not_sent: _builtins.bool
+    resume_state: _builtins.str
+    """As in NodeCompleted."""
     @_builtins.property
     def responses(self) -> _containers.RepeatedCompositeFieldContainer[Global___Usage]: ...
     def __init__(
@@ -582,10 +627,11 @@ class NodeStopped(_message.Message):
         session_id: _builtins.str = ...,
         fingerprint: _builtins.str = ...,
         not_sent: _builtins.bool = ...,
+        resume_state: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["detail", b"detail", "fingerprint", b"fingerprint", "not_sent", b"not_sent", "reason", b"reason", "responses", b"responses", "session_id", b"session_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["detail", b"detail", "fingerprint", b"fingerprint", "not_sent", b"not_sent", "reason", b"reason", "responses", b"responses", "resume_state", b"resume_state", "session_id", b"session_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -386,6 +386,8 @@ class NodeRecord(_message.Message):
     FINGERPRINT_FIELD_NUMBER: _builtins.int
     NOT_SENT_FIELD_NUMBER: _builtins.int
     OUTPUT_PRUNED_FIELD_NUMBER: _builtins.int
+    RESUME_STATE_FIELD_NUMBER: _builtins.int
+    EARLIER_FIELD_NUMBER: _builtins.int
     node_id: _builtins.str
     iteration: _builtins.str
     state: Global___NodeState.ValueType
@@ -406,6 +408,12 @@ class NodeRecord(_message.Message):
     """The attempt was stopped or failed before anything was sent."""
     output_pruned: _builtins.bool
     """Retention has removed the output."""
+    resume_state: _builtins.str
+    """As in the attempt's events."""
+    @_builtins.property
+    def earlier(self) -> Global___NodeRecord:
+        """Set if this attempt was skipped or not sent: the node's latest attempt that was neither."""
+
     def __init__(
         self,
         *,
@@ -422,10 +430,12 @@ class NodeRecord(_message.Message):
         fingerprint: _builtins.str = ...,
         not_sent: _builtins.bool = ...,
         output_pruned: _builtins.bool = ...,
+        resume_state: _builtins.str = ...,
+        earlier: Global___NodeRecord | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["earlier", b"earlier"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "fingerprint", b"fingerprint", "invocation", b"invocation", "iteration", b"iteration", "node_id", b"node_id", "not_sent", b"not_sent", "output", b"output", "output_bytes", b"output_bytes", "output_pruned", b"output_pruned", "session_id", b"session_id", "state", b"state", "stop_reason", b"stop_reason", "structured", b"structured"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["earlier", b"earlier", "error", b"error", "fingerprint", b"fingerprint", "invocation", b"invocation", "iteration", b"iteration", "node_id", b"node_id", "not_sent", b"not_sent", "output", b"output", "output_bytes", b"output_bytes", "output_pruned", b"output_pruned", "resume_state", b"resume_state", "session_id", b"session_id", "state", b"state", "stop_reason", b"stop_reason", "structured", b"structured"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

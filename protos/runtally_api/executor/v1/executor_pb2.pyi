@@ -94,6 +94,12 @@ class Run(_message.Message):
     OUTCOME_FIELD_NUMBER: _builtins.int
     BUDGET_FIELD_NUMBER: _builtins.int
     RESULT_NODE_ID_FIELD_NUMBER: _builtins.int
+    OWNER_FIELD_NUMBER: _builtins.int
+    PROJECT_FIELD_NUMBER: _builtins.int
+    STARTED_FROM_FIELD_NUMBER: _builtins.int
+    PAUSE_FIELD_NUMBER: _builtins.int
+    ANSWERS_FIELD_NUMBER: _builtins.int
+    MESSAGE_FIELD_NUMBER: _builtins.int
     run_id: _builtins.str
     workflow: _builtins.str
     status: Global___RunStatus.ValueType
@@ -111,6 +117,11 @@ class Run(_message.Message):
     """"succeeded" or "failed", if the workflow has an `outcome_field`."""
     result_node_id: _builtins.str
     """The node whose output is the result of a completed run."""
+    owner: _builtins.str
+    """Who started it, and from which project, as their client said."""
+    project: _builtins.str
+    message: _builtins.str
+    """$ARGUMENTS."""
     @_builtins.property
     def metadata(self) -> Global___RunMetadata:
         """Accounting's totals, stored when the run last ended or paused."""
@@ -129,6 +140,18 @@ class Run(_message.Message):
 
     @_builtins.property
     def budget(self) -> _budgets_pb2.Limit: ...
+    @_builtins.property
+    def started_from(self) -> Global___StartedFrom:
+        """Where its worktree or clone began."""
+
+    @_builtins.property
+    def pause(self) -> Global___Pause:
+        """Set while it is paused."""
+
+    @_builtins.property
+    def answers(self) -> _containers.RepeatedCompositeFieldContainer[Global___Answer]:
+        """The answers that its gates, and those of its sub-runs, were given. Oldest first."""
+
     def __init__(
         self,
         *,
@@ -148,14 +171,105 @@ class Run(_message.Message):
         outcome: _builtins.str = ...,
         budget: _budgets_pb2.Limit | None = ...,
         result_node_id: _builtins.str = ...,
+        owner: _builtins.str = ...,
+        project: _builtins.str = ...,
+        started_from: Global___StartedFrom | None = ...,
+        pause: Global___Pause | None = ...,
+        answers: _abc.Iterable[Global___Answer] | None = ...,
+        message: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["budget", b"budget", "created_at", b"created_at", "gate", b"gate", "metadata", b"metadata", "updated_at", b"updated_at"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["budget", b"budget", "created_at", b"created_at", "gate", b"gate", "metadata", b"metadata", "pause", b"pause", "started_from", b"started_from", "updated_at", b"updated_at"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["branch", b"branch", "budget", b"budget", "created_at", b"created_at", "directory", b"directory", "error", b"error", "gate", b"gate", "invocation", b"invocation", "labels", b"labels", "metadata", b"metadata", "outcome", b"outcome", "parent_run_id", b"parent_run_id", "result_node_id", b"result_node_id", "run_id", b"run_id", "status", b"status", "updated_at", b"updated_at", "workflow", b"workflow"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["answers", b"answers", "branch", b"branch", "budget", b"budget", "created_at", b"created_at", "directory", b"directory", "error", b"error", "gate", b"gate", "invocation", b"invocation", "labels", b"labels", "message", b"message", "metadata", b"metadata", "outcome", b"outcome", "owner", b"owner", "parent_run_id", b"parent_run_id", "pause", b"pause", "project", b"project", "result_node_id", b"result_node_id", "run_id", b"run_id", "started_from", b"started_from", "status", b"status", "updated_at", b"updated_at", "workflow", b"workflow"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Run: _TypeAlias = Run  # noqa: Y015
+
+@_typing.final
+class StartedFrom(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REF_FIELD_NUMBER: _builtins.int
+    COMMIT_FIELD_NUMBER: _builtins.int
+    ref: _builtins.str
+    """Such as "origin/main"."""
+    commit: _builtins.str
+    def __init__(
+        self,
+        *,
+        ref: _builtins.str = ...,
+        commit: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["commit", b"commit", "ref", b"ref"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___StartedFrom: _TypeAlias = StartedFrom  # noqa: Y015
+
+@_typing.final
+class Pause(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REASON_FIELD_NUMBER: _builtins.int
+    UNTIL_FIELD_NUMBER: _builtins.int
+    reason: _builtins.str
+    """"gate", "wait", "quota", "interrupted" or "uncertain"."""
+    @_builtins.property
+    def until(self) -> _timestamp_pb2.Timestamp:
+        """When it goes on by itself. Unset if it waits for a person."""
+
+    def __init__(
+        self,
+        *,
+        reason: _builtins.str = ...,
+        until: _timestamp_pb2.Timestamp | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["until", b"until"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["reason", b"reason", "until", b"until"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Pause: _TypeAlias = Pause  # noqa: Y015
+
+@_typing.final
+class Answer(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    GATE_ID_FIELD_NUMBER: _builtins.int
+    NODE_ID_FIELD_NUMBER: _builtins.int
+    DECISION_FIELD_NUMBER: _builtins.int
+    COMMENT_FIELD_NUMBER: _builtins.int
+    BY_FIELD_NUMBER: _builtins.int
+    AT_FIELD_NUMBER: _builtins.int
+    gate_id: _builtins.str
+    node_id: _builtins.str
+    decision: _builtins.str
+    comment: _builtins.str
+    by: _builtins.str
+    """The caller's `runtally-user`."""
+    @_builtins.property
+    def at(self) -> _timestamp_pb2.Timestamp: ...
+    def __init__(
+        self,
+        *,
+        gate_id: _builtins.str = ...,
+        node_id: _builtins.str = ...,
+        decision: _builtins.str = ...,
+        comment: _builtins.str = ...,
+        by: _builtins.str = ...,
+        at: _timestamp_pb2.Timestamp | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["at", b"at"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["at", b"at", "by", b"by", "comment", b"comment", "decision", b"decision", "gate_id", b"gate_id", "node_id", b"node_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Answer: _TypeAlias = Answer  # noqa: Y015
 
 @_typing.final
 class RunMetadata(_message.Message):
@@ -196,11 +310,14 @@ class Gate(_message.Message):
     ITERATION_FIELD_NUMBER: _builtins.int
     MESSAGE_FIELD_NUMBER: _builtins.int
     DECISIONS_FIELD_NUMBER: _builtins.int
+    GATE_ID_FIELD_NUMBER: _builtins.int
     run_id: _builtins.str
     """The run that asks: this one, or one of its sub-runs."""
     node_id: _builtins.str
     iteration: _builtins.str
     message: _builtins.str
+    gate_id: _builtins.str
+    """Names this question. It changes with the question's text, and with what the gate depends on."""
     @_builtins.property
     def decisions(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The answers that DecideApproval takes."""
@@ -213,10 +330,11 @@ class Gate(_message.Message):
         iteration: _builtins.str = ...,
         message: _builtins.str = ...,
         decisions: _abc.Iterable[_builtins.str] | None = ...,
+        gate_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["decisions", b"decisions", "iteration", b"iteration", "message", b"message", "node_id", b"node_id", "run_id", b"run_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["decisions", b"decisions", "gate_id", b"gate_id", "iteration", b"iteration", "message", b"message", "node_id", b"node_id", "run_id", b"run_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -599,6 +717,7 @@ class DecideApprovalRequest(_message.Message):
     DECISION_FIELD_NUMBER: _builtins.int
     COMMENT_FIELD_NUMBER: _builtins.int
     WAIT_FIELD_NUMBER: _builtins.int
+    GATE_ID_FIELD_NUMBER: _builtins.int
     run_id: _builtins.str
     """The run at the gate, or any of its ancestors."""
     decision: _builtins.str
@@ -606,6 +725,10 @@ class DecideApprovalRequest(_message.Message):
     comment: _builtins.str
     wait: _builtins.bool
     """Answer only when the run has ended or paused again."""
+    gate_id: _builtins.str
+    """The `gate_id` of the question that is answered. A server requires it from a run's second
+    question on.
+    """
     def __init__(
         self,
         *,
@@ -613,10 +736,11 @@ class DecideApprovalRequest(_message.Message):
         decision: _builtins.str = ...,
         comment: _builtins.str = ...,
         wait: _builtins.bool = ...,
+        gate_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["comment", b"comment", "decision", b"decision", "run_id", b"run_id", "wait", b"wait"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["comment", b"comment", "decision", b"decision", "gate_id", b"gate_id", "run_id", b"run_id", "wait", b"wait"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -31,7 +31,9 @@ class ExecutorServiceStub:
 
     Send `authorization: Bearer TOKEN`. Any RPC can fail with UNAUTHENTICATED, PERMISSION_DENIED, or
     UNAVAILABLE when the database cannot be reached. A `run_id` may be a whole id, a unique prefix,
-    or "last" for the newest top-level run: NOT_FOUND if none matches, INVALID_ARGUMENT if several do.
+    or "last": NOT_FOUND if none matches, INVALID_ARGUMENT if several do. "last" is the newest run that
+    was started with the same token and the same headers `runtally-user` and `runtally-project`.
+    Those are optional and percent-encoded, and become a new run's `owner` and `project`.
     A deadline that passes during a `wait` leaves the run going.
     """
 
@@ -99,7 +101,9 @@ class ExecutorServiceServicer:
 
     Send `authorization: Bearer TOKEN`. Any RPC can fail with UNAUTHENTICATED, PERMISSION_DENIED, or
     UNAVAILABLE when the database cannot be reached. A `run_id` may be a whole id, a unique prefix,
-    or "last" for the newest top-level run: NOT_FOUND if none matches, INVALID_ARGUMENT if several do.
+    or "last": NOT_FOUND if none matches, INVALID_ARGUMENT if several do. "last" is the newest run that
+    was started with the same token and the same headers `runtally-user` and `runtally-project`.
+    Those are optional and percent-encoded, and become a new run's `owner` and `project`.
     A deadline that passes during a `wait` leaves the run going.
     """
 
@@ -131,7 +135,8 @@ class ExecutorServiceServicer:
 
     def DecideApproval(self, request, context):
         """Answers the gate that a run is paused at, and continues the run.
-        FAILED_PRECONDITION if no gate is open; INVALID_ARGUMENT if the gate has no such decision.
+        FAILED_PRECONDITION if no gate is open, or `gate_id` is missing or names another question;
+        INVALID_ARGUMENT if the gate has no such decision.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -249,7 +254,9 @@ class ExecutorService:
 
     Send `authorization: Bearer TOKEN`. Any RPC can fail with UNAUTHENTICATED, PERMISSION_DENIED, or
     UNAVAILABLE when the database cannot be reached. A `run_id` may be a whole id, a unique prefix,
-    or "last" for the newest top-level run: NOT_FOUND if none matches, INVALID_ARGUMENT if several do.
+    or "last": NOT_FOUND if none matches, INVALID_ARGUMENT if several do. "last" is the newest run that
+    was started with the same token and the same headers `runtally-user` and `runtally-project`.
+    Those are optional and percent-encoded, and become a new run's `owner` and `project`.
     A deadline that passes during a `wait` leaves the run going.
     """
 

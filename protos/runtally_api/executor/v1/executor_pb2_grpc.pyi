@@ -32,7 +32,9 @@ class ExecutorServiceStub:
 
     Send `authorization: Bearer TOKEN`. Any RPC can fail with UNAUTHENTICATED, PERMISSION_DENIED, or
     UNAVAILABLE when the database cannot be reached. A `run_id` may be a whole id, a unique prefix,
-    or "last" for the newest top-level run: NOT_FOUND if none matches, INVALID_ARGUMENT if several do.
+    or "last": NOT_FOUND if none matches, INVALID_ARGUMENT if several do. "last" is the newest run that
+    was started with the same token and the same headers `runtally-user` and `runtally-project`.
+    Those are optional and percent-encoded, and become a new run's `owner` and `project`.
     A deadline that passes during a `wait` leaves the run going.
     """
 
@@ -56,7 +58,8 @@ class ExecutorServiceStub:
     """
     DecideApproval: _grpc.UnaryUnaryMultiCallable[_executor_pb2.DecideApprovalRequest, _executor_pb2.DecideApprovalResponse]
     """Answers the gate that a run is paused at, and continues the run.
-    FAILED_PRECONDITION if no gate is open; INVALID_ARGUMENT if the gate has no such decision.
+    FAILED_PRECONDITION if no gate is open, or `gate_id` is missing or names another question;
+    INVALID_ARGUMENT if the gate has no such decision.
     """
     GetRun: _grpc.UnaryUnaryMultiCallable[_executor_pb2.GetRunRequest, _executor_pb2.GetRunResponse]
     """Returns a run and its usage so far."""
@@ -84,7 +87,9 @@ class ExecutorServiceAsyncStub(ExecutorServiceStub):
 
     Send `authorization: Bearer TOKEN`. Any RPC can fail with UNAUTHENTICATED, PERMISSION_DENIED, or
     UNAVAILABLE when the database cannot be reached. A `run_id` may be a whole id, a unique prefix,
-    or "last" for the newest top-level run: NOT_FOUND if none matches, INVALID_ARGUMENT if several do.
+    or "last": NOT_FOUND if none matches, INVALID_ARGUMENT if several do. "last" is the newest run that
+    was started with the same token and the same headers `runtally-user` and `runtally-project`.
+    Those are optional and percent-encoded, and become a new run's `owner` and `project`.
     A deadline that passes during a `wait` leaves the run going.
     """
 
@@ -105,7 +110,8 @@ class ExecutorServiceAsyncStub(ExecutorServiceStub):
     """
     DecideApproval: _aio.UnaryUnaryMultiCallable[_executor_pb2.DecideApprovalRequest, _executor_pb2.DecideApprovalResponse]  # type: ignore[assignment]
     """Answers the gate that a run is paused at, and continues the run.
-    FAILED_PRECONDITION if no gate is open; INVALID_ARGUMENT if the gate has no such decision.
+    FAILED_PRECONDITION if no gate is open, or `gate_id` is missing or names another question;
+    INVALID_ARGUMENT if the gate has no such decision.
     """
     GetRun: _aio.UnaryUnaryMultiCallable[_executor_pb2.GetRunRequest, _executor_pb2.GetRunResponse]  # type: ignore[assignment]
     """Returns a run and its usage so far."""
@@ -132,7 +138,9 @@ class ExecutorServiceServicer(metaclass=_abc_1.ABCMeta):
 
     Send `authorization: Bearer TOKEN`. Any RPC can fail with UNAUTHENTICATED, PERMISSION_DENIED, or
     UNAVAILABLE when the database cannot be reached. A `run_id` may be a whole id, a unique prefix,
-    or "last" for the newest top-level run: NOT_FOUND if none matches, INVALID_ARGUMENT if several do.
+    or "last": NOT_FOUND if none matches, INVALID_ARGUMENT if several do. "last" is the newest run that
+    was started with the same token and the same headers `runtally-user` and `runtally-project`.
+    Those are optional and percent-encoded, and become a new run's `owner` and `project`.
     A deadline that passes during a `wait` leaves the run going.
     """
 
@@ -175,7 +183,8 @@ class ExecutorServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_executor_pb2.DecideApprovalResponse, _abc.Awaitable[_executor_pb2.DecideApprovalResponse]]:
         """Answers the gate that a run is paused at, and continues the run.
-        FAILED_PRECONDITION if no gate is open; INVALID_ARGUMENT if the gate has no such decision.
+        FAILED_PRECONDITION if no gate is open, or `gate_id` is missing or names another question;
+        INVALID_ARGUMENT if the gate has no such decision.
         """
 
     @_abc_1.abstractmethod

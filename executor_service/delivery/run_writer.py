@@ -10,7 +10,7 @@ from executor_service.delivery.batching import Batcher
 from executor_service.delivery.events import invocation_started
 from executor_service.delivery.journal import parcel_of
 from executor_service.store import files as stored_files
-from executor_service.store import outbox, runs
+from executor_service.store import outbox, run_writes
 from executor_service.store.committing import committing_to
 from executor_service.store.files import Files
 from executor_service.store.outbox import Parcel
@@ -46,7 +46,7 @@ class _Transaction:
         for index, change in sorted(enumerate(changes), key=_lock_order):
             old, new = change.old, change.new
             self._positions[index] = len(self.statements)
-            self.statements.append(runs.swap(old, new) if old else runs.insertion(new))
+            self.statements.append(run_writes.swap(old, new) if old else run_writes.insertion(new))
             if change.begins_invocation:
                 self.statements.append(outbox.opening(opening_parcel(new), new))
 

@@ -13,7 +13,7 @@ _RESPONSES_PER_EVENT = 500
 
 
 @dataclass(slots=True)
-class Site:
+class NodeEvents:
     """A node in one iteration of one invocation."""
 
     journal: Journal
@@ -21,6 +21,10 @@ class Site:
     iteration: str
     # The number of its latest attempt.
     attempt: int = 0
+
+    @property
+    def invocation(self) -> int:
+        return self.journal.invocation
 
     def record_start(self, node: Node, fingerprint: str) -> None:
         self.attempt += 1
