@@ -463,7 +463,7 @@ async def test_refused_key_fails_fast(provider, ask, model_server):
 async def test_key_that_the_server_quotes_is_hidden(provider, ask, monkeypatch):
     key = f"dummy-key-for-{provider}"
     refuse = Handler.send_failure
-    monkeypatch.setattr(Handler, "send_failure", lambda h, status, _: refuse(h, status, key))
+    monkeypatch.setattr(Handler, "send_failure", lambda h, status, *_: refuse(h, status, key))
     env = {"ANTHROPIC_API_KEY": key, "OPENAI_API_KEY": key}
 
     attempt = await ask(provider, directive(fail=400), env=env)
