@@ -4,8 +4,12 @@ from enum import StrEnum
 
 
 class FailureKind(StrEnum):
-    # Nothing says whether another try would help.
+    # It has no type, as a script's failure has none. Its text decides about another try.
     OTHER = "other"
+    # The provider turned the request down, and nothing says whether another try would help.
+    REJECTED = "rejected"
+    # The model's reply is unfinished, refused, empty or not in the format that was asked for.
+    BAD_REPLY = "bad_reply"
     # The login or key is missing, or is not accepted for this.
     LOGIN = "login"
     # The account has no credit left, and waiting does not help.

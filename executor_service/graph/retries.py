@@ -1,9 +1,19 @@
 """Whether an attempt that did not complete is tried again, and when."""
 
 import re
+import time
 
+from executor_service.graph.failures import FailureKind
 from executor_service.graph.model import Retry
 from executor_service.graph.outcomes import Completed, Failed, Stopped, StopReason
+
+# If a provider asks for a longer wait, the failure stands: an earlier try would only fail again.
+LONGEST_ASKED_WAIT_SECONDS = 15 * 60
+
+_FATAL_KINDS = frozenset({FailureKind.LOGIN, FailureKind.CREDIT, FailureKind.QUOTA})
+_TRANSIENT_KINDS = frozenset(
+    {FailureKind.RATE_LIMITED, FailureKind.OVERLOADED, FailureKind.NETWORK, FailureKind.CRASHED}
+)
 
 
 def _statuses(*codes: int) -> str:
@@ -11,11 +21,11 @@ def _statuses(*codes: int) -> str:
     return rf"(?<![\d.])(?<!line )(?:{'|'.join(map(str, codes))})(?!\.?\d)"
 
 
-_FATAL = re.compile(
+_FATAL_TEXT = re.compile(
     "unauthorized|forbidden|invalid token|authentication failed|permission denied|credit balance"
     f"|session limit|usage limit reached|credit exhaustion|{_statuses(401, 403)}"
 )
-_TRANSIENT = re.compile(
+_TRANSIENT_TEXT = re.compile(
     "timeout|econnrefused|econnreset|etimedout|rate limit|too many requests|overloaded|at capacity"
     f"|network error|socket hang up|exited with code|claude code crash"
     f"|{_statuses(429, 502, 503, 529)}"
@@ -23,23 +33,34 @@ _TRANSIENT = re.compile(
 
 
 def retry_delay_seconds(
-    retry: Retry, attempt: int, outcome: Completed | Failed | Stopped
+    retry: Retry,
+    attempt: int,
+    outcome: Completed | Failed | Stopped,
+    now: float | None = None,
+    *,
+    is_model_call: bool = False,
 ) -> float | None:
     """The wait before the try after `attempt`, or None if this outcome stands."""
-    if attempt > retry.extra_attempts or not _is_retried(retry, outcome):
+    if attempt > retry.extra_attempts or isinstance(outcome, Completed):
         return None
-    return retry.delay_ms / 1000 * 2.0 ** (attempt - 1)
-
-
-def _is_retried(retry: Retry, outcome: Completed | Failed | Stopped) -> bool:
-    if isinstance(outcome, Completed):
-        return False
+    backoff = retry.delay_ms / 1000 * 2.0 ** (attempt - 1)
     if isinstance(outcome, Stopped):
         timed_out = outcome.reason in (StopReason.TIMEOUT, StopReason.IDLE_TIMEOUT)
-        return timed_out and retry.on_all_errors
-    message = outcome.error.lower()
-    if _FATAL.search(message):
+        return backoff if timed_out and retry.on_all_errors else None
+    if outcome.kind is FailureKind.OTHER and not is_model_call:
+        return backoff if _is_retried_by_text(retry, outcome.error.lower()) else None
+    if outcome.kind in _FATAL_KINDS:
+        return None
+    if outcome.kind not in _TRANSIENT_KINDS and not retry.on_all_errors:
+        return None
+    asked_wait = (outcome.retry_at or 0) - (time.time() if now is None else now)
+    return None if asked_wait > LONGEST_ASKED_WAIT_SECONDS else max(backoff, asked_wait)
+
+
+def _is_retried_by_text(retry: Retry, message: str) -> bool:
+    """Scripts and functions have no typed errors, so the workflow format classes their text."""
+    if _FATAL_TEXT.search(message):
         return False
-    if _TRANSIENT.search(message):
+    if _TRANSIENT_TEXT.search(message):
         return True
     return retry.on_all_errors and "auth error" not in message

@@ -1,7 +1,9 @@
-"""Errors worded so that the engine, which classes them by their text, retries the right ones."""
+"""A provider's failures. Their kind comes from status codes and typed fields, never from prose."""
 
 import re
+from collections.abc import Iterable
 
+from executor_service.graph.failures import FailureKind
 from executor_service.graph.outcomes import Failed
 from executor_service.providers.news import well_formed
 from executor_service.providers.registry import get_provider
@@ -12,50 +14,117 @@ REFUSED_LOGIN = (401, 403)
 
 _LONGEST_DETAIL = 1000
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")
-_OUT_OF_CREDIT = ("insufficient_quota", "exceeded your current quota", "credit balance")
+
+# The values of an error's `type`, `code` or `status`, at Anthropic, OpenAI and compatible servers.
+_CODES = {
+    FailureKind.CREDIT: {
+        "billing_error",
+        "billing_hard_limit_reached",
+        "billing_not_active",
+        "insufficient_quota",
+    },
+    FailureKind.QUOTA: {"usage_limit_reached"},
+    FailureKind.LOGIN: {
+        "authentication_error",
+        "invalid_api_key",
+        "permission_error",
+        "PERMISSION_DENIED",
+        "UNAUTHENTICATED",
+    },
+    FailureKind.RATE_LIMITED: {
+        "rate_limit_error",
+        "rate_limit_exceeded",
+        "slow_down",
+        "RESOURCE_EXHAUSTED",
+    },
+    FailureKind.OVERLOADED: {
+        "api_error",
+        "internal_server_error",
+        "overloaded_error",
+        "server_error",
+        "server_is_overloaded",
+        "service_unavailable_error",
+        "timeout_error",
+        "DEADLINE_EXCEEDED",
+        "INTERNAL",
+        "UNAVAILABLE",
+    },
+}
+_KIND_OF_STATUS = {
+    401: FailureKind.LOGIN,
+    402: FailureKind.CREDIT,
+    403: FailureKind.LOGIN,
+    408: FailureKind.OVERLOADED,
+    429: FailureKind.RATE_LIMITED,
+}
+_HEADINGS = {
+    FailureKind.LOGIN: "forbidden",
+    FailureKind.CREDIT: "out of credit",
+    FailureKind.QUOTA: "usage limit reached",
+    FailureKind.RATE_LIMITED: "rate limit",
+    FailureKind.OVERLOADED: "the server is overloaded or down",
+    FailureKind.NETWORK: "network error",
+}
+
+
+def failed(provider: str, kind: FailureKind, detail: str, retry_at: float | None = None) -> Failed:
+    """A failure whose kind the caller knows. Secrets are taken out of `detail`."""
+    parts = (provider, _HEADINGS.get(kind), _brief(detail))
+    return Failed(": ".join(filter(None, parts)), kind, retry_at)
+
+
+def refused(
+    provider: str,
+    status: int | None,
+    detail: str,
+    *,
+    codes: Iterable[str] = (),
+    retry_at: float | None = None,
+) -> Failed:
+    """The provider answered with an error. `codes` are the values of its typed fields."""
+    if status == 401:
+        hint = get_provider(provider).login_hint
+        error = f"authentication failed: {provider} was refused ({_brief(detail)}); {hint}"
+        return Failed(error, FailureKind.LOGIN)
+    return failed(provider, _kind(status, set(codes)), detail, retry_at)
 
 
 def no_login(provider: str) -> Failed:
-    hint = get_provider(provider).login_hint
-    return Failed(f"authentication failed: {provider} has no login or key; {hint}")
+    error = f"authentication failed: {provider} has no login or key"
+    return Failed(f"{error}; {get_provider(provider).login_hint}", FailureKind.LOGIN)
 
 
 def unsupported_sdk(provider: str, ability: str) -> Failed:
     return Failed(
         f"{provider}: the installed SDK cannot {ability}; to get a version that can, "
-        f"run `{install_command(provider)}`"
+        f"run `{install_command(provider)}`",
+        FailureKind.REJECTED,
     )
 
 
-def refused(provider: str, status: int | None, detail: str) -> Failed:
-    """The provider answered with an error, and with this HTTP status if it is known."""
-    detail = _brief(detail)
-    if status == 401:
-        hint = get_provider(provider).login_hint
-        return Failed(f"authentication failed: {provider} was refused ({detail}); {hint}")
-    if status == 403:
-        return Failed(f"{provider}: forbidden: {detail}")
-    if status == 402 or any(sign in detail.lower() for sign in _OUT_OF_CREDIT):
-        return out_of_credit(provider, detail)
-    if status == 429:
-        return Failed(f"{provider}: rate limit: {detail}")
-    if status and (status >= 500 or status == 408):
-        return Failed(f"{provider}: the server is overloaded or down: {detail}")
-    return Failed(f"{provider}: {detail}")
-
-
 def out_of_credit(provider: str, detail: str) -> Failed:
-    return Failed(f"{provider}: usage limit reached: {_brief(detail)}")
+    return failed(provider, FailureKind.CREDIT, detail)
 
 
 def disconnected(provider: str, detail: str) -> Failed:
-    return Failed(f"{provider}: network error: {_brief(detail)}")
+    return failed(provider, FailureKind.NETWORK, detail)
 
 
 def crashed(provider: str, exit_code: int | None, stderr: str) -> Failed:
     code = "unknown" if exit_code is None else exit_code
     last_words = _brief(redact(stderr)[-_LONGEST_DETAIL:])
-    return Failed(f"{provider} exited with code {code}: {last_words}".removesuffix(": "))
+    error = f"{provider} exited with code {code}: {last_words}".removesuffix(": ")
+    return Failed(error, FailureKind.CRASHED)
+
+
+def _kind(status: int | None, codes: set[str]) -> FailureKind:
+    named = next((kind for kind, known in _CODES.items() if known & codes), FailureKind.REJECTED)
+    # An empty account and a used-up subscription both come with the status of a rate limit.
+    if not status or named in (FailureKind.CREDIT, FailureKind.QUOTA):
+        return named
+    if status >= 500:
+        return FailureKind.OVERLOADED
+    return _KIND_OF_STATUS.get(status, FailureKind.REJECTED)
 
 
 def _brief(detail: str) -> str:
