@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from msgspec import Struct
 from msgspec.structs import replace
 
-from accounting_service.ledger.nodes import Attempt, Outcome
+from accounting_service.ledger.nodes import Attempt, Outcome, result_of
 from accounting_service.ledger.reports import Report
 from accounting_service.ledger.sums import UNKNOWN, Fate, Sum, total_of
 from runtally_api.accounting.v1 import events_pb2 as events
@@ -37,7 +37,7 @@ def count(attempt: Attempt, last_closed_invocation: int) -> Figure:
         if end.not_sent:
             return _NOT_SENT
 
-    state, fate = _standing(attempt, last_closed_invocation)
+    state, fate = _state(attempt, last_closed_invocation), _fate(attempt, last_closed_invocation)
     exact = end.outcome is Outcome.COMPLETED or end.outcome is Outcome.FAILED
     disagreement = ""
     if aggregate is not None and aggregate.amount.reports:
@@ -65,22 +65,23 @@ def as_lower_bound(attempt: Attempt, figure: Figure) -> Figure:
     return replace(figure, lines=lines or [unknown])
 
 
-def _standing(
-    attempt: Attempt, last_closed_invocation: int
-) -> tuple[usage.CallState.ValueType, Fate]:
+def _state(attempt: Attempt, last_closed_invocation: int) -> usage.CallState.ValueType:
     end = attempt.end
     if end.outcome is Outcome.COMPLETED:
-        return usage.CALL_STATE_COMPLETED, Fate.REPEATED if attempt.repeated else Fate.COMPLETED
+        return usage.CALL_STATE_COMPLETED
     if end.outcome is Outcome.FAILED:
-        return usage.CALL_STATE_FAILED, Fate.FAILED
-    if end.outcome is Outcome.NONE:
-        if attempt.invocation > last_closed_invocation:
-            return usage.CALL_STATE_RUNNING, Fate.OPEN
-        return usage.CALL_STATE_UNCERTAIN, Fate.FAILED
-    if end.stop_reason in _UNCERTAIN_STOPS:
-        return usage.CALL_STATE_UNCERTAIN, Fate.FAILED
-    superseded = end.stop_reason == events.STOP_REASON_SUPERSEDED
-    return usage.CALL_STATE_STOPPED, Fate.SUPERSEDED if superseded else Fate.FAILED
+        return usage.CALL_STATE_FAILED
+    if end.outcome is Outcome.NONE and attempt.invocation > last_closed_invocation:
+        return usage.CALL_STATE_RUNNING
+    if end.outcome is Outcome.NONE or end.stop_reason in _UNCERTAIN_STOPS:
+        return usage.CALL_STATE_UNCERTAIN
+    return usage.CALL_STATE_STOPPED
+
+
+def _fate(attempt: Attempt, last_closed_invocation: int) -> Fate:
+    result = result_of(attempt)
+    was_lost = result.fate is Fate.OPEN and result.invocation <= last_closed_invocation
+    return Fate.FAILED if was_lost else result.fate
 
 
 def _reconcile(aggregate: Report, responses: list[Report]) -> tuple[list[Report], str]:

@@ -15,9 +15,10 @@ from accounting_service.ledger.entries import MAX_NOTES, Entry
 from accounting_service.ledger.names import tidy_name
 from accounting_service.ledger.periods import QUARTER
 from accounting_service.ledger.reports import AGGREGATE, Report
-from accounting_service.ledger.sums import Stored, Sum, add_to, without_zeros
+from accounting_service.ledger.sums import Fate, Stored, Sum, add_to, without_zeros
+from runtally_api.accounting.v1.events_pb2 import STOP_REASON_SUPERSEDED
 
-# A node keeps this much of an error, session id or fingerprint. Its event has all of it.
+# A node keeps this much of an error, or of any other text. Its event has all of it.
 MAX_TEXT_LENGTH = 2**16
 # An output up to this size is copied to its node, so that a snapshot need not fetch the event.
 COPIED_OUTPUT_BYTES = 512
@@ -41,6 +42,8 @@ class Start(Stored):
     provider: str = ""
     model: str = ""
     spends_nothing: bool = False
+    resume_state: str = ""
+    continues_session: str = ""
 
 
 class End(Stored):
@@ -56,6 +59,15 @@ class End(Stored):
     output_chunks: int = 0
     not_sent: bool = False
     stop_reason: Any = 0
+    resume_state: str = ""
+
+
+class Result(Stored):
+    """What became of an attempt's work."""
+
+    fate: Fate
+    # The invocation of the attempt that decides it. If that closes, an OPEN fate means failure.
+    invocation: int
 
 
 NOT_STARTED = Start()
@@ -75,7 +87,7 @@ class Attempt(Stored):
     aggregate: Report | None = None
     last_report_at: int | None = None
     session_id: str = ""
-    # It completed, and so did a later attempt.
+    # It completed, and so did a later call that did not continue it.
     repeated: bool = False
     notes: tuple[str, ...] = ()
     # The sequence and size of each chunk of its output.
@@ -83,6 +95,8 @@ class Attempt(Stored):
     # Responses that are stored apart, added up by model, quarter and price.
     merged: list[Report] = field(default_factory=list)
     output_pruned: bool = False
+    # Set if a later attempt went on in its session: the result of that attempt.
+    continued: Result | None = None
 
 
 class Node(Stored):
@@ -101,6 +115,24 @@ def start_order(attempt: Attempt) -> StartOrder:
     return attempt.started_at, attempt.invocation, attempt.first_sequence
 
 
+def went_ahead(attempt: Attempt) -> bool:
+    """Whether it was neither skipped nor ended before anything was sent."""
+    return attempt.end.outcome is not Outcome.SKIPPED and not attempt.end.not_sent
+
+
+def result_of(attempt: Attempt) -> Result:
+    end = attempt.end
+    if end.outcome is Outcome.COMPLETED:
+        fate = Fate.REPEATED if attempt.repeated else Fate.COMPLETED
+    elif attempt.continued:
+        return attempt.continued
+    elif end.outcome is Outcome.NONE:
+        fate = Fate.OPEN
+    else:
+        fate = Fate.SUPERSEDED if end.stop_reason == STOP_REASON_SUPERSEDED else Fate.FAILED
+    return Result(fate, attempt.invocation)
+
+
 def new_node(first: Entry) -> Node:
     return Node((first.invocation, first.sequence), (0, 0))
 
@@ -110,11 +142,17 @@ def can_apply(node: Node, entries: Iterable[Entry]) -> bool:
     for entry in entries:
         if (entry.invocation, entry.sequence) <= node.last:
             return False
-        if node.old_pages and entry.attempt:
-            named = (attempt_invocation(entry), entry.attempt)
-            if named <= node.last_old and _find(node, named)[1] is None:
-                return False
+        if node.old_pages and _may_change_old_attempts(node, entry):
+            return False
     return True
+
+
+def _may_change_old_attempts(node: Node, entry: Entry) -> bool:
+    named = (attempt_invocation(entry), entry.attempt)
+    is_current = _find(node, named)[1] is not None
+    if entry.kind == "node_started" and (is_current or entry.payload.continues_session):
+        return True
+    return bool(entry.attempt) and named <= node.last_old and not is_current
 
 
 def attempt_invocation(entry: Entry) -> int:
@@ -123,7 +161,34 @@ def attempt_invocation(entry: Entry) -> int:
     return entry.invocation
 
 
-def apply(node: Node, entry: Entry) -> None:
+def apply(node: Node, entries: Iterable[Entry]) -> None:
+    for entry in entries:
+        _take_entry(node, entry)
+    if len(node.attempts) > 1:
+        _relate_attempts(node)
+
+
+def _relate_attempts(node: Node) -> None:
+    """Marks the attempts that later ones have continued or repeated.
+
+    A chain is an attempt with those that went on in its session, one after another.
+    """
+    continuation: Result | None = None
+    chain_completed = later_chain_completed = False
+    for attempt in reversed(node.attempts):
+        attempt.repeated, attempt.continued = False, None
+        if attempt.start.spends_nothing or not went_ahead(attempt):
+            continue
+        if continuation is None:
+            later_chain_completed |= chain_completed
+            chain_completed = False
+        attempt.continued = continuation
+        if attempt.end.outcome is Outcome.COMPLETED:
+            attempt.repeated, chain_completed = later_chain_completed, True
+        continuation = result_of(attempt) if attempt.start.continues_session else None
+
+
+def _take_entry(node: Node, entry: Entry) -> None:
     node.last = (entry.invocation, entry.sequence)
     attempt = _attempt_for(node, entry)
     kind, payload = entry.kind, entry.payload
@@ -141,17 +206,19 @@ def apply(node: Node, entry: Entry) -> None:
             tidy_name(payload.provider),
             tidy_name(payload.model),
             payload.spends_nothing,
+            payload.resume_state[:MAX_TEXT_LENGTH],
+            payload.continues_session[:MAX_TEXT_LENGTH],
         )
     elif kind == "output_chunk":
         if not attempt.end.outcome:
             attempt.chunks.append((entry.sequence, len(payload.text.encode())))
     elif kind == "node_skipped":
         reason = payload.reason[:MAX_TEXT_LENGTH]
-        _end(node, attempt, End(Outcome.SKIPPED, entry.sequence, entry.time, text=reason))
+        _end(attempt, End(Outcome.SKIPPED, entry.sequence, entry.time, text=reason))
     else:
         attempt.session_id = payload.session_id[:MAX_TEXT_LENGTH] or attempt.session_id
         if kind != "usage_reported":
-            _end(node, attempt, _end_of(entry))
+            _end(attempt, _end_of(entry))
 
 
 def _attempt_for(node: Node, entry: Entry) -> Attempt:
@@ -206,6 +273,7 @@ def _end_of(entry: Entry) -> End:
     payload = entry.payload
     end = End(Outcome.COMPLETED, entry.sequence, entry.time)
     end.fingerprint = payload.fingerprint[:MAX_TEXT_LENGTH]
+    end.resume_state = payload.resume_state[:MAX_TEXT_LENGTH]
     if entry.kind == "node_completed":
         output = payload.output
         end.output_bytes = len(output.encode())
@@ -227,26 +295,23 @@ def _end_of(entry: Entry) -> End:
     return end
 
 
-def _end(node: Node, attempt: Attempt, end: End) -> None:
+def _end(attempt: Attempt, end: End) -> None:
     # An attempt's first end stands, so a stopped call's answer is never used.
-    if attempt.end.outcome:
-        return
-    attempt.end = end
-    if end.outcome is Outcome.COMPLETED and len(node.attempts) > 1:
-        for other in reversed(node.attempts):
-            if other is not attempt and other.end.outcome is Outcome.COMPLETED:
-                is_later = (other.invocation, other.number) > (attempt.invocation, attempt.number)
-                (attempt if is_later else other).repeated = True
-                break
+    if not attempt.end.outcome:
+        attempt.end = end
 
 
 def set_old_attempts_apart(node: Node) -> Node | None:
     """Takes out the attempts that no event in order is likely to touch, as a page of their own."""
+    if any(attempt.start.continues_session for attempt in node.attempts):
+        # The end of a chain decides how all of its attempts count.
+        return None
     current: list[Attempt] = []
     old: list[Attempt] = []
     for attempt in node.attempts[:-1]:
         outcome = attempt.end.outcome
-        may_change = not outcome or (outcome is Outcome.COMPLETED and not attempt.repeated)
+        settled = attempt.repeated or attempt.start.spends_nothing
+        may_change = not outcome or (outcome is Outcome.COMPLETED and not settled)
         (current if may_change else old).append(attempt)
     if not old:
         return None

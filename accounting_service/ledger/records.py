@@ -19,8 +19,8 @@ def record_of(node_id: str, iteration: str, latest: Attempt) -> usage_pb2.NodeRe
     record.node_id, record.iteration, record.invocation = node_id, iteration, latest.invocation
     record.state = _STATES[end.outcome]
     record.fingerprint = end.fingerprint or latest.start.fingerprint
-    if latest.session_id:
-        record.session_id = latest.session_id
+    record.resume_state = end.resume_state or latest.start.resume_state
+    record.session_id = latest.session_id or latest.start.continues_session
     if end.outcome is not Outcome.COMPLETED:
         record.error, record.stop_reason, record.not_sent = end.text, end.stop_reason, end.not_sent
         return record

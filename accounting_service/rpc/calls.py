@@ -11,7 +11,7 @@ from accounting_service.ledger.entries import MAX_NOTES
 from accounting_service.ledger.nodes import Attempt, Outcome, start_order
 from accounting_service.ledger.periods import to_timestamp
 from accounting_service.ledger.runs import Run, has_gap, last_closed_invocation
-from accounting_service.ledger.sums import Sum, add_to, to_totals
+from accounting_service.ledger.sums import Fate, Sum, add_to, to_totals
 from accounting_service.rpc.totals import MAX_UINT32, find_tree
 from accounting_service.store import nodes
 from accounting_service.store.nodes import NodeKey
@@ -90,10 +90,11 @@ def _to_call(
         state=figure.state,
         stop_reason=end.stop_reason,
         error="" if end.outcome is Outcome.COMPLETED else end.text,
-        session_id=attempt.session_id,
+        session_id=attempt.session_id or start.continues_session,
         started_at=to_timestamp(attempt.started_at),
         ended_at=to_timestamp(end.time) if end.outcome else None,
-        repeated=attempt.repeated,
+        repeated=figure.fate is Fate.REPEATED,
+        continued=attempt.continued is not None,
         notes=attempt.notes,
     )
     amount = amount_of(figure)

@@ -1,18 +1,20 @@
 """GetResumeSnapshot and ReadOutput."""
 
+from collections.abc import Iterable
+
 from sqlalchemy import Connection
 
 from accounting_service.ledger.entries import output_of
 from accounting_service.ledger.names import check_node, check_run_id
-from accounting_service.ledger.nodes import Attempt, Outcome
-from accounting_service.ledger.records import has_whole_output
+from accounting_service.ledger.nodes import Attempt, Outcome, went_ahead
+from accounting_service.ledger.records import has_whole_output, record_of
 from accounting_service.rpc.totals import run_usage
 from accounting_service.store import events, nodes
 from accounting_service.store.events import Identity
 from accounting_service.store.nodes import NodeKey
 from runtally_api.accounting.v1 import accounting_pb2 as pb
 from runtally_api.accounting.v1.events_pb2 import Event
-from runtally_api.accounting.v1.usage_pb2 import NodeRecord
+from runtally_api.accounting.v1.usage_pb2 import NODE_STATE_SKIPPED, NodeRecord
 from service_kit.errors import NotFound
 from service_kit.paging import (
     ITEM_OVERHEAD_BYTES,
@@ -38,28 +40,48 @@ def snapshot(
         response.completed_usage.CopyFrom(totals.completed_usage)
         response.missing_events = totals.missing_events
 
+    stored = nodes.records_after(connection, run_id, after or ("", ""), size + 1)
     records = response.nodes
+    for serialized in stored:
+        records.add().MergeFromString(serialized)
+    earlier = _add_earlier_records(connection, run_id, records[:size])
     to_fetch: dict[NodeKey, NodeRecord] = {}
     page_bytes = 0
-    stored = nodes.records_after(connection, run_id, after or ("", ""), size + 1)
-    for index, serialized in enumerate(stored):
-        record = records.add()
-        record.MergeFromString(serialized)
-        fetched_bytes = record.output_bytes if record.output_bytes <= MAX_INLINE_BYTES else 0
-        page_bytes += len(serialized) + fetched_bytes + ITEM_OVERHEAD_BYTES
+    for index, record in enumerate(records):
+        with_output = record.earlier if record.HasField("earlier") else record
+        output_bytes = with_output.output_bytes
+        fetched_bytes = output_bytes if output_bytes <= MAX_INLINE_BYTES else 0
+        page_bytes += record.ByteSize() + fetched_bytes + ITEM_OVERHEAD_BYTES
         if index == size or page_bytes > MAX_PAGE_BYTES:
-            del records[-1]
+            del records[index:]
             response.next_page_token = encode_page_token(records[-1].node_id, records[-1].iteration)
             break
         if fetched_bytes:
-            to_fetch[run_id, record.node_id, record.iteration] = record
-    _put_outputs_inline(connection, to_fetch)
+            to_fetch[run_id, record.node_id, record.iteration] = with_output
+    _put_outputs_inline(connection, to_fetch, earlier)
     return response
 
 
-def _put_outputs_inline(connection: Connection, records: dict[NodeKey, NodeRecord]) -> None:
+def _add_earlier_records(
+    connection: Connection, run_id: str, records: Iterable[NodeRecord]
+) -> dict[NodeKey, Attempt]:
+    """Sets `earlier` where it applies, and returns the attempts that it describes."""
+    passed_over = {
+        (run_id, record.node_id, record.iteration): record
+        for record in records
+        if record.not_sent or record.state == NODE_STATE_SKIPPED
+    }
+    earlier = nodes.latest_that_went_ahead(connection, list(passed_over))
+    for key, attempt in earlier.items():
+        passed_over[key].earlier.CopyFrom(record_of(key[1], key[2], attempt))
+    return earlier
+
+
+def _put_outputs_inline(
+    connection: Connection, records: dict[NodeKey, NodeRecord], earlier: dict[NodeKey, Attempt]
+) -> None:
     parts = {
-        key: _parts_of(key[0], node.attempts[-1])
+        key: _parts_of(key[0], earlier.get(key) or node.attempts[-1])
         for key, node in nodes.load_current(connection, list(records)).items()
     }
     texts = read_parts(connection, [part for of_node in parts.values() for part in of_node])
@@ -77,7 +99,12 @@ def output_parts(connection: Connection, request: pb.ReadOutputRequest) -> list[
     key = (check_run_id(request.run_id), request.node_id, request.iteration)
     name = f"node {request.node_id} of run {request.run_id}"
     node = nodes.load_current(connection, [key]).get(key)
-    if node is None or (attempt := node.attempts[-1]).end.outcome is not Outcome.COMPLETED:
+    attempt = node.attempts[-1] if node else None
+    if attempt and request.earlier:
+        if went_ahead(attempt):
+            raise NotFound(f"{name} has no earlier record; read its output without `earlier`")
+        attempt = nodes.latest_that_went_ahead(connection, [key]).get(key)
+    if attempt is None or attempt.end.outcome is not Outcome.COMPLETED:
         raise NotFound(f"{name} has not completed, so it has no output")
     if attempt.output_pruned:
         raise NotFound(f"the output of {name} has been pruned")

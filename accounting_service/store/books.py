@@ -61,8 +61,7 @@ class Books:
             else:
                 out_of_order[key] = [(entry.invocation, entry.sequence) for entry in entries]
                 continue
-            for entry in entries:
-                apply(node, entry)
+            apply(node, entries)
             self._changed[key] = node
         if out_of_order:
             self.rebuild(out_of_order)
@@ -87,13 +86,16 @@ class Books:
         for key, node in nodes.load_current(self._connection, list(new_positions)).items():
             positions.setdefault(key[0], []).extend((node.first, node.last, *new_positions[key]))
             node_ids.setdefault(key[0], set()).add(key[1])
-        replayed: dict[NodeKey, Node] = {}
+        entries_by_node: dict[NodeKey, list[Entry]] = {}
         for run_id, of_run in positions.items():
             first, last = min(of_run), max(of_run)
             for entry in events.of_nodes(self._connection, run_id, node_ids[run_id], first, last):
                 key = (run_id, entry.node_id, entry.iteration)
                 if key in new_positions:
-                    apply(replayed.get(key) or replayed.setdefault(key, new_node(entry)), entry)
+                    entries_by_node.setdefault(key, []).append(entry)
+        replayed = {key: new_node(entries[0]) for key, entries in entries_by_node.items()}
+        for key, node in replayed.items():
+            apply(node, entries_by_node[key])
         return replayed
 
     def save(self, changed_runs: Collection[str]) -> dict[str, Sum]:

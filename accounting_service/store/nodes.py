@@ -18,6 +18,7 @@ from accounting_service.ledger.nodes import (
     set_old_attempts_apart,
     set_responses_apart,
     start_order,
+    went_ahead,
 )
 from accounting_service.ledger.records import record_of
 from accounting_service.ledger.reports import Report
@@ -48,6 +49,19 @@ def pages_of_nodes(
     connection: Connection, keys: Sequence[NodeKey]
 ) -> Iterator[tuple[NodeKey, int, Node]]:
     return _pages(bulk.read_rows(connection, nodes, _KEY, keys, f"{_KEY}, page, state"))
+
+
+def latest_that_went_ahead(
+    connection: Connection, keys: Sequence[NodeKey]
+) -> dict[NodeKey, Attempt]:
+    """For each node that has one, its latest attempt that was neither skipped nor left unsent."""
+    latest: dict[NodeKey, Attempt] = {}
+    for key, _, page in pages_of_nodes(connection, keys):
+        for attempt in filter(went_ahead, page.attempts):
+            known = latest.get(key, attempt)
+            if (attempt.invocation, attempt.number) >= (known.invocation, known.number):
+                latest[key] = attempt
+    return latest
 
 
 def pages_of_runs(

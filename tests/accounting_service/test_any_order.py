@@ -25,6 +25,7 @@ class History:
         self.events = []
         self.rows = []
         self.outputs = {}
+        self.earlier_outputs = {}
         self.time = at("2027-03-01T00:00:00")
         self.roots = [f"run-{n}" for n in range(4)]
         for root in self.roots:
@@ -37,7 +38,7 @@ class History:
         run = {"root": root, "run": run_id, "workflow": origin["workflow"]}
         run["label:team"] = labels.get("team", "")
         numbered = self.random.random() < 0.6
-        completed = {}
+        calls = defaultdict(list)
         invocations = self.random.randint(1, 3)
         for invocation in range(1, invocations + 1):
             script = Script(run_id, invocation, self.time, **origin)
@@ -48,17 +49,46 @@ class History:
                 for number in range(1, attempts + 1):
                     last = number == attempts
                     where = {"attempt": number if numbered else 0}
-                    self.add_attempt(script, run | {"node": node}, where, last, closed, completed)
+                    about = run | {"node": node}
+                    if self.random.random() < 0.25:
+                        self.add_free_attempt(script, about, where)
+                    else:
+                        calls[node].append(self.add_call(script, about, where, last, closed))
             if ends:
                 script.end()
             self.events += script.events
+        for of_node in calls.values():
+            settle_fates(of_node)
         if run_id.count("/") < 2 and self.random.random() < 0.6:
             self.add_run(root, f"{run_id}/kid", {"parent_run_id": run_id, "parent_node_id": "sub"})
 
-    def add_attempt(self, script, about, where, is_last, closed, completed):
+    def add_free_attempt(self, script, about, where):
+        node, key = about["node"], (about["run"], about["node"])
+        kind = self.random.choice(["skipped", "not_sent", "restored"])
+        if kind == "restored":
+            script.add(node, node_started={"spends_nothing": True}, **where)
+            script.complete(node, output="restored", **where)
+            self.outputs[key] = "restored"
+            self.earlier_outputs.pop(key, None)
+            return
+        if kind == "skipped":
+            script.add(node, node_skipped={}, **where)
+        else:
+            script.add(node, node_started=self.start_of_call(node), **where)
+            script.add(node, node_failed={"not_sent": True}, **where)
+        self.earlier_outputs.setdefault(key, self.outputs.get(key, ""))
+        self.outputs[key] = ""
+
+    def start_of_call(self, node):
+        continues = node in "ab" and self.random.random() < 0.5
+        return {"provider": "claude", "continues_session": "s" * continues}
+
+    def add_call(self, script, about, where, is_last, closed):
         pick, node = self.random.choice, about["node"]
         self.tick(script)
-        script.start(node, **where)
+        start = self.start_of_call(node)
+        script.add(node, node_started=start, **where)
+        self.earlier_outputs.pop((about["run"], node), None)
         rows = {}
         unknown = {**about, "model": "", "input": 0, "output": 0, "time": self.time}
         endings = ["completed", "completed", "aggregate", "failed", "superseded", "timeout"]
@@ -87,13 +117,9 @@ class History:
         fate = {"aggregate": "completed", "timeout": "failed"}.get(ending, ending)
         fate = "failed" if fate == "none" and closed else fate
         for row in rows:
-            row["fate"] = fate
             row["short"] = row.get("short", True) or ending in ("superseded", "timeout", "none")
-        if fate == "completed":
-            for row in completed.get(node, []):
-                row["fate"] = "repeated"
-            completed[node] = rows
         self.rows += rows
+        return {"fate": fate, "rows": rows, "continues": start["continues_session"]}
 
     def response(self, about, rows, ids, good=False):
         response_id = str(self.random.randrange(ids))
@@ -120,6 +146,22 @@ class History:
             size = self.random.choice([1, 2, 7, 40])
             yield events[:size]
             events = events[size:]
+
+
+def settle_fates(calls):
+    chains = []
+    for call in calls:
+        if not (chains and call["continues"]):
+            chains.append([])
+        chains[-1].append(call)
+    for number, chain in enumerate(chains, 1):
+        repeated = any(call["fate"] == "completed" for later in chains[number:] for call in later)
+        for index, call in enumerate(chain):
+            fate = chain[-1]["fate"]
+            if any(each["fate"] == "completed" for each in chain[index:]):
+                fate = "repeated" if repeated else "completed"
+            for row in call["rows"]:
+                row["fate"] = fate
 
 
 def expected(rows):
@@ -177,7 +219,10 @@ async def check_run(ledger, history, root):
             totals.usage.cost_usd or 0
         )
     outputs = {node: text for (run, node), text in history.outputs.items() if run == root}
-    assert {node.node_id: node.output for node in await ledger.nodes(root)} == outputs
+    records = await ledger.nodes(root)
+    assert {node.node_id: node.output for node in records} == outputs
+    for node in records:
+        assert node.earlier.output == history.earlier_outputs.get((root, node.node_id), "")
 
 
 @pytest.mark.parametrize("seed", range(6))

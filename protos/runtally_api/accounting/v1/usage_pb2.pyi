@@ -262,6 +262,7 @@ class Call(_message.Message):
     REPEATED_FIELD_NUMBER: _builtins.int
     NOTES_FIELD_NUMBER: _builtins.int
     PRICE_BY_MODEL_FIELD_NUMBER: _builtins.int
+    CONTINUED_FIELD_NUMBER: _builtins.int
     run_id: _builtins.str
     """The run that made it: the one asked about, or one of its descendants."""
     node_id: _builtins.str
@@ -277,7 +278,11 @@ class Call(_message.Message):
     error: _builtins.str
     session_id: _builtins.str
     repeated: _builtins.bool
-    """It completed, but a later attempt of the same node replaced its output."""
+    """It completed, or an attempt that continued it did, but a later call replaced that output."""
+    continued: _builtins.bool
+    """A later attempt went on in its session. If it did not complete itself, it is waste only as
+    that attempt is.
+    """
     @_builtins.property
     def usage(self) -> Global___Totals:
         """Unset if nothing valid was reported and the call may have spent, or if it was not sent."""
@@ -328,10 +333,11 @@ class Call(_message.Message):
         repeated: _builtins.bool = ...,
         notes: _abc.Iterable[_builtins.str] | None = ...,
         price_by_model: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        continued: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["ended_at", b"ended_at", "started_at", b"started_at", "usage", b"usage", "usage_until_stop", b"usage_until_stop"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["assumed_models", b"assumed_models", "attempt", b"attempt", "ended_at", b"ended_at", "error", b"error", "invocation", b"invocation", "iteration", b"iteration", "kind", b"kind", "model", b"model", "node_id", b"node_id", "notes", b"notes", "price_by_model", b"price_by_model", "provider", b"provider", "repeated", b"repeated", "run_id", b"run_id", "session_id", b"session_id", "started_at", b"started_at", "state", b"state", "stop_reason", b"stop_reason", "usage", b"usage", "usage_by_model", b"usage_by_model", "usage_until_stop", b"usage_until_stop"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["assumed_models", b"assumed_models", "attempt", b"attempt", "continued", b"continued", "ended_at", b"ended_at", "error", b"error", "invocation", b"invocation", "iteration", b"iteration", "kind", b"kind", "model", b"model", "node_id", b"node_id", "notes", b"notes", "price_by_model", b"price_by_model", "provider", b"provider", "repeated", b"repeated", "run_id", b"run_id", "session_id", b"session_id", "started_at", b"started_at", "state", b"state", "stop_reason", b"stop_reason", "usage", b"usage", "usage_by_model", b"usage_by_model", "usage_until_stop", b"usage_until_stop"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -403,7 +409,7 @@ class NodeRecord(_message.Message):
     stop_reason: _events_pb2.StopReason.ValueType
     session_id: _builtins.str
     fingerprint: _builtins.str
-    """From the attempt's end, or from its start if it has no end."""
+    """From the attempt's end if that gives one, else from its start."""
     not_sent: _builtins.bool
     """The attempt was stopped or failed before anything was sent."""
     output_pruned: _builtins.bool
