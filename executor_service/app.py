@@ -2,13 +2,14 @@
 
 import asyncio
 import os
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, closing, suppress
 from functools import partial
 from pathlib import Path
 
 import grpc
 
+from executor_service.delivery.assembly import open_delivery
 from executor_service.engine.control import RunControl
 from executor_service.engine.dispatch import EMBEDDED, Dispatcher
 from executor_service.engine.lease import Lease
@@ -22,21 +23,19 @@ from executor_service.rpc.servicer import ROLES, ExecutorServicer
 from executor_service.settings import ExecutorSettings
 from executor_service.store import leases, tables
 from runtally_api.executor.v1.executor_pb2 import DESCRIPTOR
+from service_kit.background import in_background
 from service_kit.database import Database
 from service_kit.errors import RuntallyError, Unavailable
 from service_kit.home import private_dir
-from service_kit.logs import get_logger
 from service_kit.metrics import Gauge
 from service_kit.migrations import Schema, ensure_schema
 from service_kit.service import Service
-
-log = get_logger(__name__)
 
 SCHEMA = Schema("executor", tables.metadata, Path(__file__).parent / "migrations", head="0001")
 
 ACTIVE = Gauge("runtally_runs_active", "Runs that this executor holds, sub-runs included.")
 
-# How long a closing executor tries to reach its database and accounting.
+# How long a closing executor tries to reach its database.
 _PARTING_SECONDS = 3.0
 
 
@@ -66,20 +65,16 @@ async def open_executor(
             watchdog = Watchdog(holder, settings.trusted_seconds, None)
         stack.callback(watchdog.close)
 
-        plant = Plant(settings, database, accounting, for_events, holder, watchdog)
-        stack.push_async_callback(plant.appender.close)
-        stack.push_async_callback(plant.writer.close)
-        stack.push_async_callback(plant.stream.close)
+        delivery = await stack.enter_async_context(open_delivery(database, accounting, for_events))
+        plant = Plant(settings, database, delivery, holder, watchdog)
         ACTIVE.track(plant.active.__len__)
         # A server's renewals must not queue behind a burst of other work.
         lease = Lease(plant, database if presence else _open_database(stack, settings))
         dispatcher = Dispatcher(plant, lease)
         upkeep = Upkeep(plant, dispatcher, presence)
-        loops = [plant.committer.run, plant.shipper.run, plant.shipper.keep_tidy, lease.keep]
         stack.push_async_callback(_depart, plant, lease, presence)
-        for loop in [*loops, *upkeep.loops()]:
-            stack.push_async_callback(_stop, asyncio.create_task(_supervise(loop)))
-        stack.push_async_callback(_flush, plant)
+        for loop in [lease.keep, *upkeep.loops()]:
+            await stack.enter_async_context(in_background(loop))
         stack.push_async_callback(_drain, plant, dispatcher, 0)
 
         await upkeep.catch_up()
@@ -105,22 +100,6 @@ def _identity(database: Database) -> str:
     return Path(name).name if database.is_sqlite else f"{database.url.host}/{name}"
 
 
-async def _supervise(loop: Callable[[], Awaitable[None]]) -> None:
-    while True:
-        try:
-            await loop()
-        except Exception:
-            log.exception("background_task_failed")
-            await asyncio.sleep(1)
-
-
-async def _stop(task: asyncio.Task[None]) -> None:
-    # gRPC can turn a cancel into an error, which a loop would then wait out.
-    while not task.done():
-        task.cancel()
-        await asyncio.wait([task], timeout=0.1)
-
-
 async def _check_ready(plant: Plant) -> None:
     """Accounting is not asked: runs go on while it is down."""
     await plant.database.read(leases.is_live, plant.database, plant.holder)
@@ -142,17 +121,9 @@ async def _drain(plant: Plant, dispatcher: Dispatcher, seconds: float) -> None:
         await asyncio.wait(dispatcher.tasks, timeout=0.1)
 
 
-async def _flush(plant: Plant) -> None:
-    """What does not get through stays in the outbox, for another executor to ship."""
-    with suppress(TimeoutError):
-        async with asyncio.timeout(_PARTING_SECONDS):
-            await plant.shipper.flush()
-
-
 async def _depart(plant: Plant, lease: Lease, presence: Presence | None) -> None:
     with suppress(TimeoutError, RuntallyError):
         async with asyncio.timeout(_PARTING_SECONDS):
-            await plant.shipper.tidy()
             await lease.release()
             if presence and not plant.given_up:
                 presence.forget(plant.holder)

@@ -9,6 +9,7 @@ from sqlalchemy import Connection
 from executor_service.delivery.batching import Batcher
 from executor_service.delivery.events import invocation_started
 from executor_service.delivery.journal import parcel_of
+from executor_service.delivery.shipper import Shipper
 from executor_service.store import files as stored_files
 from executor_service.store import outbox, run_writes
 from executor_service.store.committing import committing_to
@@ -72,7 +73,8 @@ def apply_changes(connection: Connection, changes: Sequence[Change]) -> list[Run
 
 
 class RunWriter:
-    def __init__(self, database: Database) -> None:
+    def __init__(self, database: Database, shipper: Shipper) -> None:
+        self._shipper = shipper
         self._connection = committing_to(database)
         self._changes = Batcher(self._commit, 500)
 
@@ -86,4 +88,8 @@ class RunWriter:
 
     async def _commit(self, changes: list[Change]) -> list[Run | None]:
         transaction = _Transaction(changes)
-        return transaction.outcomes(await self._connection.commit(transaction.statements))
+        stored = transaction.outcomes(await self._connection.commit(transaction.statements))
+        for change, run in zip(changes, stored, strict=True):
+            if run and change.begins_invocation:
+                self._shipper.push(opening_parcel(run))
+        return stored

@@ -6,22 +6,17 @@ from functools import partial
 from typing import TYPE_CHECKING, Concatenate, ParamSpec, TypeVar
 from weakref import WeakValueDictionary
 
-import grpc
 from sqlalchemy import Connection
 
-from executor_service.delivery.journal import Committer
-from executor_service.delivery.ledger import Ledger
-from executor_service.delivery.patience import Outage, is_set_within
-from executor_service.delivery.run_writer import Change, RunWriter
-from executor_service.delivery.shipper import Shipper
-from executor_service.delivery.stream import EventStream
+from executor_service.delivery.assembly import Delivery
+from executor_service.delivery.patience import is_set_within
+from executor_service.delivery.run_writer import Change
 from executor_service.engine.attempts import AttemptTimer
 from executor_service.engine.loading import WorkflowCache
 from executor_service.engine.slots import Slots
 from executor_service.graph.outcomes import Stopped, StopReason
 from executor_service.processes.watchdog import Watchdog
 from executor_service.settings import ExecutorSettings
-from executor_service.store.appending import Appender
 from executor_service.store.run import Run
 from service_kit.database import Database
 
@@ -40,8 +35,7 @@ class Plant:
         self,
         settings: ExecutorSettings,
         database: Database,
-        accounting: grpc.aio.Channel,
-        for_events: grpc.aio.Channel,
+        delivery: Delivery,
         holder: str,
         watchdog: Watchdog,
     ) -> None:
@@ -50,16 +44,14 @@ class Plant:
         self.holder = holder
         self.watchdog = watchdog
         self.loop = asyncio.get_running_loop()
-        self.storage = Outage("the executor's database")
-        self.accounting = Outage("the accounting service")
-        self.stream = EventStream(for_events)
-        self.appender = Appender(database)
-        self.shipper = Shipper(database, self.stream, self.storage, self.accounting)
+        self.storage = delivery.storage
+        self.accounting = delivery.accounting
+        self.shipper = delivery.shipper
         # The runs that it holds, sub-runs included.
         self.active: dict[str, Invocation] = {}
-        self.committer = Committer(self.appender, self.shipper, self.storage, self.active)
-        self.ledger = Ledger(accounting, database, self.shipper)
-        self.writer = RunWriter(database)
+        self.committer = delivery.committer
+        self.ledger = delivery.ledger
+        self.writer = delivery.writer
         self.workflows = WorkflowCache(database)
         self.sweeper = AttemptTimer()
         self.slot_freed = asyncio.Event()

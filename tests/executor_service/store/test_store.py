@@ -3,6 +3,7 @@
 import asyncio
 import threading
 from contextlib import closing
+from unittest.mock import Mock
 
 import psycopg
 import pytest
@@ -32,7 +33,7 @@ async def database(database_url):
 
 
 async def write(database, change):
-    writer = RunWriter(database)
+    writer = RunWriter(database, Mock())
     try:
         return await writer.write(change)
     finally:
@@ -201,7 +202,7 @@ async def test_a_change_of_status_keeps_and_shows_a_cancel_that_came_first(datab
 
 
 async def test_a_change_that_cannot_be_stored_fails_alone(database):
-    writer = RunWriter(database)
+    writer = RunWriter(database, Mock())
     changes = creation("a1"), creation("a2", workflow=None), creation("a3")
     first, bad, last = await asyncio.gather(*map(writer.write, changes), return_exceptions=True)
     await writer.close()
@@ -236,7 +237,7 @@ async def test_a_connection_that_the_server_ended_is_replaced_without_an_error(p
     others = "FROM pg_stat_activity WHERE datname = current_database() AND pid <> pg_backend_pid()"
     with closing(Database(postgres_url)) as database:
         await ensure_schema(database, SCHEMA)
-        writer = RunWriter(database)
+        writer = RunWriter(database, Mock())
         assert await writer.write(creation("a1"))
         with psycopg.connect(postgres_url, autocommit=True) as operator:
             operator.execute(f"SELECT pg_terminate_backend(pid) {others}")

@@ -1,0 +1,60 @@
+"""Puts together the parts that take events to disk and on to accounting."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+
+import grpc
+
+from executor_service.delivery.journal import Committer, Journal
+from executor_service.delivery.ledger import Ledger
+from executor_service.delivery.patience import Outage
+from executor_service.delivery.run_writer import RunWriter
+from executor_service.delivery.shipper import Shipper
+from executor_service.delivery.stream import EventStream
+from executor_service.store.appending import Appender
+from service_kit.background import in_background
+from service_kit.database import Database
+from service_kit.errors import RuntallyError
+
+# How long a closing executor tries to reach accounting, and then its database.
+_PARTING_SECONDS = 3.0
+
+
+class Delivery:
+    def __init__(
+        self, database: Database, accounting: grpc.aio.Channel, stream: EventStream
+    ) -> None:
+        self.storage = Outage("the executor's database")
+        self.accounting = Outage("the accounting service")
+        self.shipper = Shipper(database, stream, self.storage, self.accounting)
+        self.writer = RunWriter(database, self.shipper)
+        self.ledger = Ledger(accounting, database, self.shipper)
+        self.appender = Appender(database)
+        self.committer = Committer(self.appender, self.shipper, self.storage, ())
+
+    def journal(self, run_id: str, invocation: int, on_fenced: Callable[[], None]) -> Journal:
+        """For an invocation that `writer` has just begun."""
+        return Journal(self.committer, run_id, invocation, on_fenced)
+
+
+@asynccontextmanager
+async def open_delivery(
+    database: Database, accounting: grpc.aio.Channel, for_events: grpc.aio.Channel
+) -> AsyncIterator[Delivery]:
+    """What is not shipped when it closes stays in the outbox, for another executor."""
+    stream = EventStream(for_events)
+    delivery = Delivery(database, accounting, stream)
+    shipper = delivery.shipper
+    async with AsyncExitStack() as stack:
+        for part in (delivery.appender, delivery.writer, stream):
+            stack.push_async_callback(part.close)
+        for loop in (delivery.committer.run, shipper.run, shipper.keep_tidy):
+            await stack.enter_async_context(in_background(loop))
+        try:
+            yield delivery
+        finally:
+            for step in (shipper.flush, shipper.tidy):
+                with suppress(TimeoutError, RuntallyError):
+                    async with asyncio.timeout(_PARTING_SECONDS):
+                        await step()
