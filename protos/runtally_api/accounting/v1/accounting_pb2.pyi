@@ -100,6 +100,52 @@ class RecordEventsResponse(_message.Message):
 Global___RecordEventsResponse: _TypeAlias = RecordEventsResponse  # noqa: Y015
 
 @_typing.final
+class FindLostEventsRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ACKNOWLEDGED_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def acknowledged(self) -> _containers.RepeatedCompositeFieldContainer[_usage_pb2.ExpectedEvents]:
+        """How far each invocation's events were acknowledged. At most 1,000."""
+
+    def __init__(
+        self,
+        *,
+        acknowledged: _abc.Iterable[_usage_pb2.ExpectedEvents] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["acknowledged", b"acknowledged"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___FindLostEventsRequest: _TypeAlias = FindLostEventsRequest  # noqa: Y015
+
+@_typing.final
+class FindLostEventsResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    STORED_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def stored(self) -> _containers.RepeatedCompositeFieldContainer[_usage_pb2.ExpectedEvents]:
+        """Those invocations of which the ledger has less, each with the last sequence that it does have.
+        That is 0 if it has none.
+        """
+
+    def __init__(
+        self,
+        *,
+        stored: _abc.Iterable[_usage_pb2.ExpectedEvents] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["stored", b"stored"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___FindLostEventsResponse: _TypeAlias = FindLostEventsResponse  # noqa: Y015
+
+@_typing.final
 class EventProblem(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 

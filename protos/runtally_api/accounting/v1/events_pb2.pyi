@@ -82,6 +82,7 @@ class Event(_message.Message):
     NODE_FAILED_FIELD_NUMBER: _builtins.int
     NODE_STOPPED_FIELD_NUMBER: _builtins.int
     NODE_SKIPPED_FIELD_NUMBER: _builtins.int
+    EVENT_LOST_FIELD_NUMBER: _builtins.int
     run_id: _builtins.str
     """Chosen by the sender. Required."""
     invocation: _builtins.int
@@ -89,7 +90,7 @@ class Event(_message.Message):
     sequence: _builtins.int
     """Numbered from 1 within the invocation, without gaps. A gap makes the run's totals incomplete."""
     node_id: _builtins.str
-    """Required, except on invocation_started and invocation_ended."""
+    """Required, except on invocation_started, invocation_ended and event_lost."""
     attempt: _builtins.int
     """Numbered from 1 within the invocation, node and iteration. If left at 0, the node's events are
     read in sequence order, and each end (completed, failed, stopped) closes one attempt.
@@ -120,6 +121,8 @@ class Event(_message.Message):
     def node_stopped(self) -> Global___NodeStopped: ...
     @_builtins.property
     def node_skipped(self) -> Global___NodeSkipped: ...
+    @_builtins.property
+    def event_lost(self) -> Global___EventLost: ...
     def __init__(
         self,
         *,
@@ -139,12 +142,13 @@ class Event(_message.Message):
         node_failed: Global___NodeFailed | None = ...,
         node_stopped: Global___NodeStopped | None = ...,
         node_skipped: Global___NodeSkipped | None = ...,
+        event_lost: Global___EventLost | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["invocation_ended", b"invocation_ended", "invocation_started", b"invocation_started", "node_completed", b"node_completed", "node_failed", b"node_failed", "node_skipped", b"node_skipped", "node_started", b"node_started", "node_stopped", b"node_stopped", "output_chunk", b"output_chunk", "payload", b"payload", "time", b"time", "usage_reported", b"usage_reported"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["event_lost", b"event_lost", "invocation_ended", b"invocation_ended", "invocation_started", b"invocation_started", "node_completed", b"node_completed", "node_failed", b"node_failed", "node_skipped", b"node_skipped", "node_started", b"node_started", "node_stopped", b"node_stopped", "output_chunk", b"output_chunk", "payload", b"payload", "time", b"time", "usage_reported", b"usage_reported"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "invocation", b"invocation", "invocation_ended", b"invocation_ended", "invocation_started", b"invocation_started", "iteration", b"iteration", "node_completed", b"node_completed", "node_failed", b"node_failed", "node_id", b"node_id", "node_skipped", b"node_skipped", "node_started", b"node_started", "node_stopped", b"node_stopped", "output_chunk", b"output_chunk", "payload", b"payload", "run_id", b"run_id", "sequence", b"sequence", "time", b"time", "usage_reported", b"usage_reported"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "event_lost", b"event_lost", "invocation", b"invocation", "invocation_ended", b"invocation_ended", "invocation_started", b"invocation_started", "iteration", b"iteration", "node_completed", b"node_completed", "node_failed", b"node_failed", "node_id", b"node_id", "node_skipped", b"node_skipped", "node_started", b"node_started", "node_stopped", b"node_stopped", "output_chunk", b"output_chunk", "payload", b"payload", "run_id", b"run_id", "sequence", b"sequence", "time", b"time", "usage_reported", b"usage_reported"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_payload: _TypeAlias = _typing.Literal["invocation_started", "invocation_ended", "node_started", "usage_reported", "output_chunk", "node_completed", "node_failed", "node_stopped", "node_skipped"]  # noqa: Y015
+    _WhichOneofReturnType_payload: _TypeAlias = _typing.Literal["invocation_started", "invocation_ended", "node_started", "usage_reported", "output_chunk", "node_completed", "node_failed", "node_stopped", "node_skipped", "event_lost"]  # noqa: Y015
     _WhichOneofArgType_payload: _TypeAlias = _typing.Literal["payload", b"payload"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_payload) -> _WhichOneofReturnType_payload | None: ...
 
@@ -348,6 +352,25 @@ class InvocationStarted(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___InvocationStarted: _TypeAlias = InvocationStarted  # noqa: Y015
+
+@_typing.final
+class EventLost(_message.Message):
+    """Takes the place of an event that accounting acknowledged and no longer has, as after a restore
+    from a backup. That event still counts as missing, so the run's totals stay a lower bound.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___EventLost: _TypeAlias = EventLost  # noqa: Y015
 
 @_typing.final
 class InvocationEnded(_message.Message):
