@@ -2,6 +2,7 @@
 
 import os
 import re
+import threading
 
 SECRET_VARIABLES = (
     "RUNTALLY_TOKEN",
@@ -19,6 +20,7 @@ _SHORTEST_HIDDEN = 6
 
 _taken: dict[str, str] = {}
 _secrets: frozenset[str] = frozenset()
+_adding = threading.Lock()
 
 
 def take_secrets() -> None:
@@ -43,15 +45,20 @@ def set_variable(name: str, value: str) -> None:
 
 
 def hide(secret: str) -> None:
-    """Make `redact` remove this text from now on."""
+    """Keep this text out of logs, and out of what is stored of nodes, from now on."""
     global _secrets
-    if len(secret) >= _SHORTEST_HIDDEN:
-        _secrets |= {secret}
+    if len(secret) >= _SHORTEST_HIDDEN and secret not in _secrets:
+        with _adding:
+            _secrets |= {secret}
+
+
+def hidden_texts() -> frozenset[str]:
+    return _secrets
 
 
 def redact(text: str) -> str:
     """The text without known secrets, database URLs or the credentials of any URL."""
     text = _URL_USER.sub(HIDDEN, _DATABASE_URL.sub(HIDDEN, text))
-    for secret in _secrets:
+    for secret in sorted(_secrets, key=len, reverse=True):
         text = text.replace(secret, HIDDEN)
     return text
