@@ -1,10 +1,17 @@
 """Errors that a user can act on. A message names the thing and the way out."""
 
+from collections.abc import Mapping
+
 
 class RuntallyError(Exception):
     """The base of every expected error. `status` names its gRPC status code."""
 
     status = "INTERNAL"
+
+    def __init__(self, *args: object, facts: Mapping[str, str] | None = None) -> None:
+        super().__init__(*args)
+        # Short values that a program needs to act on the error. They travel with it over gRPC.
+        self.facts = facts or {}
 
 
 class InvalidArgument(RuntallyError):

@@ -13,6 +13,7 @@ from service_kit.errors import FailedPrecondition, RuntallyError
 ERROR_DOMAIN = "runtally"
 # A status travels in headers, twice, and clients drop headers of more than 8 KB.
 _MAX_MESSAGE_BYTES = 3000
+_DETAILS_HEADER = "grpc-status-details-bin"
 _BY_STATUS = {kind.status: kind for kind in RuntallyError.__subclasses__()}
 
 
@@ -30,9 +31,11 @@ async def abort(context: "grpc.aio.ServicerContext[Any, Any]", error: RuntallyEr
     message = encoded.decode(errors="ignore")
     reason = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", type(error).__name__).upper()
     detail = Packed()
-    detail.Pack(error_details_pb2.ErrorInfo(domain=ERROR_DOMAIN, reason=reason))
+    detail.Pack(
+        error_details_pb2.ErrorInfo(domain=ERROR_DOMAIN, reason=reason, metadata=error.facts)
+    )
     status = status_pb2.Status(code=code.value[0], message=message, details=[detail])
-    await context.abort(code, message, (("grpc-status-details-bin", status.SerializeToString()),))
+    await context.abort(code, message, ((_DETAILS_HEADER, status.SerializeToString()),))
 
 
 def from_rpc_error(error: grpc.RpcError) -> RuntallyError:
@@ -45,7 +48,21 @@ def from_rpc_error(error: grpc.RpcError) -> RuntallyError:
         )
     # A server that stops cancels the calls that it has left.
     kind = _BY_STATUS.get("UNAVAILABLE" if status == "CANCELLED" else status, RuntallyError)
-    return kind(error.details() or status)
+    # No other status has facts, and reading them costs an import.
+    facts = _facts(error) if kind is FailedPrecondition else None
+    return kind(error.details() or status, facts=facts)
+
+
+def _facts(error: grpc.RpcError) -> dict[str, str]:
+    from google.rpc import error_details_pb2, status_pb2
+
+    info = error_details_pb2.ErrorInfo()
+    headers: Any = error.trailing_metadata() or ()
+    for name, value in headers:
+        if name == _DETAILS_HEADER:
+            for detail in status_pb2.Status.FromString(value).details:
+                detail.Unpack(info)
+    return dict(info.metadata)
 
 
 @contextmanager

@@ -27,5 +27,12 @@ def due(connection: Connection, chore: Chore, ended_before: float, after: int) -
     return {number: run_id for number, run_id in connection.execute(query)}  # noqa: C416
 
 
+def is_over(connection: Connection, run_id: str) -> bool:
+    """Its top-level run was completed or cancelled."""
+    top = runs.alias("top")
+    query = select(top.c.status).join(runs, top.c.id == runs.c.root_id).where(runs.c.id == run_id)
+    return connection.scalar(query) in FINAL
+
+
 def mark_done(connection: Connection, chore: Chore, run_ids: Sequence[str]) -> None:
     connection.execute(update(runs).where(runs.c.id.in_(run_ids)).values({chore: True}))

@@ -4,9 +4,10 @@ import asyncio
 import shutil
 from pathlib import Path
 
-from executor_service.workspaces.git import git
+from executor_service.workspaces.git import current_branch, git
 from executor_service.workspaces.model import Workspace, WorkspaceKind
 from executor_service.workspaces.preparing import OWN_BRANCHES
+from executor_service.workspaces.submodules import has_submodules, has_unpushed_submodule
 
 
 def removable_folder(place: Workspace) -> Path | None:
@@ -23,13 +24,15 @@ async def reason_to_keep(place: Workspace, folder: Path) -> str:
     status = ("status", "--porcelain", "--untracked-files=all", "--ignore-submodules=none")
     if await git(folder, *status):
         return "it has uncommitted changes"
+    if has_submodules(folder) and await has_unpushed_submodule(folder):
+        return "one of its submodules has commits that are not pushed"
     if place.kind is WorkspaceKind.CLONE:
         if await _has_linked_worktrees(folder):
             return "other worktrees, such as its sub-runs', depend on it until they are removed"
         unmerged = ["HEAD", "--exclude=refs/tags/*", "--all", "--not", "--remotes"]
     else:
         # The branch that it is on now may not be the one that it was given.
-        current = await git(folder, "branch", "--show-current")
+        current = await current_branch(folder)
         names = {place.branch, current or place.branch, f"{OWN_BRANCHES}*"}
         others = [*(f"--exclude={name}" for name in names), "--branches", "--remotes"]
         unmerged = ["--ignore-missing", "HEAD", f"refs/heads/{place.branch}", "--not", *others]
@@ -48,8 +51,14 @@ async def remove(place: Workspace, folder: Path) -> None:
         await asyncio.to_thread(shutil.rmtree, folder)
         return
     repository = await git(folder, "rev-parse", "--path-format=absolute", "--git-common-dir")
-    await git(repository, "worktree", "remove", str(folder))
-    if place.branch.startswith(OWN_BRANCHES) and await git(
-        repository, "branch", "-l", place.branch
-    ):
+    # Without --force git refuses any worktree that has submodules.
+    force = ["--force"] if has_submodules(folder) else []
+    await git(repository, "worktree", "remove", *force, str(folder))
+    if place.branch.startswith(OWN_BRANCHES) and await _is_unused(repository, place.branch):
         await git(repository, "branch", "-D", place.branch)
+
+
+async def _is_unused(repository: str, branch: str) -> bool:
+    """It exists, and no later run has it checked out."""
+    found = await git(repository, "branch", "--list", "--format=-%(worktreepath)", branch)
+    return found == "-"

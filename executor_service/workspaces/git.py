@@ -4,6 +4,7 @@ import asyncio
 import os
 import re
 import signal
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from subprocess import DEVNULL, PIPE
@@ -13,17 +14,25 @@ from service_kit.errors import FailedPrecondition
 _CREDENTIALS = re.compile(r"(?<=://)[^/@\s]+@")
 
 
-async def git(directory: Path | str, *arguments: str) -> str:
+class GitFailed(FailedPrecondition):
+    def __init__(self, arguments: Sequence[str], reason: str) -> None:
+        super().__init__(f"git {arguments[0]} failed: {reason}")
+        self.reason = reason
+
+
+async def git(directory: Path | str, *arguments: str, config: Sequence[str] = ()) -> str:
+    """`config` holds settings for this command alone, as NAME=VALUE."""
     try:
         process = await asyncio.create_subprocess_exec(
             "git",
             "-C",
             directory,
+            *(word for setting in config for word in ("-c", setting)),
             *arguments,
             stdin=DEVNULL,
             stdout=PIPE,
             stderr=PIPE,
-            env={**os.environ, "GIT_TERMINAL_PROMPT": "0"},
+            env={**os.environ, "GIT_TERMINAL_PROMPT": "0", "GIT_OPTIONAL_LOCKS": "0"},
             start_new_session=True,
         )
     except FileNotFoundError:
@@ -37,7 +46,7 @@ async def git(directory: Path | str, *arguments: str) -> str:
         raise
     if process.returncode:
         reason = _CREDENTIALS.sub("", complaint.decode(errors="replace").strip())
-        raise FailedPrecondition(f"git {arguments[0]} failed: {reason}")
+        raise GitFailed(arguments, reason)
     return os.fsdecode(output).removesuffix("\n")
 
 
@@ -50,6 +59,21 @@ def find_checkout(directory: Path) -> Path | None:
             return Path(top)
         top, below = os.path.dirname(top), top
     return None
+
+
+def in_main_checkout(directory: Path) -> Path:
+    """The same folder in the repository's main checkout, if `directory` is in a linked worktree.
+
+    Clients ask this for every command, so it reads git's two small files and starts no process.
+    """
+    if checkout := find_checkout(directory):
+        with suppress(OSError):
+            link = os.fsdecode((checkout / ".git").read_bytes())
+            own = checkout / link.removeprefix("gitdir:").strip()
+            common = (own / os.fsdecode((own / "commondir").read_bytes()).strip()).resolve()
+            main = common.parent if common.name == ".git" else common
+            return main / directory.relative_to(checkout)
+    return directory
 
 
 async def default_branch(checkout: Path) -> str:
@@ -75,3 +99,14 @@ async def find_commit(checkout: Path, *names: str) -> str | None:
                 checkout, "rev-parse", "--verify", "--end-of-options", f"{name}^{{commit}}"
             )
     return None
+
+
+async def has_commits(checkout: Path, tip: str, *, beyond: Sequence[str]) -> bool:
+    """Whether `tip` has a commit that none of `beyond` has. Names that do not exist have none."""
+    listing = ("rev-list", "--max-count=1", "--ignore-missing", tip, "--not", *beyond, "--")
+    return bool(await git(checkout, *listing))
+
+
+async def current_branch(checkout: Path) -> str:
+    """Empty if HEAD is detached."""
+    return await git(checkout, "branch", "--show-current")

@@ -31,3 +31,21 @@ class Workspace(Struct, frozen=True, omit_defaults=True):
     checkout: str = ""
     branch: str = ""
     base_branch: str = ""
+    # What the checkout held when the run began, such as "origin/main", and that commit.
+    start_ref: str = ""
+    start_commit: str = ""
+    # Read it with `state.state_key`, which knows what an empty one means.
+    state_key: str = ""
+    # Which of the folders that are made on first use were seen to exist. See `losses`.
+    had_directory: bool = False
+    had_artifacts: bool = False
+
+
+class Origin(Struct, frozen=True):
+    """Who started a run, and from which files."""
+
+    owner: str = ""
+    project: str = ""
+    # The workflow's path among the run's files.
+    source_path: str = ""
+    files_digest: str = ""

@@ -5,18 +5,40 @@ can be thrown away.
 import asyncio
 import os
 import re
-import shlex
 import shutil
-from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
+
+from msgspec.structs import replace
 
 from executor_service.graph.fingerprints import short_hash
 from executor_service.graph.model import Workflow
-from executor_service.workspaces.git import default_branch, find_checkout, find_commit, git
+from executor_service.workspaces.branches import IsOver, earlier_worktrees
+from executor_service.workspaces.copying import copy_files, copy_uncommitted_changes
+from executor_service.workspaces.git import (
+    GitFailed,
+    current_branch,
+    default_branch,
+    find_checkout,
+    find_commit,
+    git,
+)
 from executor_service.workspaces.locks import locked
-from executor_service.workspaces.model import Workspace, WorkspaceKind, WorkspaceRequest
+from executor_service.workspaces.losses import check_still_there
+from executor_service.workspaces.model import Origin, Workspace, WorkspaceKind, WorkspaceRequest
+from executor_service.workspaces.starting import (
+    Start,
+    check_start_is_chosen,
+    find_start,
+    head_of,
+    uncommitted_warnings,
+)
+from executor_service.workspaces.state import new_state_key
+from executor_service.workspaces.submodules import fill_submodules
 from service_kit.errors import FailedPrecondition, InvalidArgument
 from service_kit.home import private_dir
+
+__all__ = ["check_still_there"]
 
 OWN_BRANCHES = "runtally/"
 
@@ -42,8 +64,25 @@ def check_request(request: WorkspaceRequest, workflow: Workflow) -> None:
             )
 
 
+async def check_checkout(
+    data_dir: Path, request: WorkspaceRequest, workflow: Workflow, is_over: IsOver
+) -> list[str]:
+    """Refuse a new run that would not work on the code that its caller means. Returns warnings."""
+    checkout = find_checkout(Path(request.directory)) if request.directory else None
+    if checkout is None or not _wants_worktree(request, workflow):
+        return []
+    if request.branch:
+        await earlier_worktrees(checkout, request.branch, _workspaces(data_dir), is_over)
+    await check_start_is_chosen(checkout, request, workflow.settings.base_branch)
+    return await uncommitted_warnings(checkout)
+
+
 def place_without_git(
-    data_dir: Path, run_id: str, request: WorkspaceRequest, workflow: Workflow
+    data_dir: Path,
+    run_id: str,
+    request: WorkspaceRequest,
+    workflow: Workflow,
+    origin: Origin | None = None,
 ) -> Workspace | None:
     """The place, if there is nothing to prepare."""
     base = request.base_branch or workflow.settings.base_branch
@@ -51,51 +90,86 @@ def place_without_git(
         return None
     if request.directory:
         return Workspace(WorkspaceKind.SHARED, request.directory, base_branch=base)
-    return Workspace(WorkspaceKind.OWN, str(_own_folder(data_dir, run_id)), base_branch=base)
+    folder = str(_workspaces(data_dir) / run_id)
+    key = new_state_key(origin) if origin else ""
+    return Workspace(WorkspaceKind.OWN, folder, base_branch=base, state_key=key)
+
+
+def sub_run_request(parent: Workspace, *, own_worktree: bool) -> WorkspaceRequest:
+    """A sub-run's own worktree starts from the commit that its parent started from."""
+    start = parent.start_commit or parent.base_branch or "HEAD"
+    return WorkspaceRequest(
+        parent.directory, git_ref=start if own_worktree else "", base_branch=parent.base_branch
+    )
 
 
 async def prepare(
-    data_dir: Path, run_id: str, request: WorkspaceRequest, workflow: Workflow
+    data_dir: Path,
+    run_id: str,
+    request: WorkspaceRequest,
+    workflow: Workflow,
+    is_over: IsOver | None = None,
 ) -> Workspace:
     if place := place_without_git(data_dir, run_id, request, workflow):
         return place
-    folder = _own_folder(data_dir, run_id)
+    folder = _workspaces(data_dir) / run_id
     slug = re.sub(r"[^A-Za-z0-9]+", "-", workflow.name).strip("-")[:40] or "run"
     branch = request.branch or f"{OWN_BRANCHES}{slug}-{run_id[:8]}"
     base = request.base_branch or workflow.settings.base_branch
     if request.git_url:
-        return await _clone(folder, request, branch, base)
+        place = await _clone(folder, request, branch, base)
+        await _fill(folder, Path(request.git_url.removeprefix("file://")), workflow)
+        return place
     directory = Path(request.directory)
     checkout = find_checkout(directory)
     assert checkout
     base = base or await default_branch(checkout)
+    key = new_state_key(directory)
+    here = Workspace(
+        WorkspaceKind.SHARED, request.directory, str(checkout), base_branch=base, state_key=key
+    )
     # A request that says where its worktree starts gets one or fails. Otherwise a repository
     # with no commit, which has nothing to cut one from, is used as it is.
     if not request.git_ref and (
         not _wants_worktree(request, workflow) or await _has_no_commit(checkout)
     ):
-        return Workspace(WorkspaceKind.SHARED, request.directory, str(checkout), base_branch=base)
+        return _started(here, await head_of(checkout))
     # Two `git worktree add` at once trip over each other's half-written files.
-    async with locked(data_dir / "locks" / f"worktrees-{short_hash(str(checkout))}"):
-        await _add_worktree(checkout, folder, request, branch, base)
-    await asyncio.to_thread(_copy_files, checkout, folder, workflow.settings.copy_files)
-    inside = folder / directory.relative_to(checkout)
-    return Workspace(WorkspaceKind.WORKTREE, str(inside), str(folder), branch, base)
+    repository = await git(checkout, "rev-parse", "--path-format=absolute", "--git-common-dir")
+    async with locked(data_dir / "locks" / f"worktrees-{short_hash(repository)}"):
+        await _remove_worktree(checkout, folder)
+        earlier = await earlier_worktrees(checkout, branch, folder.parent, is_over)
+        is_new = not await find_commit(checkout, f"refs/heads/{branch}")
+        start = await find_start(checkout, request, base, branch)
+        inside = folder / directory.relative_to(checkout)
+        try:
+            await _add_worktree(checkout, folder, branch, start if is_new else None)
+            await _fill(folder, checkout, workflow)
+            for worktree in earlier:
+                await copy_uncommitted_changes(worktree, folder)
+            await asyncio.to_thread(copy_files, checkout, folder, workflow.settings.copy_files)
+            if not inside.is_dir():
+                raise FailedPrecondition(
+                    f"{start.ref} has no folder {directory.relative_to(checkout)}, so the run "
+                    "would work in an empty one; commit the folder, or use --no-worktree"
+                )
+        except (FailedPrecondition, asyncio.CancelledError):
+            await _remove_worktree(checkout, folder)
+            if is_new and await find_commit(checkout, f"refs/heads/{branch}"):
+                await git(checkout, "branch", "-D", branch)
+            raise
+        for worktree in earlier:
+            await git(worktree, "update-ref", "--no-deref", "HEAD", start.commit)
+    place = Workspace(WorkspaceKind.WORKTREE, str(inside), str(folder), branch, base, state_key=key)
+    return _started(place, start)
 
 
-def check_still_there(place: Workspace) -> None:
-    """Made anew it would be empty, and the run would go on without what it has done."""
-    folder = place.checkout or (place.directory if place.kind is WorkspaceKind.SHARED else "")
-    if folder and not os.path.isdir(folder):
-        how = ""
-        if place.kind is WorkspaceKind.WORKTREE:
-            command = shlex.join(["git", "worktree", "add", "--force", folder, place.branch])
-            how = f" (in its repository, `{command}` restores what was committed)"
-        raise FailedPrecondition(f"{folder}, where the run works, is gone; put it back{how}")
+def _workspaces(data_dir: Path) -> Path:
+    return data_dir / "workspaces"
 
 
-def _own_folder(data_dir: Path, run_id: str) -> Path:
-    return data_dir / "workspaces" / run_id
+def _started(place: Workspace, start: Start) -> Workspace:
+    return replace(place, start_ref=start.ref, start_commit=start.commit)
 
 
 def _wants_worktree(request: WorkspaceRequest, workflow: Workflow) -> bool:
@@ -111,26 +185,18 @@ async def _make_room(folder: Path) -> None:
     await asyncio.to_thread(shutil.rmtree, folder, ignore_errors=True)
 
 
-async def _start_commit(checkout: Path, request: WorkspaceRequest, base: str) -> str:
-    name = request.git_ref or base or "HEAD"
-    commit = await find_commit(checkout, name, f"origin/{name}")
-    if commit is None:
-        raise FailedPrecondition(f"the repository has no branch, tag or commit {name!r}")
-    return commit
-
-
-async def _add_worktree(
-    checkout: Path, folder: Path, request: WorkspaceRequest, branch: str, base: str
-) -> None:
+async def _remove_worktree(checkout: Path, folder: Path) -> None:
     if folder.exists():
         await _make_room(folder)
-        await git(checkout, "worktree", "prune")
+        with suppress(GitFailed):  # Git may not have got as far as listing it.
+            await git(checkout, "worktree", "remove", "--force", "--force", str(folder))
+
+
+async def _add_worktree(checkout: Path, folder: Path, branch: str, start: Start | None) -> None:
+    """Without `start` the branch exists, and an earlier run's worktree may still be on it."""
     private_dir(folder.parent)
-    if await find_commit(checkout, f"refs/heads/{branch}"):
-        await git(checkout, "worktree", "add", "--quiet", str(folder), branch)
-    else:
-        start = await _start_commit(checkout, request, base)
-        await git(checkout, "worktree", "add", "--quiet", "-b", branch, str(folder), start)
+    how = ("-b", branch, str(folder), start.commit) if start else ("--force", str(folder), branch)
+    await _check_out(folder, branch, checkout, "worktree", "add", "--quiet", *how)
 
 
 async def _clone(folder: Path, request: WorkspaceRequest, branch: str, base: str) -> Workspace:
@@ -139,36 +205,25 @@ async def _clone(folder: Path, request: WorkspaceRequest, branch: str, base: str
         folder.parent, "clone", "--quiet", "--no-checkout", "--", request.git_url, str(folder)
     )
     base = base or await default_branch(folder)
-    start = await find_commit(folder, f"refs/remotes/origin/{branch}")
-    start = start or await _start_commit(folder, request, base)
-    await git(folder, "checkout", "--quiet", "-B", branch, start)
-    return Workspace(WorkspaceKind.CLONE, str(folder), str(folder), branch, base)
+    start = await find_start(folder, request, base, branch)
+    await _check_out(folder, branch, folder, "checkout", "--quiet", "-B", branch, start.commit)
+    return _started(Workspace(WorkspaceKind.CLONE, str(folder), str(folder), branch, base), start)
 
 
-def _copy_files(checkout: Path, worktree: Path, names: Sequence[str]) -> None:
-    """Config `worktree.copyFiles`: ignored files, such as .env, that a worktree would lack."""
-    for name in names:
-        if Path(name).is_absolute() or ".." in Path(name).parts:
-            raise FailedPrecondition(f"worktree.copyFiles names {name!r}, outside the repository")
-        source, target = checkout / name, worktree / name
-        try:
-            if source.exists():
-                target.parent.mkdir(parents=True, exist_ok=True)
-                _copy_over(source, target)
-        except OSError as error:
-            raise FailedPrecondition(f"worktree.copyFiles cannot copy {name!r}: {error}") from None
+async def _check_out(folder: Path, branch: str, directory: Path, *command: str) -> None:
+    """Run the git command that puts `branch` in `folder`. It fails even if only a hook did."""
+    try:
+        await git(directory, *command)
+    except GitFailed as error:
+        if (folder / ".git").exists() and await current_branch(folder) == branch:
+            said = f", and said: {error.reason}" if error.reason else ""
+            raise FailedPrecondition(
+                "no node ran, because the repository's post-checkout hook failed in the run's new "
+                f"checkout{said}\nMend the hook and resume, or start a run with --no-worktree."
+            ) from None
+        raise
 
 
-def _copy_over(source: Path, target: Path) -> None:
-    """`copytree` fails on a link that git has checked out; `copy2` writes through one."""
-    if target.is_symlink():
-        return
-    if not source.is_dir():
-        shutil.copy2(source, target)
-        return
-    target.mkdir(exist_ok=True)
-    for entry in source.iterdir():
-        if not entry.is_symlink():
-            _copy_over(entry, target / entry.name)
-        elif not os.path.lexists(target / entry.name):
-            (target / entry.name).symlink_to(entry.readlink())
+async def _fill(folder: Path, source: Path, workflow: Workflow) -> None:
+    if getattr(workflow.settings, "init_submodules", True):
+        await fill_submodules(folder, source)

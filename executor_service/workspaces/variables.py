@@ -1,0 +1,47 @@
+"""The variables of `.env` files. They are read for each invocation, and never stored."""
+
+import io
+import os
+from pathlib import Path
+
+from executor_service.workspaces.git import in_main_checkout
+from executor_service.workspaces.model import Workspace, WorkspaceRequest
+from service_kit.environment import SECRET_VARIABLES
+from service_kit.errors import FailedPrecondition
+from service_kit.home import typed_path
+
+
+def read_variables(request: WorkspaceRequest, place: Workspace) -> dict[str, str]:
+    """Give it those of the top-level run. The project's files win over the user's."""
+    folders = [typed_path(os.environ.get("ARCHON_HOME") or "~/.archon", "ARCHON_HOME")]
+    if request.directory or request.git_url:
+        project = Path(request.directory or place.directory)
+        # Git ignores these files, so a linked worktree seldom has its own.
+        for root in dict.fromkeys([in_main_checkout(project), project]):
+            folders += [root / ".archon", root / ".runtally"]
+    found: dict[str, str] = {}
+    for folder in folders:
+        if os.path.exists(file := folder / ".env"):
+            found |= _read(file)
+    return {name: value for name, value in found.items() if name not in SECRET_VARIABLES}
+
+
+def _read(file: Path) -> dict[str, str]:
+    from dotenv.parser import parse_stream
+
+    try:
+        text = file.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        raise FailedPrecondition(f"{file} is not UTF-8 text; save it as UTF-8") from None
+    except OSError as error:
+        raise FailedPrecondition(f"cannot read {file}: {error.strerror}") from None
+    found = {}
+    for entry in parse_stream(io.StringIO(text)):
+        if entry.error or "\0" in entry.original.string:
+            # The entry begins with the blank lines before it. Its text may be a secret.
+            raw = entry.original.string
+            line = entry.original.line + raw[: -len(raw.lstrip())].count("\n")
+            raise FailedPrecondition(f"line {line} of {file} is not NAME=VALUE")
+        if entry.key and entry.value is not None:
+            found[entry.key] = entry.value
+    return found
