@@ -58,14 +58,19 @@ class Provider:
     bundled_program: tuple[str, str] | None = None
 
     @property
-    def login_hint(self) -> str:
-        """The extra does not put the program on PATH, so this may name the bundled one."""
-        program = self.name
-        if self.bundled_program and not shutil.which(program):
+    def bundled_path(self) -> Path | None:
+        """Its agent program, if it has one and that is installed."""
+        if self.bundled_program:
             package, path = self.bundled_program
             if (spec := find_spec(package)) and spec.origin:
-                program = shlex.quote(str(Path(spec.origin).parent / path))
-        return self.how_to_log_in.format(program=program)
+                return Path(spec.origin).parent / path
+        return None
+
+    @property
+    def login_hint(self) -> str:
+        """The extra does not put the program on PATH, so this may name the bundled one."""
+        bundled = None if shutil.which(self.name) else self.bundled_path
+        return self.how_to_log_in.format(program=shlex.quote(str(bundled or self.name)))
 
     def load_driver(self) -> Driver:
         """Imports the SDK, which takes about a second."""

@@ -1,0 +1,89 @@
+"""Removing what the agent programs have stored of runtally's sessions. This loads no SDK."""
+
+import os
+import re
+import shutil
+import subprocess
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from pathlib import Path
+
+from executor_service.providers.registry import get_provider
+from executor_service.providers.session_files import SessionFile
+
+_SESSION_ID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+# How each program marks a session that its Python SDK has run.
+_CLAUDE_ENTRYPOINT = "sdk-py"
+_CODEX_ORIGINATOR = "codex_python_sdk"
+# The folders in which Claude Code keeps one folder for each session.
+_CLAUDE_FOLDERS = ("file-history", "image-cache", "session-env", "tasks")
+_CODEX_DELETE_SECONDS = 30
+
+
+def remove_sessions(session_ids: Iterable[str], env: Mapping[str, str] | None = None) -> int:
+    """Remove these sessions, with their subagents', and return the bytes of transcript freed.
+
+    `env` is what the run added to the environment. Unknown ids are passed over. So are a session
+    that a person began, a Claude session that a person went on with, and a Codex session whose
+    history another session still needs. This blocks.
+    """
+    ids = set(filter(_SESSION_ID.fullmatch, session_ids))
+    if not ids:
+        return 0
+    environment = {**os.environ, **(env or {})}
+    return _remove_claude_sessions(ids, environment) + _remove_codex_sessions(ids, environment)
+
+
+def _remove_claude_sessions(ids: set[str], environment: Mapping[str, str]) -> int:
+    home = _home(environment, "CLAUDE_CONFIG_DIR", ".claude")
+    temporary = environment.get("CLAUDE_CODE_TMPDIR") or environment.get("TMPDIR") or "/tmp"
+    freed = 0
+    for transcript in [path for path in home.glob("projects/*/*.jsonl") if path.stem in ids]:
+        entrypoints = {line.get("entrypoint") for line in SessionFile(str(transcript)).new_lines()}
+        if entrypoints - {None, _CLAUDE_ENTRYPOINT}:
+            continue
+        subagents = transcript.with_suffix("")
+        freed += sum(map(_size, [transcript, *subagents.rglob("*.jsonl")]))
+        outputs = Path(temporary, f"claude-{os.getuid()}", transcript.parent.name, transcript.stem)
+        for folder in (subagents, outputs, *(home / n / transcript.stem for n in _CLAUDE_FOLDERS)):
+            shutil.rmtree(folder, ignore_errors=True)
+        transcript.unlink(missing_ok=True)
+    return freed
+
+
+def _remove_codex_sessions(ids: set[str], environment: Mapping[str, str]) -> int:
+    """Codex has to do it, because it also keeps each conversation in its databases."""
+    home = _home(environment, "CODEX_HOME", ".codex")
+    rollouts = {path.stem[-36:]: path for path in home.glob("sessions/*/*/*/rollout-*.jsonl")}
+    program = get_provider("codex").bundled_path
+    freed = 0
+    # Ids grow with time, so a fork goes before the session whose history it needs.
+    for session_id in sorted(ids & rollouts.keys(), reverse=True):
+        rollout = rollouts[session_id]
+        heading = next(SessionFile(str(rollout)).new_lines(), {})
+        if program is None or heading.get("payload", {}).get("originator") != _CODEX_ORIGINATOR:
+            continue
+        size = _size(rollout)
+        with suppress(subprocess.TimeoutExpired):
+            subprocess.run(
+                [str(program), "delete", "--force", "--disable=daemon_auto_start", session_id],
+                env=environment,
+                cwd=home,
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                timeout=_CODEX_DELETE_SECONDS,
+                check=False,
+            )
+        freed += size - _size(rollout)
+    return freed
+
+
+def _home(environment: Mapping[str, str], variable: str, name: str) -> Path:
+    return Path(environment.get(variable) or Path(environment.get("HOME") or Path.home(), name))
+
+
+def _size(path: Path) -> int:
+    try:
+        return path.lstat().st_size
+    except FileNotFoundError:
+        return 0
