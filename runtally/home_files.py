@@ -11,6 +11,6 @@ def default_database_url(home: Path, service: str) -> str:
     return sqlite_url(private_dir(home) / f"{service}.db")
 
 
-def default_prices_file(home: Path) -> Path | None:
-    path = home / "prices.yaml"
-    return path if path.exists() else None
+def default_prices_file(home: Path) -> Path:
+    """It need not exist yet."""
+    return home / "prices.yaml"

@@ -1,13 +1,14 @@
 """Whether a budget lets a call go on."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from accounting_service.ledger.counting import amount_of, count
 from accounting_service.ledger.money import MAX_USD, format_usd, parse_usd
+from accounting_service.ledger.names import tidy_name
 from accounting_service.ledger.nodes import Attempt
-from accounting_service.ledger.runs import Run, last_closed_invocation
+from accounting_service.ledger.runs import Run, Spent, caller, last_closed_invocation
 from accounting_service.ledger.sums import Sum
 from runtally_api.accounting.v1 import budgets_pb2 as pb
 from service_kit.errors import InvalidArgument
@@ -35,8 +36,9 @@ class Standing(NamedTuple):
     # Reserved by other calls and not yet spent.
     held: int = 0
     run_id: str = ""
-    # What has no price, where that is known.
-    unpriced: Sequence[str] = ()
+    # The part of it that the asking run answers for: all of a run's budget, and its own share of a
+    # standing one. Left empty if everything has a price.
+    own: Spent = Spent()
 
 
 def read_usd(field: str, text: str) -> int:
@@ -67,26 +69,34 @@ def refusal(standing: Standing) -> str:
     tokens = spent.input + spent.output
     if max_tokens is not None and tokens >= max_tokens:
         return f"{name} is used up: {tokens:,} of {max_tokens:,} tokens; {way_out}"
-    if max_cost is None:
-        return ""
-    if spent.cost >= max_cost:
+    if max_cost is not None and spent.cost >= max_cost:
         return f"{name} is used up: {_used(spent, max_cost)}; {way_out}"
-    if spent.unpriced:
-        which = ", ".join(standing.unpriced[:5]) or "`runtally spend` names it"
-        return (
-            f"{name} is in dollars, and some usage under it has no price ({which}); "
-            f"{_ADD_A_PRICE} and run `runtally reprice`"
-        )
     return ""
 
 
-def refusal_of_call(standing: Standing, reserve: int, unpriced_model: str) -> str:
+def refusal_of_unpriced(standing: Standing, names: Iterable[str]) -> str:
+    return (
+        f"{standing.name} is in dollars, and the usage of such a call has no price "
+        f"({', '.join(sorted(names)[:5])}); {_ADD_A_PRICE} and run `runtally reprice`"
+    )
+
+
+def unpriced_in(attempt: Attempt) -> set[str]:
+    return {line.unpriced for line in count(attempt, 0).lines if line.unpriced}
+
+
+def refusal_of_call(
+    standing: Standing, call: pb.PlannedCall, reserve: int, unpriced_model: str
+) -> str:
     """Why one planned call may not start, or "". `unpriced_model` is its model, if unpriced."""
     name, way_out, (max_cost, _), spent, *_ = standing
     if max_cost is None:
         return ""
     if unpriced_model:
         return f"{name} is in dollars, and {unpriced_model} has no price; {_ADD_A_PRICE}"
+    made_by = caller(call.node_id, tidy_name(call.provider), tidy_name(call.model))
+    if standing.own.unpriced_callers.get(made_by, 0) > 0:
+        return refusal_of_unpriced(standing, standing.own.unpriced)
     if spent.cost + reserve > max_cost:
         used = _used(spent, max_cost)
         return f"{name} has {used} spent, too much to reserve ${format_usd(reserve)}; {way_out}"

@@ -101,12 +101,20 @@ def _reconcile(aggregate: Report, responses: list[Report]) -> tuple[list[Report]
         )
         if reported and final_count != seen_count
     ]
-    if not differences and (final.unpriced or not seen.unpriced):
+    # Whichever side names terms, such as a service tier, knows better what they cost.
+    terms = {response.terms for response in responses}
+    misses_terms = bool(terms - {None, aggregate.terms}) and final.cost != aggregate.stated_cost
+    adds_terms = aggregate.terms is not None and terms == {None}
+    priced_as_well = (final.unpriced or not seen.unpriced) and not adds_terms
+    if not differences and (misses_terms or priced_as_well):
         return [_with_short(response, 0) for response in responses], ""
 
     if seen.reports > 1 and aggregate.base_cost is not None:
         # A tier applies to one large request, not to a sum of several.
         rough = replace(final, cost=aggregate.base_cost, roughly_priced=1)
+        aggregate = replace(aggregate, amount=rough)
+    if misses_terms:
+        rough = replace(final, cost=min(aggregate.amount.cost, seen.cost), roughly_priced=1)
         aggregate = replace(aggregate, amount=rough)
     if not differences:
         return [aggregate], ""

@@ -16,6 +16,7 @@ from accounting_service.ledger.names import tidy_name
 from accounting_service.ledger.periods import QUARTER
 from accounting_service.ledger.reports import AGGREGATE, Report
 from accounting_service.ledger.sums import Fate, Stored, Sum, add_to, without_zeros
+from accounting_service.ledger.terms import Terms
 from runtally_api.accounting.v1.events_pb2 import STOP_REASON_SUPERSEDED
 
 # A node keeps this much of an error, or of any other text. Its event has all of it.
@@ -324,15 +325,15 @@ def set_old_attempts_apart(node: Node) -> Node | None:
 def set_responses_apart(attempt: Attempt) -> list[Report]:
     """Takes out the attempt's single responses, and leaves their sums."""
     responses = list(attempt.responses.values())
-    sums: dict[tuple[str, int, int, str, bool], Sum] = {}
-    for report in (*attempt.merged, *responses):
-        quarter = report.time // QUARTER
-        key = (report.model, quarter, report.price, report.unpriced, report.model_assumed)
-        add_to(sums, key, report.amount)
+    sums: dict[tuple[str, int, int, str, bool, Terms | None], Sum] = {}
+    for each in (*attempt.merged, *responses):
+        time = each.time // QUARTER * QUARTER
+        key = (each.model, time, each.price, each.unpriced, each.model_assumed, each.terms)
+        add_to(sums, key, each.amount)
     attempt.responses = {}
     attempt.merged = [
-        Report("", model, quarter * QUARTER, amount, price, unpriced, model_assumed=assumed)
-        for (model, quarter, price, unpriced, assumed), amount in without_zeros(sums).items()
+        Report("", model, time, amount, price, unpriced, model_assumed=assumed, terms=terms)
+        for (model, time, price, unpriced, assumed, terms), amount in without_zeros(sums).items()
     ]
     return responses
 

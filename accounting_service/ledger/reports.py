@@ -7,6 +7,7 @@ from accounting_service.ledger.money import MAX_USD, parse_usd
 from accounting_service.ledger.names import MAX_NAME_LENGTH, tidy_name
 from accounting_service.ledger.periods import read_time
 from accounting_service.ledger.sums import UNKNOWN, Stored, Sum
+from accounting_service.ledger.terms import Terms, terms_of
 from runtally_api.accounting.v1.events_pb2 import Usage
 
 MAX_COUNT = 2.0**53
@@ -47,6 +48,8 @@ class Report(Stored):
     # Set where a tier applied: the cost without it.
     base_cost: int | None = None
     other_fees: bool = False
+    # None if they are ordinary.
+    terms: Terms | None = None
 
 
 def response_id_of(usage: Usage, position: int) -> str:
@@ -72,6 +75,7 @@ def validate(usage: Usage, response_id: str, time: int) -> Report:
     report.remainder = usage.remainder
     report.model_assumed = usage.model_assumed
     report.other_fees = usage.other_fees
+    report.terms = terms_of(usage)
     has = usage.HasField
     if has("cache_read_tokens") or has("cache_write_tokens") or has("cache_write_1h_tokens"):
         _keep_cache_legs(usage, report, problems)

@@ -45,6 +45,8 @@ class Run(Stored):
     prices: dict[int, str] = field(default_factory=dict)
     # How many of its reports lack each price.
     unpriced: dict[str, int] = field(default_factory=dict)
+    # The same reports, counted by the `caller` that made them.
+    unpriced_callers: dict[str, int] = field(default_factory=dict)
 
 
 class Spent(Stored):
@@ -53,18 +55,35 @@ class Spent(Stored):
     amount: Sum = field(default_factory=Sum)
     # How many reports lack each price.
     unpriced: dict[str, int] = field(default_factory=dict)
+    unpriced_callers: dict[str, int] = field(default_factory=dict)
 
     def __add__(self, other: "Spent") -> "Spent":
-        names = self.unpriced.keys() | other.unpriced.keys()
-        counts = {name: self.unpriced.get(name, 0) + other.unpriced.get(name, 0) for name in names}
-        return Spent(self.amount + other.amount, {name: n for name, n in counts.items() if n})
+        return Spent(
+            self.amount + other.amount,
+            _added(self.unpriced, other.unpriced),
+            _added(self.unpriced_callers, other.unpriced_callers),
+        )
 
     def __neg__(self) -> "Spent":
-        return Spent(-self.amount, {name: -count for name, count in self.unpriced.items()})
+        return Spent(-self.amount, _negated(self.unpriced), _negated(self.unpriced_callers))
+
+
+def _added(first: dict[str, int], second: dict[str, int]) -> dict[str, int]:
+    counts = {name: first.get(name, 0) + second.get(name, 0) for name in first | second}
+    return {name: count for name, count in counts.items() if count}
+
+
+def _negated(counts: dict[str, int]) -> dict[str, int]:
+    return {name: -count for name, count in counts.items()}
+
+
+def caller(node_id: str, provider: str, model: str) -> str:
+    """Calls with the same caller are expected to be answered by the same models."""
+    return f"{provider} {model}" if provider else f" {node_id}"
 
 
 def spent_by(run: Run) -> Spent:
-    return Spent(total_of(run.sums.values()), dict(run.unpriced))
+    return Spent(total_of(run.sums.values()), dict(run.unpriced), dict(run.unpriced_callers))
 
 
 def spent_by_all(runs: Iterable[Run]) -> Spent:

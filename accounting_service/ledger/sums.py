@@ -33,7 +33,7 @@ class Sum(Stored):
     short: int = 0
     # Reports whose model, or one of whose legs, has no price.
     unpriced: int = 0
-    # Reports that do not say enough to choose the right rate, or that carry other fees.
+    # Reports whose exact rate is not known, or that carry other fees.
     roughly_priced: int = 0
     cache_read: int = 0
     cache_read_reports: int = 0

@@ -8,7 +8,15 @@ from msgspec.structs import replace
 
 from accounting_service.ledger.periods import MINUTE, to_datetime
 from accounting_service.ledger.reports import Report
-from accounting_service.prices.rates import STATED_DESCRIPTION, Price, set_cost
+from accounting_service.ledger.terms import ORDINARY, Terms
+from accounting_service.prices.rates import (
+    STATED_DESCRIPTION,
+    UNBILLED,
+    Price,
+    apart_from,
+    set_cost,
+)
+from accounting_service.prices.sellers import OPENROUTER, seller_in
 
 if TYPE_CHECKING:
     from accounting_service.prices.price_file import DatedPrice
@@ -21,12 +29,15 @@ class PriceBook:
         self._in_minute = lru_cache(maxsize=4096)(self._look_up)
 
     def has_price(self, model: str, time: int) -> bool:
-        return self._in_minute(model, time // MINUTE) is not None
+        """Whether a call of the model can have a price. Its terms are not known in advance."""
+        all_terms = {ORDINARY, *(own.terms for own in self._own_prices.get(model, ()))}
+        return any(self._in_minute(model, terms, time // MINUTE, False) for terms in all_terms)
 
     def price(self, report: Report, descriptions: dict[int, str]) -> None:
         """Sets the cost of a new report, and adds the price that it names to `descriptions`."""
         if report.amount.reports:
-            price = self._in_minute(report.model, report.time // MINUTE)
+            terms, minute = report.terms or ORDINARY, report.time // MINUTE
+            price = self._in_minute(report.model, terms, minute, bool(report.stated_cost))
             set_cost(report, price)
             if report.price:
                 descriptions[report.price] = price.description if price else STATED_DESCRIPTION
@@ -37,13 +48,22 @@ class PriceBook:
         self.price(again, descriptions)
         return again
 
-    def _look_up(self, model: str, minute: int) -> Price | None:
+    def _look_up(self, model: str, terms: Terms, minute: int, states_cost: bool) -> Price | None:
+        """None if there is no price, or if the stated cost is better than a price."""
+        if terms.unbilled:
+            return UNBILLED
         time = to_datetime(minute * MINUTE)
-        for dated in self._own_prices.get(model, ()):
-            if dated.first_day <= time.date() <= dated.last_day:
-                return dated.price
-        if not model:
+        seller, options = terms.seller or seller_in(model), terms.options
+        for own in self._own_prices.get(model, ()):
+            if (
+                own.first_day <= time.date() <= own.last_day
+                and own.terms.seller in ("", seller)
+                and own.terms.options.items() <= options.items()
+            ):
+                return apart_from(own.price, dict(options.items() - own.terms.options.items()))
+        # OpenRouter's rate depends on the host that it chose, and it states what it charged.
+        if not model or (states_cost and seller == OPENROUTER):
             return None
         from accounting_service.prices.catalog import list_price
 
-        return list_price(model, time)
+        return list_price(model, time, terms)

@@ -2,13 +2,13 @@
 
 from collections.abc import Collection
 from datetime import date
-from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
 import yaml
 
 from accounting_service.ledger.money import parse_usd
+from accounting_service.ledger.terms import OPTIONS, Terms, tidy_term, with_terms
 from accounting_service.prices.rates import PER_MILLION, Price, Rates, Tier
 from service_kit.errors import InvalidArgument
 
@@ -16,7 +16,8 @@ MAX_FILE_BYTES = 2**20
 MAX_TIERS = 16
 
 _LEGS = Rates._fields
-_PRICE_KEYS = (*_LEGS, "from", "until", "tiers")
+_TERM_KEYS = ("seller", *OPTIONS)
+_PRICE_KEYS = (*_LEGS, "from", "until", "tiers", *_TERM_KEYS)
 
 
 class DatedPrice(NamedTuple):
@@ -24,6 +25,7 @@ class DatedPrice(NamedTuple):
     first_day: date
     last_day: date
     price: Price
+    terms: Terms
 
 
 class _Mistake(Exception):
@@ -32,7 +34,7 @@ class _Mistake(Exception):
 
 
 def parse_price_file(path: Path, content: bytes) -> dict[str, list[DatedPrice]]:
-    """Each model's prices, the one that starts latest first."""
+    """Each model's prices, first those that name most terms, then those that start latest."""
     if len(content) > MAX_FILE_BYTES:
         raise InvalidArgument(f"{path}: a price file may hold at most {MAX_FILE_BYTES} bytes")
     try:
@@ -57,10 +59,14 @@ def parse_price_file(path: Path, content: bytes) -> dict[str, list[DatedPrice]]:
 def _prices_of(source: str, node: yaml.Node) -> list[DatedPrice]:
     entries = node.value if isinstance(node, yaml.SequenceNode) else [node]
     prices = [_dated_price(source, entry) for entry in entries]
-    prices.sort(key=lambda dated: dated.first_day, reverse=True)
-    if any(later.first_day == earlier.first_day for later, earlier in pairwise(prices)):
+    prices.sort(key=_precedence, reverse=True)
+    if len({(dated.terms, dated.first_day) for dated in prices}) < len(prices):
         raise _Mistake(node, "two prices of this model start together; give each its own `from`")
     return prices
+
+
+def _precedence(dated: DatedPrice) -> tuple[int, bool, date]:
+    return len(dated.terms.options), bool(dated.terms.seller), dated.first_day
 
 
 def _dated_price(source: str, node: yaml.Node) -> DatedPrice:
@@ -72,9 +78,14 @@ def _dated_price(source: str, node: yaml.Node) -> DatedPrice:
         raise _Mistake(fields["until"], "`until` is before `from`")
     rates = _rates(fields)
     tiers = _tiers(fields["tiers"], rates) if "tiers" in fields else []
+    seller, service_tier, speed, inference_geo = (
+        tidy_term(_text(fields[key])) if key in fields else "" for key in _TERM_KEYS
+    )
+    terms = Terms(seller, service_tier, speed, inference_geo)
+    source = with_terms(source, terms.named)
     if "from" in fields:
         source += f" from {first_day}"
-    return DatedPrice(first_day, last_day, Price(source, _complete(rates), tiers))
+    return DatedPrice(first_day, last_day, Price(source, _complete(rates), tiers), terms)
 
 
 def _tiers(node: yaml.Node, rates: dict[str, int]) -> list[Tier]:

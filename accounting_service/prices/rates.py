@@ -1,13 +1,14 @@
 """A model's rates, and what a report costs at them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 from zlib import crc32
 
 from accounting_service.ledger.money import format_usd
 from accounting_service.ledger.reports import Report
+from accounting_service.ledger.terms import ORDINARY, never_cheaper, with_terms
 
 PER_MILLION = 10**6
 STATED_PRICE = 1
@@ -38,6 +39,8 @@ class Price:
     # From the lowest.
     tiers: Sequence[Tier] = ()
     per_request: int = 0
+    # The response was sold on terms that cost more than this, by an unknown amount.
+    is_lower_bound: bool = False
 
     @cached_property
     def description(self) -> str:
@@ -54,14 +57,27 @@ class Price:
         return crc32(self.description.encode()) + STATED_PRICE + 1
 
 
+FREE = Rates(0, 0, 0, 0, 0, 0)
+UNBILLED = Price("not billed by the provider", FREE)
+
+
+def apart_from(price: Price, options: dict[str, str]) -> Price | None:
+    """What a price that does not cover these options tells of a response that had them."""
+    if not options:
+        return price
+    return replace(price, is_lower_bound=True) if never_cheaper(options) else None
+
+
 def set_cost(report: Report, price: Price | None) -> None:
     """Prices a valid report, which must have no cost yet."""
     amount = report.amount
     if price is None:
-        if report.stated_cost is not None:
+        # A stated 0 may only mean that someone else sends the bill.
+        if report.stated_cost:
             amount.priced, amount.cost, report.price = 1, report.stated_cost, STATED_PRICE
         elif amount.input or amount.output:
-            amount.unpriced, report.unpriced = 1, report.model or "(no model)"
+            terms = (report.terms or ORDINARY).named
+            amount.unpriced, report.unpriced = 1, with_terms(report.model or "(no model)", terms)
         else:
             amount.priced, amount.roughly_priced = 1, int(report.other_fees)
         return
@@ -70,7 +86,7 @@ def set_cost(report: Report, price: Price | None) -> None:
     for tier in price.tiers:
         if amount.input > tier.above:
             rates = tier.rates
-    rough = report.cache_unknown or report.other_fees
+    rough = report.cache_unknown or report.other_fees or price.is_lower_bound
     if report.remainder:
         split_unknown = amount.cache_write > 0 and report.cache_write_1h is None
         one_hour_may_apply = split_unknown and rates.cache_write_1h not in (None, rates.cache_write)

@@ -1,5 +1,6 @@
-"""The current prices. An edit of the price file takes effect without a restart."""
+"""The current prices. A new or edited price file takes effect without a restart."""
 
+import os
 from pathlib import Path
 
 from accounting_service.prices.book import PriceBook
@@ -19,8 +20,10 @@ class PriceSource:
         return self._book
 
     def read_now(self) -> PriceBook:
-        """Raises InvalidArgument if the file is broken."""
-        if self._file is not None and (content := read_file(self._file)) != self._content:
+        """Raises InvalidArgument if the file is broken, or has gone since it was read."""
+        if self._file is None or (self._content is None and not os.path.lexists(self._file)):
+            return self._book
+        if (content := read_file(self._file)) != self._content:
             from accounting_service.prices.price_file import parse_price_file
 
             self._book = PriceBook(parse_price_file(self._file, content))

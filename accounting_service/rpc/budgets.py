@@ -9,15 +9,24 @@ from accounting_service.ledger.budgets import Limit, Standing, read_limit, read_
 from accounting_service.ledger.money import format_usd
 from accounting_service.ledger.names import check_node, check_run_id, tidy_name
 from accounting_service.ledger.periods import zone_named
-from accounting_service.ledger.runs import Run, Spent, spent_by, spent_by_all, tidy_labels
-from accounting_service.ledger.sums import to_totals
+from accounting_service.ledger.runs import (
+    Run,
+    Spent,
+    last_closed_invocation,
+    spent_by,
+    spent_by_all,
+    tidy_labels,
+)
+from accounting_service.ledger.sums import NOTHING, Fate, to_totals
 from accounting_service.prices.book import PriceBook
-from accounting_service.store import budgets, runs, trees
+from accounting_service.store import budgets, nodes, runs, trees
 from accounting_service.store.budgets import AttemptKey, LabelBudget
 from runtally_api.accounting.v1 import budgets_pb2 as pb
 from service_kit import bulk
 from service_kit.errors import InvalidArgument, NotFound
 from service_kit.paging import decode_page_token, fill_page, page_size
+
+MAX_UNPRICED_CALLS = 100
 
 _NO_LIMIT = Limit(None, None)
 _RAISE_FOR_RUN = "resume the run with a higher --max-cost or --max-tokens"
@@ -52,7 +61,7 @@ def check(
         if holder != key:
             held[scope] += amount or 0
     standings = list(_of_runs(connection, run_id, of_runs, held))
-    standings += [_of_label(connection, budget, held, now) for budget in of_labels]
+    standings += [_of_label(connection, run_id, budget, held, now) for budget in of_labels]
 
     # An attempt that asks again was let in before. Others have counted on its reservation since.
     own = [
@@ -62,7 +71,10 @@ def check(
     needs_price = (key or in_dollars) and rules.can_be_priced_in_advance(call)
     model = tidy_name(call.model)
     unpriced_model = model if needs_price and not prices.has_price(model, now) else ""
-    response = _judge(standings, 0 if repeats else reserve, unpriced_model, may_wait=not repeats)
+    to_reserve = 0 if repeats else reserve
+    response = _judge(standings, call, to_reserve, unpriced_model, may_wait=not repeats)
+    if not request.HasField("call") and response.verdict != pb.BUDGET_VERDICT_REFUSED:
+        response = _refuse_unpriced_calls(connection, run_id, standings) or response
     if key and unpriced_model and response.verdict != pb.BUDGET_VERDICT_REFUSED:
         response.verdict = pb.BUDGET_VERDICT_REFUSED
         response.reason = rules.refusal_of_cap(unpriced_model)
@@ -79,18 +91,52 @@ def check(
 
 
 def _judge(
-    standings: Sequence[Standing], reserve: int, unpriced_model: str, may_wait: bool
+    standings: Sequence[Standing],
+    call: pb.PlannedCall,
+    reserve: int,
+    unpriced_model: str,
+    may_wait: bool,
 ) -> pb.CheckBudgetResponse:
     for standing in standings:
         if reason := rules.refusal(standing):
             return _refused(standing, reason, only_this_call=False)
     for standing in standings:
-        if reason := rules.refusal_of_call(standing, reserve, unpriced_model):
+        if reason := rules.refusal_of_call(standing, call, reserve, unpriced_model):
             return _refused(standing, reason, only_this_call=True)
     for standing in standings:
         if may_wait and (reason := rules.reason_to_wait(standing, reserve)):
             return pb.CheckBudgetResponse(verdict=pb.BUDGET_VERDICT_WAIT, reason=reason)
     return pb.CheckBudgetResponse(verdict=pb.BUDGET_VERDICT_ALLOWED)
+
+
+def _refuse_unpriced_calls(
+    connection: Connection, run_id: str, standings: Sequence[Standing]
+) -> pb.CheckBudgetResponse | None:
+    """Names the run's calls in flight that a budget in dollars cannot measure, if it has any."""
+    standing = next((s for s in standings if s.limit.max_cost is not None and s.own.unpriced), None)
+    run = runs.load(connection, [run_id]).get(run_id) if standing else None
+    if not standing or not run or not run.sums.get(Fate.OPEN, NOTHING).unpriced:
+        return None
+    last_closed = last_closed_invocation(run)
+    calls, names = [], set()
+    for (_, node_id, iteration), _, node in nodes.pages_of_runs(connection, [run_id]):
+        for attempt in node.attempts:
+            in_flight = not attempt.end.outcome and attempt.invocation > last_closed
+            if in_flight and (unpriced := rules.unpriced_in(attempt)):
+                names |= unpriced
+                calls.append(
+                    pb.PlannedCall(
+                        invocation=attempt.invocation,
+                        node_id=node_id,
+                        iteration=iteration,
+                        attempt=attempt.number,
+                    )
+                )
+    if not calls:
+        return None
+    response = _refused(standing, rules.refusal_of_unpriced(standing, names), only_this_call=True)
+    response.unpriced_calls.extend(calls[:MAX_UNPRICED_CALLS])
+    return response
 
 
 def _refused(standing: Standing, reason: str, *, only_this_call: bool) -> pb.CheckBudgetResponse:
@@ -126,20 +172,23 @@ def _of_runs(
             spent.amount,
             held.get(budgets.scope_of_run(owner), 0),
             owner,
-            sorted(spent.unpriced),
+            spent,
         )
 
 
 def _of_label(
-    connection: Connection, budget: LabelBudget, held: dict[int, int], now: int
+    connection: Connection, asking: str, budget: LabelBudget, held: dict[int, int], now: int
 ) -> Standing:
     every = "daily" if budget.period == "day" else "monthly"
+    spent = budgets.spent_under(connection, budget, now)
+    own_runs = runs.load(connection, [asking]).values() if spent.unpriced else ()
     return Standing(
         f"the {every} budget of label {budget.label_key}={budget.label_value}",
         f"raise it, or wait for the next {budget.period} in {budget.time_zone}",
         budget.limit,
-        budgets.spent_under(connection, budget, now),
+        spent,
         held.get(budget.scope, 0),
+        own=spent_by_all(own_runs),
     )
 
 

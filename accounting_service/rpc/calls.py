@@ -22,7 +22,7 @@ from service_kit.errors import InvalidArgument
 from service_kit.paging import decode_page_token, fill_page, page_size
 
 _CUT_SHORT = (usage_pb2.CALL_STATE_STOPPED, usage_pb2.CALL_STATE_UNCERTAIN)
-_ROUGH_COST = "the cost is not exact: a tier or cache rate is unknown, or there are other fees"
+_ROUGH_COST = "the cost is not exact: the rate that applied is not known, or there are other fees"
 
 
 def list_calls(connection: Connection, request: pb.ListCallsRequest) -> pb.ListCallsResponse:

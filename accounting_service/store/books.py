@@ -12,7 +12,7 @@ from accounting_service.ledger.counting import count
 from accounting_service.ledger.entries import Entry
 from accounting_service.ledger.nodes import Node, Position, apply, can_apply, new_node
 from accounting_service.ledger.periods import QUARTER
-from accounting_service.ledger.runs import Origin, Run, gap_times, last_closed_invocation
+from accounting_service.ledger.runs import Origin, Run, caller, gap_times, last_closed_invocation
 from accounting_service.ledger.sums import NOTHING, UNKNOWN, Fate, Sum, add_to, total_of
 from accounting_service.store import events, nodes, runs, spend, trees
 from accounting_service.store.nodes import MAX_INLINE_RESPONSES, NodeKey
@@ -133,7 +133,10 @@ class Books:
                 if line.unpriced:
                     unpriced = Sum(unpriced=amount.unpriced)
                     add_to(self._spend, (spend.UNPRICED, quarter, line.unpriced, fate), unpriced)
-                    _tally(self.runs[key[0]].unpriced, line.unpriced, amount.unpriced)
+                    run, start = self.runs[key[0]], attempt.start
+                    _tally(run.unpriced, line.unpriced, amount.unpriced)
+                    made_by = caller(key[1], start.provider, start.model)
+                    _tally(run.unpriced_callers, made_by, amount.unpriced)
 
     def _has_moved(self, run_id: str) -> bool:
         """Whether nodes that have no new events now count differently."""

@@ -86,8 +86,10 @@ def test_snapshots_and_aliases_have_their_model_s_price(name, listed_as):
         "gpt-5-nano-turbo",
         "my-claude-v2-clone",
         "sonnet",
-        "openai/gpt-5",
-        "us.anthropic.claude-sonnet-4-5-20250929-v1:0",
+        "openai/gpt-oss-120b",
+        "qwen/qwen3-32b",
+        "us.anthropic.claude-sonnet-4-6-mini-v1:0",
+        "arn:aws:bedrock:us-east-1:1:application-inference-profile/abc",
     ],
 )
 def test_a_similar_name_has_no_price(name):

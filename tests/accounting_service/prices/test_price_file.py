@@ -66,9 +66,16 @@ def test_a_file_that_cannot_be_read_says_why(content, words):
         parse_price_file(PATH, content)
 
 
-def test_a_missing_file_is_an_error(tmp_path):
-    with pytest.raises(InvalidArgument, match=r"absent\.yaml"):
-        PriceSource(tmp_path / "absent.yaml")
+def test_a_file_is_used_once_it_exists_and_is_missed_once_it_is_gone(tmp_path, monkeypatch):
+    monkeypatch.setattr(watched_file, "RECHECK_SECONDS", 0)
+    file = tmp_path / "late.yaml"
+    source = PriceSource(file)
+    assert not source.current().has_price("new", 0)
+    file.write_text("models: {new: {seller: aws, input: 1}}")
+    assert source.current().has_price("new", 0)
+    file.unlink()
+    with pytest.raises(InvalidArgument, match=r"late\.yaml"):
+        source.read_now()
 
 
 def test_an_edit_takes_effect_unless_it_breaks_the_file(prices_file, monkeypatch):

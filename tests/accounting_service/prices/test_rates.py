@@ -12,6 +12,11 @@ DATED = """\
   claude-sonnet-4-6:
     - {from: 2027-01-04, until: 2027-01-05, input: 1, output: 0}
     - {from: 2027-01-05, until: 2027-01-05, input: 2, output: 0}
+  contract:
+    - {input: 1, output: 0}
+    - {service_tier: Flex, input: 0.5, output: 0}
+    - {service_tier: flex, inference_geo: us, input: 0.6, output: 0}
+    - {seller: aws, input: 2, output: 0}
 """
 BOOK = PriceBook(parse_price_file(Path("prices.yaml"), (PRICES + DATED).encode()))
 
@@ -62,3 +67,59 @@ def test_what_a_response_costs(model, tokens, more, cost):
 def test_the_file_overrides_the_list_price_on_its_days(time, dollars):
     report = priced(usage(100_000, 0, model="claude-sonnet-4-6", time=at(f"2027-01-{time}")))
     assert to_totals(report.amount).cost_usd == f"0.{dollars}"
+
+
+@pytest.mark.parametrize(
+    ("model", "terms", "cost"),
+    [
+        ("gpt-5.5", {"service_tier": "default", "inference_geo": "not_available"}, "$0.8"),
+        ("gpt-5.5", {"service_tier": "fast"}, "$2"),
+        ("gpt-5.5", {"service_tier": "priority"}, "$2"),
+        ("gpt-5.5", {"service_tier": "flex"}, "$0.4"),
+        ("gpt-5.5", {"service_tier": "batch"}, "$0.4"),
+        ("claude-opus-5-5", {"speed": "standard", "inference_geo": "global"}, "$0.6"),
+        ("claude-opus-5-5", {"speed": "fast"}, "$1.2"),
+        ("claude-opus-5-5", {"inference_geo": "us"}, "$0.66"),
+        ("claude-opus-5-5", {"speed": "fast", "inference_geo": "us"}, "$1.32"),
+        ("claude-opus-5-5", {"unbilled": True}, "$0"),
+        # An option without a known price: the ordinary price is a bound only if it is no cheaper.
+        ("claude-sonnet-4-6", {"speed": "fast"}, ">=$0.45"),
+        ("gpt-5.5", {"service_tier": "flex", "inference_geo": "eu"}, ">=$0.4"),
+        ("gpt-5.5", {"service_tier": "thrifty"}, "$?"),
+        ("gpt-5.5", {"service_tier": "flex", "time": at("2026-06-01T00:00:00")}, "$?"),
+        ("gpt-5.5", {"service_tier": "flex", "seller": "azure"}, "$?"),
+        # Resellers.
+        ("gpt-5.5", {"seller": "azure"}, "$0.8"),
+        ("gpt-5.5", {"seller": "a-stranger"}, "$?"),
+        ("us.anthropic.claude-opus-4-6-v1", {}, "$0.825"),
+        ("global.anthropic.claude-opus-4-6-v1[1m]", {}, "$0.75"),
+        ("global.anthropic.claude-opus-5-5", {}, "$0.6"),
+        ("eu.anthropic.claude-haiku-4-5-20251001-v1:0", {}, "$0.165"),
+        ("arn:aws:bedrock:us-east-1:1:inference-profile/us.amazon.nova-pro-v1:0", {}, "$0.112"),
+        ("claude-haiku-4-5", {"seller": "aws"}, "$0.165"),
+        ("claude-opus-4-6", {"seller": "aws"}, "$0.825"),
+        ("claude-haiku-4-5@20251001", {}, "$0.15"),
+        ("claude-opus-4-1@20250805", {}, "$2.25"),
+        ("claude-3-5-sonnet-v2@20241022", {}, "$0.45"),
+        ("anthropic/claude-sonnet-4.5", {}, "$0.45"),
+        # Stated costs.
+        ("openai/gpt-5", {"cost_usd": 0.45}, "$0.45"),
+        ("qwen/qwen3-32b", {"seller": "openrouter", "cost_usd": 0.45}, "$0.45"),
+        ("openai/gpt-5", {"cost_usd": 0}, "$0.225"),
+        ("m-5-mini", {"cost_usd": 0}, "$?"),
+        ("m-5-mini", {"cost_usd": 0, "unbilled": True}, "$0"),
+        # The price file.
+        ("contract", {"seller": "azure"}, "$0.1"),
+        ("contract", {"seller": "aws"}, "$0.2"),
+        ("contract", {"service_tier": "flex"}, "$0.05"),
+        ("contract", {"service_tier": "flex", "inference_geo": "us"}, "$0.06"),
+        ("contract", {"service_tier": "flex", "inference_geo": "eu"}, ">=$0.05"),
+        ("contract", {"service_tier": "priority"}, ">=$0.1"),
+        ("contract", {"service_tier": "batch"}, "$?"),
+    ],
+)
+def test_the_terms_of_a_sale_choose_its_price(model, terms, cost):
+    used = usage(100_000, 10_000, model=model, **{"time": at("2027-01-02T00:00:00"), **terms})
+    report = priced(used)
+    assert figures(to_totals(report.amount)) == f"100000/10000 {cost}"
+    assert BOOK.price_again(report, {}) == report

@@ -170,6 +170,31 @@ async def test_a_dollar_budget_never_takes_unknown_cost_for_zero(ledger):
     assert "m-5-mini" in answer.reason
 
 
+@pytest.mark.parametrize("standing", [False, True])
+async def test_only_the_calls_without_a_price_are_stopped_and_refused(ledger, standing):
+    await set_budget(ledger, max_cost_usd="5000")
+    under = {"labels": RED} if standing else {"budgets": dollars("5000")}
+    script = Script(labels=RED).add("odd", node_started={"provider": "claude", "model": "odd"})
+    script.report("odd", usage(1, 1, model="m-5-mini")).start("fine").report("fine", cents(20))
+    mate = Script("mate", labels=RED, parent_run_id="r").start("a").report("a", cents(10))
+    await ledger.send(script, mate)
+    answer = await ledger.ask("CheckBudget", run_id="r", **under)
+    assert (answer.verdict, answer.only_this_call) == (BudgetVerdict.BUDGET_VERDICT_REFUSED, True)
+    assert [(call.node_id, call.attempt) for call in answer.unpriced_calls] == [("odd", 1)]
+    assert await verdict(ledger, "mate", **under) == "ALLOWED"
+
+    script.stop("odd", "BUDGET").start("script", provider="")
+    await ledger.send(script.complete("script", usage(1, 1, model="m-5-mini")))
+    assert await verdict(ledger, **under) == "ALLOWED"
+    for call, right in [
+        (planned("b", provider="claude", model="sonnet"), "ALLOWED"),
+        (planned("b", provider="claude", model="odd"), "REFUSED"),
+        (planned("b"), "ALLOWED"),
+        (planned("script"), "REFUSED"),
+    ]:
+        assert await verdict(ledger, call=call, **under) == right
+
+
 async def test_refusing_one_call_is_told_apart_from_a_limit_that_is_reached(ledger):
     await ledger.send(Script().start("a").report("a", cents(30)))
     for limit, call, only_this_call in [

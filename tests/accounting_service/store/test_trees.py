@@ -65,6 +65,7 @@ async def test_repricing_a_sub_run_frees_the_budget_above_it(ledger, prices_file
     leaf = Script("leaf", parent_run_id="middle").call("a", usage(10, 0, model="new"))
     await ledger.send(Script("top"), Script("middle", parent_run_id="top"), leaf)
     check = {"run_id": "top", "budgets": [{"run_id": "top", "limit": {"max_cost_usd": "1"}}]}
+    check["call"] = {"provider": "claude"}
     assert "has no price (new)" in (await ledger.ask("CheckBudget", **check)).reason
 
     prices_file.write_text(PRICES + "  new: {input: 1, output: 1}\n")

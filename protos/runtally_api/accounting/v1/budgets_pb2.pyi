@@ -31,7 +31,7 @@ class _BudgetVerdictEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_BudgetV
     BUDGET_VERDICT_WAIT: _BudgetVerdict.ValueType  # 2
     """Other calls hold reservations. Ask again."""
     BUDGET_VERDICT_REFUSED: _BudgetVerdict.ValueType  # 3
-    """A limit is reached, the reservation can never fit, or a dollar budget meets usage with no price."""
+    """A limit is reached, the reservation can never fit, or a dollar budget meets a call with no price."""
 
 class BudgetVerdict(_BudgetVerdict, metaclass=_BudgetVerdictEnumTypeWrapper): ...
 
@@ -40,7 +40,7 @@ BUDGET_VERDICT_ALLOWED: BudgetVerdict.ValueType  # 1
 BUDGET_VERDICT_WAIT: BudgetVerdict.ValueType  # 2
 """Other calls hold reservations. Ask again."""
 BUDGET_VERDICT_REFUSED: BudgetVerdict.ValueType  # 3
-"""A limit is reached, the reservation can never fit, or a dollar budget meets usage with no price."""
+"""A limit is reached, the reservation can never fit, or a dollar budget meets a call with no price."""
 Global___BudgetVerdict: _TypeAlias = BudgetVerdict  # noqa: Y015
 
 @_typing.final
@@ -221,7 +221,8 @@ class PlannedCall(_message.Message):
     provider: _builtins.str
     model: _builtins.str
     """Under a dollar budget, or with reserve_usd, a model that has no price is refused. An empty name,
-    or an agent's alias such as "sonnet", is allowed until usage with no price is stored.
+    or an agent's alias such as "sonnet", is allowed until a call of the run that asked for the same
+    provider and model has usage with no price.
     """
     reserve_usd: _builtins.str
     """A decimal. If allowed, what the call has not yet spent of it is held against every budget,
@@ -259,6 +260,7 @@ class CheckBudgetResponse(_message.Message):
     BUDGET_RUN_ID_FIELD_NUMBER: _builtins.int
     OVER_CAP_FIELD_NUMBER: _builtins.int
     ONLY_THIS_CALL_FIELD_NUMBER: _builtins.int
+    UNPRICED_CALLS_FIELD_NUMBER: _builtins.int
     verdict: Global___BudgetVerdict.ValueType
     reason: _builtins.str
     """Names the budget, and the way out."""
@@ -267,13 +269,19 @@ class CheckBudgetResponse(_message.Message):
     budget_run_id: _builtins.str
     """The run whose budget refused; empty for a standing budget."""
     only_this_call: _builtins.bool
-    """The refusal concerns only `call`: its reservation cannot fit, or its model has no price. No
-    limit is reached, so the calls in flight may go on.
+    """The refusal concerns only `call`, whose reservation cannot fit or whose model has no price, or
+    only `unpriced_calls`. No limit is reached, so the other calls may go on.
     """
     @_builtins.property
     def over_cap(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The positions in `running` of the calls that have cost more than their cap, or have usage with
         no price. Answered even if no budget applies.
+        """
+
+    @_builtins.property
+    def unpriced_calls(self) -> _containers.RepeatedCompositeFieldContainer[Global___PlannedCall]:
+        """If no `call` was given: the run's calls in flight that have usage with no price, under a budget
+        in dollars. At most 100. Stop them.
         """
 
     def __init__(
@@ -285,10 +293,11 @@ class CheckBudgetResponse(_message.Message):
         budget_run_id: _builtins.str = ...,
         over_cap: _abc.Iterable[_builtins.int] | None = ...,
         only_this_call: _builtins.bool = ...,
+        unpriced_calls: _abc.Iterable[Global___PlannedCall] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["budget_run_id", b"budget_run_id", "limited", b"limited", "only_this_call", b"only_this_call", "over_cap", b"over_cap", "reason", b"reason", "verdict", b"verdict"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["budget_run_id", b"budget_run_id", "limited", b"limited", "only_this_call", b"only_this_call", "over_cap", b"over_cap", "reason", b"reason", "unpriced_calls", b"unpriced_calls", "verdict", b"verdict"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
