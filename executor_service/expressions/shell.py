@@ -8,15 +8,12 @@ from typing import TYPE_CHECKING
 
 from executor_service.expressions.references import Reference
 from executor_service.expressions.scope import UnresolvedReference
+from executor_service.expressions.shell_words import RANGE_END, Findings, Slot, restrict_values
 from service_kit.errors import InvalidArgument
 
 if TYPE_CHECKING:
     from executor_service.expressions.scope import Scope
-    from executor_service.expressions.shell_words import Slot
     from executor_service.graph.contexts import Step
-
-# Stands in the code for the number at an end of `{1..n}`, by the name of its variable.
-RANGE_END = "@%s@"
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,7 +61,6 @@ def parse_shell(text: str, scope: Scope) -> ShellText:
         return ShellText(text, scope, {})
 
     from executor_service.expressions.shell_parser import ShellParser, value_variable
-    from executor_service.expressions.shell_words import Findings, restrict_values
 
     findings = Findings()
     try:

@@ -14,9 +14,9 @@ from typing import Any
 
 from executor_service.expressions.references import Reference, sole_reference, split_at
 from executor_service.expressions.scope import Scope
-from executor_service.expressions.shell import RANGE_END
 from executor_service.expressions.shell_words import (
     ASSIGNMENT,
+    RANGE_END,
     Demand,
     Findings,
     Slot,

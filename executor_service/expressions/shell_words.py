@@ -65,6 +65,8 @@ class Findings:
     arithmetic: list[str] = field(default_factory=list)
 
 
+# Stands in the code for the number at an end of `{1..n}`, by the name of its variable.
+RANGE_END = "@%s@"
 ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)(?:\[.*\])?\+?=", re.DOTALL)
 
 _ARITHMETIC_TESTS = frozenset({"-eq", "-ne", "-lt", "-le", "-gt", "-ge"})

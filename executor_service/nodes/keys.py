@@ -9,6 +9,7 @@ from executor_service.graph.model import Retry, TriggerRule
 Text = Annotated[str, Meta(pattern=r"\S")]
 Milliseconds = Annotated[float, Meta(gt=0, le=1e12)]
 OnUncertain = Literal["pause", "rerun"]
+MAX_FAN_OUT_ITEMS = 10_000
 KEBAB_CASE = r"^[a-z0-9]+(-[a-z0-9]+)*$"
 
 

@@ -15,9 +15,8 @@ from executor_service.graph.contexts import ChildEnded, ChildRequest, Director, 
 from executor_service.graph.model import Control
 from executor_service.graph.outcomes import Completed, Failed, Outcome, Paused
 from executor_service.nodes.inputs import check_input_names, parse_with
-from executor_service.nodes.keys import NodeKeys, Text
+from executor_service.nodes.keys import MAX_FAN_OUT_ITEMS, NodeKeys, Text
 from executor_service.nodes.kind import Need, NodeKind, Site
-from executor_service.workflows.limits import MAX_FAN_OUT_ITEMS
 from service_kit.errors import InvalidArgument, RuntallyError
 
 

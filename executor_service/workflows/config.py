@@ -9,7 +9,7 @@ from msgspec import Struct
 from executor_service.graph.model import ProjectSettings
 from executor_service.nodes.keys import Text
 from executor_service.nodes.model_keys import Effort, SettingSources, Thinking, WebSearchMode
-from executor_service.workflows.problems import Place, Problems, suggestion
+from executor_service.workflows.problems import Location, Problems, suggestion
 from executor_service.workflows.shapes import convert, key_names, parse_mapping, without_bad_values
 
 _ARCHONS_OWN_KEYS = frozenset(
@@ -85,19 +85,19 @@ def listed(entries: str | tuple[str, ...]) -> tuple[str, ...]:
 
 
 def read_config(file: str, text: str) -> Config:
-    place, problems = Place(file), Problems()
+    location, problems = Location(file), Problems()
     raw = _without_nulls(parse_mapping(file, text, problems))
-    _warn_of_unknown_keys(raw, Config, place, problems)
+    _warn_of_unknown_keys(raw, Config, location, problems)
     for key, shape in (("worktree", _Worktree), ("docs", _Docs), ("commands", _Commands)):
-        _warn_of_unknown_keys(raw.get(key), shape, place.at(key), problems)
+        _warn_of_unknown_keys(raw.get(key), shape, location.at(key), problems)
     for key in ("tiers", "aliases"):
         for name, preset in _entries(raw.get(key)):
-            _warn_of_unknown_keys(preset, Preset, place.at(key, name), problems)
+            _warn_of_unknown_keys(preset, Preset, location.at(key, name), problems)
     for name, assistant in _entries(raw.get("assistants")):
         raw["assistants"][name] = _sound_assistant(
-            assistant, place.at("assistants", name), problems
+            assistant, location.at("assistants", name), problems
         )
-    config = convert(raw, Config, place, problems)
+    config = convert(raw, Config, location, problems)
     problems.raise_errors({file: text})
     assert config is not None
     warnings = config.warnings + problems.warning_lines({file: text})
@@ -109,22 +109,24 @@ def _entries(section: object) -> list[tuple[str, Any]]:
 
 
 def _warn_of_unknown_keys(
-    section: object, shape: type[Struct], place: Place, problems: Problems
+    section: object, shape: type[Struct], location: Location, problems: Problems
 ) -> None:
     known = key_names(shape)
     for key, _ in _entries(section):
         if key not in known and key not in _ARCHONS_OWN_KEYS:
-            problems.warn(place.at(key), f"unknown key `{key}` is ignored", key, known)
+            problems.warn(location.at(key), f"unknown key `{key}` is ignored", key, known)
 
 
-def _sound_assistant(raw: object, place: Place, problems: Problems) -> object:
+def _sound_assistant(raw: object, location: Location, problems: Problems) -> object:
     """Each of Archon's providers has keys and values of its own, so only near misses warn."""
     known = key_names(Assistant)
     for key, _ in _entries(raw):
         if key not in known and suggestion(key, known):
-            problems.warn(place.at(key), f"unknown key `{key}` is ignored", key, known)
+            problems.warn(location.at(key), f"unknown key `{key}` is ignored", key, known)
     return (
-        without_bad_values(raw, Assistant, known, place, problems) if isinstance(raw, dict) else raw
+        without_bad_values(raw, Assistant, known, location, problems)
+        if isinstance(raw, dict)
+        else raw
     )
 
 

@@ -15,7 +15,7 @@ from executor_service.nodes.model_keys import ModelDefaults
 from executor_service.nodes.registry import KIND_NAMES, kind_named
 from executor_service.workflows.inputs import InputKeys, sound_declarations
 from executor_service.workflows.limits import MAX_NODES
-from executor_service.workflows.problems import Place, Problems
+from executor_service.workflows.problems import Location, Problems
 from executor_service.workflows.shapes import (
     convert,
     key_names,
@@ -89,7 +89,7 @@ class NodeSpec(Struct):
     kind: NodeKind[Any]
     keys: NodeKeys
     raw: Mapping[str, Any]
-    place: Place
+    location: Location
     body: Sequence[NodeSpec] = ()
 
 
@@ -100,8 +100,8 @@ class Document(Struct, frozen=True):
     problems: Problems
 
     @property
-    def place(self) -> Place:
-        return Place(self.file)
+    def location(self) -> Location:
+        return Location(self.file)
 
     def needs(self) -> Iterator[Need]:
         specs = list(self.nodes)
@@ -120,31 +120,33 @@ def read_document(file: str, text: str) -> Document:
 
 
 def _read(file: str, text: str) -> Document:
-    place, problems = Place(file), Problems()
+    location, problems = Location(file), Problems()
     raw = _trimmed(parse_mapping(file, text, problems))
     if isinstance(raw.get("inputs"), dict):
-        raw["inputs"] = sound_declarations(raw["inputs"], place.at("inputs"), problems)
-    raw = without_bad_values(raw, WorkflowKeys, _FORGIVEN_KEYS, place, problems)
+        raw["inputs"] = sound_declarations(raw["inputs"], location.at("inputs"), problems)
+    raw = without_bad_values(raw, WorkflowKeys, _FORGIVEN_KEYS, location, problems)
     nodes = raw.get("nodes")
     if "steps" in raw and nodes is None:
-        problems.error(place.at("steps"), "`steps` is not supported; use `nodes` with `depends_on`")
+        problems.error(
+            location.at("steps"), "`steps` is not supported; use `nodes` with `depends_on`"
+        )
         keys = None
     else:
-        keys = convert(raw, WorkflowKeys, place, problems)
+        keys = convert(raw, WorkflowKeys, location, problems)
     if keys is None:
         keys = WorkflowKeys(name=file, nodes=[])
     else:
-        warn_of_inner_keys(keys, raw, place, problems)
+        warn_of_inner_keys(keys, raw, location, problems)
         if "\0" in keys.name:
-            problems.error(place.at("name"), "`name` cannot hold a NUL character")
+            problems.error(location.at("name"), "`name` cannot hold a NUL character")
     for key in raw:
         if key not in key_names(WorkflowKeys):
-            _warn_of_stray_key(key, WorkflowKeys, "a whole workflow", place, problems)
+            _warn_of_stray_key(key, WorkflowKeys, "a whole workflow", location, problems)
     try:
         check_input_names(keys.inputs or ())
     except InvalidArgument as error:
-        problems.refuse(place.at("inputs"), error)
-    specs = _read_nodes(nodes, place.at("nodes"), problems) if isinstance(nodes, list) else []
+        problems.refuse(location.at("inputs"), error)
+    specs = _read_nodes(nodes, location.at("nodes"), problems) if isinstance(nodes, list) else []
     return Document(file, keys, specs, problems)
 
 
@@ -160,21 +162,21 @@ def _trimmed(raw: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def _read_nodes(nodes: Sequence[Any], place: Place, problems: Problems) -> list[NodeSpec]:
+def _read_nodes(nodes: Sequence[Any], location: Location, problems: Problems) -> list[NodeSpec]:
     if len(nodes) > MAX_NODES:
-        problems.error(place, f"a workflow may have at most {MAX_NODES:,} nodes")
+        problems.error(location, f"a workflow may have at most {MAX_NODES:,} nodes")
         return []
     specs = []
     for index, raw in enumerate(nodes):
         if not isinstance(raw, dict):
-            problems.error(place.at(index), "a node must be a mapping with an `id` and a kind")
+            problems.error(location.at(index), "a node must be a mapping with an `id` and a kind")
             continue
-        node_place = Place(place.file, (*place.path, index), str(raw.get("id", "")))
+        node_location = Location(location.file, (*location.path, index), str(raw.get("id", "")))
         try:
-            if spec := _read_node(_trimmed(raw), node_place, problems):
+            if spec := _read_node(_trimmed(raw), node_location, problems):
                 specs.append(spec)
         except InvalidArgument as error:
-            problems.refuse(node_place, error)
+            problems.refuse(node_location, error)
     return specs
 
 
@@ -194,36 +196,36 @@ def _kind_name(raw: Mapping[str, Any]) -> str:
     raise InvalidArgument(f"it has no kind{found}; give it one of {', '.join(KIND_NAMES)}")
 
 
-def _read_node(raw: dict[str, Any], place: Place, problems: Problems) -> NodeSpec | None:
+def _read_node(raw: dict[str, Any], location: Location, problems: Problems) -> NodeSpec | None:
     name = _kind_name(raw)
     kind = kind_named(name)
     known = key_names(kind.keys)
     if not known.issuperset(raw):
         for key in raw:
             if key in kind.refused:
-                problems.error(place.at(key), f"`{key}` is refused here: {kind.refused[key]}")
+                problems.error(location.at(key), f"`{key}` is refused here: {kind.refused[key]}")
             elif key in _SUB_RUN_KEYS and key not in known:
-                problems.error(place.at(key), f"`{key}` belongs on a `workflow` node")
+                problems.error(location.at(key), f"`{key}` belongs on a `workflow` node")
             elif key not in known:
-                _warn_of_stray_key(key, kind.keys, f"a {name} node", place, problems)
+                _warn_of_stray_key(key, kind.keys, f"a {name} node", location, problems)
     for key in kind.ignored:
         if key in raw:
-            problems.warn(place.at(key), f"`{key}` is ignored on this kind of node")
+            problems.warn(location.at(key), f"`{key}` is ignored on this kind of node")
     if raw.get("when", "") is None:
-        problems.error(place.at("when"), "`when` is empty; give a condition or remove it")
-    keys = convert(raw, kind.keys, place, problems)
+        problems.error(location.at("when"), "`when` is empty; give a condition or remove it")
+    keys = convert(raw, kind.keys, location, problems)
     if keys is None:
         return None
     if dict in map(type, raw.values()) or "superseded_by" in raw:
-        warn_of_inner_keys(keys, raw, place, problems)
-    spec = NodeSpec(name, kind, keys, raw, place)
+        warn_of_inner_keys(keys, raw, location, problems)
+    spec = NodeSpec(name, kind, keys, raw, location)
     if kind.has_body:
-        spec.body = _read_nodes(raw[name]["nodes"], place.at(name, "nodes"), problems)
+        spec.body = _read_nodes(raw[name]["nodes"], location.at(name, "nodes"), problems)
     return spec
 
 
 def _warn_of_stray_key(
-    key: str, shape: type[Struct], holder: str, place: Place, problems: Problems
+    key: str, shape: type[Struct], holder: str, location: Location, problems: Problems
 ) -> None:
     homes = [name for name in KIND_NAMES if key in key_names(kind_named(name).keys)]
     if homes:
@@ -231,6 +233,6 @@ def _warn_of_stray_key(
     elif key in key_names(WorkflowKeys):
         home = "the workflow"
     else:
-        problems.warn(place.at(key), f"unknown key `{key}` is ignored", key, key_names(shape))
+        problems.warn(location.at(key), f"unknown key `{key}` is ignored", key, key_names(shape))
         return
-    problems.warn(place.at(key), f"`{key}` is ignored on {holder}; it belongs on {home}")
+    problems.warn(location.at(key), f"`{key}` is ignored on {holder}; it belongs on {home}")

@@ -2,13 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+import dataclasses
+from collections.abc import Collection, Iterable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING
+
+import msgspec
+from msgspec.structs import replace
 
 from executor_service.expressions.conditions import When, parse_when
-from executor_service.expressions.references import OutputReference
+from executor_service.expressions.environment import input_variable
+from executor_service.expressions.references import InputReference, OutputReference, find_mentions
+from executor_service.expressions.scope import Scope
+from executor_service.expressions.templates import Template, parse_template
 from executor_service.graph.contexts import Attempt, Step
+from executor_service.graph.fingerprints import short_hash
 from executor_service.graph.joins import is_triggered
 from executor_service.graph.model import (
     Condition,
@@ -21,16 +28,15 @@ from executor_service.graph.model import (
 )
 from executor_service.graph.outcomes import Failed
 from executor_service.nodes.keys import SupersedeKeys
+from executor_service.nodes.kind import Body, Expression, Need
+from executor_service.nodes.model_keys import Asked, ModelChoice
 from executor_service.nodes.sessions import BEFORE_THE_GRAPH, Lineage
 from executor_service.workflows.document import NodeSpec
 from executor_service.workflows.layers import connected_pairs
-from executor_service.workflows.plan import Frame, Plan
-from executor_service.workflows.problems import Place
-from executor_service.workflows.sites import NodeSite
+from executor_service.workflows.load import Load
+from executor_service.workflows.plan import Frame, Plan, PlannedNode
+from executor_service.workflows.problems import Location
 from service_kit.errors import InvalidArgument, NotFound
-
-if TYPE_CHECKING:
-    from executor_service.workflows.loader import Load
 
 
 class GraphBuilder:
@@ -42,7 +48,7 @@ class GraphBuilder:
         self.sites: dict[str, NodeSite] = {}
         self.lineage: Lineage | None = BEFORE_THE_GRAPH
         # Upper node, lower node, and what to say if the lower does not depend on the upper.
-        self.ancestors_required: list[tuple[str, str, Place, str]] = []
+        self.ancestors_required: list[tuple[str, str, Location, str]] = []
 
     def for_body(self, group: NodeSite, frame: Frame) -> GraphBuilder:
         return GraphBuilder(self.load, self.load.planner.plan(group.node.spec.body, frame), group)
@@ -82,26 +88,26 @@ class GraphBuilder:
             site.warn(f"{error} (the node fails if it is reached)")
             return Work(partial(_fail, str(error)))
         except InvalidArgument as error:
-            self.load.problems.refuse(spec.place, error)
+            self.load.problems.refuse(spec.location, error)
             return Work(partial(_fail, str(error)))
 
     def _node(
         self, site: NodeSite, action: Work | Control, superseded_by: tuple[Supersede, ...]
     ) -> Node:
-        placed = site.node
-        spec, keys = placed.spec, placed.spec.keys
-        conditional = keys.when is not None or placed.entrances
+        planned = site.node
+        spec, keys = planned.spec, planned.spec.keys
+        conditional = keys.when is not None or planned.entrances
         when = self._condition(site) if conditional else None
         return Node(
-            id=placed.id,
+            id=planned.id,
             kind=spec.kind_name,
             action=action,
             digest=site.digest,
             ledger_id=site.ledger_id,
-            depends_on=placed.depends_on,
-            reads=tuple(sorted(site.waits_for.difference(placed.depends_on))),
-            layer=placed.layer,
-            trigger_rule=placed.trigger_rule,
+            depends_on=planned.depends_on,
+            reads=tuple(sorted(site.waits_for.difference(planned.depends_on))),
+            layer=planned.layer,
+            trigger_rule=planned.trigger_rule,
             when=when,
             always_run=keys.always_run,
             superseded_by=superseded_by,
@@ -124,15 +130,17 @@ class GraphBuilder:
     def _when(self, site: NodeSite, spec: NodeSpec, frame: Frame) -> When | None:
         if spec.keys.when is None:
             return None
-        place = spec.place.at("when")
-        when = self._parse_when(spec.keys.when, site, place, frame)
-        return site.read(when, place, frame) if when else None
+        location = spec.location.at("when")
+        when = self._parse_when(spec.keys.when, site, location, frame)
+        return site.read(when, location, frame) if when else None
 
-    def _parse_when(self, text: str, site: NodeSite, place: Place, frame: Frame) -> When | None:
+    def _parse_when(
+        self, text: str, site: NodeSite, location: Location, frame: Frame
+    ) -> When | None:
         try:
             when = parse_when(text, frame.scope)
         except InvalidArgument as error:
-            self.load.problems.refuse(place, error)
+            self.load.problems.refuse(location, error)
             return None
         for reference in when.references:
             if not isinstance(reference, OutputReference) or reference.field:
@@ -142,7 +150,7 @@ class GraphBuilder:
                 spec = holder.graph.plan.nodes[producer.node_id].spec
                 if spec.kind.gives_prose and spec.kind.output_schema(spec.keys) is None:
                     self.load.problems.error(
-                        place,
+                        location,
                         f"{reference} is free text, so comparing all of it is unreliable; "
                         "compare a field, and give a model node an `output_format`",
                     )
@@ -150,7 +158,7 @@ class GraphBuilder:
 
     def _supersedes(self, site: NodeSite) -> tuple[Supersede, ...]:
         spec, frame = site.node.spec, site.node.frame
-        place, producers = spec.place.at("superseded_by"), frame.scope.producers
+        location, producers = spec.location.at("superseded_by"), frame.scope.producers
         supersedes = []
         for entry in spec.keys.superseded_by:
             keys = SupersedeKeys(node=entry) if isinstance(entry, str) else entry
@@ -158,12 +166,14 @@ class GraphBuilder:
             check = self.sites.get(producer.node_id) if producer else None
             if check is None or check is site or check.node.frame is not frame:
                 message = f"`superseded_by` names `{keys.node}`, which is no other node beside it"
-                self.load.problems.error(place, message, "" if producer else keys.node, producers)
+                self.load.problems.error(
+                    location, message, "" if producer else keys.node, producers
+                )
                 continue
-            when = self._parse_when(keys.when, check, place, frame) if keys.when else None
+            when = self._parse_when(keys.when, check, location, frame) if keys.when else None
             if when:
                 # It is asked when the check ends, so the check waits for whatever else it reads.
-                check.read(_without(when, keys.node), place, frame)
+                check.read(_without(when, keys.node), location, frame)
             supersedes.append(Supersede(check.node.id, when))
         return tuple(supersedes)
 
@@ -171,15 +181,249 @@ class GraphBuilder:
         checks = [(name, entry.check) for name, entries in supersedes.items() for entry in entries]
         required = [(upper, lower) for upper, lower, *_ in self.ancestors_required]
         connected = connected_pairs(self.plan.depends_on, self.plan.layers, checks + required)
-        for upper, lower, place, complaint in self.ancestors_required:
+        for upper, lower, location, complaint in self.ancestors_required:
             if (upper, lower) not in connected:
-                self.load.problems.error(place, complaint)
+                self.load.problems.error(location, complaint)
         for name, check in checks:
             if (name, check) in connected:
                 self.load.problems.error(
-                    self.plan.nodes[name].spec.place.at("superseded_by"),
+                    self.plan.nodes[name].spec.location.at("superseded_by"),
                     f"`{check}` runs after this node, so it can never supersede it",
                 )
+
+
+class NodeSite:
+    """What the loader does for a node while its kind builds it. It implements `Site`."""
+
+    __slots__ = ("_content", "_load", "graph", "lineage", "node", "provider", "waits_for")
+
+    def __init__(self, graph: GraphBuilder, node: PlannedNode, lineage: Lineage | None) -> None:
+        self.graph = graph
+        self.node = node
+        self.lineage = lineage
+        # Set if it calls a model itself.
+        self.provider = ""
+        self.waits_for: set[str] = set()
+        self._load = graph.load
+        self._content = self._definition(node.spec)
+        for inclusion in node.frame.inclusions:
+            self._content += self._definition(inclusion.spec)
+            for binding in inclusion.given.values():
+                self.read(binding, inclusion.spec.location, inclusion.caller)
+        if node.frame.inclusions:
+            self._content.append(self._load.count_text(repr(node.frame.document.keys.inputs)))
+
+    def _definition(self, spec: NodeSpec) -> list[str]:
+        return self._load.with_defaults(self._load.count_text(_json(spec.raw)))
+
+    @property
+    def ledger_id(self) -> str:
+        return self.node.frame.ledger_prefix + self.node.spec.keys.id
+
+    @property
+    def scope(self) -> Scope:
+        return self.node.frame.scope
+
+    @property
+    def starts_block(self) -> bool:
+        return self.node.starts_block
+
+    @property
+    def digest(self) -> str:
+        return short_hash(*self._content)
+
+    @property
+    def reruns_uncertain(self) -> bool:
+        graph = self.graph
+        if choice := self.node.spec.keys.on_uncertain:
+            return choice == "rerun"
+        inherited = graph.group.reruns_uncertain if graph.group else graph.load.reruns_uncertain
+        return inherited or self.node.frame.document.keys.on_uncertain == "rerun"
+
+    def warn(self, message: str) -> None:
+        self._load.problems.warn(self.node.spec.location, message)
+
+    def reads(self, parsed: Expression, *, ancestors: bool = False) -> Expression:
+        return self.read(parsed, self.node.spec.location, self.node.frame, ancestors=ancestors)
+
+    def read(
+        self, parsed: Expression, location: Location, frame: Frame, *, ancestors: bool = False
+    ) -> Expression:
+        """`location` and `frame` are those of the text, which may be an `include` node's."""
+        problems, unready = self._load.problems, set()
+        for reference in parsed.references:
+            if isinstance(reference, InputReference):
+                self._check_input(reference, parsed.scope, location, frame)
+            if not isinstance(reference, OutputReference):
+                continue
+            producers = parsed.scope.producers
+            if reference.node not in producers:
+                problems.error(location, f"{reference} names no node", reference.node, producers)
+            elif complaint := self._wait_for(reference, producers[reference.node].node_id):
+                # A field fails its reader only if that is reached. A whole output would be
+                # silently empty in Archon, which is never what its author meant.
+                fails_later = reference.field and not (reference.previous or ancestors)
+                if fails_later and frame is self.node.frame:
+                    problems.warn(location, f"{complaint} (the node fails if it is reached)")
+                    unready.add(reference.node)
+                else:
+                    problems.error(location, complaint)
+            elif ancestors and not reference.previous:
+                complaint = f"it takes {reference}, so it must depend on `{reference.node}`"
+                self._require_ancestor(producers[reference.node].node_id, location, complaint)
+        if not unready:
+            return parsed
+        scope = dataclasses.replace(parsed.scope, unready=frozenset(unready))
+        return dataclasses.replace(parsed, scope=scope)  # type: ignore[type-var]
+
+    def check_code(self, text: str) -> None:
+        location, scope = self.node.spec.location, self.scope
+        for mention in find_mentions(text):
+            if text[mention.start - 1 : mention.start] == "\\":
+                continue
+            match reference := mention.reference:
+                case OutputReference(node, previous=False) if node not in scope.producers:
+                    self._load.problems.error(
+                        location, f"{reference} names no node", node, scope.producers
+                    )
+                case InputReference(name) if not scope.in_block:
+                    self.warn(
+                        f"{reference} is not replaced in a shell or script; "
+                        f"read the environment variable {input_variable(name)}"
+                    )
+
+    def locate(self, node_id: str) -> NodeSite | None:
+        """This site, or the enclosing group's, whichever shares a graph with that node."""
+        site: NodeSite | None = self
+        while site and node_id not in site.graph.plan.nodes:
+            site = site.graph.group
+        return site
+
+    def _wait_for(self, reference: OutputReference, node_id: str) -> str:
+        """Why the reference can have no value, if so."""
+        site = self.locate(node_id)
+        if site is None:
+            return ""
+        if reference.previous:
+            return "" if site.graph.group else f"{reference} names no node of an enclosing group"
+        if site.graph.plan.nodes[node_id].layer >= site.node.layer:
+            return f"{reference} has no value yet here; add `{reference.node}` to `depends_on`"
+        site.waits_for.add(node_id)
+        return ""
+
+    def _require_ancestor(self, node_id: str, location: Location, complaint: str) -> None:
+        # A body may read what is outside its group without depending on it.
+        if node_id in self.graph.plan.nodes:
+            self.graph.ancestors_required.append((node_id, self.node.id, location, complaint))
+
+    def _check_input(
+        self, reference: InputReference, scope: Scope, location: Location, frame: Frame
+    ) -> None:
+        declared = frame.document.keys.inputs or {}
+        if reference.name in scope.inputs:
+            return
+        if frame.inclusions:
+            self._load.problems.error(
+                frame.inclusions[-1].spec.location,
+                f"the block uses {reference}; give it under `with`",
+            )
+        elif declared and reference.name not in declared:
+            message = f"{reference} is not declared under `inputs`, so the node will fail"
+            self._load.problems.warn(location, message, reference.name, declared)
+
+    def _find(self, need: Need) -> str:
+        return self._load.bundle.find(need, self.node.frame.document.file)
+
+    def _text(self, path: str) -> str:
+        self._content.append(self._load.file_digest(path))
+        return self._load.count_text(self._load.bundle.files[path])
+
+    def script(self, name: str) -> str:
+        path = self._find(Need("script", name))
+        self._content += map(self._load.file_digest, self._load.bundle.script_files(path))
+        return path
+
+    def file(self, path: str) -> str:
+        return self._text(self._find(Need("file", path)))
+
+    def command(self, name: str, scope: Scope) -> Template:
+        """Command files are shared between workflows, so one may name nodes that are not here."""
+        text = self._text(self._find(Need("command", name)))
+        if not text.strip():
+            raise NotFound(f"the file of command `{name}` is blank")
+        template = parse_template(text, scope)
+        readable = {}
+        for reference in dict.fromkeys(template.references):
+            if isinstance(reference, InputReference):
+                self._check_input(reference, scope, self.node.spec.location, self.node.frame)
+            elif isinstance(reference, OutputReference):
+                producer = scope.producers.get(reference.node)
+                if producer and not self._wait_for(reference, producer.node_id):
+                    readable[reference.node] = producer
+                else:
+                    self.warn(f"{reference} in command `{name}` names no earlier node")
+        return Template(template.parts, dataclasses.replace(scope, producers=readable))
+
+    def choose_model(self, provider: str | None, model: str | None) -> ModelChoice:
+        from executor_service.workflows.models import choose_model
+
+        load, frame = self._load, self.node.frame
+        levels = (*frame.models, Asked(provider, model))
+        choice = choose_model(
+            levels, frame.document.keys, load.bundle.config, load.override, self.warn
+        )
+        if self.graph.group:
+            choice = replace(choice, persist_session=False)
+        self.provider = choice.provider
+        self._content.append(_json(choice))
+        load.record_model(self.ledger_id, choice, self.node.spec.raw.get("effort"))
+        return choice
+
+    def session_source(self, name: str, provider: str) -> str:
+        if self.graph.group:
+            raise InvalidArgument("`context.resume` cannot be used in a group")
+        producer = self.scope.producers.get(name)
+        source = self.graph.sites.get(producer.node_id) if producer else None
+        complaint = f"`context.resume` names `{name}`, which is not a node that it depends on"
+        if source is None:
+            raise InvalidArgument(complaint)
+        if source.provider != provider:
+            raise InvalidArgument(f"`{name}` has no {provider} session to resume")
+        self._require_ancestor(source.node.id, self.node.spec.location, complaint)
+        self.waits_for.add(source.node.id)
+        return source.node.id
+
+    def child(self, workflow: str, inputs: Collection[str]) -> None:
+        self._content.append(self._load.check_child(workflow, inputs, self.warn))
+
+    def body(self, provider: str | None, model: str | None) -> Body:
+        frame = replace(
+            self.node.frame,
+            models=(*self.node.frame.models, Asked(provider, model)),
+            ledger_prefix=f"{self.ledger_id}.",
+        )
+        builder = self.graph.for_body(self, frame)
+        graph = builder.build()
+        self._content += [node.digest for node in graph.nodes.values()]
+        plan = builder.plan
+        last = replace(self.node, frame=plan.members.frame, layer=len(plan.layers))
+        after = NodeSite(builder, last, None)
+        return Body(graph, plan.members.sinks(), builder.lineage, after)
+
+    def helper(self, suffix: str, kind: str, action: Work | Control) -> Graph:
+        node = Node(
+            id=self.node.id + suffix,
+            kind=kind,
+            action=action,
+            digest=self.digest,
+            ledger_id=self.ledger_id + suffix,
+            rerun_uncertain=self.reruns_uncertain,
+        )
+        return Graph({node.id: node})
+
+
+def _json(value: object) -> str:
+    return msgspec.json.encode(value, order="deterministic").decode()
 
 
 async def _fail(error: str, _step: Step, _attempt: Attempt) -> Failed:

@@ -8,7 +8,7 @@ from msgspec import UNSET, Struct
 
 from executor_service.expressions.environment import input_variable
 from executor_service.nodes.inputs import check_input_names
-from executor_service.workflows.problems import Place, Problems, suggestion
+from executor_service.workflows.problems import Location, Problems, suggestion
 from executor_service.workflows.shapes import convert
 from service_kit.errors import InvalidArgument
 
@@ -26,22 +26,24 @@ Declared = Mapping[str, InputKeys | None] | None
 _NAMED = re.compile(r"INPUTS(?:\.([\w-]+)|_(\w+))")
 
 
-def sound_declarations(raw: Mapping[str, Any], place: Place, problems: Problems) -> dict[str, Any]:
+def sound_declarations(
+    raw: Mapping[str, Any], location: Location, problems: Problems
+) -> dict[str, Any]:
     """Those that are not are left out with a warning."""
-    complaints = {name: _complaint_about(name, keys, place) for name, keys in raw.items()}
+    complaints = {name: _complaint_about(name, keys, location) for name, keys in raw.items()}
     for name, complaint in complaints.items():
         if complaint:
-            problems.warn(place.at(name), f"input `{name}` is ignored: {complaint}")
+            problems.warn(location.at(name), f"input `{name}` is ignored: {complaint}")
     return {name: keys for name, keys in raw.items() if not complaints[name]}
 
 
-def _complaint_about(name: str, raw: object, place: Place) -> str:
+def _complaint_about(name: str, raw: object, location: Location) -> str:
     try:
         check_input_names([name])
     except InvalidArgument as error:
         return str(error)
     trial = Problems()
-    keys = convert({} if raw is None else raw, InputKeys, place, trial)
+    keys = convert({} if raw is None else raw, InputKeys, location, trial)
     if keys is None:
         return trial.errors[0].message
     contradicts = keys.required and keys.default is not UNSET

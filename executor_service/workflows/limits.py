@@ -13,4 +13,3 @@ MAX_DEPENDENCIES = 500_000
 # In characters: all nodes, each with its command file.
 MAX_NODE_TEXT = 64 << 20
 MAX_INCLUDE_DEPTH = 3
-MAX_FAN_OUT_ITEMS = 10_000

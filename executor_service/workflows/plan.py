@@ -62,7 +62,7 @@ class Entrance(Struct, frozen=True):
     rules: frozenset[TriggerRule]
 
 
-class Placed(Struct):
+class PlannedNode(Struct):
     id: str
     spec: NodeSpec
     frame: Frame
@@ -77,7 +77,7 @@ class Members(Struct, frozen=True):
     """A list of nodes, with the blocks that it includes."""
 
     frame: Frame
-    nodes: list[Placed]
+    nodes: list[PlannedNode]
     # By the ids that the list's own nodes use.
     producers: Mapping[str, Producer]
 
@@ -88,7 +88,7 @@ class Members(Struct, frozen=True):
 
 class Plan(Struct, frozen=True):
     members: Members
-    nodes: Mapping[str, Placed]
+    nodes: Mapping[str, PlannedNode]
     depends_on: Mapping[str, tuple[str, ...]]
     layers: list[list[str]]
 
@@ -106,11 +106,11 @@ class Planner:
 
     def plan(self, specs: Sequence[NodeSpec], frame: Frame) -> Plan:
         members = self._place(specs, frame)
-        nodes: dict[str, Placed] = {}
+        nodes: dict[str, PlannedNode] = {}
         for node in members.nodes:
             if nodes.setdefault(node.id, node) is not node:
                 self._problems.error(
-                    node.spec.place, f"an included node has the id `{node.id}` too"
+                    node.spec.location, f"an included node has the id `{node.id}` too"
                 )
         depends_on = {name: node.depends_on for name, node in nodes.items()}
         layers = in_layers(depends_on)
@@ -118,7 +118,7 @@ class Planner:
             cycle = find_cycle(depends_on, layers)
             shown = cycle if len(cycle) < 12 else [*cycle[:5], "...", *cycle[-5:]]
             self._problems.error(
-                nodes[cycle[0]].spec.place.at("depends_on"),
+                nodes[cycle[0]].spec.location.at("depends_on"),
                 f"dependencies form a cycle: {' -> '.join(shown)}",
             )
             layers = []
@@ -135,16 +135,16 @@ class Planner:
         own: dict[str, Producer] = {}
         producers = ChainMap(own, outer) if outer else own  # type: ignore[arg-type]
         frame = replace(frame, scope=Scope(producers, frame.scope.inputs, frame.scope.in_block))
-        parts: list[tuple[NodeSpec, Placed | Members]] = []
+        parts: list[tuple[NodeSpec, PlannedNode | Members]] = []
         # What depending on each id waits for.
         ends: dict[str, tuple[str, ...]] = {}
         for spec in specs:
             keys = spec.keys
             if complaint := _complaint_about_id(keys.id, ends, outer):
-                self._problems.error(spec.place.at("id"), complaint)
+                self._problems.error(spec.location.at("id"), complaint)
             elif not isinstance(keys, IncludeKeys):
                 name = frame.prefix + keys.id
-                parts.append((spec, Placed(name, spec, frame, keys.trigger_rule)))
+                parts.append((spec, PlannedNode(name, spec, frame, keys.trigger_rule)))
                 own[keys.id], ends[keys.id] = Producer(name, _fields_of(spec)), (name,)
             elif (block := self._include(spec, keys, frame)) and (sinks := block.sinks()):
                 parts.append((spec, block))
@@ -156,11 +156,11 @@ class Planner:
                 # Its error is reported; what names it need not be.
                 own[keys.id], ends[keys.id] = Producer(""), ()
                 if block:
-                    self._problems.error(spec.place, "the block's dependencies form a cycle")
+                    self._problems.error(spec.location, "the block's dependencies form a cycle")
         nodes = []
         for spec, part in parts:
             depends_on = self._dependencies(spec, ends, outer)
-            if isinstance(part, Placed):
+            if isinstance(part, PlannedNode):
                 part.depends_on = depends_on
                 nodes.append(part)
                 self._dependency_count += len(depends_on)
@@ -182,12 +182,12 @@ class Planner:
             return ends[names[0]]
         for name in names:
             if name not in ends:
-                place = spec.place.at("depends_on")
+                location = spec.location.at("depends_on")
                 if name in outer:
-                    self._problems.error(place, f"`{name}` is outside the group's body")
+                    self._problems.error(location, f"`{name}` is outside the group's body")
                 else:
                     self._problems.error(
-                        place, f"it depends on an unknown node `{name}`", name, ends
+                        location, f"it depends on an unknown node `{name}`", name, ends
                     )
         return tuple(dict.fromkeys(end for name in names for end in ends.get(name, ())))
 
@@ -199,7 +199,7 @@ class Planner:
             inputs.check_given(document.keys.name, declared, keys.with_)
             given = parse_with(keys.with_, caller.scope)
         except (InvalidArgument, NotFound) as error:
-            self._problems.error(spec.place.at("include"), str(error))
+            self._problems.error(spec.location.at("include"), str(error))
             return None
         self._problems.add_once(document.problems)
         if document.problems.errors:
@@ -220,8 +220,10 @@ class Planner:
 def check_returns(members: Members, problems: Problems) -> None:
     document = members.frame.document
     if (name := document.keys.returns) and name not in members.producers:
-        place = document.place.at("returns")
-        problems.error(place, f"`returns` names an unknown node `{name}`", name, members.producers)
+        location = document.location.at("returns")
+        problems.error(
+            location, f"`returns` names an unknown node `{name}`", name, members.producers
+        )
 
 
 def _complaint_about_id(name: str, taken: Mapping[str, object], outer: Mapping[str, object]) -> str:
@@ -259,7 +261,7 @@ def _attach(block: Members, depends_on: tuple[str, ...], problems: Problems) -> 
         outer, own = inclusion.spec.keys.when, node.spec.keys.when
         if outer and own and "||" in outer + own:
             problems.error(
-                inclusion.spec.place.at("when"),
+                inclusion.spec.location.at("when"),
                 f"its `when` is joined with that of `{node.id}`, so neither may use `||`",
             )
         if "trigger_rule" not in node.spec.raw and "trigger_rule" in inclusion.spec.raw:

@@ -16,19 +16,19 @@ _MOST_WARNINGS = 50
 _LONGEST_MESSAGE = 400
 
 
-class Place(NamedTuple):
+class Location(NamedTuple):
     file: str
     path: KeyPath = ()
     node: str = ""
     # If it is known without `path`.
     line: int = 0
 
-    def at(self, *steps: str | int) -> Place:
-        return Place(self.file, self.path + steps, self.node)
+    def at(self, *steps: str | int) -> Location:
+        return Location(self.file, self.path + steps, self.node)
 
 
 class _Problem(Struct, frozen=True):
-    place: Place
+    location: Location
     message: str
     # A word that may be misspelt, and what it could be. Compared only if the problem is shown.
     word: str = ""
@@ -49,22 +49,22 @@ class Problems(Struct):
     _added: set[int] = field(default_factory=set)
 
     def error(
-        self, place: Place, message: str, word: str = "", choices: Collection[str] = ()
+        self, location: Location, message: str, word: str = "", choices: Collection[str] = ()
     ) -> None:
-        self.errors.append(_Problem(place, message, word, choices))
+        self.errors.append(_Problem(location, message, word, choices))
 
-    def refuse(self, place: Place, error: InvalidArgument) -> None:
+    def refuse(self, location: Location, error: InvalidArgument) -> None:
         if isinstance(error, Unsupported):
             # Said once, since a workflow's provider would be refused on each of its nodes.
             if str(error) in self.unsupported:
                 return
             self.unsupported.add(str(error))
-        self.error(place, str(error))
+        self.error(location, str(error))
 
     def warn(
-        self, place: Place, message: str, word: str = "", choices: Collection[str] = ()
+        self, location: Location, message: str, word: str = "", choices: Collection[str] = ()
     ) -> None:
-        self.warnings.append(_Problem(place, message, word, choices))
+        self.warnings.append(_Problem(location, message, word, choices))
 
     def add_once(self, other: Problems) -> None:
         if id(other) in self._added:
@@ -85,15 +85,17 @@ class Problems(Struct):
 
 def _render(problems: list[_Problem], most: int, texts: Mapping[str, str]) -> list[str]:
     # A block that is included twice has each of its problems twice.
-    distinct = list({(problem.place, problem.message): problem for problem in problems}.values())
+    distinct = list({(problem.location, problem.message): problem for problem in problems}.values())
     shown = distinct[:most]
     lines = []
-    for file in dict.fromkeys(problem.place.file for problem in shown):
-        own = [problem for problem in shown if problem.place.file == file]
-        numbers = find_lines(texts[file], [problem.place.path for problem in own])
-        numbers = [problem.place.line or line for problem, line in zip(own, numbers, strict=True)]
+    for file in dict.fromkeys(problem.location.file for problem in shown):
+        own = [problem for problem in shown if problem.location.file == file]
+        numbers = find_lines(texts[file], [problem.location.path for problem in own])
+        numbers = [
+            problem.location.line or line for problem, line in zip(own, numbers, strict=True)
+        ]
         for number, problem in sorted(zip(numbers, own, strict=True), key=lambda pair: pair[0]):
-            node = f"node `{problem.place.node}`: " if problem.place.node else ""
+            node = f"node `{problem.location.node}`: " if problem.location.node else ""
             message = (node + problem.message)[:_LONGEST_MESSAGE]
             hint = suggestion(problem.word, problem.choices) if problem.word else ""
             lines.append(f"{file}:{number}: {message}{hint}")

@@ -9,7 +9,7 @@ from typing import Any, Literal, TypeVar, get_args, get_origin
 import msgspec
 from msgspec import Struct
 
-from executor_service.workflows.problems import Place, Problems
+from executor_service.workflows.problems import Location, Problems
 from executor_service.workflows.yaml_text import KeyPath, YamlError, parse_yaml
 from service_kit.errors import InvalidArgument
 
@@ -30,7 +30,9 @@ _TYPE_WORDS = {
 
 def parse_mapping(file: str, text: str, problems: Problems) -> dict[str, Any]:
     try:
-        value = parse_yaml(text, lambda line, words: problems.warn(Place(file, line=line), words))
+        value = parse_yaml(
+            text, lambda line, words: problems.warn(Location(file, line=line), words)
+        )
     except YamlError as error:
         raise InvalidArgument(f"{file}:{error.line}: {error}") from None
     if not isinstance(value, dict | None):
@@ -42,7 +44,9 @@ def key_names(shape: type[Struct]) -> frozenset[str]:
     return _as_set(shape.__struct_encode_fields__)
 
 
-def convert(raw: object, shape: type[Shape], place: Place, problems: Problems) -> Shape | None:
+def convert(
+    raw: object, shape: type[Shape], location: Location, problems: Problems
+) -> Shape | None:
     try:
         return msgspec.convert(raw, shape)
     except msgspec.ValidationError as error:
@@ -53,7 +57,7 @@ def convert(raw: object, shape: type[Shape], place: Place, problems: Problems) -
             for index, key in re.findall(r"\[(\d+)\]|([^.\[\]]+)", where)
         )
         words = _in_plain_words(complaint, shape, path)
-        problems.error(place.at(*path), f"`{where}` {words}" if where else words)
+        problems.error(location.at(*path), f"`{where}` {words}" if where else words)
         return None
 
 
@@ -61,15 +65,15 @@ def without_bad_values(
     raw: Mapping[str, Any],
     shape: type[Struct],
     forgiven: Collection[str],
-    place: Place,
+    location: Location,
     problems: Problems,
 ) -> dict[str, Any]:
     """`raw`, less those of the `forgiven` keys whose values do not fit. Each gets a warning."""
     kept = dict(raw)
     for key in (key for key in raw if key in forgiven):
         trial = Problems()
-        if convert({key: raw[key]}, _only(shape, key), place, trial) is None:
-            problems.warn(place.at(key), f"{trial.errors[0].message}; it is ignored")
+        if convert({key: raw[key]}, _only(shape, key), location, trial) is None:
+            problems.warn(location.at(key), f"{trial.errors[0].message}; it is ignored")
             del kept[key]
     return kept
 
@@ -117,7 +121,7 @@ def _choices(annotation: Any, key: str, under_key: bool = False) -> Iterable[str
             yield from _choices(argument, key, under_key)
 
 
-def warn_of_inner_keys(value: object, raw: Any, place: Place, problems: Problems) -> None:
+def warn_of_inner_keys(value: object, raw: Any, location: Location, problems: Problems) -> None:
     """Warn of what `convert` dropped from the structs within `value`, which it made of `raw`."""
     parts: Iterable[tuple[str | int, object]]
     if isinstance(value, Struct):
@@ -130,12 +134,14 @@ def warn_of_inner_keys(value: object, raw: Any, place: Place, problems: Problems
         if not isinstance(part, Struct | dict | tuple) or (type(raw) is dict and step not in raw):
             continue
         if isinstance(part, Struct):
-            warn_of_keys(type(part), raw[step], place.at(step), problems)
-        warn_of_inner_keys(part, raw[step], place.at(step), problems)
+            warn_of_keys(type(part), raw[step], location.at(step), problems)
+        warn_of_inner_keys(part, raw[step], location.at(step), problems)
 
 
-def warn_of_keys(shape: type[Struct], raw: Iterable[str], place: Place, problems: Problems) -> None:
+def warn_of_keys(
+    shape: type[Struct], raw: Iterable[str], location: Location, problems: Problems
+) -> None:
     known = key_names(shape)
     for key in raw:
         if key not in known:
-            problems.warn(place.at(key), f"unknown key `{key}` is ignored", key, known)
+            problems.warn(location.at(key), f"unknown key `{key}` is ignored", key, known)
