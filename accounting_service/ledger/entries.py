@@ -19,7 +19,7 @@ MAX_NOTES = 20
 
 ABSURD_TIME = "the event's time is not in the years 1970 to 9998, so its arrival is used"
 
-_ABOUT_THE_RUN = frozenset({"invocation_started", "invocation_ended"})
+_ABOUT_THE_RUN = frozenset({"invocation_started", "invocation_ended", "event_lost"})
 _WITH_AGGREGATE = frozenset({"node_completed", "node_failed"})
 _WITH_RESPONSES = _WITH_AGGREGATE | {"node_stopped", "usage_reported"}
 

@@ -108,14 +108,16 @@ def note_entry(run: Run, entry: Entry) -> None:
     invocation = run.invocations.get(entry.invocation)
     if invocation is None:
         invocation = run.invocations[entry.invocation] = Invocation(time, time)
-    invocation.events += 1
+    is_lost = entry.kind == "event_lost"
+    if not is_lost:
+        invocation.events += 1
     if entry.sequence > invocation.last_sequence:
         invocation.last_sequence = entry.sequence
     if time > invocation.last_time:
         invocation.last_time = time
     elif time < invocation.first_time:
         invocation.first_time = time
-    if entry.node_id:
+    if entry.node_id or is_lost:
         return
     position = (entry.invocation, entry.sequence)
     if entry.kind == "invocation_ended":

@@ -23,6 +23,7 @@ from service_kit.service import Role
 
 ROLES = {
     "RecordEvents": Role.WRITE,
+    "FindLostEvents": Role.WRITE,
     "GetResumeSnapshot": Role.READ,
     "ReadOutput": Role.READ,
     "GetRunUsage": Role.READ,
@@ -55,6 +56,11 @@ class Accounting:
         self, requests: AsyncIterator[pb.RecordEventsRequest], _context: object
     ) -> AsyncIterator[pb.RecordEventsResponse]:
         return self.intake.answer(requests)
+
+    async def FindLostEvents(
+        self, request: pb.FindLostEventsRequest, _context: object
+    ) -> pb.FindLostEventsResponse:
+        return await self._database.read(totals.find_lost_events, request.acknowledged)
 
     async def GetResumeSnapshot(
         self, request: pb.GetResumeSnapshotRequest, _context: object

@@ -1,4 +1,4 @@
-"""GetRunUsage and ListRecordedRuns, which read only the runs' own rows."""
+"""GetRunUsage, FindLostEvents and ListRecordedRuns, which read only the runs' own rows."""
 
 from collections.abc import Mapping, Sequence
 from itertools import islice
@@ -77,6 +77,21 @@ def _usage(
         missing_events=min(missing, MAX_UINT32),
         own_usage=own_usage,
     )
+
+
+def find_lost_events(
+    connection: Connection, acknowledged: Sequence[ExpectedEvents]
+) -> pb.FindLostEventsResponse:
+    if len(acknowledged) > MAX_BATCH:
+        raise InvalidArgument(f"ask about {MAX_BATCH} invocations at most, not {len(acknowledged)}")
+    stored = runs.load(connection, {check_run_id(each.run_id) for each in acknowledged})
+    response = pb.FindLostEventsResponse()
+    for each in acknowledged:
+        invocation = stored.get(each.run_id, Run()).invocations.get(each.invocation)
+        last = invocation.last_sequence if invocation else 0
+        if last < each.last_sequence:
+            response.stored.add(run_id=each.run_id, invocation=each.invocation, last_sequence=last)
+    return response
 
 
 def list_runs(

@@ -24,7 +24,11 @@ def role_needed(method):
     """Stated apart from the servers' own tables. Whatever is not known to be harmless, operates."""
     if re.match("Get|BatchGet|List|Read|Watch", method):
         return "read"
-    return "write" if method in {"RecordEvents", "CheckBudget", "PruneOutputs"} else "operate"
+    return (
+        "write"
+        if method in {"RecordEvents", "CheckBudget", "FindLostEvents", "PruneOutputs"}
+        else "operate"
+    )
 
 
 def status_of(channel, method, token):

@@ -46,6 +46,11 @@ class AccountingServiceStub:
                 request_serializer=runtally__api_dot_accounting_dot_v1_dot_accounting__pb2.RecordEventsRequest.SerializeToString,
                 response_deserializer=runtally__api_dot_accounting_dot_v1_dot_accounting__pb2.RecordEventsResponse.FromString,
                 _registered_method=True)
+        self.FindLostEvents = channel.unary_unary(
+                '/runtally_api.accounting.v1.AccountingService/FindLostEvents',
+                request_serializer=runtally__api_dot_accounting_dot_v1_dot_accounting__pb2.FindLostEventsRequest.SerializeToString,
+                response_deserializer=runtally__api_dot_accounting_dot_v1_dot_accounting__pb2.FindLostEventsResponse.FromString,
+                _registered_method=True)
         self.GetResumeSnapshot = channel.unary_unary(
                 '/runtally_api.accounting.v1.AccountingService/GetResumeSnapshot',
                 request_serializer=runtally__api_dot_accounting_dot_v1_dot_accounting__pb2.GetResumeSnapshotRequest.SerializeToString,
@@ -141,6 +146,14 @@ class AccountingServiceServicer:
         Keep an event until it is acknowledged; if the stream breaks, send all unacknowledged events
         again on a new one. A bad event is refused alone and does not end the stream. A request may
         hold 4 MiB, so send larger outputs as OutputChunk events.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def FindLostEvents(self, request, context):
+        """Says which acknowledged events the ledger no longer has, as after a restore from a backup.
+        It changes nothing: the sender answers with EventLost events.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -272,6 +285,11 @@ def add_AccountingServiceServicer_to_server(servicer, server):
                     request_deserializer=runtally__api_dot_accounting_dot_v1_dot_accounting__pb2.RecordEventsRequest.FromString,
                     response_serializer=runtally__api_dot_accounting_dot_v1_dot_accounting__pb2.RecordEventsResponse.SerializeToString,
             ),
+            'FindLostEvents': grpc.unary_unary_rpc_method_handler(
+                    servicer.FindLostEvents,
+                    request_deserializer=runtally__api_dot_accounting_dot_v1_dot_accounting__pb2.FindLostEventsRequest.FromString,
+                    response_serializer=runtally__api_dot_accounting_dot_v1_dot_accounting__pb2.FindLostEventsResponse.SerializeToString,
+            ),
             'GetResumeSnapshot': grpc.unary_unary_rpc_method_handler(
                     servicer.GetResumeSnapshot,
                     request_deserializer=runtally__api_dot_accounting_dot_v1_dot_accounting__pb2.GetResumeSnapshotRequest.FromString,
@@ -385,6 +403,33 @@ class AccountingService:
             '/runtally_api.accounting.v1.AccountingService/RecordEvents',
             runtally__api_dot_accounting_dot_v1_dot_accounting__pb2.RecordEventsRequest.SerializeToString,
             runtally__api_dot_accounting_dot_v1_dot_accounting__pb2.RecordEventsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def FindLostEvents(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/runtally_api.accounting.v1.AccountingService/FindLostEvents',
+            runtally__api_dot_accounting_dot_v1_dot_accounting__pb2.FindLostEventsRequest.SerializeToString,
+            runtally__api_dot_accounting_dot_v1_dot_accounting__pb2.FindLostEventsResponse.FromString,
             options,
             channel_credentials,
             insecure,

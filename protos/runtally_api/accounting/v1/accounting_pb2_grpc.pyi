@@ -46,6 +46,10 @@ class AccountingServiceStub:
     again on a new one. A bad event is refused alone and does not end the stream. A request may
     hold 4 MiB, so send larger outputs as OutputChunk events.
     """
+    FindLostEvents: _grpc.UnaryUnaryMultiCallable[_accounting_pb2.FindLostEventsRequest, _accounting_pb2.FindLostEventsResponse]
+    """Says which acknowledged events the ledger no longer has, as after a restore from a backup.
+    It changes nothing: the sender answers with EventLost events.
+    """
     GetResumeSnapshot: _grpc.UnaryUnaryMultiCallable[_accounting_pb2.GetResumeSnapshotRequest, _accounting_pb2.GetResumeSnapshotResponse]
     """Returns what resuming a run needs: each node's latest result, and the usage so far.
     NOT_FOUND if the run has no events and nothing is `expected`.
@@ -106,6 +110,10 @@ class AccountingServiceAsyncStub(AccountingServiceStub):
     Keep an event until it is acknowledged; if the stream breaks, send all unacknowledged events
     again on a new one. A bad event is refused alone and does not end the stream. A request may
     hold 4 MiB, so send larger outputs as OutputChunk events.
+    """
+    FindLostEvents: _aio.UnaryUnaryMultiCallable[_accounting_pb2.FindLostEventsRequest, _accounting_pb2.FindLostEventsResponse]  # type: ignore[assignment]
+    """Says which acknowledged events the ledger no longer has, as after a restore from a backup.
+    It changes nothing: the sender answers with EventLost events.
     """
     GetResumeSnapshot: _aio.UnaryUnaryMultiCallable[_accounting_pb2.GetResumeSnapshotRequest, _accounting_pb2.GetResumeSnapshotResponse]  # type: ignore[assignment]
     """Returns what resuming a run needs: each node's latest result, and the usage so far.
@@ -170,6 +178,16 @@ class AccountingServiceServicer(metaclass=_abc_1.ABCMeta):
         Keep an event until it is acknowledged; if the stream breaks, send all unacknowledged events
         again on a new one. A bad event is refused alone and does not end the stream. A request may
         hold 4 MiB, so send larger outputs as OutputChunk events.
+        """
+
+    @_abc_1.abstractmethod
+    def FindLostEvents(
+        self,
+        request: _accounting_pb2.FindLostEventsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_accounting_pb2.FindLostEventsResponse, _abc.Awaitable[_accounting_pb2.FindLostEventsResponse]]:
+        """Says which acknowledged events the ledger no longer has, as after a restore from a backup.
+        It changes nothing: the sender answers with EventLost events.
         """
 
     @_abc_1.abstractmethod
