@@ -18,16 +18,25 @@ _COLOUR = re.compile(r"\x1b\[[\d;]*m")
 # The values of an error's `type`, `code` or `status`, at Anthropic, OpenAI and compatible servers.
 _CODES = {
     FailureKind.CREDIT: {
+        "api_key_spend_limit_exceeded",
         "billing_error",
         "billing_hard_limit_reached",
         "billing_not_active",
+        "contract_spend_limit_reached",
+        "credit_balance_exhausted",
+        "enforced_spend_limit_reached",
         "insufficient_quota",
+        "linked_organization_spend_limit_reached",
+        "organization_spend_limit_exceeded",
+        "organization_usage_limit_exceeded",
+        "project_spend_limit_exceeded",
     },
     FailureKind.QUOTA: {"usage_limit_reached"},
     FailureKind.LOGIN: {
         "authentication_error",
         "invalid_api_key",
         "permission_error",
+        "API_KEY_INVALID",
         "PERMISSION_DENIED",
         "UNAUTHENTICATED",
     },
@@ -124,7 +133,9 @@ def _kind(status: int | None, codes: set[str]) -> FailureKind:
         return named
     if status >= 500:
         return FailureKind.OVERLOADED
-    return _KIND_OF_STATUS.get(status, FailureKind.REJECTED)
+    # Gemini answers a wrong key with 400.
+    otherwise = named if named is FailureKind.LOGIN else FailureKind.REJECTED
+    return _KIND_OF_STATUS.get(status, otherwise)
 
 
 def _brief(detail: str) -> str:

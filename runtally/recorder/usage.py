@@ -1,56 +1,112 @@
-"""Tells which API a usage object came from."""
+"""Reads the usage of a response that a program hands over, whichever API it came from."""
 
 from collections.abc import Mapping
 from typing import Any
 
 from executor_service.graph.text import sendable
 from executor_service.graph.usage import usage_from_fields
-from executor_service.providers.counts import (
-    usage_from_chat,
-    usage_from_messages,
-    usage_from_responses,
-)
+from executor_service.providers.counts import price_terms, usage_from_chat, usage_from_responses
+from executor_service.providers.messages_response import MessagesResponse
+from executor_service.providers.sellers import name_to_price, seller_of
 from runtally_api.accounting.v1.events_pb2 import Usage
 from service_kit.errors import InvalidArgument
 
-# The first whose telltale keys appear decides. With none, the names are runtally's own.
+# The first whose telltale keys appear decides. None stands for Anthropic's Messages API.
 _APIS = (
     ({"prompt_tokens", "completion_tokens"}, usage_from_chat),
-    ({"cache_read_input_tokens", "cache_creation_input_tokens"}, usage_from_messages),
+    ({"input_tokens_details"}, usage_from_responses),
+    ({"cache_read_input_tokens", "cache_creation_input_tokens"}, None),
     (
         {"cache_read_tokens", "cache_write_tokens", "reasoning_tokens", "cost_usd"},
         usage_from_fields,
     ),
-    ({"input_tokens_details", "total_tokens"}, usage_from_responses),
+    ({"total_tokens"}, usage_from_responses),
+)
+# OpenAI charges for these by the piece, and lists them only in the response's output.
+_PAID_TOOLS = (
+    "web_search_call",
+    "file_search_call",
+    "code_interpreter_call",
+    "image_generation_call",
 )
 
 
 def usage_of(reported: object, model: str = "") -> Usage:
-    """From a whole response or its `usage`, as an SDK's object or a dict. None is unknown usage."""
-    named, fields = _part(reported, "model"), _fields(_part(reported, "usage", reported))
-    convert = next((read for keys, read in _APIS if keys & fields.keys()), usage_from_messages)
-    usage = convert(fields)
-    usage.model = sendable(named if named and isinstance(named, str) else str(model or ""))
-    usage.other_fees = _searched_the_web(reported, fields)
+    """For a caller that keeps one report of a response. It is partial if there are more."""
+    usage, *others = usages_of(reported, model)
+    usage.partial |= bool(others)
     return usage
 
 
-def _searched_the_web(reported: object, fields: Mapping[str, Any]) -> bool:
-    """Anthropic counts searches in the usage. OpenAI lists them only in the response's output."""
-    output = _part(reported, "output")
-    items = output if isinstance(output, list) else []
-    return bool(_part(fields.get("server_tool_use"), "web_search_requests")) or any(
-        _part(item, "type") == "web_search_call" for item in items
-    )
+def usages_of(reported: object, model: str = "") -> list[Usage]:
+    """From a whole response or its `usage`, as an SDK's object or a dict. None is unknown usage.
+
+    The first is the response's own. Any others are of requests within it, such as a compaction.
+    """
+    counts, asked = _fields(_part(reported, "usage", reported)), sendable(str(model or ""))
+    name = name_to_price(asked, _text(reported, "model"))
+    convert = next((read for keys, read in _APIS if keys & counts.keys()), None)
+    if convert:
+        usage = convert(counts)
+        usage.model = name
+        usage.MergeFrom(price_terms({"service_tier": _text(reported, "service_tier"), **counts}))
+        _count_embeddings(usage, reported, counts.get("total_tokens"))
+        usages = [usage]
+    else:
+        usages = _usages_of_message(reported, counts, name)
+    usages[0].other_fees |= _used_a_paid_tool(reported)
+    seller = seller_of(response_id=_text(reported, "id"))
+    for usage in usages:
+        usage.seller = usage.seller or seller
+    return usages
+
+
+def _usages_of_message(reported: object, counts: Mapping[str, Any], model: str) -> list[Usage]:
+    response = MessagesResponse("", model, 0)
+    for block in _items(reported, "content"):
+        if _part(block, "type") == "fallback":
+            response.read_block(_fields(block))
+    details = {"category": _part(_part(reported, "stop_details"), "category")}
+    response.update(counts, _text(reported, "stop_reason") or "end_turn", details)
+    usages = response.usages
+    for usage in usages:
+        # The journal names and dates them. A missing count is for accounting to judge.
+        usage.ClearField("response_id")
+        usage.ClearField("time")
+        usage.partial &= usage.HasField("output_tokens")
+    return usages
+
+
+def _count_embeddings(usage: Usage, reported: object, total: object) -> None:
+    """An embeddings response has no output count, and some have only a total."""
+    if usage.HasField("output_tokens"):
+        return
+    is_embeddings = _part(reported, "object") == "list"
+    if is_embeddings and not usage.HasField("input_tokens"):
+        usage.MergeFrom(usage_from_fields({"input_tokens": total}))
+    if usage.HasField("input_tokens") and (is_embeddings or total == usage.input_tokens):
+        usage.output_tokens = 0
+
+
+def _used_a_paid_tool(reported: object) -> bool:
+    return any(_part(item, "type") in _PAID_TOOLS for item in _items(reported, "output"))
 
 
 def _part(whole: object, name: str, default: object = None) -> Any:
     return whole.get(name, default) if isinstance(whole, Mapping) else getattr(whole, name, default)
 
 
+def _text(whole: object, name: str) -> str:
+    return sendable(text) if isinstance(text := _part(whole, name), str) else ""
+
+
+def _items(whole: object, name: str) -> list[object]:
+    return items if isinstance(items := _part(whole, name), list) else []
+
+
 def _fields(counts: Any) -> Mapping[str, Any]:
     if hasattr(counts, "model_dump"):
-        counts = counts.model_dump(warnings=False)
+        counts = counts.model_dump(by_alias=True, warnings=False)
     if counts is None:
         return {}
     if not isinstance(counts, Mapping):

@@ -34,12 +34,13 @@ async def ask(request: Request, attempt: Attempt) -> Reply | Failed:
     key = "" if token else api_key(request, "ANTHROPIC_API_KEY", "ANTHROPIC_BASE_URL")
     if not (key or token):
         return failures.no_login("anthropic")
+    url = base_url(request, "ANTHROPIC_BASE_URL") or "https://api.anthropic.com"
     verify = await asyncio.to_thread(tls_context)
     client = anthropic.AsyncAnthropic(
         http_client=anthropic.DefaultAsyncHttpxClient(verify=verify),
         api_key=key or None,
         auth_token=token or None,
-        base_url=base_url(request, "ANTHROPIC_BASE_URL") or "https://api.anthropic.com",
+        base_url=url,
         max_retries=0,
         timeout=TIMEOUT,
     )
@@ -53,7 +54,7 @@ async def ask(request: Request, attempt: Attempt) -> Reply | Failed:
             stream=True,
             stream_cls=anthropic.AsyncStream[object],
         )
-        reader = MessagesReader(request.model)
+        reader = MessagesReader(request.model, url)
         return await exchange("anthropic", opening, anthropic.AnthropicError, reader, attempt)
 
 

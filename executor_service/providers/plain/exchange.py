@@ -10,9 +10,11 @@ from typing import Any, Protocol
 import httpx2
 
 from executor_service.graph.contexts import Attempt
+from executor_service.graph.failures import FailureKind
 from executor_service.graph.outcomes import Failed
 from executor_service.providers import failures
 from executor_service.providers.news import News, Short, publish
+from executor_service.providers.plain.errors import failure_from_error
 from executor_service.providers.request import Json, Reply
 
 # Silence is for the node's `idle_timeout` to judge.
@@ -54,14 +56,20 @@ async def exchange(
         status = getattr(error, "status_code", None)
         if accepted or not (status or isinstance(error.__cause__, _NEVER_CONNECTED)):
             publish(attempt, [Short("the response broke off")])
-        if status or getattr(error, "body", None):
-            return failures.refused(provider, status, str(error))
+        body = getattr(error, "body", None)
+        if accepted and body:
+            return failure_from_error(provider, None, {}, body, time.time())
+        if status:
+            headers = getattr(getattr(error, "response", None), "headers", {})
+            return failure_from_error(provider, status, headers, body, time.time())
         return failures.disconnected(provider, str(error.__cause__ or error) or repr(error))
     if not understood:
         publish(attempt, [Short("the response could not be read")])
-        return Failed(
-            f"{provider}: the answer is not this API's stream of events; "
-            "check the base URL, and that the server can stream"
+        return failures.failed(
+            provider,
+            FailureKind.BAD_REPLY,
+            "the answer is not this API's stream of events; "
+            "check the base URL, and that the server can stream",
         )
     news, reply = reader.end()
     publish(attempt, news)

@@ -26,11 +26,12 @@ def find_login() -> str | None:
 async def ask(request: Request, attempt: Attempt) -> Reply | Failed:
     if not (key := api_key(request, "OPENAI_API_KEY", "OPENAI_BASE_URL")):
         return failures.no_login("openai")
+    url = base_url(request, "OPENAI_BASE_URL") or "https://api.openai.com/v1"
     verify = await asyncio.to_thread(tls_context)
     client = openai.AsyncOpenAI(
         http_client=openai.DefaultAsyncHttpxClient(verify=verify),
         api_key=key,
-        base_url=base_url(request, "OPENAI_BASE_URL") or "https://api.openai.com/v1",
+        base_url=url,
         max_retries=0,
         timeout=TIMEOUT,
     )
@@ -42,7 +43,7 @@ async def ask(request: Request, attempt: Attempt) -> Reply | Failed:
             stream=True,
             stream_cls=openai.AsyncStream[object],
         )
-        reader = ChatReader(request.model)
+        reader = ChatReader(request.model, url)
         return await exchange("openai", opening, openai.OpenAIError, reader, attempt)
 
 

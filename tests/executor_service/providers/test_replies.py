@@ -1,6 +1,7 @@
 import pytest
 
-from executor_service.graph.outcomes import Completed
+from executor_service.graph.failures import FailureKind
+from executor_service.graph.outcomes import Completed, Failed
 from executor_service.providers.replies import accept_reply
 from executor_service.providers.request import Reply
 from executor_service.providers.schemas import fit_schema
@@ -22,15 +23,32 @@ def test_empty_reply_fails(text):
 
 
 @pytest.mark.parametrize(
-    "text", ["Credit balance is too low", "You've hit your session limit · resets 3am"]
+    "text",
+    [
+        "Credit balance is too low",
+        "You've hit your session limit · resets 3am",
+        "Claude AI usage limit reached|1760000000",
+        "You've hit your usage limit. Upgrade to Pro, or try again at 5:10 PM.",
+    ],
 )
 def test_notice_of_a_limit_fails_for_good(text):
-    assert accept_reply(Reply(text), None).error == f"usage limit reached: {text}"
+    failure = Failed(f"usage limit reached: {text}", FailureKind.CREDIT)
+
+    assert accept_reply(Reply(text), None) == failure
 
 
-def test_answer_about_limits_is_an_answer():
-    text = "I fixed the message shown when the credit balance is too low."
-
+@pytest.mark.parametrize(
+    "text",
+    [
+        "I fixed the message shown when the credit balance is too low.",
+        "Usage limit reached is now handled",
+        "Usage limit reached: resets the counter now, and has a test.",
+        "Credit balance is too low. That is the text of the new banner.",
+        "You've reached your retry limit.",
+        "You have hit your usage limit because the loop never ends.",
+    ],
+)
+def test_answer_about_limits_is_an_answer(text):
     assert accept_reply(Reply(text), None) == Completed(text)
 
 

@@ -2,11 +2,20 @@ import math
 from types import SimpleNamespace
 
 import pytest
+from anthropic.types.beta import BetaMessage
+from openai.types import CreateEmbeddingResponse
+from openai.types.chat import ChatCompletion
 
-from runtally.recorder.usage import usage_of
+from runtally.recorder.usage import usages_of
+from runtally_api.accounting.v1.events_pb2 import Usage
 from service_kit.errors import InvalidArgument
 
 LEGS = ("input_tokens", "output_tokens", "cache_read_tokens", "reasoning_tokens")
+
+
+def usage_of(*arguments):
+    (usage,) = usages_of(*arguments)
+    return usage
 
 
 @pytest.mark.parametrize(
@@ -63,3 +72,54 @@ def test_a_web_search_is_a_fee_beside_the_tokens():
 
     assert (anthropic(2).other_fees, openai("web_search_call").other_fees) == (True, True)
     assert (anthropic(0).other_fees, openai("message").other_fees) == (False, False)
+
+
+@pytest.mark.parametrize(
+    "reported",
+    [
+        CreateEmbeddingResponse.construct(
+            object="list", data=[], usage={"prompt_tokens": 800, "total_tokens": 800}
+        ),
+        {"prompt_tokens": 800, "total_tokens": 800},
+        {"object": "list", "usage": {"total_tokens": 800}},
+    ],
+)
+def test_embeddings_count_their_input(reported):
+    assert usage_of(reported, "m") == Usage(model="m", input_tokens=800, output_tokens=0)
+
+
+def test_a_missing_output_count_is_not_taken_for_embeddings():
+    for counts in ({"prompt_tokens": 800}, {"prompt_tokens": 800, "total_tokens": 900}):
+        assert not usage_of(counts).HasField("output_tokens")
+
+
+def test_the_tier_and_the_seller_are_read_from_the_response():
+    counts = {"prompt_tokens": 40, "completion_tokens": 4}
+    chat = usage_of(ChatCompletion.construct(model="m", service_tier="flex", usage=counts))
+    counts = {"input_tokens": 40, "output_tokens": 4, "service_tier": "batch"}
+    answer = {"id": "msg_bdrk_01", "model": "claude-opus-5", "usage": counts}
+    message = usage_of(answer, "eu.anthropic.claude-opus-5")
+
+    assert (chat.service_tier, chat.seller, chat.other_fees) == ("flex", "", False)
+    assert (message.service_tier, message.seller, message.other_fees) == ("batch", "aws", False)
+    assert message.model == "eu.anthropic.claude-opus-5"
+
+
+def test_each_model_of_a_fallback_is_counted():
+    answered = {"input_tokens": 412, "output_tokens": 264}
+    iterations = [
+        {"type": "message", "model": "first", "input_tokens": 535, "output_tokens": 0},
+        {"type": "fallback_message", "model": "second", **answered},
+    ]
+    trigger = {"type": "refusal", "category": "cyber"}
+    message = BetaMessage.construct(
+        model="second",
+        stop_reason="end_turn",
+        content=[{"type": "fallback", "from": {"model": "first"}, "trigger": trigger}],
+        usage=answered | {"iterations": iterations},
+    )
+
+    assert usages_of(message) == [
+        Usage(model="second", **answered),
+        Usage(model="first", input_tokens=535, output_tokens=0, unbilled=True),
+    ]
