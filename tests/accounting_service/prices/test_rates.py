@@ -82,6 +82,7 @@ def test_the_file_overrides_the_list_price_on_its_days(time, dollars):
         ("claude-opus-5-5", {"inference_geo": "us"}, "$0.66"),
         ("claude-opus-5-5", {"speed": "fast", "inference_geo": "us"}, "$1.32"),
         ("claude-opus-5-5", {"unbilled": True}, "$0"),
+        ("claude-opus-5-5", {"unbilled": True, "other_fees": True}, ">=$0"),
         # An option without a known price: the ordinary price is a bound only if it is no cheaper.
         ("claude-sonnet-4-6", {"speed": "fast"}, ">=$0.45"),
         ("gpt-5.5", {"service_tier": "flex", "inference_geo": "eu"}, ">=$0.4"),

@@ -195,7 +195,9 @@ class Usage(_message.Message):
     cache_write_1h_tokens: _builtins.float
     reasoning_tokens: _builtins.float
     cost_usd: _builtins.float
-    """A cost that the provider stated. Used only where no price is known for the model."""
+    """A cost that the provider stated. Used where no price is known for the model, and before
+    OpenRouter's list price. 0 is ignored: see `unbilled`.
+    """
     response_id: _builtins.str
     """Names the response within its attempt. A later report with the same id replaces an earlier
     one; reports are never added to each other. Without an id, the position in the event's list
@@ -215,7 +217,7 @@ class Usage(_message.Message):
     """
     seller: _builtins.str
     """Who sold the response, if not the model's maker, as genai-prices names them: "aws" (Bedrock),
-    "google" (Vertex), "azure" or "openrouter".
+    "google" (Vertex), "azure", "openrouter", "groq" and so on.
     """
     service_tier: _builtins.str
     """Fields 16 to 18 change the price. Send the provider's own words, such as "flex", "fast" and
