@@ -1,6 +1,7 @@
 """Where local state lives, and making files and folders that only their owner can read."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
 
 from service_kit.environment import variable
@@ -8,12 +9,27 @@ from service_kit.errors import FailedPrecondition, InvalidArgument
 
 
 def home_dir() -> Path:
-    """RUNTALLY_HOME, else the platform's data folder. It may not exist yet."""
+    """RUNTALLY_HOME, else ~/.local/share/runtally or XDG's data folder. It may not exist yet."""
     if chosen := variable("RUNTALLY_HOME"):
         return typed_path(chosen, "RUNTALLY_HOME")
     import platformdirs
 
-    return platformdirs.user_data_path("runtally")
+    usual = platformdirs.user_data_path("runtally")
+    return _without_space(usual) if usual.parent.name == "Application Support" else usual
+
+
+def _without_space(usual: Path) -> Path:
+    """The space in macOS's data folder would split a path that an agent writes without quotes.
+
+    Version 0.1 kept its state there. Runs and git hold its paths, so it is linked and not moved.
+    """
+    plain = Path.home() / ".local" / "share" / "runtally"
+    if not usual.is_dir():
+        return plain
+    with suppress(OSError):
+        plain.parent.mkdir(parents=True, exist_ok=True)
+        plain.symlink_to(usual)
+    return plain if plain.exists() and plain.samefile(usual) else usual
 
 
 def typed_path(text: str, subject: str) -> Path:

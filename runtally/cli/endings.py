@@ -2,9 +2,11 @@
 
 import re
 import shlex
+from datetime import UTC
 from decimal import Decimal
 
 import click
+from google.protobuf.timestamp_pb2 import Timestamp
 
 from runtally.cli.output import emit, emit_json
 from runtally.client import AsyncClient, is_active
@@ -12,7 +14,7 @@ from runtally.reports import figures
 from runtally.reports.gather import gather_run, read_output
 from runtally.reports.plain_text import aligned, one_line, printable
 from runtally.reports.run_json import run_json
-from runtally.reports.run_view import RunView
+from runtally.reports.run_view import RunView, starting_point
 from runtally.reports.summary import run_summary
 from runtally_api.accounting.v1.events_pb2 import STOP_REASON_BUDGET
 from runtally_api.executor.v1.executor_pb2 import Run
@@ -38,7 +40,8 @@ def describe(view: RunView, result: str) -> str:
     cause, view.run.error = view.run.error, ""
     summary = run_summary(view)
     view.run.error = cause
-    sections = [_result(view.run, result), [summary], _place(view.run), _way_on(view)]
+    run = view.run
+    sections = [_result(run, result), [summary], _facts(run), _answers(run), _way_on(view)]
     return "\n\n".join("\n".join(lines) for lines in sections if lines)
 
 
@@ -56,10 +59,32 @@ def _result(run: Run, result: str) -> list[str]:
     return [result.rstrip()] if result.strip() else []
 
 
-def _place(run: Run) -> list[str]:
+def _facts(run: Run) -> list[str]:
     directory = "Worktree" if run.branch else "Directory"
-    rows = [("Outcome", run.outcome), (directory, run.directory), ("Branch", run.branch)]
+    until = f", until {local_time(run.pause.until)}" if run.pause.HasField("until") else ""
+    rows = [
+        ("Message", one_line(run.message, 80)),
+        ("Outcome", run.outcome),
+        ("Pause", run.pause.reason + until),
+        ("Started by", run.owner),
+        ("Project", "" if run.project == run.directory else run.project),
+        ("Started from", starting_point(run)),
+        (directory, run.directory),
+        ("Branch", run.branch),
+    ]
     return aligned([row for row in rows if row[1]])
+
+
+def _answers(run: Run) -> list[str]:
+    rows = [
+        (one.node_id, one.decision, one.by, local_time(one.at), one_line(one.comment, 200))
+        for one in run.answers
+    ]
+    return ["Answers", *(f"  {line}" for line in aligned(rows))] if rows else []
+
+
+def local_time(time: Timestamp) -> str:
+    return time.ToDatetime(UTC).astimezone().strftime("%b %d %H:%M")
 
 
 def _way_on(view: RunView) -> list[str]:
@@ -91,9 +116,10 @@ def _higher_limits(view: RunView) -> str:
 
 
 def _answer(run: Run, decision: str) -> str:
+    gate = ("--gate", run.gate.gate_id) if run.gate.gate_id else ()
     if decision in ("approve", "reject"):
-        return _command(decision, run)
-    return _command("decide", run, one_line(decision))
+        return _command(decision, run, *gate)
+    return _command("decide", run, one_line(decision), *gate)
 
 
 def _command(name: str, run: Run, *arguments: str) -> str:

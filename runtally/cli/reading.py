@@ -7,7 +7,7 @@ from datetime import UTC
 
 import click
 
-from runtally.cli.endings import print_run
+from runtally.cli.endings import local_time, print_run
 from runtally.cli.options import json_option, run_argument, with_client, with_executed_run
 from runtally.cli.output import emit, emit_json, tell, warn
 from runtally.cli.progress import Progress
@@ -16,7 +16,7 @@ from runtally.reports import figures
 from runtally.reports.gather import pages, whole_run_id
 from runtally.reports.plain_text import aligned, one_line
 from runtally.reports.run_json import run_header_json
-from runtally.reports.run_lists import with_recorded_runs
+from runtally.reports.run_lists import update_totals, with_recorded_runs
 from runtally.reports.run_view import RUN_STATUSES, top_level_id
 from runtally_api.accounting.v1.accounting_pb2 import (
     ListEventsRequest,
@@ -59,7 +59,7 @@ async def runs(
     limit: int | None,
     as_json: bool,
 ) -> None:
-    """List runs, newest first, with the totals stored when each last ended or paused."""
+    """List runs, newest first, with what each has cost."""
     limit = limit or (1000 if as_json else 20)
     filters = ListRecordedRunsRequest(
         status=status or "",
@@ -158,24 +158,27 @@ async def _all_runs(client: AsyncClient, filters: ListRecordedRunsRequest, limit
         return found
     try:
         with rpc_errors():
+            await update_totals(client.accounting, found)
             return await with_recorded_runs(executor, client.accounting, found, filters, limit)
     except Unavailable as error:
         if executor is None:
             raise
-        warn(f"recorded and imported runs are left out: {client.services.explain(error)}")
+        warn(
+            "recorded and imported runs are left out, and costs are as each run stored them: "
+            f"{client.services.explain(error)}"
+        )
         return found
 
 
 def _run_row(run: Run) -> tuple[str, ...]:
-    started = run.created_at.ToDatetime(UTC).astimezone().strftime("%b %d %H:%M")
     # What was stored at an earlier pause says nothing of a run that has gone on since.
     usage = run.metadata.usage if run.metadata.HasField("usage") and not is_active(run) else None
     spent = ("", "") if usage is None else (figures.cost(usage), figures.mark(usage))
     return (
         _SHORTENED.sub(r"\1", run.run_id),
         one_line(run.workflow, 20),
-        status_name(run),
-        started,
+        status_name(run) + (" (outcome failed)" if run.outcome == "failed" else ""),
+        local_time(run.created_at),
         *spent,
     )
 

@@ -1,5 +1,6 @@
 """The commands that start, continue, follow and stop runs."""
 
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -21,7 +22,7 @@ from runtally.cli.options import (
     use_client,
     with_executed_run,
 )
-from runtally.cli.output import reserve_stdout
+from runtally.cli.output import reserve_stdout, tell
 from runtally.client import AsyncClient, budget_limit, is_active, status_name
 from runtally.client.connections import service_addresses
 from runtally.client.projects import project_root, read_workflow
@@ -81,6 +82,7 @@ def _prepare(as_json: bool, quiet: bool, detach: bool) -> Manner:
     "--directory", default="", metavar="PATH", help="Work here, on the executor's machine."
 )
 @click.option("--git-url", default="", metavar="URL", help="Work in a clone of this repository.")
+@click.option("--empty", is_flag=True, help="Work in an empty folder.")
 @click.option(
     "--from", "git_ref", default="", metavar="REF", help="Where the worktree or clone starts."
 )
@@ -108,6 +110,7 @@ def run(
     no_worktree: bool,
     directory: str,
     git_url: str,
+    empty: bool,
     git_ref: str,
     branch: str,
     base: str,
@@ -118,10 +121,13 @@ def run(
 ) -> int | None:
     """Run WORKFLOW, a name or a file's path. Its nodes read MESSAGE as $ARGUMENTS.
 
-    Exit status: 0 completed, 1 failed or cancelled, 2 bad usage or workflow, 3 paused.
+    Exit status: 0 completed, 1 failed (or its outcome is) or cancelled, 2 bad usage or workflow,
+    3 paused.
     """
     if directory and git_url:
         raise click.UsageError("give --directory or --git-url, not both")
+    if empty and (directory or git_url or no_worktree):
+        raise click.UsageError("--empty goes with none of --directory, --git-url and --no-worktree")
     if no_worktree and not git_url and (branch or git_ref):
         raise click.UsageError("--branch and --from shape a worktree; leave out --no-worktree")
     budget = budget_limit(max_cost, max_tokens)
@@ -150,6 +156,7 @@ def run(
             max_cost_usd=max_cost,
             max_tokens=max_tokens,
             workspace=workspace,
+            empty=empty,
             provider=provider,
             model=model,
             max_parallel=max_parallel or 0,
@@ -157,7 +164,30 @@ def run(
         )
         return await see_through(client, starting, manner)
 
+    try:
+        return use_client(db, start)
+    except FailedPrecondition as error:
+        at_terminal = sys.stdin.isatty() and sys.stderr.isatty() and not manner.as_json
+        if not (at_terminal and "current_branch" in error.facts):
+            raise
+        workspace.MergeFrom(_ask_where_to_start(**error.facts))
     return use_client(db, start)
+
+
+def _ask_where_to_start(current_branch: str, base_branch: str) -> Workspace:
+    choices = {
+        "1": (f"{current_branch} (--from HEAD)", Workspace(git_ref="HEAD")),
+        "2": (f"{base_branch} (--base {base_branch})", Workspace(base_branch=base_branch)),
+    }
+    tell(f"{current_branch} has commits that {base_branch} lacks. Where should the run start?")
+    for key, (text, _) in choices.items():
+        tell(f"  {key}  {text}")
+    names = {current_branch: "1", base_branch: "2"}
+    while True:
+        typed = click.prompt("Start from", err=True).strip()
+        if choice := choices.get(names.get(typed, typed)):
+            return choice[1]
+        tell("Type 1 or 2.")
 
 
 @click.command()
@@ -215,13 +245,18 @@ def _decision_command(fixed_decision: str, description: str) -> click.Command:
         client: AsyncClient,
         run_id: str,
         comment: tuple[str, ...],
+        gate_id: str,
         decision: str = fixed_decision,
         **manner_options: bool,
     ) -> int:
         manner = _prepare(**manner_options)
-        return await see_through(client, client.decide(run_id, decision, " ".join(comment)), manner)
+        deciding = client.decide(run_id, decision, " ".join(comment), gate_id=gate_id)
+        return await see_through(client, deciding, manner)
 
-    command = _manner_options(with_executed_run(answer))
+    gate_option = click.option(
+        "--gate", "gate_id", default="", metavar="ID", help="Answer only the question with this id."
+    )
+    command = gate_option(_manner_options(with_executed_run(answer)))
     command = click.argument("comment", nargs=-1, metavar="[COMMENT]")(command)
     if not fixed_decision:
         command = click.argument("decision")(command)
@@ -258,4 +293,6 @@ async def watch(client: AsyncClient, run_id: str, as_status: bool, as_json: bool
     if is_active(watched):
         return await leave(client, watched, as_json)
     await print_followed(client, watched, as_json)
-    return exit_status.of_run(status_name(watched)) if as_status else exit_status.OK
+    return (
+        exit_status.of_run(status_name(watched), watched.outcome) if as_status else exit_status.OK
+    )

@@ -10,8 +10,10 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
+from runtally.client.callers import caller_headers
 from runtally.client.connections import Patience, Services, open_services, service_addresses
 from runtally.client.projects import StrPath, project_root, read_workflow
+from runtally.client.remote_work import check_agents_have_code, unsent_variables
 from runtally.client.values import Dollars, budget_limit, is_active, message_of, status_number
 from runtally.reports.gather import each_page, whole_run_id
 from runtally_api.accounting.v1 import accounting_pb2
@@ -91,6 +93,7 @@ class AsyncClient:
         max_tokens: int | None = None,
         project: StrPath = ".",
         workspace: pb.Workspace | None = None,
+        empty: bool = False,
         provider: str = "",
         model: str = "",
         max_parallel: int = 0,
@@ -100,7 +103,8 @@ class AsyncClient:
         """Start a workflow, given by its name in `project`, by its path or as files.
 
         An embedded run works in `project` (in a worktree, if that is in a git repository) and a
-        remote one in a directory of its own, unless `workspace` says otherwise.
+        remote one in an empty directory, unless `workspace` or `empty` says otherwise. From here
+        on, "last" means this caller's newest run of `project`.
         """
         if not isinstance(workflow, pb.WorkflowFiles):
             workflow = read_workflow(workflow, project)
@@ -120,16 +124,15 @@ class AsyncClient:
         )
         if not self.embedded:
             request.idempotency_key = idempotency_key or os.urandom(16).hex()
-        elif not request.workspace.git_url:
-            request.workspace.directory = os.path.abspath(
-                request.workspace.directory or project_root(project)
-            )
+        root = project_root(project)
+        await self._choose_place(request, root, empty)
+        headers = self.services.caller.headers = caller_headers(root)
         patience = Patience(self.services)
         while True:
             try:
                 await self.services.connect()
                 with rpc_errors():
-                    response = await self.executor.StartRun(request)
+                    response = await self.executor.StartRun(request, metadata=headers)
                 break
             except Unavailable as error:
                 await patience.wait_or_raise(error)
@@ -164,14 +167,24 @@ class AsyncClient:
         return await self._settle(response.run, wait)
 
     async def decide(
-        self, run_id: str, decision: str, comment: str = "", *, wait: bool = False
+        self,
+        run_id: str,
+        decision: str,
+        comment: str = "",
+        *,
+        gate_id: str = "",
+        wait: bool = False,
     ) -> pb.Run:
-        """Answer the gate that a run is paused at, and return the top-level run."""
+        """Answer the gate that a run is paused at, and return the top-level run.
+
+        With `gate_id`, from `run.gate`, the answer is refused if the run now asks something else.
+        """
         request = message_of(
             pb.DecideApprovalRequest,
             run_id=run_id,
             decision=decision,
             comment=comment,
+            gate_id=gate_id,
             wait=wait and self.embedded,
         )
         with rpc_errors():
@@ -280,6 +293,20 @@ class AsyncClient:
                 if len(runs) >= limit:
                     break
         return runs[:limit]
+
+    async def _choose_place(self, request: pb.StartRunRequest, project: Path, empty: bool) -> None:
+        place = request.workspace
+        if empty:
+            if place.directory or place.git_url:
+                raise InvalidArgument("give one of a directory, a git URL and an empty folder")
+        elif self.embedded:
+            if not place.git_url:
+                place.directory = os.path.abspath(place.directory or project)
+        elif not place.directory:
+            if not place.git_url:
+                await check_agents_have_code(request, project)
+            for warning in unsent_variables(project):
+                self._on_warning(warning)
 
     async def _find(self, run_id: str) -> pb.GetRunResponse:
         """Of a run that only accounting knows, this has just the whole id."""

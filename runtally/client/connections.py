@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 import grpc
 
+from runtally.client.callers import Caller
 from runtally_api.accounting.v1.accounting_pb2_grpc import AccountingServiceStub
 from runtally_api.executor.v1.executor_pb2_grpc import ExecutorServiceStub
 from service_kit.channels import open_aio_channel
@@ -43,10 +44,13 @@ class Services:
         self.has_executor = "executor" in channels
         self.has_accounting = "accounting" in channels
         self.reached_executor = False
+        self.caller = Caller()
 
     @cached_property
     def executor(self) -> ExecutorServiceAsyncStub:
-        return ExecutorServiceStub(self._channel("executor"))
+        stub = ExecutorServiceStub(self._channel("executor"))
+        self.caller.sign(stub)
+        return stub
 
     @cached_property
     def accounting(self) -> AccountingServiceAsyncStub:

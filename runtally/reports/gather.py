@@ -19,7 +19,7 @@ from runtally_api.accounting.v1.events_pb2 import Event, InvocationStarted
 from runtally_api.accounting.v1.spend_pb2 import Waste
 from runtally_api.accounting.v1.usage_pb2 import NodeRecord
 from runtally_api.executor.v1.executor_pb2 import GetRunRequest, GetRunResponse
-from service_kit.errors import InvalidArgument, NotFound
+from service_kit.errors import FailedPrecondition, InvalidArgument, NotFound
 from service_kit.statuses import rpc_errors
 
 if TYPE_CHECKING:
@@ -138,7 +138,18 @@ async def whole_run_id(
 async def find_run(
     executor: ExecutorServiceAsyncStub | None, accounting: AccountingServiceAsyncStub, run_id: str
 ) -> tuple[GetRunResponse, bool]:
-    """A whole id comes first. A prefix or "last" means the executor's run, if it has one."""
+    """A whole id comes first. A prefix means the executor's run, if it has one."""
+    if run_id == "last":
+        # Accounting does not know who started a run, or from which project.
+        if executor is None:
+            raise FailedPrecondition(
+                "only the executor knows your last run; set RUNTALLY_EXECUTOR, or give a run's id"
+            )
+        try:
+            with rpc_errors():
+                return await executor.GetRun(GetRunRequest(run_id=run_id)), True
+        except NotFound as error:
+            raise NotFound(f"there is no last run: {error}") from None
     found = ambiguous = None
     try:
         with suppress(NotFound), rpc_errors():
@@ -159,12 +170,10 @@ async def find_run(
 
 
 async def _recorded_id(accounting: AccountingServiceAsyncStub, prefix: str) -> str:
-    request = ledger.ListRecordedRunsRequest(page_size=1)
-    if prefix != "last":
-        request.run_id_prefix, request.include_sub_runs, request.page_size = prefix, True, 2
+    request = ledger.ListRecordedRunsRequest(
+        run_id_prefix=prefix, include_sub_runs=True, page_size=2
+    )
     runs = (await accounting.ListRecordedRuns(request)).runs
-    if not runs and prefix == "last":
-        raise NotFound("there is no last run, because nothing has run yet")
     if not runs:
         raise NotFound(f"no run matches {prefix!r}; `runtally runs` lists them")
     if len(runs) > 1:

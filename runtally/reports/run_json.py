@@ -16,7 +16,7 @@ from runtally.reports.run_view import (
 )
 from runtally_api.accounting.v1.spend_pb2 import Waste
 from runtally_api.accounting.v1.usage_pb2 import Call, Totals
-from runtally_api.executor.v1.executor_pb2 import Run
+from runtally_api.executor.v1.executor_pb2 import Answer, Run
 
 Json = dict[str, Any]
 
@@ -51,12 +51,20 @@ def breakdown_json(view: RunView) -> Json:
 
 def run_header_json(run: Run) -> Json:
     """What the executor itself knows of a run; one item of `runs --json`."""
-    metadata, gate = run.metadata, run.gate
+    metadata, gate, start, pause = run.metadata, run.gate, run.started_from, run.pause
     return {
         "run_id": run.run_id,
         "workflow": run.workflow,
         "status": RUN_STATUSES.get(run.status, "unknown"),
         "error": run.error or None,
+        "message": run.message,
+        "project": run.project or None,
+        "owner": run.owner or None,
+        "started_from": {"ref": start.ref, "commit": start.commit} if start.commit else None,
+        "pause": {"reason": pause.reason, "until": time_json(pause.until)}
+        if pause.reason
+        else None,
+        "answers": [_answer_json(answer) for answer in run.answers],
         "invocation": run.invocation,
         "labels": dict(sorted(run.labels.items())),
         "parent_run_id": run.parent_run_id or None,
@@ -67,6 +75,7 @@ def run_header_json(run: Run) -> Json:
         "outcome": run.outcome or None,
         "result_node": run.result_node_id or None,
         "gate": {
+            "id": gate.gate_id,
             "run_id": gate.run_id,
             "node": gate.node_id,
             "message": gate.message,
@@ -104,6 +113,17 @@ def time_json(time: Timestamp) -> str | None:
 
 def keyed_json(totals: Mapping[Any, Totals]) -> Json:
     return {str(key): totals_json(totals[key]) for key in sorted(totals)}
+
+
+def _answer_json(answer: Answer) -> Json:
+    return {
+        "gate": answer.gate_id,
+        "node": answer.node_id,
+        "decision": answer.decision,
+        "comment": answer.comment,
+        "by": answer.by or None,
+        "at": time_json(answer.at),
+    }
 
 
 def _node_json(view: NodeView) -> Json:

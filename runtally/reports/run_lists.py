@@ -1,4 +1,4 @@
-"""Adds to the executor's list of runs those that only accounting knows."""
+"""Adds what accounting knows to the executor's list of runs: other runs, and current costs."""
 
 from __future__ import annotations
 
@@ -8,7 +8,11 @@ from typing import TYPE_CHECKING
 
 from runtally.reports.gather import each_page
 from runtally.reports.run_view import recorded_run
-from runtally_api.accounting.v1.accounting_pb2 import ListRecordedRunsRequest
+from runtally_api.accounting.v1.accounting_pb2 import (
+    BatchGetRunUsageRequest,
+    ListRecordedRunsRequest,
+)
+from runtally_api.accounting.v1.usage_pb2 import Totals
 from runtally_api.executor.v1.executor_pb2 import GetRunRequest, Run
 from service_kit.errors import InvalidArgument, NotFound
 from service_kit.statuses import rpc_errors
@@ -16,6 +20,32 @@ from service_kit.statuses import rpc_errors
 if TYPE_CHECKING:
     from runtally_api.accounting.v1.accounting_pb2_grpc import AccountingServiceAsyncStub
     from runtally_api.executor.v1.executor_pb2_grpc import ExecutorServiceAsyncStub
+
+_RUNS_IN_A_BATCH = 1000
+
+
+async def update_totals(accounting: AccountingServiceAsyncStub, runs: Sequence[Run]) -> None:
+    """Replace the totals that the executor stored, which a repricing since has outdated."""
+    stored = [run for run in runs if run.metadata.HasField("usage")]
+    for start in range(0, len(stored), _RUNS_IN_A_BATCH):
+        batch, request = stored[start : start + _RUNS_IN_A_BATCH], BatchGetRunUsageRequest()
+        for run in batch:
+            # With an event expected, a run that the ledger has lost does not fail the whole batch.
+            expected = request.requests.add(run_id=run.run_id).expected
+            expected.add(run_id=run.run_id, invocation=1, last_sequence=1)
+        answers = (await accounting.BatchGetRunUsage(request)).responses
+        for run, current in zip(batch, answers, strict=True):
+            _update(run.metadata.usage, current.usage)
+            _update(run.metadata.completed_usage, current.completed_usage)
+
+
+def _update(stored: Totals, current: Totals) -> None:
+    """Only the stored totals were checked against all the events that the executor had sent."""
+    if current.input_tokens < stored.input_tokens or current.output_tokens < stored.output_tokens:
+        return
+    complete = stored.complete and current.complete
+    stored.CopyFrom(current)
+    stored.complete, stored.cost_complete = complete, complete and current.cost_complete
 
 
 async def with_recorded_runs(

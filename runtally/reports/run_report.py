@@ -1,7 +1,7 @@
 """What the written report of one run holds."""
 
 from runtally.reports import figures, tables
-from runtally.reports.run_view import RunView
+from runtally.reports.run_view import RunView, starting_point
 from runtally.reports.summary import run_caveats
 from runtally.reports.tables import Document
 
@@ -14,6 +14,7 @@ def run_facts(view: RunView) -> list[tuple[str, str]]:
         "Started": f"{started.ToDatetime():%Y-%m-%d %H:%M:%S} UTC" if started.seconds else "",
         "Sub-run of": run.parent_run_id,
         "Branch": run.branch,
+        "Started from": starting_point(run),
         "Outcome": run.outcome,
         "Labels": ", ".join(f"{key}={value}" for key, value in sorted(run.labels.items())),
     }

@@ -104,6 +104,12 @@ def recorded_run(recorded: RecordedRun) -> Run:
     return run
 
 
+def starting_point(run: Run) -> str:
+    """Such as "origin/main at 1a2b3c4d5e6f". Empty for a run outside git."""
+    ref, commit = run.started_from.ref, run.started_from.commit
+    return commit[:12] if commit.startswith(ref) else f"{ref} at {commit[:12]}"
+
+
 def call_usage(call: Call) -> Totals | None:
     return call.usage if call.HasField("usage") else None
 

@@ -11,7 +11,7 @@ from markdown_it import MarkdownIt
 
 from runtally.reports.compare import comparison_json
 from runtally.reports.run_json import run_json
-from service_kit.errors import InvalidArgument, NotFound
+from service_kit.errors import FailedPrecondition, InvalidArgument, NotFound
 from tests.support.ledger import Script, at, cents, usage
 from tests.support.reports import every_view, priced_ledger, view_of
 
@@ -152,8 +152,10 @@ async def test_a_view_holds_every_page_and_whole_outputs(ledger):
 
 async def test_a_recorded_run_is_found_by_its_id_or_a_unique_start(ledger):
     await ledger.send(Script("job-1", time=NOON), Script("job-10", time=NOON), Script("newest"))
-    found = [(await view_of(ledger, name)).run.run_id for name in ("job-1", "new", "last")]
-    assert found == ["job-1", "newest", "newest"]
+    found = [(await view_of(ledger, name)).run.run_id for name in ("job-1", "new")]
+    assert found == ["job-1", "newest"]
+    with pytest.raises(FailedPrecondition, match="only the executor knows your last run"):
+        await view_of(ledger, "last")
     with pytest.raises(InvalidArgument, match="several runs"):
         await view_of(ledger, "job")
     with pytest.raises(NotFound, match="no run matches"):
