@@ -168,6 +168,7 @@ def _call_json(call: Call) -> Json:
         "price_by_model": dict(call.price_by_model),
         "error": call.error or None,
         "repeated": call.repeated,
+        "continued": call.continued,
         "notes": list(call.notes),
         "started_at": time_json(call.started_at),
         "ended_at": time_json(call.ended_at),
