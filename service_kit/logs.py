@@ -3,13 +3,14 @@
 structlog takes a tenth of a second to import, so that waits for the first line that is written.
 """
 
-import sys
 from collections.abc import Callable, Mapping, MutableMapping
 from functools import cache
 from typing import Any
 
 from service_kit.environment import redact, variable
 from service_kit.errors import InvalidArgument
+from service_kit.masking import mask
+from service_kit.stderr import unblocking_stderr
 
 LEVELS = {"debug": 10, "info": 20, "warning": 30, "error": 40}
 
@@ -50,10 +51,11 @@ class Logger:
         if LEVELS[level] < _threshold:
             return
         line: Any = {"event": event, "logger": self._name, **fields, "level": level}
-        for process in _processors(_as_json, sys.stderr.isatty() and not variable("NO_COLOR")):
+        stream = unblocking_stderr()
+        for process in _processors(_as_json, stream.isatty() and not variable("NO_COLOR")):
             line = process(None, level, line)
-        sys.stderr.write(f"{line}\n")
-        sys.stderr.flush()
+        stream.write(f"{line}\n")
+        stream.flush()
 
 
 def get_logger(name: str) -> Logger:
@@ -102,4 +104,4 @@ def _redacted(value: object) -> object:
         return {str(key): _redacted(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [_redacted(item) for item in value]
-    return redact(str(value))
+    return redact(mask(str(value)))

@@ -2,24 +2,32 @@
 
 import asyncio
 import itertools
-import time
+import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from executor_service.engine.folders import RunFolders
 from executor_service.engine.node_events import NodeEvents
 from executor_service.engine.stopping import Stoppable
-from executor_service.engine.transcripts import Transcript
-from executor_service.engine.usage_file import UsageFile
 from executor_service.graph.model import Work
 from executor_service.graph.outcomes import Completed, Failed, Stopped, StopReason
 from executor_service.graph.text import sendable
+from executor_service.processes.programs import has_exited, waits_for_turn
+from executor_service.processes.threads import FILE_THREADS
+from executor_service.processes.transcripts import Transcript
+from executor_service.processes.usage_watch import UsageWatch
 from executor_service.processes.watchdog import Watchdog
 from runtally_api.accounting.v1.events_pb2 import Usage
+from service_kit.masking import mask, mask_excerpt
 
-_SWEEP_SECONDS = 0.02
+_TICK_SECONDS = 0.02
+# A longer gap between ticks means that this process was suspended. Time limits skip the excess.
+_LONGEST_TICK_SECONDS = 0.25
+# How long an attempt's end waits for files on a volume that does not answer.
+_FILES_SECONDS = 15.0
 # However chatty a provider is, an attempt writes usage, and what it is doing, no more often.
 _USAGE_SECONDS = 0.05
 _ACTIVITY_SECONDS = 1.0
@@ -29,7 +37,7 @@ _process_numbers = itertools.count(1)
 
 
 class LiveAttempt:
-    """Implements `Attempt`. Other threads only queue things here; the sweeper writes them."""
+    """Implements `Attempt`. Other threads only queue things here; `tick` writes them."""
 
     def __init__(
         self,
@@ -52,11 +60,14 @@ class LiveAttempt:
         self._reports: deque[Usage] = deque()
         self._positions = itertools.count(1)
         self._counts: dict[str, str] = {}
-        self._usage_file: UsageFile | None = None
+        self._usage_file: UsageWatch | None = None
+        self._creating_usage_file = threading.Lock()
         self._transcript: Transcript | None = None
         self._session_id = self._written_session_id = self._activity = ""
         self.sent = self.has_counts = self._short = self._ended = False
-        self._started_at = self._active_at = self._written_at = 0.0
+        self._finished = False
+        self._running_seconds = self._idle_seconds = 0.0
+        self._unwritten_seconds = _ACTIVITY_SECONDS
 
     @property
     def process_mark(self) -> Mapping[str, str]:
@@ -66,10 +77,13 @@ class LiveAttempt:
 
     @property
     def usage_file(self) -> Path:
-        if self._usage_file is None:
-            events = self.events
-            key = (events.node_id, events.iteration, events.invocation, self.number)
-            self._usage_file = UsageFile(self._folders.usage_file(*key))
+        with self._creating_usage_file:
+            if self._usage_file is None:
+                events = self.events
+                key = (events.node_id, events.iteration, events.invocation, self.number)
+                self._usage_file = UsageWatch(self._folders.usage_file(*key), self)
+                if self._finished:
+                    FILE_THREADS.submit(self._usage_file.finish)
         return self._usage_file.path
 
     @property
@@ -93,56 +107,67 @@ class LiveAttempt:
             self.has_counts = True
         self._reports.append(usage)
         if self._ended:
-            # A function that could not be stopped goes on spending.
+            # A function that could not be stopped, or a background job, goes on spending.
             with suppress(RuntimeError):  # The event loop is closed.
-                self._loop.call_soon_threadsafe(self._write_news)
+                self._loop.call_soon_threadsafe(self._write_late_reports)
 
     def progress(self, activity: str = "") -> None:
-        self._active_at = time.monotonic()
+        self._idle_seconds = 0.0
         if activity:
             self._activity = activity[:_ACTIVITY_CHARACTERS]
 
     def log(self, text: str) -> None:
-        if self._transcript is None and not self._ended:
+        if self._transcript is None and not self._finished:
             heading: dict[str, str | int] = {
                 "node_id": self.events.node_id,
                 "iteration": self.events.iteration,
                 "invocation": self.events.invocation,
                 "attempt": self.number,
             }
-            self._transcript = Transcript(self._folders, heading)
+            self._transcript = Transcript(lambda: self._folders.attempts, heading)
         if self._transcript:
             self._transcript.write(text)
 
-    def start_clock(self) -> None:
-        self._started_at = self._active_at = time.monotonic()
-
-    def sweep(self, now: float) -> None:
-        """Write what is new, and stop the attempt if a time limit has passed."""
-        if self._usage_file:
-            self._read_reports(self._usage_file.read_some())
-        quiet_for = now - self._written_at
+    def tick(self, seconds: float) -> None:
+        """Write what is new, and stop the attempt if it has passed a limit."""
+        self._unwritten_seconds += seconds
         if self._reports or self._session_id != self._written_session_id:
-            if quiet_for >= _USAGE_SECONDS:
+            if self._unwritten_seconds >= _USAGE_SECONDS:
                 self._write_news()
-        elif self._activity and quiet_for >= _ACTIVITY_SECONDS:
+        elif self._activity and self._unwritten_seconds >= _ACTIVITY_SECONDS:
             self._write_news()
-        limit, idle_limit = self.work.timeout_ms, self.work.idle_timeout_ms
-        if limit and (now - self._started_at) * 1000 >= limit:
-            self.block.stop(Stopped(StopReason.TIMEOUT, f"timed out after {limit:.0f} ms"))
-        elif idle_limit and not self._reports and (now - self._active_at) * 1000 >= idle_limit:
-            detail = f"made no progress for {idle_limit:.0f} ms"
-            self.block.stop(Stopped(StopReason.IDLE_TIMEOUT, detail))
+        if not (self.mark and waits_for_turn(self.mark)):
+            self._running_seconds += seconds
+            self._idle_seconds += seconds
+        if (why := self._passed_limit()) and not (self.mark and has_exited(self.mark)):
+            self.block.stop(why)
+
+    async def finish(self, outcome: Completed | Failed | Stopped) -> Completed | Failed | Stopped:
+        """Call before `end`. Waits for the attempt's files, and returns the outcome that stands."""
+        self._finished = True
+        writing = self._transcript and self._transcript.close()
+        reading = self._usage_file and FILE_THREADS.submit(self._usage_file.finish)
+        if jobs := [asyncio.wrap_future(job) for job in (writing, reading) if job]:
+            await asyncio.wait(jobs, timeout=_FILES_SECONDS)
+        if reading and (not reading.done() or reading.exception()):
+            self.mark_short()
+        if self._usage_file and self._usage_file.error:
+            return Failed(self._usage_file.error)
+        if isinstance(outcome, Failed):
+            return replace(outcome, error=mask(outcome.error))
+        return outcome
 
     def end(self, outcome: Completed | Failed | Stopped, fingerprint: str) -> None:
+        if not self._finished:  # TRANSITION
+            self._finished = True
+            if self._usage_file:
+                self._usage_file.finish()
+            if self._transcript and (writing := self._transcript.close()):
+                writing.result()
         self._ended = True
-        if self._usage_file:
-            self._read_reports(self._usage_file.read_rest(), check=self._usage_file)
         if self._short and not (self.work.provider or self._reports or self._counts):
             # Accounting takes a script with no report at all to have spent nothing.
             self._reports.append(Usage(response_id="unreported"))
-        if self._transcript:
-            self._transcript.close()
         self.events.record_end(
             outcome,
             fingerprint,
@@ -152,12 +177,16 @@ class LiveAttempt:
             session_id=self._session_id,
         )
 
-    def _read_reports(self, reports: Iterable[Usage], check: UsageFile | None = None) -> None:
-        try:
-            self._reports.extend(reports)
-            self._short |= check is not None and check.was_overwritten()
-        except OSError:
-            self._short = True
+    def _passed_limit(self) -> Stopped | None:
+        limit, idle_limit = self.work.timeout_ms, self.work.idle_timeout_ms
+        if self._usage_file and self._usage_file.error:
+            # This only ends its processes. `finish` makes it a failure.
+            return Stopped(StopReason.TIMEOUT, self._usage_file.error)
+        if limit and self._running_seconds * 1000 >= limit:
+            return Stopped(StopReason.TIMEOUT, f"timed out after {limit:.0f} ms")
+        if idle_limit and not self._reports and self._idle_seconds * 1000 >= idle_limit:
+            return Stopped(StopReason.IDLE_TIMEOUT, f"made no progress for {idle_limit:.0f} ms")
+        return None
 
     def _take_reports(self) -> list[Usage]:
         latest: dict[str, Usage] = {}
@@ -168,15 +197,21 @@ class LiveAttempt:
             latest[usage.response_id] = usage
         return list(latest.values())
 
+    def _write_late_reports(self) -> None:
+        # Views take an activity after the end to announce a retry.
+        self._activity = ""
+        if self._reports:
+            self._write_news()
+
     def _write_news(self) -> None:
         responses = self._take_reports()
-        self._written_at = time.monotonic()
+        self._unwritten_seconds = 0.0
         for usage in responses:
             counts = f"{usage.input_tokens}/{usage.output_tokens}"
             if self._counts.get(usage.response_id) != counts:
                 self._counts[usage.response_id] = counts
-                self._active_at = self._written_at
-        activity, self._activity = sendable(self._activity), ""
+                self._idle_seconds = 0.0
+        activity, self._activity = sendable(mask_excerpt(self._activity)), ""
         self._written_session_id = self._session_id
         self.events.record_usage(self.number, responses, self._session_id, activity)
         if responses:
@@ -187,25 +222,26 @@ class AttemptTimer:
     """One timer serves all attempts, so that a quick one costs no timer and no extra commit."""
 
     def __init__(self) -> None:
-        self._attempts: set[LiveAttempt] = set()
+        # When each was added, or last had its tick.
+        self._ticked_at: dict[LiveAttempt, float] = {}
         self._scheduled = False
 
     def add(self, attempt: LiveAttempt) -> None:
-        attempt.start_clock()
-        self._attempts.add(attempt)
+        self._ticked_at[attempt] = asyncio.get_running_loop().time()
         self._schedule()
 
     def discard(self, attempt: LiveAttempt) -> None:
-        self._attempts.discard(attempt)
+        self._ticked_at.pop(attempt, None)
 
     def _schedule(self) -> None:
-        if self._attempts and not self._scheduled:
+        if self._ticked_at and not self._scheduled:
             self._scheduled = True
-            asyncio.get_running_loop().call_later(_SWEEP_SECONDS, self._sweep)
+            asyncio.get_running_loop().call_later(_TICK_SECONDS, self._tick)
 
-    def _sweep(self) -> None:
+    def _tick(self) -> None:
         self._scheduled = False
         self._schedule()
-        now = time.monotonic()
-        for attempt in self._attempts:
-            attempt.sweep(now)
+        now = asyncio.get_running_loop().time()
+        for attempt, before in self._ticked_at.items():
+            self._ticked_at[attempt] = now
+            attempt.tick(min(now - before, _LONGEST_TICK_SECONDS))

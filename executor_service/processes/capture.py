@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import asyncio
 import codecs
-import os
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Self
+from typing import IO, TYPE_CHECKING, ClassVar, Self
+from weakref import WeakSet
+
+from service_kit.masking import StreamMask
 
 if TYPE_CHECKING:
     from executor_service.graph.contexts import Attempt
@@ -29,42 +31,44 @@ def activity_in(text: str) -> str:
 class Capture:
     """A pipe whose text is kept, and copied to the attempt's transcript up to the limit.
 
-    Once its `with` block is left it discards what comes, so that a server that a node left running
-    neither blocks nor gets SIGPIPE.
+    With `keep_characters` only the end is kept, and with its secrets masked. Once the `with` block
+    is left it discards what comes, so that a server that a node left running neither blocks nor
+    gets SIGPIPE.
     """
+
+    # The pipes that such servers hold.
+    left_open: ClassVar[WeakSet[Capture]] = WeakSet()
 
     def __init__(
         self,
+        pipe: IO[bytes],
         attempt: Attempt,
         keep_characters: int | None = None,
         on_overflow: Callable[[], None] | None = None,
     ) -> None:
+        self._pipe = pipe
         self._attempt: Attempt | None = attempt
         self._keep_characters = keep_characters
         self._on_overflow = on_overflow
         self._loop = asyncio.get_running_loop()
         self._decoder = _Decoder("replace")
+        # One for each stream, since the other may be read between two halves of a secret.
+        self._mask = StreamMask()
         self._pieces: list[str] = []
         self._size = 0
-        self._started = False
         self._ended: asyncio.Future[None] = self._loop.create_future()
 
     def __enter__(self) -> Self:
-        read_fd, self.write_fd = os.pipe()
-        self._pipe = open(read_fd, "rb", buffering=0)
+        self._loop.add_reader(self._pipe.fileno(), self._read)
         return self
 
     def __exit__(self, *error: object) -> None:
+        if self._attempt is not None:
+            self._take(self._decoder.decode(b"", final=True), self._attempt)
+            self._show(self._mask.rest(), self._attempt)
         self._attempt = None
-        if not self._started:
-            os.close(self.write_fd)
-            self._pipe.close()
-
-    def start(self) -> None:
-        """Call it once the process has its copy of `write_fd`."""
-        self._started = True
-        os.close(self.write_fd)
-        self._loop.add_reader(self._pipe.fileno(), self._read)
+        if not self._ended.done():
+            self.left_open.add(self)
 
     @property
     def overflowed(self) -> bool:
@@ -73,7 +77,7 @@ class Capture:
     def text(self) -> str:
         """Hand over what was kept."""
         pieces, self._pieces = self._pieces, []
-        return "".join([*pieces, self._decoder.decode(b"", final=True)])
+        return "".join(pieces)
 
     @staticmethod
     async def wait_for_ends(captures: Iterable[Capture], seconds: float) -> None:
@@ -86,17 +90,22 @@ class Capture:
             self._loop.remove_reader(self._pipe.fileno())
             self._pipe.close()
             self._ended.set_result(None)
+            self.left_open.discard(self)
         elif self._attempt is not None:
             self._size += len(data)
             self._take(self._decoder.decode(data), self._attempt)
 
     def _take(self, text: str, attempt: Attempt) -> None:
-        if self._keep_characters is not None:
-            self._pieces = ["".join([*self._pieces, text])[-self._keep_characters :]]
-        elif not self.overflowed:
-            self._pieces.append(text)
-        if not self.overflowed:
-            attempt.log(text)
-            attempt.progress(activity_in(text))
-        elif self._on_overflow is not None:
+        if self.overflowed and self._on_overflow is not None:
             self._on_overflow()
+        elif text:
+            if self._keep_characters is None:
+                self._pieces.append(text)
+            self._show(self._mask.feed(text), attempt)
+
+    def _show(self, masked: str, attempt: Attempt) -> None:
+        if self._keep_characters is not None:
+            self._pieces = ["".join([*self._pieces, masked])[-self._keep_characters :]]
+        if masked and not self.overflowed:
+            attempt.log(masked)
+            attempt.progress(activity_in(masked))

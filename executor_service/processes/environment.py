@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from typing import TYPE_CHECKING
 
+from executor_service.processes import USAGE_FILE_VARIABLE
 from service_kit.environment import SECRET_VARIABLES
 
 if TYPE_CHECKING:
@@ -21,4 +22,4 @@ def inherited_environment() -> dict[str, str]:
 
 
 def attempt_environment(attempt: Attempt) -> dict[str, str]:
-    return {**attempt.process_mark, "RUNTALLY_USAGE_FILE": str(attempt.usage_file)}
+    return {**attempt.process_mark, USAGE_FILE_VARIABLE: str(attempt.usage_file)}

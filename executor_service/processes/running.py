@@ -4,19 +4,25 @@ from __future__ import annotations
 
 import asyncio
 import os
+import re
 import signal
 import subprocess
 import tempfile
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from concurrent.futures import Future
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from executor_service.graph.outcomes import Completed, Failed
+from executor_service.processes import USAGE_FILE_VARIABLE
 from executor_service.processes.capture import OUTPUT_TOO_LARGE, Capture
 from executor_service.processes.environment import attempt_environment
+from executor_service.processes.programs import may_start, program_count, take_turn
+from executor_service.processes.threads import FILE_THREADS
 from executor_service.processes.trees import end_processes
+from executor_service.processes.usage_watch import expect_reports
 from executor_service.processes.watchdog import watching_session
 from service_kit.errors import FailedPrecondition, ResourceExhausted
 
@@ -30,6 +36,12 @@ _ERROR_TAIL_CHARACTERS = 2000
 # After the program's exit, how long a child such as `tee` has to pass on the last of its output.
 _LINGER_SECONDS = 0.5
 _LONGEST_POLL_SECONDS = 0.05
+# Further programs are polled, which needs no descriptor.
+_MOST_EXIT_DESCRIPTORS = 32
+# A shell exits with 128 plus the number of the signal that ended its last command.
+_SIGNAL_STATUSES = range(129, 129 + signal.NSIG)
+# What bash prints when a signal ends any other command.
+_KILL_NOTICE = re.compile(r"line \d+: +\d+ (Killed|Aborted|Segmentation fault)|^Terminated", re.M)
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,6 +64,11 @@ class Finished:
     stdout: str
     stderr_tail: str
 
+    def shows_a_kill(self) -> bool:
+        """A signal ended the program, or one of its children."""
+        by_status = self.status < 0 or self.status in _SIGNAL_STATUSES
+        return by_status or bool(_KILL_NOTICE.search(self.stderr_tail))
+
     def outcome(self) -> Completed | Failed:
         if self.status == 0:
             return Completed(self.stdout.removesuffix("\n"))
@@ -64,46 +81,70 @@ class Finished:
 
 async def run_command(command: Command, attempt: Attempt) -> Finished:
     """Run it in a session of its own. Cancelling this ends its whole tree before it returns."""
-    mark = attempt.process_mark
-    ended = asyncio.Event()
-    stdout = Capture(attempt, on_overflow=ended.set)
-    stderr = Capture(attempt, keep_characters=_ERROR_TAIL_CHARACTERS)
-    with stdout, stderr:
-        process = _spawn(command, attempt, stdout.write_fd, stderr.write_fd)
-        stdout.start()
-        stderr.start()
-        with watching_session(mark, process.pid):
-            try:
-                await _wait_for_exit(process, ended)
-                await Capture.wait_for_ends([stdout, stderr], _LINGER_SECONDS)
-                if stdout.overflowed:
-                    attempt.mark_short()
-                    raise ResourceExhausted(OUTPUT_TOO_LARGE)
-            except BaseException:
-                await end_processes(mark, [process.pid] if process.returncode is None else [])
-                process.poll()
-                raise
-    if (status := process.wait()) < 0:
-        # Like a stop of ours, a signal leaves no time to report what was spent.
+    async with take_turn(attempt.process_mark) as program:
+        program.process = await _start(command, attempt)
+        finished = await _collect(program.process, attempt)
+    # Like a stop of ours, a signal leaves no time to report what was spent.
+    if finished.shows_a_kill():
         attempt.mark_short()
-    return Finished(status, stdout.text(), stderr.text().strip())
+    return finished
 
 
-def _spawn(command: Command, attempt: Attempt, stdout: int, stderr: int) -> subprocess.Popen[bytes]:
+async def _start(command: Command, attempt: Attempt) -> subprocess.Popen[bytes]:
+    attempt.mark_sent()
+    # On a thread, since its usage file and directory may be on a slow volume.
+    spawning = FILE_THREADS.submit(_spawn, command, attempt)
+    try:
+        return await asyncio.wrap_future(spawning)
+    except asyncio.CancelledError:
+        spawning.add_done_callback(_kill_unwanted)
+        raise
+
+
+def _kill_unwanted(spawned: Future[subprocess.Popen[bytes]]) -> None:
+    if not (spawned.cancelled() or spawned.exception()):
+        with spawned.result() as process, suppress(OSError):
+            os.killpg(process.pid, signal.SIGKILL)
+
+
+async def _collect(process: subprocess.Popen[bytes], attempt: Attempt) -> Finished:
+    assert process.stdout and process.stderr
+    mark, ended = attempt.process_mark, asyncio.Event()
+    stdout = Capture(process.stdout, attempt, on_overflow=ended.set)
+    stderr = Capture(process.stderr, attempt, keep_characters=_ERROR_TAIL_CHARACTERS)
+    with stdout, stderr, watching_session(mark, process.pid):
+        try:
+            await _wait_for_exit(process, ended)
+            await Capture.wait_for_ends([stdout, stderr], _LINGER_SECONDS)
+            if stdout.overflowed:
+                attempt.mark_short()
+                raise ResourceExhausted(OUTPUT_TOO_LARGE)
+        except BaseException:
+            await end_processes(mark, [process.pid] if process.returncode is None else [])
+            process.poll()
+            raise
+    return Finished(process.wait(), stdout.text(), stderr.text().strip())
+
+
+def _spawn(command: Command, attempt: Attempt) -> subprocess.Popen[bytes]:
     environment = {**command.environment, **attempt_environment(attempt)}
+    code = (*map(os.fsencode, command.argv), command.handed, command.stdin)
+    if any(USAGE_FILE_VARIABLE.encode() in part for part in code):
+        expect_reports(attempt.usage_file)
     with ExitStack() as files:
         stdin = _file_holding(command.stdin, files) if command.stdin else subprocess.DEVNULL
         handed = [_file_holding(command.handed, files)] if command.handed else []
         if handed:
             environment[HANDED_FD_VARIABLE] = str(handed[0])
-        attempt.mark_sent()
+        may_start.wait()
         try:
             # Nothing here makes Popen give up vfork, as preexec_fn or a change of user would.
             return subprocess.Popen(
                 command.argv,
                 stdin=stdin,
-                stdout=stdout,
-                stderr=stderr,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                bufsize=0,
                 cwd=command.directory,
                 env=environment,
                 pass_fds=handed,
@@ -126,10 +167,11 @@ def _file_holding(content: bytes, files: ExitStack) -> int:
 
 async def _wait_for_exit(process: subprocess.Popen[bytes], ended: asyncio.Event) -> None:
     """Return when the process has exited, or someone else sets `ended`."""
-    try:
-        exit_fd = os.pidfd_open(process.pid)
-    except (AttributeError, OSError):
-        # macOS, and sandboxes that lack the call.
+    exit_fd = None
+    if process.returncode is None and program_count() <= _MOST_EXIT_DESCRIPTORS:
+        with suppress(AttributeError, OSError):  # macOS, and sandboxes that lack the call.
+            exit_fd = os.pidfd_open(process.pid)
+    if exit_fd is None:
         delay = 0.001
         while process.poll() is None and not ended.is_set():
             await asyncio.sleep(delay)

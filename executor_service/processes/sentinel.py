@@ -33,16 +33,16 @@ def main(mark_name: str, executor_session: str, register_fd: str, silence_second
 def _end_marked(mark_name: str, executor_session: int, register_fd: int) -> None:
     import re
 
-    from executor_service.processes.sweep import POLL_SECONDS, Sweep
+    from executor_service.processes.ending import POLL_SECONDS, TreeEnding
     from executor_service.processes.table import read_table
 
     register = os.pread(register_fd, os.fstat(register_fd).st_size, 0)
     sessions = [match.start() for match in re.finditer(b"\1", register)]
     table = read_table()
-    # Fixed now, so that what a woken executor starts during the sweep is spared.
+    # Fixed now, so that what a woken executor starts meanwhile is spared.
     marks = [mark for mark in table.marked if mark[0] == mark_name]
-    sweep = Sweep(marks, executor_session, sessions=sessions)
-    while not sweep.advance(table):
+    ending = TreeEnding(marks, executor_session, sessions=sessions)
+    while not ending.advance(table):
         time.sleep(POLL_SECONDS)
         table = read_table()
 

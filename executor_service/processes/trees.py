@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
     import psutil
 
-    from executor_service.processes.sweep import Sweep
+    from executor_service.processes.ending import TreeEnding
 
 
 async def list_processes(mark: Mapping[str, str]) -> list[psutil.Process]:
@@ -26,7 +26,7 @@ async def list_processes(mark: Mapping[str, str]) -> list[psutil.Process]:
     def find() -> list[psutil.Process]:
         from executor_service.processes.table import read_table
 
-        return _sweep_of(mark, ()).find(read_table())
+        return _ending_of(mark, ()).find(read_table())
 
     return await asyncio.to_thread(find)
 
@@ -36,61 +36,61 @@ async def end_processes(mark: Mapping[str, str], also: Iterable[int | psutil.Pro
 
     The work goes on if the caller is cancelled.
     """
-    await asyncio.wrap_future(_SWEEPER.submit(partial(_sweep_of, mark, tuple(also))))
+    await asyncio.wrap_future(_ENDING_THREAD.submit(partial(_ending_of, mark, tuple(also))))
 
 
-def _sweep_of(mark: Mapping[str, str], also: Iterable[int | psutil.Process]) -> Sweep:
+def _ending_of(mark: Mapping[str, str], also: Iterable[int | psutil.Process]) -> TreeEnding:
     import psutil
 
-    from executor_service.processes.sweep import Sweep
+    from executor_service.processes.ending import TreeEnding
 
     known = []
     for each in also:
         with suppress(psutil.NoSuchProcess):
             known.append(psutil.Process(each) if isinstance(each, int) else each)
-    return Sweep(mark.items(), os.getsid(0), known)
+    return TreeEnding(mark.items(), os.getsid(0), known)
 
 
-class _Sweeper:
-    """One thread serves every waiting sweep from the same reading of the process table."""
+class _EndingThread:
+    """One thread serves every waiting ending from the same reading of the process table."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._submitted: dict[Future[None], Callable[[], Sweep]] = {}
+        self._submitted: dict[Future[None], Callable[[], TreeEnding]] = {}
         self._running = False
 
-    def submit(self, make_sweep: Callable[[], Sweep]) -> Future[None]:
+    def submit(self, make_ending: Callable[[], TreeEnding]) -> Future[None]:
         done: Future[None] = Future()
         done.set_running_or_notify_cancel()
         with self._lock:
-            self._submitted[done] = make_sweep
+            self._submitted[done] = make_ending
             if not self._running:
-                threading.Thread(target=self._serve, name="runtally-sweeper", daemon=False).start()
+                threading.Thread(target=self._serve, name="runtally-ending", daemon=False).start()
                 self._running = True
         return done
 
     def _serve(self) -> None:
-        from executor_service.processes.sweep import POLL_SECONDS
+        from executor_service.processes.ending import POLL_SECONDS
         from executor_service.processes.table import read_table
 
-        sweeps: dict[Future[None], Sweep] = {}
+        endings: dict[Future[None], TreeEnding] = {}
         while True:
             with self._lock:
                 submitted, self._submitted = self._submitted, {}
-                if not sweeps and not submitted:
+                if not endings and not submitted:
                     self._running = False
                     return
             try:
-                sweeps.update({done: make_sweep() for done, make_sweep in submitted.items()})
+                endings.update({done: make_ending() for done, make_ending in submitted.items()})
                 table = read_table()
-                for done in [done for done, sweep in sweeps.items() if sweep.advance(table)]:
-                    del sweeps[done]
+                for done in [done for done, ending in endings.items() if ending.advance(table)]:
+                    del endings[done]
                     done.set_result(None)
             except Exception as error:
-                for done in {*sweeps, *submitted}:
+                for done in {*endings, *submitted}:
                     done.set_exception(error)
-                sweeps.clear()
+                endings.clear()
             time.sleep(POLL_SECONDS)
 
 
-_SWEEPER = _Sweeper()
+_ENDING_THREAD = _EndingThread()

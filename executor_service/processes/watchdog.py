@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import IO
 
 from executor_service.processes import MARK_PREFIX
+from executor_service.processes.environment import inherited_environment
 from executor_service.processes.sentinel import BEAT, FAREWELL
 
 _IGNORE_SIGNALS = "trap '' HUP INT TERM; "
@@ -86,7 +87,7 @@ class Watchdog:
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
             cwd="/",
-            env={**os.environ, "PYTHONPATH": import_path},
+            env={**inherited_environment(), "PYTHONPATH": import_path},
             pass_fds=(register_fd, *self._held),
             start_new_session=True,
         )
@@ -121,6 +122,11 @@ def watching_session(mark: Mapping[str, str], session: int) -> Iterator[None]:
     finally:
         for watchdog in watchdogs:
             watchdog._set_session(session, False)
+
+
+def mark_names() -> list[str]:
+    """The variables that mark the processes of this process's executors."""
+    return list(_started)
 
 
 def _forget_in_forked_child() -> None:

@@ -8,6 +8,7 @@ from runtally import garbage
 from runtally.cli import exit_status
 from runtally.cli.output import emit_json, prepare_streams, tell
 from runtally.cli.registry import LazyGroup
+from runtally.cli.suspension import handle_ctrl_z
 from service_kit.environment import take_secrets
 from service_kit.errors import InvalidArgument, RuntallyError
 from service_kit.logs import configure_logging
@@ -25,6 +26,7 @@ def run_command(arguments: list[str]) -> int:
     garbage.pause_collecting()
     take_secrets()
     prepare_streams()
+    handle_ctrl_z()
     status = _run(arguments)
     garbage.collect_new_objects_only()
     return status

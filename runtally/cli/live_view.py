@@ -13,6 +13,7 @@ from runtally.client import status_name
 from runtally.reports import figures
 from runtally.reports.budgets import limit_in_words
 from runtally.reports.plain_text import one_line
+from service_kit.stderr import wait_until_written
 
 _FRAMES_PER_SECOND = 8
 _MOST_ROWS = 20
@@ -23,6 +24,7 @@ _MARKS = {
     "pending": ("·", "dim"),
     "completed": ("✓", "green"),
     "failed": ("✗", "red"),
+    "retrying": ("↻", "yellow"),
     "stopped": ("■", "yellow"),
     "superseded": ("■", "dim"),
     "skipped": ("-", "dim"),
@@ -35,7 +37,9 @@ async def draw_until_cancelled(progress: Progress) -> None:
         # A second Ctrl-C leaves no chance to bring a hidden cursor back.
         console.show_cursor()
         while True:
-            live.update(frame(progress, time.time(), *console.size), refresh=True)
+            # A stopped or slow terminal gets no pile of old frames.
+            if wait_until_written(0):
+                live.update(frame(progress, time.time(), *console.size), refresh=True)
             await asyncio.sleep(1 / _FRAMES_PER_SECOND)
 
 

@@ -8,6 +8,7 @@ from typing import TextIO
 
 from runtally.cli import exit_status
 from runtally.reports.plain_text import printable
+from service_kit.stderr import unblocking_stderr, wait_until_written
 
 _PART_CHARACTERS = 2**20
 
@@ -22,6 +23,7 @@ def prepare_streams() -> None:
     # Whatever the locale, a file made with `>` is the same, and no text fails.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="replace")
+    sys.stderr = unblocking_stderr()
 
 
 def reserve_stdout() -> None:
@@ -38,6 +40,8 @@ def emit(text: str, end: str = "\n") -> None:
     """Write a result. A terminal gets it without control characters, and a pipe as it is."""
     stream = _reserved or sys.stdout
     try:
+        if not wait_until_written(0) and os.path.sameopenfile(stream.fileno(), 2):
+            wait_until_written()
         text = printable(text) if stream.isatty() else text
         # In parts, since a result can be hundreds of megabytes and writing makes a copy.
         for start in range(0, len(text), _PART_CHARACTERS):

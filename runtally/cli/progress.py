@@ -12,7 +12,7 @@ from runtally_api.accounting.v1.events_pb2 import Event
 from runtally_api.accounting.v1.usage_pb2 import Totals
 from runtally_api.executor.v1.executor_pb2 import Run, WatchRunResponse
 
-_URGENCY = {"running": 0, "failed": 1, "stopped": 1, "pending": 3}
+_URGENCY = {"running": 0, "retrying": 0, "failed": 1, "stopped": 1, "pending": 3}
 _ENDED_QUIETLY = 2
 
 
@@ -63,7 +63,13 @@ class Progress:
         node = self._node(event.node_id)
         if kind == "usage_reported":
             activity = event.usage_reported.activity
-            if node.state != "running" or activity in ("", node.note):
+            if activity in ("", node.note):
+                return None
+            if node.state in ("failed", "stopped") and event.attempt == node.attempt:
+                # After an attempt's end, an activity says when the next one starts.
+                node.state, node.note = "retrying", f"{activity} ({node.note})"
+                return node
+            if node.state != "running":
                 return None
             node.note = activity
             return node

@@ -111,3 +111,10 @@ def test_a_terminal_shows_progress_and_asks_at_a_gate(cli, no_color):
         assert (b"\x1b" in terminal.shown) != bool(no_color)
     finally:
         terminal.process.kill()
+
+
+def test_a_node_that_waits_to_be_retried_says_so():
+    failed = {"node_failed": {"error": "overloaded"}}
+    waits = {"usage_reported": {"activity": "retrying in 30 s"}}
+    lines = drawn(["a"], ("a", STARTED), ("a", failed), ("a", waits))
+    assert "↻" in lines[1] and "retrying in 30 s (overloaded)" in lines[1]

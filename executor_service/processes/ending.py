@@ -15,7 +15,7 @@ _GRACE_SECONDS = 0.7
 _KILL_ROUNDS = 20
 
 
-class Sweep:
+class TreeEnding:
     def __init__(
         self,
         marks: Iterable[Mark],
@@ -42,16 +42,16 @@ class Sweep:
         alive = self.find(table)
         if self._kill_at is None:
             self._kill_at = time.monotonic() + _GRACE_SECONDS
-            _send(alive, signal.SIGTERM, signal.SIGCONT)
+            send_signals(alive, signal.SIGTERM, signal.SIGCONT)
             # A process that forked and left while the table was read shows only in the next one.
             return False
         if time.monotonic() >= self._kill_at:
             self._kills_left -= 1
-            _send(alive, signal.SIGKILL)
+            send_signals(alive, signal.SIGKILL)
         return not alive or not self._kills_left
 
 
-def _send(processes: Iterable[psutil.Process], *signals: signal.Signals) -> None:
+def send_signals(processes: Iterable[psutil.Process], *signals: signal.Signals) -> None:
     for process in processes:
         with suppress(psutil.Error):
             for number in signals:
