@@ -12,7 +12,7 @@ from runtally_api.executor.v1.executor_pb2 import ReadLogsResponse
 from service_kit.errors import RuntallyError
 from service_kit.home import private_opener
 from service_kit.logs import get_logger
-from service_kit.masking import StreamMask
+from service_kit.masking import StreamMask, mask
 
 log = get_logger(__name__)
 
@@ -82,4 +82,5 @@ def read_transcripts(run_folder: Path, node_id: str) -> Iterator[ReadLogsRespons
             name = heading["node_id"]
             if node_id in ("", name) or name.startswith((f"{node_id}.", f"{node_id}:")):
                 while text := file.read(_PART_CHARACTERS):
-                    yield ReadLogsResponse(**heading, text=text)
+                    # Again, for a transcript written before the secret was known.
+                    yield ReadLogsResponse(**heading, text=mask(text))

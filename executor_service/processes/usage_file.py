@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator
 from pathlib import Path
 
+from executor_service.graph.text import sendable
 from executor_service.graph.usage import usage_from_fields
 from executor_service.processes.threads import FILE_THREADS
 from runtally_api.accounting.v1.events_pb2 import Usage
@@ -21,6 +22,8 @@ _COMPARED_BYTES = 4096
 _OPENING = b"\t \t "
 # Anthropic's own usage object, whose `input_tokens` leaves these out.
 _UNCOUNTED_INPUT = ("cache_read_input_tokens", "cache_creation_input_tokens")
+_PRICE_TERMS = ("seller", "service_tier", "speed", "inference_geo")
+_TERM_CHARACTERS = 64
 
 
 async def read_usage_file(path: Path) -> list[Usage]:
@@ -39,6 +42,9 @@ class UsageReader:
         # The limit that the file has passed, in words. Nothing more is read then.
         self.excess = ""
         self._unfinished: bytes
+        # The report of a file that has one line, and how many such reports were overwritten.
+        self._only_line = ""
+        self._replaced = 0
         self._start_over()
 
     def create(self) -> None:
@@ -80,16 +86,27 @@ class UsageReader:
         self._first_bytes = self._last_bytes = b""
         self._unfinished = b""
 
+    def _keep_replaced(self, text: str) -> Iterator[Usage]:
+        """A script that writes each report with `>` still uses up its budget."""
+        if self._lines == 1 and self._only_line not in ("", text):
+            self._replaced += 1
+            usage = _usage_in(self._only_line)
+            usage.response_id = f"overwritten {self._replaced}"
+            yield usage
+        self._only_line = text if self._lines == 1 else ""
+
     def _parse(self, lines: list[bytes]) -> Iterator[Usage]:
         for line in lines:
             self._lines += 1
-            if self._lines > MAX_LINES:
+            if self._lines + self._replaced > MAX_LINES:
                 self.excess = f"{MAX_LINES:,} lines"
             if self.excess:
                 return
             if text := line.lstrip().decode("utf-8-sig", "replace").strip():
                 usage = _usage_in(text)
                 usage.response_id = f"line {self._lines}"
+                if _has_counts(usage):
+                    yield from self._keep_replaced(text)
                 self._stray_lines += not _has_counts(usage)
                 if self._stray_lines > MAX_STRAY_LINES:
                     self.excess = f"{MAX_STRAY_LINES:,} lines that are not usage reports"
@@ -112,4 +129,8 @@ def _usage_in(line: str) -> Usage:
         return Usage(input_tokens=math.nan, output_tokens=math.nan)
     usage = usage_from_fields(fields)
     usage.partial = any(map(fields.get, _UNCOUNTED_INPUT))
+    usage.unbilled = fields.get("unbilled") is True
+    for name in _PRICE_TERMS:
+        if fields.get(name):
+            setattr(usage, name, sendable(str(fields[name])[:_TERM_CHARACTERS]))
     return usage

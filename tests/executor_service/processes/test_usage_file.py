@@ -64,3 +64,22 @@ def test_limits(tmp_path, content, excess):
     reader.path.write_bytes(content)
     list(reader.read_rest())
     assert reader.excess == excess
+
+
+def test_a_report_that_was_read_still_counts_once_it_is_overwritten(tmp_path):
+    reader, counted = UsageReader(tmp_path / "usage"), {}
+    reader.create()
+    # The last write keeps the line before it, as a script does that saves its whole list.
+    for inputs in ([b"10"], [b"20"], [b"30"], [b"30", b"50"]):
+        reader.path.write_bytes(b"".join(LINE.replace(b"40", each) + b"\n" for each in inputs))
+        counted.update(counts(reader.read_new()))
+    assert sorted(counted.values()) == [10, 20, 30, 50]
+    counted.update(counts(UsageReader(reader.path).read_rest()))
+    assert sum(counted.values()) == 110
+
+
+def test_a_line_can_give_what_changes_its_price(tmp_path):
+    path = tmp_path / "usage"
+    path.write_bytes(LINE[:-1] + b', "service_tier": "flex", "seller": null, "unbilled": true}')
+    (usage,) = UsageReader(path).read_rest()
+    assert (usage.service_tier, usage.seller, usage.unbilled) == ("flex", "", True)
