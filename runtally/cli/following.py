@@ -3,7 +3,7 @@
 import asyncio
 import os
 import sys
-from collections.abc import Awaitable
+from collections.abc import AsyncIterator, Awaitable
 from dataclasses import dataclass
 
 from runtally.cli import exit_status
@@ -16,7 +16,8 @@ from runtally.cli.progress import Progress
 from runtally.client import AsyncClient, is_active, rpc_errors, status_name
 from runtally.client.connections import Patience
 from runtally.reports.plain_text import one_line
-from runtally_api.executor.v1.executor_pb2 import Run
+from runtally.reports.run_view import starting_point
+from runtally_api.executor.v1.executor_pb2 import Run, WatchRunResponse
 from service_kit.errors import Unavailable
 
 # A shorter run is over before a view could be read, and saves importing rich.
@@ -43,11 +44,11 @@ async def see_through(client: AsyncClient, setting_off: Awaitable[Run], manner: 
                 answer = await unless_interrupted(ask(run.gate), interrupted)
         if answer is None:
             break
-        setting_off = client.decide(run.run_id, *answer)
+        setting_off = client.decide(run.run_id, *answer, gate_id=run.gate.gate_id)
     if is_active(run) and not manner.detach:
         return await leave(client, run, manner.as_json)
     await print_followed(client, run, manner.as_json)
-    return exit_status.OK if manner.detach else exit_status.of_run(status_name(run))
+    return exit_status.OK if manner.detach else exit_status.of_run(status_name(run), run.outcome)
 
 
 async def follow(
@@ -98,13 +99,13 @@ async def _watch(client: AsyncClient, run: Run) -> Run:
     if not sys.stderr.isatty() or os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb":
         progress = Progress(run)
         view = PlainView(progress)
-        async for update in client.watch(run.run_id, after=(run.invocation, 0)):
+        async for update in _telling_start(client.watch(run.run_id, after=(run.invocation, 0))):
             view.show(update)
         return progress.run
     progress = Progress(run, [node.node_id for node in (await client.get(run.run_id)).nodes])
     drawing = asyncio.create_task(_draw(progress))
     try:
-        async for update in client.watch(run.run_id):
+        async for update in _telling_start(client.watch(run.run_id)):
             progress.apply_header(update)
             for event in update.events:
                 progress.apply(event)
@@ -112,6 +113,17 @@ async def _watch(client: AsyncClient, run: Run) -> Run:
     finally:
         drawing.cancel()
         await asyncio.wait([drawing])
+
+
+async def _telling_start(
+    updates: AsyncIterator[WatchRunResponse],
+) -> AsyncIterator[WatchRunResponse]:
+    """Passes the updates on, and names the run's starting commit once that is known."""
+    point = ""
+    async for update in updates:
+        if not point and (point := starting_point(update.run)):
+            tell(one_line(f"Starting from {point}"))
+        yield update
 
 
 async def _draw(progress: Progress) -> None:

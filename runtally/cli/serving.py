@@ -12,7 +12,7 @@ import click
 
 from runtally import garbage
 from runtally.cli.options import Number
-from runtally.cli.output import tell
+from runtally.cli.output import reserve_stdout, tell
 from runtally.home_files import default_database_url, default_prices_file
 from service_kit.environment import variable
 from service_kit.home import home_dir, private_dir
@@ -165,6 +165,7 @@ def executor(
             yield service
 
     garbage.collect_new_objects_only()
+    reserve_stdout()
     run_server(ServerOptions(**server), open_service)
 
 
