@@ -2,34 +2,43 @@
 
 import asyncio
 import math
-import shutil
 import time
-from collections.abc import Sequence
 from pathlib import Path
 
 from executor_service.delivery.ledger import Ledger
 from executor_service.engine.folders import RunFolders
+from executor_service.graph.text import sendable
 from executor_service.store import retention, runs
 from executor_service.workspaces import cleaning
 from executor_service.workspaces.model import Workspace
+from executor_service.workspaces.removing import remove_tree
 from runtally_api.executor.v1 import executor_pb2 as api
 from service_kit.database import Database
 from service_kit.errors import FailedPrecondition, InvalidArgument
 from service_kit.paging import decode_page_token, encode_page_token
 
+_MOST_PROBLEMS = 100
+
 
 async def prune_runs(
     database: Database, ledger: Ledger, data_dir: Path, request: api.PruneRunsRequest
 ) -> api.PruneRunsResponse:
-    before, after, pruned = _ended_before(request), 0, 0
+    before, after, response = _ended_before(request), 0, api.PruneRunsResponse()
     while found := await database.read(retention.due, "pruned", before, after):
         run_ids, after = list(found.values()), max(found)
-        pruned += len(run_ids)
-        if not request.dry_run:
-            await ledger.prune_outputs(run_ids)
-            await asyncio.to_thread(_remove_folders, data_dir, run_ids)
-            await database.write(retention.mark_done, "pruned", run_ids)
-    return api.PruneRunsResponse(pruned_runs=pruned)
+        if request.dry_run:
+            response.pruned_runs += len(run_ids)
+            continue
+        await ledger.prune_outputs(run_ids)
+        done = []
+        for run_id in run_ids:
+            if not (problem := await asyncio.to_thread(_remove_folder, data_dir, run_id)):
+                done.append(run_id)
+            elif len(response.problems) < _MOST_PROBLEMS:
+                response.problems.append(sendable(problem))
+        await database.write(retention.mark_done, "pruned", done)
+        response.pruned_runs += len(done)
+    return response
 
 
 async def clean_workspaces(
@@ -68,6 +77,11 @@ def _ended_before(request: api.PruneRunsRequest | api.CleanWorkspacesRequest) ->
     return time.time() - request.older_than_days * 86400
 
 
-def _remove_folders(data_dir: Path, run_ids: Sequence[str]) -> None:
-    for run_id in run_ids:
-        shutil.rmtree(RunFolders(data_dir, run_id).root, ignore_errors=True)
+def _remove_folder(data_dir: Path, run_id: str) -> str:
+    """Returns what went wrong, if anything did."""
+    folder = RunFolders(data_dir, run_id).root
+    try:
+        remove_tree(folder)
+    except OSError as error:
+        return f"cannot remove all of {folder}: {error.strerror or error}"
+    return ""

@@ -1,12 +1,12 @@
 """Removes a finished run's workspace, but never work that exists nowhere else."""
 
 import asyncio
-import shutil
 from pathlib import Path
 
 from executor_service.workspaces.git import current_branch, git
 from executor_service.workspaces.model import Workspace, WorkspaceKind
 from executor_service.workspaces.preparing import OWN_BRANCHES
+from executor_service.workspaces.removing import remove_tree
 from executor_service.workspaces.submodules import has_submodules, has_unpushed_submodule
 
 
@@ -48,7 +48,7 @@ async def _has_linked_worktrees(repository: Path) -> bool:
 
 async def remove(place: Workspace, folder: Path) -> None:
     if place.kind is not WorkspaceKind.WORKTREE:
-        await asyncio.to_thread(shutil.rmtree, folder)
+        await asyncio.to_thread(remove_tree, folder)
         return
     repository = await git(folder, "rev-parse", "--path-format=absolute", "--git-common-dir")
     # Without --force git refuses any worktree that has submodules.

@@ -2,8 +2,9 @@
 
 import click
 
+from runtally.cli import exit_status
 from runtally.cli.options import Number, json_option, with_client
-from runtally.cli.output import emit, emit_json
+from runtally.cli.output import emit, emit_json, tell
 from runtally.client import AsyncClient
 from runtally.reports.gather import pages
 from runtally.reports.plain_text import one_line
@@ -54,15 +55,19 @@ async def clean(client: AsyncClient, older_than: float, dry_run: bool, as_json: 
 @_dry_run_option
 @json_option
 @with_client
-async def prune(client: AsyncClient, older_than: float, dry_run: bool, as_json: bool) -> None:
-    """Remove the outputs, transcripts and artifacts of completed and cancelled runs.
+async def prune(client: AsyncClient, older_than: float, dry_run: bool, as_json: bool) -> int:
+    """Remove the outputs, transcripts, artifacts and agent sessions of runs that are over.
 
     Their totals stay. Runs that can still be resumed are spared; `runtally cancel --abandon`
     gives one up.
     """
     request = PruneRunsRequest(older_than_days=older_than, dry_run=dry_run)
-    count = (await client.executor.PruneRuns(request)).pruned_runs
+    response = await client.executor.PruneRuns(request)
+    count, problems = response.pruned_runs, list(response.problems)
+    for problem in problems:
+        tell(one_line(f"error: {problem}"))
     if as_json:
-        emit_json({"pruned_runs": count, "dry_run": dry_run})
+        emit_json({"pruned_runs": count, "dry_run": dry_run, "problems": problems})
     else:
         emit(f"{'Would prune' if dry_run else 'Pruned'} {count:,} run{'' if count == 1 else 's'}.")
+    return exit_status.FAILED if problems else exit_status.OK

@@ -1,6 +1,8 @@
 from concurrent.futures import ThreadPoolExecutor
 
+import platformdirs
 import pytest
+from platformdirs.macos import MacOS
 
 from service_kit.errors import FailedPrecondition, InvalidArgument
 from service_kit.home import create_private_file, home_dir, private_dir
@@ -39,3 +41,23 @@ def test_racing_creators_all_see_one_whole_file(tmp_path):
     with ThreadPoolExecutor(8) as threads:
         (seen,) = set(threads.map(create_and_read, range(8)))
     assert seen.startswith(b"token ") and list(path.parent.iterdir()) == [path]
+
+
+@pytest.fixture
+def mac_data_folder(tmp_path, monkeypatch):
+    monkeypatch.delenv("RUNTALLY_HOME")
+    monkeypatch.delenv("XDG_DATA_HOME", raising=False)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setattr(platformdirs, "PlatformDirs", MacOS)
+    return tmp_path / "Library/Application Support/runtally"
+
+
+def test_the_home_on_macos_has_no_space(mac_data_folder, tmp_path):
+    assert home_dir() == tmp_path / ".local/share/runtally"
+    assert not mac_data_folder.exists()
+
+
+def test_what_the_first_release_stored_on_macos_is_found_under_both_paths(mac_data_folder):
+    create_private_file(mac_data_folder / "executor.db", b"runs")
+    assert " " not in str(home_dir())
+    assert (home_dir() / "executor.db").samefile(mac_data_folder / "executor.db")

@@ -1,5 +1,4 @@
-from tests.runtally.cli.test_running import spend
-from tests.support.runs import SHORT_LIMIT_MS, bash, write_workflow
+from tests.support.runs import SHORT_LIMIT_MS, bash, spend, write_workflow
 
 
 def test_runs_are_listed_newest_first_within_80_columns(cli):
@@ -49,3 +48,13 @@ def test_logs_and_events_tell_what_happened(cli):
     assert "left out" in cli("events", "last").stdout
     events = [stored["event"] for stored in cli.json("events", "last")]
     assert [event["sequence"] for event in events] == list(range(1, len(events) + 1))
+
+
+def test_runs_shows_the_cost_after_a_repricing(cli):
+    write_workflow(cli, "w", bash("a", spend(1_000_000, 0, "our-model")))
+    assert not cli.json("run", "w")["usage"]["cost_complete"]
+    cli.write(cli.home / "prices.yaml", "models: {our-model: {input: 2, output: 4}}")
+    cli("reprice")
+    (run,) = cli.json("runs")
+    for totals in run["metadata"].values():
+        assert (totals["cost_usd"], totals["cost_complete"]) == ("2", True)

@@ -443,7 +443,9 @@ class Workspace(_message.Message):
     git_url: _builtins.str
     """Instead of `directory`: clone this repository."""
     git_ref: _builtins.str
-    """The branch, tag or commit that the clone or worktree starts from. Default: the base branch."""
+    """The branch, tag or commit that the clone or worktree starts from. Default: the base branch,
+    or origin's if that is ahead of it.
+    """
     branch: _builtins.str
     """The name of the run's own branch."""
     base_branch: _builtins.str
@@ -1050,15 +1052,23 @@ class PruneRunsResponse(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     PRUNED_RUNS_FIELD_NUMBER: _builtins.int
+    PROBLEMS_FIELD_NUMBER: _builtins.int
     pruned_runs: _builtins.int
+    @_builtins.property
+    def problems(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """What could not be removed, and why: at most the first 100. Those runs are not counted, and the
+        next call tries them again.
+        """
+
     def __init__(
         self,
         *,
         pruned_runs: _builtins.int = ...,
+        problems: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["pruned_runs", b"pruned_runs"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["problems", b"problems", "pruned_runs", b"pruned_runs"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -110,7 +110,8 @@ class ExecutorServiceServicer:
     def StartRun(self, request, context):
         """Starts a run, or queues it if this executor is busy. Safe to retry with an idempotency_key.
         INVALID_ARGUMENT for a bad workflow or inputs; RESOURCE_EXHAUSTED if the queue is full;
-        ALREADY_EXISTS if the key was used for a different request.
+        ALREADY_EXISTS if the key was used for a different request; FAILED_PRECONDITION if `branch` is
+        in use, or `directory` is on a branch with commits of its own and nothing says where to start.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -172,8 +173,9 @@ class ExecutorServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def PruneRuns(self, request, context):
-        """Removes the outputs, transcripts and artifacts of old completed and cancelled runs, and keeps
-        their totals. Runs that can be resumed, and their sub-runs, are spared. Safe to retry.
+        """Removes the outputs, transcripts, artifacts and agent sessions of old completed and cancelled
+        runs, and keeps their totals. Runs that can be resumed, and their sub-runs, are spared, as are
+        the sessions that `persist_session` keeps. Safe to retry.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

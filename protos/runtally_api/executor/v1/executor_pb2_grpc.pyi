@@ -45,7 +45,8 @@ class ExecutorServiceStub:
     StartRun: _grpc.UnaryUnaryMultiCallable[_executor_pb2.StartRunRequest, _executor_pb2.StartRunResponse]
     """Starts a run, or queues it if this executor is busy. Safe to retry with an idempotency_key.
     INVALID_ARGUMENT for a bad workflow or inputs; RESOURCE_EXHAUSTED if the queue is full;
-    ALREADY_EXISTS if the key was used for a different request.
+    ALREADY_EXISTS if the key was used for a different request; FAILED_PRECONDITION if `branch` is
+    in use, or `directory` is on a branch with commits of its own and nothing says where to start.
     """
     ResumeRun: _grpc.UnaryUnaryMultiCallable[_executor_pb2.ResumeRunRequest, _executor_pb2.ResumeRunResponse]
     """Continues a failed or paused run; completed nodes are restored, not run again. Of several
@@ -72,8 +73,9 @@ class ExecutorServiceStub:
     ReadLogs: _grpc.UnaryStreamMultiCallable[_executor_pb2.ReadLogsRequest, _executor_pb2.ReadLogsResponse]
     """Streams the transcripts of a run's nodes: what agents said and did, and what scripts printed."""
     PruneRuns: _grpc.UnaryUnaryMultiCallable[_executor_pb2.PruneRunsRequest, _executor_pb2.PruneRunsResponse]
-    """Removes the outputs, transcripts and artifacts of old completed and cancelled runs, and keeps
-    their totals. Runs that can be resumed, and their sub-runs, are spared. Safe to retry.
+    """Removes the outputs, transcripts, artifacts and agent sessions of old completed and cancelled
+    runs, and keeps their totals. Runs that can be resumed, and their sub-runs, are spared, as are
+    the sessions that `persist_session` keeps. Safe to retry.
     """
     CleanWorkspaces: _grpc.UnaryUnaryMultiCallable[_executor_pb2.CleanWorkspacesRequest, _executor_pb2.CleanWorkspacesResponse]
     """Removes the worktrees and workspaces of old completed and cancelled runs, unless they hold
@@ -97,7 +99,8 @@ class ExecutorServiceAsyncStub(ExecutorServiceStub):
     StartRun: _aio.UnaryUnaryMultiCallable[_executor_pb2.StartRunRequest, _executor_pb2.StartRunResponse]  # type: ignore[assignment]
     """Starts a run, or queues it if this executor is busy. Safe to retry with an idempotency_key.
     INVALID_ARGUMENT for a bad workflow or inputs; RESOURCE_EXHAUSTED if the queue is full;
-    ALREADY_EXISTS if the key was used for a different request.
+    ALREADY_EXISTS if the key was used for a different request; FAILED_PRECONDITION if `branch` is
+    in use, or `directory` is on a branch with commits of its own and nothing says where to start.
     """
     ResumeRun: _aio.UnaryUnaryMultiCallable[_executor_pb2.ResumeRunRequest, _executor_pb2.ResumeRunResponse]  # type: ignore[assignment]
     """Continues a failed or paused run; completed nodes are restored, not run again. Of several
@@ -124,8 +127,9 @@ class ExecutorServiceAsyncStub(ExecutorServiceStub):
     ReadLogs: _aio.UnaryStreamMultiCallable[_executor_pb2.ReadLogsRequest, _executor_pb2.ReadLogsResponse]  # type: ignore[assignment]
     """Streams the transcripts of a run's nodes: what agents said and did, and what scripts printed."""
     PruneRuns: _aio.UnaryUnaryMultiCallable[_executor_pb2.PruneRunsRequest, _executor_pb2.PruneRunsResponse]  # type: ignore[assignment]
-    """Removes the outputs, transcripts and artifacts of old completed and cancelled runs, and keeps
-    their totals. Runs that can be resumed, and their sub-runs, are spared. Safe to retry.
+    """Removes the outputs, transcripts, artifacts and agent sessions of old completed and cancelled
+    runs, and keeps their totals. Runs that can be resumed, and their sub-runs, are spared, as are
+    the sessions that `persist_session` keeps. Safe to retry.
     """
     CleanWorkspaces: _aio.UnaryUnaryMultiCallable[_executor_pb2.CleanWorkspacesRequest, _executor_pb2.CleanWorkspacesResponse]  # type: ignore[assignment]
     """Removes the worktrees and workspaces of old completed and cancelled runs, unless they hold
@@ -152,7 +156,8 @@ class ExecutorServiceServicer(metaclass=_abc_1.ABCMeta):
     ) -> _typing.Union[_executor_pb2.StartRunResponse, _abc.Awaitable[_executor_pb2.StartRunResponse]]:
         """Starts a run, or queues it if this executor is busy. Safe to retry with an idempotency_key.
         INVALID_ARGUMENT for a bad workflow or inputs; RESOURCE_EXHAUSTED if the queue is full;
-        ALREADY_EXISTS if the key was used for a different request.
+        ALREADY_EXISTS if the key was used for a different request; FAILED_PRECONDITION if `branch` is
+        in use, or `directory` is on a branch with commits of its own and nothing says where to start.
         """
 
     @_abc_1.abstractmethod
@@ -227,8 +232,9 @@ class ExecutorServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _executor_pb2.PruneRunsRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_executor_pb2.PruneRunsResponse, _abc.Awaitable[_executor_pb2.PruneRunsResponse]]:
-        """Removes the outputs, transcripts and artifacts of old completed and cancelled runs, and keeps
-        their totals. Runs that can be resumed, and their sub-runs, are spared. Safe to retry.
+        """Removes the outputs, transcripts, artifacts and agent sessions of old completed and cancelled
+        runs, and keeps their totals. Runs that can be resumed, and their sub-runs, are spared, as are
+        the sessions that `persist_session` keeps. Safe to retry.
         """
 
     @_abc_1.abstractmethod
