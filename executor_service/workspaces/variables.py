@@ -9,6 +9,7 @@ from executor_service.workspaces.model import Workspace, WorkspaceRequest
 from service_kit.environment import SECRET_VARIABLES
 from service_kit.errors import FailedPrecondition
 from service_kit.home import typed_path
+from service_kit.masking import hide_variables
 
 
 def read_variables(request: WorkspaceRequest, place: Workspace) -> dict[str, str]:
@@ -23,6 +24,8 @@ def read_variables(request: WorkspaceRequest, place: Workspace) -> dict[str, str
     for folder in folders:
         if os.path.exists(file := folder / ".env"):
             found |= _read(file)
+    # A clone keeps its URL, so a node's `git remote -v` would show the password in it.
+    hide_variables({"GIT_URL": request.git_url})
     return {name: value for name, value in found.items() if name not in SECRET_VARIABLES}
 
 

@@ -34,7 +34,7 @@ def test_each_command_needs_only_its_own_service_and_the_right_token(cli):
     assert len(cli.json("runs", env={"RUNTALLY_ACCOUNTING": ""})) == 1
     swapped = {"RUNTALLY_ACCOUNTING": cli.env["RUNTALLY_EXECUTOR"]}
     assert "swapped" in cli("spend", env=swapped, status=2).stderr
-    assert cli("output", "last", "a", env={"RUNTALLY_EXECUTOR": ""}).stdout == "hello\n"
+    assert cli("output", run_id[:6], "a", env={"RUNTALLY_EXECUTOR": ""}).stdout == "hello\n"
     assert (
         cli.json("show", run_id, env={"RUNTALLY_EXECUTOR": ""})["nodes"]["a"]["output"] == "hello"
     )
