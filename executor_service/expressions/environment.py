@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from executor_service.expressions.json_values import text_of
@@ -17,6 +18,16 @@ _VARIABLES = ("ARTIFACTS_DIR", "STATE_DIR", "WORKFLOW_ID", *MESSAGE_VARIABLES, *
 
 def input_variable(name: str) -> str:
     return "INPUTS_" + name.upper().replace("-", "_")
+
+
+def given_variables(environment: Mapping[str, str]) -> dict[str, str]:
+    """Those that hold text from a person or a model."""
+    names = (*MESSAGE_VARIABLES, *STEP_VARIABLES)
+    return {
+        name: text
+        for name, text in environment.items()
+        if name in names or name.startswith("INPUTS_")
+    }
 
 
 def run_environment(scope: Scope, step: Step) -> dict[str, str]:

@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from executor_service.expressions.references import Reference
+from executor_service.expressions.environment import given_variables, run_environment
+from executor_service.expressions.references import MESSAGE_VARIABLES, STEP_VARIABLES, Reference
 from executor_service.expressions.scope import UnresolvedReference
 from executor_service.expressions.shell_words import RANGE_END, Findings, Slot, restrict_values
 from service_kit.errors import InvalidArgument
 
 if TYPE_CHECKING:
     from executor_service.expressions.scope import Scope
+    from executor_service.expressions.shell_flow import Flow
     from executor_service.graph.contexts import Step
+
+_NAMES_A_GIVEN_VARIABLE = re.compile("|".join(("INPUTS_", *MESSAGE_VARIABLES, *STEP_VARIABLES)))
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,6 +27,8 @@ class ShellText:
     scope: Scope
     # By the name of the variable that the code expands.
     slots: Mapping[str, Slot]
+    # None if the code reads no value.
+    flow: Flow | None = None
 
     @property
     def references(self) -> tuple[Reference, ...]:
@@ -29,7 +36,15 @@ class ShellText:
         return tuple(part for part in parts if not isinstance(part, str))
 
     def variables(self, step: Step) -> dict[str, str]:
-        return {name: self._fill(slot, step) for name, slot in self.slots.items()}
+        """What the run adds to the script's environment. Raises if bash would run a value."""
+        environment = run_environment(self.scope, step)
+        values = {name: self._fill(slot, step) for name, slot in self.slots.items()}
+        if self.flow and (unsafe := self.flow.find_unsafe(given_variables(environment) | values)):
+            name, requirement = unsafe
+            parts = self.slots[name].parts if name in self.slots else ()
+            shown = " and ".join(str(part) for part in parts if not isinstance(part, str))
+            raise UnresolvedReference(f"{shown or '$' + name} must be {requirement}")
+        return environment | values
 
     def script(self, variables: Mapping[str, str]) -> str:
         """The code to run, given the checked values from `variables`."""
@@ -57,9 +72,10 @@ class ShellText:
 
 
 def parse_shell(text: str, scope: Scope) -> ShellText:
-    if not scope.code_mentions(text):
+    if not (scope.code_mentions(text) or _NAMES_A_GIVEN_VARIABLE.search(text)):
         return ShellText(text, scope, {})
 
+    from executor_service.expressions.shell_flow import Flow
     from executor_service.expressions.shell_parser import ShellParser, value_variable
 
     findings = Findings()
@@ -69,4 +85,4 @@ def parse_shell(text: str, scope: Scope) -> ShellText:
         raise InvalidArgument("the shell text is nested too deeply") from None
     restrict_values(findings)
     slots = {value_variable(index): slot for index, slot in enumerate(findings.slots)}
-    return ShellText(code, scope, slots)
+    return ShellText(code, scope, slots, Flow(text, findings))

@@ -9,6 +9,7 @@ patterns, and arithmetic, backticks and terminators in here-documents.
 
 import re
 import shlex
+from bisect import bisect_left
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,6 +24,8 @@ from executor_service.expressions.shell_words import (
     Word,
     code_comes_next,
     demand,
+    printed_variable,
+    runs_its_input,
 )
 
 # How to expand a variable as exactly its text, by the quoting that is in force.
@@ -56,6 +59,10 @@ def value_variable(index: int) -> str:
     return f"RUNTALLY_VALUE_{index}"
 
 
+# Where a piece of the text starts and ends, and what replaces it.
+_Edit = tuple[int, int, str]
+
+
 @dataclass(frozen=True, slots=True)
 class _HereDocument:
     delimiter: re.Match[str]
@@ -71,21 +78,40 @@ class ShellParser:
         self._mentions = {mention.start: mention for mention in scope.code_mentions(text)}
         self._at = 0
         self._end = len(text)
-        self._edits: list[tuple[int, int, str]] = []
+        self._edits: list[_Edit] = []
+        # These make outlines. They are in the order of the text.
+        self._masks: list[_Edit] = []
         self._word_slots: list[Slot] = []
         self._here_documents: list[_HereDocument] = []
         self._not_arithmetic: set[int] = set()
 
     def rewrite(self) -> str:
         self._commands(nested=False)
-        pieces, position = [], 0
-        for start, end, replacement in sorted(self._edits):
+        return self._edited(0, self._end, sorted(self._edits))
+
+    def _edited(self, position: int, last: int, edits: list[_Edit]) -> str:
+        pieces = []
+        for start, end, replacement in edits:
             pieces += [self._text[position:start], replacement]
             position = end
-        return "".join([*pieces, self._text[position:]])
+        return "".join([*pieces, self._text[position:last]])
 
-    def _rewrite_inner(self, code: str) -> str:
-        return ShellParser(code, self._findings, self._scope).rewrite()
+    def _rewrite_inner(self, code: str) -> tuple[str, str]:
+        """The code to run, and its outline."""
+        parser = ShellParser(code, self._findings, self._scope)
+        return parser.rewrite(), parser._outline(0)
+
+    def _outline(self, start: int) -> str:
+        """See `Word.outline`. It reaches from `start` to the cursor."""
+        return self._edited(start, self._at, self._masks[bisect_left(self._masks, (start,)) :])
+
+    def _mask(self, start: int, variable: str, expansion: str = _IN_DOUBLE_QUOTES) -> None:
+        del self._masks[bisect_left(self._masks, (start,)) :]
+        self._masks.append((start, self._at, expansion % variable))
+
+    def _substitution(self, start: int, outline: str) -> None:
+        self._mask(start, printed_variable(len(self._findings.substitutions)))
+        self._findings.substitutions.append(outline)
 
     # Commands
 
@@ -130,17 +156,18 @@ class ShellParser:
                 self._read_here_documents(nested)
         return character
 
-    def _parentheses(self) -> None:
-        """`(( arithmetic ))` or `( commands )`. Like bash, try the first and fall back."""
+    def _parentheses(self) -> bool:
+        """`(( arithmetic ))` or `( commands )`, for which it is true. Bash tries them in turn."""
         start, findings = self._at, self._findings
         if self._text.startswith("((", start) and start not in self._not_arithmetic:
-            records: list[list[Any]] = [self._edits, self._word_slots]
+            records: list[list[Any]] = [self._edits, self._masks, self._word_slots]
             records += [findings.slots, findings.commands, findings.arithmetic]
+            records += [findings.parameters, findings.substitutions]
             sizes = [len(record) for record in records]
             self._at += 2
             self._arithmetic("(", ")")
             if self._take(")"):
-                return
+                return False
             self._not_arithmetic.add(start)
             for record, size in zip(records, sizes, strict=True):
                 del record[size:]
@@ -148,6 +175,7 @@ class ShellParser:
         waiting, self._here_documents = self._here_documents, []
         self._commands(nested=True)
         self._here_documents[:0] = waiting
+        return True
 
     def _words_until(self, closer: str) -> list[Word]:
         """The inside of `[[ ]]`, an array or a pattern group, where operators end no command."""
@@ -175,6 +203,7 @@ class ShellParser:
         if operator == ">&":
             # Bash expands this word a second time if it is not a number.
             demand(target.slots, Demand.INERT)
+            self._findings.expanded_twice.append(target.outline)
         elif operator == "<<<":
             self._findings.inputs.append((command, target))
 
@@ -197,7 +226,8 @@ class ShellParser:
                 self._range(braces.end())
             else:
                 self._piece(_BARE)
-        return Word(self._text[start : self._at], start, self._word_slots[first_slot:])
+        slots = self._word_slots[first_slot:]
+        return Word(self._text[start : self._at], start, slots, self._outline(start))
 
     def _range(self, end: int) -> None:
         while self._at < end:
@@ -240,7 +270,9 @@ class ShellParser:
             # `$$price.output` is a dollar sign and a reference, not the shell's process id.
             self._edits.append((self._at - 1, self._at, "\\$"))
         elif self._peek() == "(":
-            self._parentheses()
+            start = self._at
+            if self._parentheses():
+                self._substitution(start - 1, self._outline(start + 1).removesuffix(")"))
         elif self._take("["):
             self._arithmetic("[", "]")
         elif self._take("{"):
@@ -251,60 +283,64 @@ class ShellParser:
             self._take("$")
 
     def _parameter(self, quoted: bool) -> None:
-        if (parameter := self._match(_PARAMETER)) and parameter[0].startswith("!"):
-            # `${!name}` evaluates a subscript in the variable's value.
-            self._findings.arithmetic.append("" if self._peek() == "[" else parameter[0])
+        start = self._at
+        self._match(_PARAMETER)
         if self._take("["):
             self._arithmetic("[", "]")
+        name, start = self._outline(start), self._at
         defaulting = self._match(_DEFAULTING)
-        if not defaulting and self._take(":"):
+        if sliced := not defaulting and self._take(":"):
             self._arithmetic("{", "}")
-            return
         # In "${x:-'a'}" the single quotes are text, while in "${x#'a'}" they quote.
         quotes = '"' if quoted and defaulting else "'\""
-        while self._peek() and not self._take("}"):
+        while not sliced and self._peek() and not self._take("}"):
             self._piece(_BARE, quotes)
+        self._findings.parameters.append((name, self._outline(start)))
 
     def _arithmetic(self, opener: str, closer: str) -> None:
-        first_slot, depth = len(self._word_slots), 1
+        start, first_slot, depth = self._at, len(self._word_slots), 1
         while depth and (character := self._peek()):
             depth += (character == opener) - (character == closer)
-            start = self._at
             self._piece(_IN_DOUBLE_QUOTES)
-            self._findings.arithmetic.append(self._text[start : self._at])
+        self._findings.arithmetic.append(self._outline(start))
         demand(self._word_slots[first_slot:], Demand.NUMBER)
 
     def _backticks(self, in_double_quotes: bool) -> None:
         """Bash takes one level of backslashes off what they hold, and then parses that."""
         match = self._match(_BACKTICKED)
-        if match and self._scope.code_mentions(match[1]):
+        if match:
             escaped = r'\\([$`\\"])' if in_double_quotes else r"\\([$`\\])"
-            inner = self._rewrite_inner(re.sub(escaped, r"\1", match[1]))
-            self._edits.append((*match.span(1), re.sub(r"[`\\]", r"\\\g<0>", inner)))
+            inner, outline = self._rewrite_inner(re.sub(escaped, r"\1", match[1]))
+            self._substitution(match.start(), outline)
+            if self._scope.code_mentions(match[1]):
+                self._edits.append((*match.span(1), re.sub(r"[`\\]", r"\\\g<0>", inner)))
 
     def _quoted_code(self) -> Word | None:
         """The script in `trap '...'` or `sh -c '...'`, which can expand the variables itself."""
         match = _QUOTED_WORD.match(self._text, self._at, self._end)
-        if not match or not self._scope.code_mentions(match[1]) or sole_reference(match[1]):
+        if not match or sole_reference(match[1]):
             return None
         slots = self._findings.slots
         first = len(slots)
-        inner = self._rewrite_inner(match[1])
+        inner, outline = self._rewrite_inner(match[1])
         checks = "".join(
             f': "${{{value_variable(index)}?is too large to pass to another shell}}"; '
             for index in range(first, len(slots))
         )
         self._edits.append((*match.span(), shlex.quote(checks + inner)))
         self._at = match.end()
+        self._masks.append((*match.span(), outline))
         return Word("'...'", match.start(), ())
 
     def _reference(self, expansion: str) -> bool:
         mention = self._mentions.get(self._at)
         if mention is None:
             return False
-        self._edits.append((mention.start, mention.end, expansion % self._slot(mention.reference)))
+        variable = self._slot(mention.reference)
+        self._edits.append((mention.start, mention.end, expansion % variable))
         self._word_slots.append(self._findings.slots[-1])
         self._at = mention.end
+        self._mask(mention.start, variable, expansion)
         return True
 
     def _slot(self, *parts: str | Reference) -> str:
@@ -326,12 +362,14 @@ class ShellParser:
                 re.MULTILINE,
             ).search(self._text, self._at, self._end)
             body_end, end = terminator.span() if terminator else (self._end, self._end)
+            start = self._at
             slots = (
                 self._expanding_body(body_end)
                 if name == written
                 else self._literal_body(document, body_end, end)
             )
-            self._findings.inputs.append((document.command, Word("", self._at, slots)))
+            body = Word("", start, slots, self._outline(start))
+            self._findings.inputs.append((document.command, body))
             self._at = end
             self._take("\n")
 
@@ -347,12 +385,18 @@ class ShellParser:
         body = self._text[self._at : body_end].removesuffix("\n")
         if document.strips_tabs:
             body = re.sub(r"(?m)^\t+", "", body)
+        if runs_its_input(document.command):
+            # Only to see what that shell does with the variables that it inherits.
+            parts = split_at(body, self._scope.code_mentions(body))
+            self._rewrite_inner("".join(part if isinstance(part, str) else "0" for part in parts))
         if mentions := self._scope.code_mentions(body):
-            expansion = _IN_DOUBLE_QUOTES % self._slot(*split_at(body, mentions))
+            variable = self._slot(*split_at(body, mentions))
             # Continued lines keep the line numbers in bash's messages right.
             padding = "\\\n" * body.count("\n")
             self._edits.append((*document.delimiter.span(), "RUNTALLY_END"))
-            self._edits.append((self._at, end, f"{padding}{expansion}\nRUNTALLY_END"))
+            self._edits.append((self._at, end, f"{padding}${{{variable}}}\nRUNTALLY_END"))
+            start, self._at = self._at, body_end
+            self._mask(start, variable)
         return self._findings.slots[-1:] if mentions else []
 
     # The cursor

@@ -4,7 +4,6 @@ Quoting does not help in these places: `[[ "$x" -eq 1 ]]` runs the command in `a
 """
 
 import re
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
@@ -17,10 +16,6 @@ class Demand(Enum):
     """The pattern that a value must match, and how to say so. They go from loose to strict."""
 
     ANY = (r"(?s).*", "")
-    NO_SUBSCRIPT = (
-        r"(?s)(?![^\[]*+\[.*(?:\$[({]|`|[<>]\()).*",
-        "free of commands, as its variable is used in arithmetic",
-    )
     INERT = (r"""[^$`;&|<>(){}\[\]'"\\\n]*""", "text without shell syntax, as it is run as code")
     NAME = (r"[A-Za-z0-9_]*", "a variable's name")
     NUMBER = (r"\s*[-+]?[0-9]*\s*", "a whole number, as it is used in arithmetic")
@@ -47,6 +42,8 @@ class Word:
     start: int
     # Not those inside a command substitution, which reach the word only through a command.
     slots: Sequence[Slot]
+    # The text with a variable in place of each reference and each command substitution.
+    outline: str = ""
 
     @property
     def unquoted(self) -> str:
@@ -61,8 +58,18 @@ class Findings:
     commands: list[list[Word]] = field(default_factory=list)
     # Commands with their here-strings and here-documents.
     inputs: list[tuple[list[Word], Word]] = field(default_factory=list)
-    # The pieces of its arithmetic expressions.
+    # Outlines of its arithmetic expressions and subscripts.
     arithmetic: list[str] = field(default_factory=list)
+    # Outlines of the words that bash expands a second time.
+    expanded_twice: list[str] = field(default_factory=list)
+    # Each `${name...}` in it, as the name and the outline of what follows the name.
+    parameters: list[tuple[str, str]] = field(default_factory=list)
+    # Outlines of its command substitutions. The variable `printed_variable(i)` stands for each.
+    substitutions: list[str] = field(default_factory=list)
+
+
+def printed_variable(index: int) -> str:
+    return f"RUNTALLY_PRINTED_{index}"
 
 
 # Stands in the code for the number at an end of `{1..n}`, by the name of its variable.
@@ -70,15 +77,10 @@ RANGE_END = "@%s@"
 ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)(?:\[.*\])?\+?=", re.DOTALL)
 
 _ARITHMETIC_TESTS = frozenset({"-eq", "-ne", "-lt", "-le", "-gt", "-ge"})
-_DECLARERS = frozenset({"declare", "typeset", "local", "readonly", "export"})
-_READERS = frozenset({"read", "mapfile", "readarray"})
+DECLARERS = frozenset({"declare", "typeset", "local", "readonly", "export"})
 _SHELLS = frozenset({"sh", "bash", "dash", "ksh", "zsh"})
-_BASH_INTEGERS = frozenset({"RANDOM", "SRANDOM", "SECONDS", "OPTIND", "HISTCMD"})
 _OPTION_THEN_NAME = {"printf": "-v", "test": "-v", "[": "-v", "[[": "-v", "wait": "-p"}
 _CODE_OPTION = re.compile(r"-[a-z]*c[a-z]*")
-_OPERAND = re.compile(r"(?<![#\w])[A-Za-z_]\w*")
-_EXPANDED = re.compile(r"\$\{?([A-Za-z_]\w*)")
-_SUBSTITUTION = re.compile(r"\$\((?!\()|`")
 _READ_OPTION_WITH_VALUE = re.compile(r"-\w*[dinNptu]")
 
 
@@ -89,61 +91,19 @@ def demand(slots: Iterable[Slot], wanted: Demand) -> None:
 
 def restrict_values(findings: Findings) -> None:
     """Set the demands that follow from what the simple commands of a script are."""
-    integers = set(_BASH_INTEGERS)
-    arithmetic = list(findings.arithmetic)
-    for words in findings.commands:
-        name, arguments = _split(words)
-        arithmetic += [word.text for word in _arithmetic_words(name, arguments)]
-        if name in _DECLARERS and "i" in _flags(arguments):
-            integers.update(re.split(r"\W", word.unquoted)[0] for word in arguments)
-    evaluated = (text for text in arithmetic if not re.match(r'"?(?:\$\(|`)', text))
-    operands = {name for text in evaluated for name in _OPERAND.findall(text)}
-    _restrict_assigned(_assignments(findings), integers, operands)
     for words in findings.commands:
         if any(word.slots for word in words):
             _restrict_command(words)
     for words, text in findings.inputs:
-        if text.slots and _runs_its_input(words):
+        if text.slots and runs_its_input(words):
             demand(text.slots, Demand.INERT)
 
 
-def _assignments(findings: Findings) -> dict[str, list[Word]]:
-    """By variable, the words that its value may be made of."""
-    assigned: dict[str, list[Word]] = defaultdict(list)
-    for words in findings.commands:
-        for word in words:
-            if assignment := ASSIGNMENT.match(word.unquoted):
-                assigned[assignment[1]].append(word)
-        name, arguments = _split(words)
-        match name, [word.unquoted for word in arguments[:2]]:
-            case ("for" | "select", [variable, "in"]) | ("printf", ["-v", variable]):
-                assigned[variable] += arguments[2:]
-    for words, text in findings.inputs:
-        name, arguments = _split(words)
-        for word in arguments if name in _READERS else ():
-            assigned[word.unquoted].append(text)
-    return assigned
-
-
-def _restrict_assigned(
-    assigned: dict[str, list[Word]], integers: set[str], operands: set[str]
-) -> None:
-    """Follow what arithmetic evaluates back through copies, but not through commands."""
-    waiting = [*integers, *operands]
-    while waiting:
-        variable = waiting.pop()
-        is_integer = variable in integers
-        for word in assigned.pop(variable, ()):
-            demand(word.slots, Demand.NUMBER if is_integer else Demand.NO_SUBSCRIPT)
-            if not _SUBSTITUTION.search(word.text):
-                waiting += (_OPERAND if is_integer else _EXPANDED).findall(word.text)
-
-
-def _runs_its_input(words: Sequence[Word]) -> bool:
+def runs_its_input(words: Sequence[Word]) -> bool:
     """A shell that is given no script, as in `bash -e` or `sudo sh -s`."""
     texts = [word.unquoted for word in words]
     for index, text in enumerate(texts):
-        if _is_shell(text):
+        if is_shell(text):
             rest = texts[index + 1 :]
             return "-s" in rest or all(
                 option.startswith("-") or option == "pipefail" for option in rest
@@ -152,32 +112,32 @@ def _runs_its_input(words: Sequence[Word]) -> bool:
 
 
 def _restrict_command(words: Sequence[Word]) -> None:
-    name, arguments = _split(words)
-    for word in _arithmetic_words(name, arguments):
+    name, arguments = split_command(words)
+    for word in arithmetic_words(name, arguments):
         demand(word.slots, Demand.NUMBER)
-    for word in _naming_words(name, arguments):
+    for word in naming_words(name, arguments):
         _demand_name(word.slots, word.text)
     for word in _code_words(name, arguments):
         # A value that is all of the code is there to be run: its author asks for just that.
         spelt = [str(part) for slot in word.slots for part in slot.parts]
         if [word.unquoted] != spelt or (name == "eval" and len(arguments) > 1):
             demand(word.slots, Demand.INERT)
-    if name in _DECLARERS:
+    if name in DECLARERS:
         _restrict_declaration(name, arguments)
 
 
-def _split(words: Sequence[Word]) -> tuple[str, Sequence[Word]]:
+def split_command(words: Sequence[Word]) -> tuple[str, Sequence[Word]]:
     for index, word in enumerate(words):
         if not ASSIGNMENT.match(word.text) and word.unquoted not in ("builtin", "command"):
             return word.unquoted, words[index + 1 :]
     return "", ()
 
 
-def _flags(arguments: Sequence[Word]) -> str:
+def flags_of(arguments: Sequence[Word]) -> str:
     return "".join(word.unquoted for word in arguments if word.unquoted.startswith("-"))
 
 
-def _arithmetic_words(name: str, arguments: Sequence[Word]) -> Iterator[Word]:
+def arithmetic_words(name: str, arguments: Sequence[Word]) -> Iterator[Word]:
     if name == "let":
         yield from arguments
     elif name == "[[":
@@ -186,7 +146,7 @@ def _arithmetic_words(name: str, arguments: Sequence[Word]) -> Iterator[Word]:
                 yield from (left, right)
 
 
-def _naming_words(name: str, arguments: Sequence[Word]) -> Iterator[Word]:
+def naming_words(name: str, arguments: Sequence[Word]) -> Iterator[Word]:
     if name == "unset":
         yield from arguments
     elif name == "read":
@@ -207,11 +167,11 @@ def code_comes_next(words: Sequence[Word]) -> bool:
         case ["eval" | "trap"]:
             return True
         case [shell, option] | [shell, option, "--"]:
-            return _is_shell(shell) and bool(_CODE_OPTION.fullmatch(option))
+            return is_shell(shell) and bool(_CODE_OPTION.fullmatch(option))
     return False
 
 
-def _is_shell(program: str) -> bool:
+def is_shell(program: str) -> bool:
     return program.rpartition("/")[2] in _SHELLS
 
 
@@ -219,15 +179,15 @@ def _code_words(name: str, arguments: Sequence[Word]) -> Iterator[Word]:
     if name in ("eval", "trap"):
         yield from arguments
     # Any word may be the shell: `xargs sh -c`, `timeout 5 bash -c`.
-    after_shell = _is_shell(name)
+    after_shell = is_shell(name)
     for before, word in pairwise(word for word in arguments if word.text != "--"):
         if after_shell and _CODE_OPTION.fullmatch(before.unquoted):
             yield word
-        after_shell = after_shell or _is_shell(before.unquoted)
+        after_shell = after_shell or is_shell(before.unquoted)
 
 
 def _restrict_declaration(name: str, arguments: Sequence[Word]) -> None:
-    flags = _flags(arguments)
+    flags = flags_of(arguments)
     for word in arguments:
         target, equals, value = word.text.partition("=")
         if "n" in flags and name != "export":

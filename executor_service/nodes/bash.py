@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from executor_service.expressions.environment import run_environment
 from executor_service.expressions.shell import ShellText, parse_shell
 from executor_service.graph.model import Work
 from executor_service.nodes.keys import Text, WorkKeys, retry_policy
@@ -27,7 +26,7 @@ class BashKeys(WorkKeys, kw_only=True):
 
 async def run_shell(shell: ShellText, step: Step, attempt: Attempt) -> Finished:
     """A status other than 0 is returned. What keeps the text from running is raised."""
-    variables = run_environment(shell.scope, step) | shell.variables(step)
+    variables = shell.variables(step)
     command = bash_command(shell.script(variables), variables, step.run.directory)
     return await run_command(command, attempt)
 
