@@ -20,7 +20,7 @@ from executor_service.expressions.references import (
     split_at,
 )
 from executor_service.expressions.templates import Template
-from service_kit.errors import InvalidArgument
+from service_kit.errors import FailedPrecondition, InvalidArgument
 
 if TYPE_CHECKING:
     from executor_service.expressions.scope import Scope
@@ -44,15 +44,19 @@ class Comparison:
     operator: str
     literal: Template
 
-    def holds(self, scope: Scope, step: Step) -> bool | None:
-        """None if an ordering meets something that is not a number."""
+    def holds(self, scope: Scope, step: Step) -> bool:
         text, literal = scope.text(self.subject, step), self.literal.render(step)
         if self.operator not in _ORDERINGS:
             return (text == literal) == (self.operator == "==")
-        if not all(
-            _NUMBER.fullmatch(each) and math.isfinite(float(each)) for each in (text, literal)
-        ):
-            return None
+        # There is no value to order, as after a node that was skipped.
+        if not (text.strip() and literal.strip()):
+            return False
+        for each in (text, literal):
+            if not (_NUMBER.fullmatch(each) and math.isfinite(float(each))):
+                raise FailedPrecondition(
+                    f"cannot compare {self.subject} with `{self.operator}`: "
+                    f"{each[:80]!r} is not a number"
+                )
         return bool(_ORDERINGS[self.operator](float(text), float(literal)))
 
 
@@ -72,16 +76,10 @@ class When:
         )
 
     def __call__(self, step: Step) -> bool:
-        for alternative in self.alternatives:
-            for comparison in alternative:
-                holds = comparison.holds(self.scope, step)
-                if holds is None:
-                    return False
-                if not holds:
-                    break
-            else:
-                return True
-        return False
+        return any(
+            all(comparison.holds(self.scope, step) for comparison in alternative)
+            for alternative in self.alternatives
+        )
 
 
 def parse_when(text: str, scope: Scope) -> When:
