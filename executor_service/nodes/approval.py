@@ -3,6 +3,7 @@
 from typing import Annotated
 
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from executor_service.expressions.references import REJECTION_REASON
 from executor_service.expressions.templates import parse_template
@@ -10,12 +11,13 @@ from executor_service.graph.contexts import Decision, Director, Step
 from executor_service.graph.model import Control
 from executor_service.graph.outcomes import Completed, Outcome
 from executor_service.nodes import gates
-from executor_service.nodes.keys import KEBAB_CASE, Text
+from executor_service.nodes.keys import KEBAB_CASE, Milliseconds, Text
 from executor_service.nodes.kind import NodeKind, Site
 from executor_service.nodes.model_call import MODEL_RETRY, ModelCall, model_needs
 from executor_service.nodes.model_keys import ModelKeys
 from service_kit.errors import InvalidArgument
 
+_CALL_LIMITS = ("idle_timeout", "maxBudgetUsd", "allowed_tools", "denied_tools", "hooks", "sandbox")
 _DECISION_SCHEMA = {"properties": {"decision": {"type": "string"}, "text": {"type": "string"}}}
 
 
@@ -24,6 +26,7 @@ class ReworkKeys(Struct, kw_only=True):
 
     prompt: Text
     max_attempts: Annotated[int, Meta(ge=1, le=10)] = 3
+    timeout: Milliseconds | None = None
 
 
 class DecisionKeys(Struct, kw_only=True):
@@ -46,6 +49,7 @@ class ApprovalKeys(ModelKeys, kw_only=True):
 
 def build(keys: ApprovalKeys, site: Site) -> Control:
     gate = keys.approval
+    _refuse_idle_limits(keys, site)
     message = site.reads(parse_template(gate.message, site.scope))
     if gate.decisions is not None:
         return gates.ask(message, _decision_ids(gate))
@@ -60,6 +64,18 @@ def build(keys: ApprovalKeys, site: Site) -> Control:
         )
 
     return Control(run)
+
+
+def _refuse_idle_limits(keys: ApprovalKeys, site: Site) -> None:
+    if keys.timeout:
+        site.refuse_ignored(
+            "an approval waits for ever, so it takes no `timeout`; "
+            "to limit the call after a rejection, put it in `on_reject`"
+        )
+    unset = ModelKeys(id=keys.id)
+    for key in () if keys.approval.on_reject else _CALL_LIMITS:
+        if getattr(keys, key) != getattr(unset, key):
+            site.refuse_ignored(f"`{key}` would do nothing on an approval without `on_reject`")
 
 
 def _decision_ids(gate: GateKeys) -> tuple[str, ...]:
@@ -79,6 +95,7 @@ def _verdict(keys: ApprovalKeys, decision: Decision) -> Outcome:
 
 def _with_rework(keys: ApprovalKeys, rework: ReworkKeys, question: Control, site: Site) -> Control:
     gate = site.helper(":gate", "approval", question)
+    keys = replace(keys, timeout=rework.timeout or keys.timeout)
     call = ModelCall(keys, site.reads(parse_template(rework.prompt, site.scope)), site)
     fix = site.helper(":on_reject", "prompt", call.work(call.make, MODEL_RETRY))
 

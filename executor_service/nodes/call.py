@@ -25,6 +25,7 @@ def build(keys: CallKeys, site: Site) -> Work:
     module, _, function = target.partition(":")
     if not all(map(str.isidentifier, f"{module}.{function}".split("."))):
         raise InvalidArgument(f"`call` must be written package.module:function, not {target!r}")
+    site.reads_every_input()
     scope = site.scope.with_inputs(bind_with(keys.with_, site)) if keys.with_ else site.scope
     return Work(partial(call_function, target, scope), retry_policy(keys.retry), keys.timeout)
 

@@ -22,7 +22,7 @@ Keys = TypeVar("Keys", bound=NodeKeys)
 
 
 class Unsupported(InvalidArgument):
-    """Valid for Archon, but not for us. It refuses the workflows that start this one too."""
+    """It asks for what runtally cannot honour. The workflows that start it are refused too."""
 
 
 class Need(NamedTuple):
@@ -73,6 +73,15 @@ class Site(Protocol):
         """It is an entry node of an included block."""
 
     def warn(self, message: str) -> None: ...
+
+    def refuse_ignored(self, message: str) -> None:
+        """Refuse the workflow, because a key that limits or guards something would do nothing.
+
+        This returns, and the node must still be built: a run of the first release only warns.
+        """
+
+    def reads_every_input(self) -> None:
+        """Its code is not in the workflow's files, so any input's default may matter to it."""
 
     def reads(self, parsed: Expression, *, ancestors: bool = False) -> Expression:
         """Check its references and wait for their nodes. `ancestors` requires a dependency.

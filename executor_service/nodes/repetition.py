@@ -74,6 +74,8 @@ class Repetition:
             if not keys.gate_message:
                 raise InvalidArgument("an interactive loop needs a `gate_message`")
             self._gate = site.helper(":gate", "approval", _gate(keys.gate_message, after))
+        elif keys.gate_message:
+            site.refuse_ignored("`gate_message` opens no gate without `interactive: true`")
 
     async def run(self, step: Step, director: Director) -> Outcome:
         keys, last, comment = self._keys, Iteration(Completed("")), ""

@@ -9,12 +9,14 @@ from msgspec import Struct
 from executor_service.graph.model import ProjectSettings
 from executor_service.nodes.keys import Text
 from executor_service.nodes.model_keys import Effort, SettingSources, Thinking, WebSearchMode
+from executor_service.workflows.guards import is_guard
 from executor_service.workflows.problems import Location, Problems, suggestion
 from executor_service.workflows.shapes import convert, key_names, parse_mapping, without_bad_values
 
+UNSUPPORTED_PROVIDERS = ("pi", "opencode", "copilot")
 _ARCHONS_OWN_KEYS = frozenset(
     {
-        *("botName", "concurrency", "container", "defaults", "paths", "recommendedWorkflows"),
+        *("botName", "concurrency", "defaults", "paths", "recommendedWorkflows"),
         *("streaming", "autoLoad", "initSubmodules", "path", "remote"),
     }
 )
@@ -54,6 +56,10 @@ class _Commands(_Section, kw_only=True, frozen=True):
     folder: str = ""
 
 
+class _Container(_Section, kw_only=True, frozen=True):
+    enabled: bool | None = None
+
+
 class Config(_Section, kw_only=True, frozen=True):
     assistant: str = ""
     defaultAssistant: str = ""
@@ -63,6 +69,7 @@ class Config(_Section, kw_only=True, frozen=True):
     worktree: _Worktree = _Worktree()
     docs: _Docs = _Docs()
     commands: _Commands = _Commands()
+    container: _Container = _Container()
     env: dict[str, str | int | float | bool] = {}
     search_path: str | tuple[str, ...] = ()
     # What `read_config` found. They travel in a run's copy, which lacks the original files.
@@ -84,15 +91,15 @@ def listed(entries: str | tuple[str, ...]) -> tuple[str, ...]:
     return (entries,) if isinstance(entries, str) else entries
 
 
-def read_config(file: str, text: str) -> Config:
-    location, problems = Location(file), Problems()
+def read_config(file: str, text: str, first_release: bool = False) -> Config:
+    location, problems = Location(file), Problems(first_release)
     raw = _without_nulls(parse_mapping(file, text, problems))
-    _warn_of_unknown_keys(raw, Config, location, problems)
+    _report_unknown_keys(raw, Config, location, problems)
     for key, shape in (("worktree", _Worktree), ("docs", _Docs), ("commands", _Commands)):
-        _warn_of_unknown_keys(raw.get(key), shape, location.at(key), problems)
+        _report_unknown_keys(raw.get(key), shape, location.at(key), problems)
     for key in ("tiers", "aliases"):
         for name, preset in _entries(raw.get(key)):
-            _warn_of_unknown_keys(preset, Preset, location.at(key, name), problems)
+            _report_unknown_keys(preset, Preset, location.at(key, name), problems)
     for name, assistant in _entries(raw.get("assistants")):
         raw["assistants"][name] = _sound_assistant(
             assistant, location.at("assistants", name), problems
@@ -108,21 +115,22 @@ def _entries(section: object) -> list[tuple[str, Any]]:
     return list(section.items()) if isinstance(section, dict) else []
 
 
-def _warn_of_unknown_keys(
+def _report_unknown_keys(
     section: object, shape: type[Struct], location: Location, problems: Problems
 ) -> None:
     known = key_names(shape)
     for key, _ in _entries(section):
         if key not in known and key not in _ARCHONS_OWN_KEYS:
-            problems.warn(location.at(key), f"unknown key `{key}` is ignored", key, known)
+            problems.unknown_key(location, key, known)
 
 
 def _sound_assistant(raw: object, location: Location, problems: Problems) -> object:
-    """Each of Archon's providers has keys and values of its own, so only near misses warn."""
+    """Each of Archon's providers has keys and values of its own, so most are passed over."""
     known = key_names(Assistant)
+    runs_here = location.path[-1] not in UNSUPPORTED_PROVIDERS
     for key, _ in _entries(raw):
-        if key not in known and suggestion(key, known):
-            problems.warn(location.at(key), f"unknown key `{key}` is ignored", key, known)
+        if key not in known and (suggestion(key, known) or (runs_here and is_guard(key))):
+            problems.unknown_key(location, key, known)
     return (
         without_bad_values(raw, Assistant, known, location, problems)
         if isinstance(raw, dict)

@@ -3,45 +3,58 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
+from decimal import Decimal
 from functools import lru_cache
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
+from executor_service.graph.model import Budget
 from executor_service.nodes.inputs import check_input_names
 from executor_service.nodes.keys import NodeKeys, OnUncertain, Text
 from executor_service.nodes.kind import Need, NodeKind, Unsupported
 from executor_service.nodes.model_keys import ModelDefaults
 from executor_service.nodes.registry import KIND_NAMES, kind_named
+from executor_service.workflows.guards import is_guard
 from executor_service.workflows.inputs import InputKeys, sound_declarations
 from executor_service.workflows.limits import MAX_NODES
 from executor_service.workflows.problems import Location, Problems
 from executor_service.workflows.shapes import (
+    check_inner_keys,
     convert,
     key_names,
     parse_mapping,
-    warn_of_inner_keys,
     without_bad_values,
 )
 from service_kit.errors import InvalidArgument
+
+DEFAULT_MAX_PARALLEL = 16
 
 _KIND_KEYS = frozenset(KIND_NAMES)
 _UNSUPPORTED_KINDS = ("wait",)
 _TRIMMED_KEYS = _KIND_KEYS | {"id", "mcp", "provider", "returns", "outcome_field"}
 # Ignoring one of these would run the node once, or in the wrong checkout.
 _SUB_RUN_KEYS = ("isolation", "fan_out")
-# A bad value for one of these top-level keys is ignored with a warning.
+# A bad value for one of these top-level keys is left out, and the rest of the file is read.
 _FORGIVEN_KEYS = (key_names(ModelDefaults) - {"sandbox"}) | {
     *("description", "inputs", "worktree", "mutates_checkout", "interactive", "tags", "requires")
 }
 _LARGE_FILE_CHARACTERS = 64_000
+_Dollars = Annotated[float, Meta(gt=0, le=1e12)]
 
 
 class BudgetKeys(Struct, kw_only=True):
     """For the whole run, its resumes and its children."""
 
-    max_cost_usd: Annotated[float, Meta(gt=0, le=1e12)] | None = None
+    max_cost_usd: _Dollars | None = None
+    max_spend_usd: (
+        Annotated[_Dollars, Meta(description="Another name for max_cost_usd.")] | None
+    ) = None
     max_tokens: Annotated[int, Meta(gt=0, le=2**53)] | None = None
+
+    def limits(self) -> Budget:
+        costs = [Decimal(str(cost)) for cost in (self.max_cost_usd, self.max_spend_usd) if cost]
+        return Budget(min(costs, default=None), self.max_tokens)
 
 
 class WorktreeKeys(Struct, kw_only=True):
@@ -73,7 +86,7 @@ class WorkflowKeys(ModelDefaults, kw_only=True):
     returns: str = ""
     outcome_field: str = ""
     budget: BudgetKeys | None = None
-    max_parallel: Annotated[int, Meta(ge=1, le=MAX_NODES)] = 16
+    max_parallel: Annotated[int, Meta(ge=1, le=MAX_NODES)] = DEFAULT_MAX_PARALLEL
     on_uncertain: OnUncertain = "pause"
     worktree: WorktreeKeys | None = None
     mutates_checkout: bool = True
@@ -136,12 +149,16 @@ def _read(file: str, text: str) -> Document:
     if keys is None:
         keys = WorkflowKeys(name=file, nodes=[])
     else:
-        warn_of_inner_keys(keys, raw, location, problems)
+        check_inner_keys(keys, raw, location, problems)
         if "\0" in keys.name:
             problems.error(location.at("name"), "`name` cannot hold a NUL character")
+    if keys.requires:
+        problems.refuse_ignored(
+            location.at("requires"), "`requires` cannot be checked; test for it in a first node"
+        )
     for key in raw:
         if key not in key_names(WorkflowKeys):
-            _warn_of_stray_key(key, WorkflowKeys, "a whole workflow", location, problems)
+            _report_stray_key(key, WorkflowKeys, "a whole workflow", location, problems)
     try:
         check_input_names(keys.inputs or ())
     except InvalidArgument as error:
@@ -207,32 +224,41 @@ def _read_node(raw: dict[str, Any], location: Location, problems: Problems) -> N
             elif key in _SUB_RUN_KEYS and key not in known:
                 problems.error(location.at(key), f"`{key}` belongs on a `workflow` node")
             elif key not in known:
-                _warn_of_stray_key(key, kind.keys, f"a {name} node", location, problems)
+                _report_stray_key(key, kind.keys, f"a {name} node", location, problems)
     for key in kind.ignored:
         if key in raw:
-            problems.warn(location.at(key), f"`{key}` is ignored on this kind of node")
+            _report_idle_key(key, "this kind of node", location, problems)
     if raw.get("when", "") is None:
         problems.error(location.at("when"), "`when` is empty; give a condition or remove it")
     keys = convert(raw, kind.keys, location, problems)
     if keys is None:
         return None
     if dict in map(type, raw.values()) or "superseded_by" in raw:
-        warn_of_inner_keys(keys, raw, location, problems)
+        check_inner_keys(keys, raw, location, problems)
     spec = NodeSpec(name, kind, keys, raw, location)
     if kind.has_body:
         spec.body = _read_nodes(raw[name]["nodes"], location.at(name, "nodes"), problems)
     return spec
 
 
-def _warn_of_stray_key(
+def _report_stray_key(
     key: str, shape: type[Struct], holder: str, location: Location, problems: Problems
 ) -> None:
     homes = [name for name in KIND_NAMES if key in key_names(kind_named(name).keys)]
+    if key == "timeout":
+        homes.remove("approval")
     if homes:
         home = "a node" if key in key_names(NodeKeys) else f"{', '.join(homes)} nodes"
     elif key in key_names(WorkflowKeys):
         home = "the workflow"
     else:
-        problems.warn(location.at(key), f"unknown key `{key}` is ignored", key, key_names(shape))
+        problems.unknown_key(location, key, key_names(shape))
         return
-    problems.warn(location.at(key), f"`{key}` is ignored on {holder}; it belongs on {home}")
+    _report_idle_key(key, f"{holder}; it belongs on {home}", location, problems)
+
+
+def _report_idle_key(key: str, where: str, location: Location, problems: Problems) -> None:
+    if is_guard(key):
+        problems.refuse_ignored(location.at(key), f"`{key}` would do nothing on {where}")
+    else:
+        problems.warn(location.at(key), f"`{key}` is ignored on {where}")

@@ -243,6 +243,12 @@ class NodeSite:
     def warn(self, message: str) -> None:
         self._load.problems.warn(self.node.spec.location, message)
 
+    def refuse_ignored(self, message: str) -> None:
+        self._load.problems.refuse_ignored(self.node.spec.location, message)
+
+    def reads_every_input(self) -> None:
+        self._content += self._load.every_default
+
     def reads(self, parsed: Expression, *, ancestors: bool = False) -> Expression:
         return self.read(parsed, self.node.spec.location, self.node.frame, ancestors=ancestors)
 
@@ -277,6 +283,7 @@ class NodeSite:
         return dataclasses.replace(parsed, scope=scope)  # type: ignore[type-var]
 
     def check_code(self, text: str) -> None:
+        self._content += self._load.unnamed_defaults
         location, scope = self.node.spec.location, self.scope
         for mention in find_mentions(text):
             if text[mention.start - 1 : mention.start] == "\\":
@@ -340,6 +347,7 @@ class NodeSite:
 
     def script(self, name: str) -> str:
         path = self._find(Need("script", name))
+        self._content += self._load.unnamed_defaults
         self._content += map(self._load.file_digest, self._load.bundle.script_files(path))
         return path
 
@@ -369,9 +377,7 @@ class NodeSite:
 
         load, frame = self._load, self.node.frame
         levels = (*frame.models, Asked(provider, model))
-        choice = choose_model(
-            levels, frame.document.keys, load.bundle.config, load.override, self.warn
-        )
+        choice = choose_model(levels, frame.document.keys, load.bundle.config, load.override, self)
         if self.graph.group:
             choice = replace(choice, persist_session=False)
         self.provider = choice.provider
@@ -394,7 +400,8 @@ class NodeSite:
         return source.node.id
 
     def child(self, workflow: str, inputs: Collection[str]) -> None:
-        self._content.append(self._load.check_child(workflow, inputs, self.warn))
+        isolated = self.node.spec.raw.get("isolation") == "worktree"
+        self._content.append(self._load.check_child(workflow, inputs, isolated, self))
 
     def body(self, provider: str | None, model: str | None) -> Body:
         frame = replace(

@@ -4,19 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from functools import cached_property
 
 from msgspec import Struct
 
 from executor_service.graph.fingerprints import short_hash
 from executor_service.graph.model import Workflow
-from executor_service.nodes.kind import Unsupported
+from executor_service.nodes.kind import Site, Unsupported
 from executor_service.nodes.model_keys import Asked, ModelChoice
 from executor_service.workflows import inputs
 from executor_service.workflows.bundle import Bundle
 from executor_service.workflows.document import Document
-from executor_service.workflows.limits import (
-    MAX_NODE_TEXT,
-)
+from executor_service.workflows.limits import MAX_NODE_TEXT
 from executor_service.workflows.plan import Planner, TooLarge
 from executor_service.workflows.problems import Problems
 from service_kit.errors import InvalidArgument, NotFound
@@ -38,6 +37,7 @@ class ModelUse:
 class _Child(Struct, frozen=True):
     digest: str = ""
     models: tuple[ModelUse, ...] = ()
+    demands_worktree: bool = False
     error: InvalidArgument | None = None
 
 
@@ -49,15 +49,19 @@ class Load:
         bundle: Bundle,
         document: Document,
         override: Asked,
+        first_release: bool,
         build: Callable[[Load], Workflow],
         parent: Load | None = None,
     ) -> None:
         self.bundle = bundle
         self.document = document
         self.override = override
-        self.problems = Problems()
+        self.first_release = first_release
+        self.problems = Problems(first_release)
         self.planner = Planner(bundle, self.problems)
         self.models: dict[ModelUse, None] = {}
+        # As `Workflow.worktree`. A sub-workflow that works in this run's directory may set it.
+        self.worktree = document.keys.worktree.enabled if document.keys.worktree else None
         self._build = build
         self._characters = 0
         self._digests: dict[str, str] = {}
@@ -78,7 +82,21 @@ class Load:
 
     def with_defaults(self, text: str) -> list[str]:
         """A text and the defaults that it reads, since a reload may change either."""
-        return [text, *inputs.defaults_named_in(self.document.keys.inputs, text)]
+        declared = self.document.keys.inputs
+        computed = self.every_default if declared and inputs.computes_a_name(text) else []
+        return [text, *inputs.defaults_named_in(declared, text), *computed]
+
+    # The first release left these two out of digests. With them, its finished nodes would rerun.
+
+    @cached_property
+    def every_default(self) -> list[str]:
+        declared = None if self.first_release else self.document.keys.inputs
+        return list(inputs.default_lines(declared).values())
+
+    @cached_property
+    def unnamed_defaults(self) -> list[str]:
+        declared = None if self.first_release else self.document.keys.inputs
+        return inputs.defaults_named_nowhere(declared, self.bundle.files.values())
 
     def file_digest(self, path: str) -> str:
         if path not in self._digests:
@@ -90,7 +108,7 @@ class Load:
         use = ModelUse(self.document.keys.name, node, choice.provider, choice.model, effort)
         self.models[use] = None
 
-    def check_child(self, name: str, given: Collection[str], warn: Callable[[str], None]) -> str:
+    def check_child(self, name: str, given: Collection[str], isolated: bool, site: Site) -> str:
         """A digest of the child. What is wrong with it fails only the node that starts it."""
         try:
             path = self.bundle.workflow(name)
@@ -103,8 +121,16 @@ class Load:
         except Unsupported:
             raise
         except (InvalidArgument, NotFound) as error:
-            warn(f"it fails if it is reached: {str(error).splitlines()[0]}")
+            site.warn(f"it fails if it is reached: {str(error).splitlines()[0]}")
             return ""
+        if child.demands_worktree and not isolated:
+            if self.worktree is False:
+                site.refuse_ignored(
+                    f"workflow {keys.name} demands a worktree, and this one never has one; "
+                    "give the node `isolation: worktree`"
+                )
+            elif not self.first_release:
+                self.worktree = True
         return child.digest
 
     def _child(self, path: str) -> _Child:
@@ -112,11 +138,11 @@ class Load:
             return _Child()
         if path not in self._children:
             document = self.bundle.document(path)
-            load = Load(self.bundle, document, self.override, self._build, self)
+            load = Load(self.bundle, document, self.override, self.first_release, self._build, self)
             try:
                 nodes = self._build(load).graph.nodes.values()
                 digest = short_hash(self.file_digest(path), *(node.digest for node in nodes))
-                self._children[path] = _Child(digest, tuple(load.models))
+                self._children[path] = _Child(digest, tuple(load.models), bool(load.worktree))
             except InvalidArgument as error:
                 self._children[path] = _Child(error=error)
         return self._children[path]

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from decimal import Decimal
 from functools import partial
 
-from executor_service.graph.model import Budget, Workflow
+from executor_service.graph.model import Workflow
 from executor_service.nodes.kind import Unsupported
 from executor_service.nodes.model_keys import Asked
 from executor_service.nodes.schemas import requires_boolean
@@ -28,13 +27,19 @@ __all__ = ["ModelUse", "check_sizes", "list_models", "load_workflow"]
 
 
 def load_workflow(
-    files: Mapping[str, str], workflow: str, *, provider: str = "", model: str = ""
+    files: Mapping[str, str],
+    workflow: str,
+    *,
+    provider: str = "",
+    model: str = "",
+    first_release: bool = False,
 ) -> Workflow:
     """`workflow` is a name or a path in `files`. Raises InvalidArgument, listing what is wrong.
 
-    `provider` and `model` replace the choice of every model node.
+    `provider` and `model` replace the choice of every model node. `first_release` is for a run that
+    the first release started: it loads as it did then, and its nodes keep their digests.
     """
-    return _build(_start(files, workflow, provider, model))
+    return _build(_start(files, workflow, provider, model, first_release))
 
 
 def list_models(
@@ -57,7 +62,9 @@ def check_sizes(files: Mapping[str, str]) -> None:
         raise InvalidArgument(f"a workflow's files may hold {MAX_BUNDLE_BYTES >> 20} MiB in all")
 
 
-def _start(files: Mapping[str, str], workflow: str, provider: str, model: str) -> Load:
+def _start(
+    files: Mapping[str, str], workflow: str, provider: str, model: str, first_release: bool = False
+) -> Load:
     check_sizes(files)
     for path in files:
         if checked_path(path) != path:
@@ -68,7 +75,9 @@ def _start(files: Mapping[str, str], workflow: str, provider: str, model: str) -
         path: text.removeprefix("\ufeff").replace("\r\n", "\n") for path, text in files.items()
     }
     configs = [f"{scope}/config.yaml" for scope in (*PROJECT_SCOPES, *HOME_SCOPES)]
-    config = merge_configs(read_config(path, texts[path]) for path in configs if path in texts)
+    config = merge_configs(
+        read_config(path, texts[path], first_release) for path in configs if path in texts
+    )
     bundle = Bundle(texts, config)
     if not workflow and len(texts) == 1:
         (workflow,) = texts
@@ -76,7 +85,7 @@ def _start(files: Mapping[str, str], workflow: str, provider: str, model: str) -
         path = workflow if workflow in texts else bundle.workflow(workflow)
     except NotFound as error:
         raise InvalidArgument(str(error)) from None
-    return Load(bundle, bundle.document(path), Asked(provider, model), _build)
+    return Load(bundle, bundle.document(path), Asked(provider, model), first_release, _build)
 
 
 def _build(load: Load) -> Workflow:
@@ -85,6 +94,12 @@ def _build(load: Load) -> Workflow:
     if keys.container and keys.container.enabled:
         problems.refuse(
             document.location.at("container"), Unsupported("`container` is not supported")
+        )
+    elif load.bundle.config.container.enabled and not keys.container:
+        problems.refuse_ignored(
+            document.location,
+            "config.yaml enables `container`, which is not supported; "
+            "to run without one, give the workflow `container: {enabled: false}`",
         )
     # With nodes missing, whatever names them would be reported too.
     problems.raise_errors(load.bundle.files)
@@ -106,9 +121,9 @@ def _build(load: Load) -> Workflow:
         description=keys.description.strip(),
         result_nodes=(returns.node_id,) if returns else plan.members.sinks(),
         outcome_field=keys.outcome_field,
-        budget=_budget(keys.budget or BudgetKeys()),
+        budget=(keys.budget or BudgetKeys()).limits(),
         max_parallel=keys.max_parallel,
-        worktree=keys.worktree.enabled if keys.worktree else None,
+        worktree=load.worktree,
         mutates_checkout=keys.mutates_checkout,
         evidence_required=bool(keys.evidence_policy and keys.evidence_policy.required),
         providers=frozenset(use.provider for use in load.models),
@@ -141,8 +156,3 @@ def _check_provider(name: str) -> None:
     from executor_service.workflows.models import check_provider_is_known
 
     check_provider_is_known(name)
-
-
-def _budget(keys: BudgetKeys) -> Budget:
-    cost = None if keys.max_cost_usd is None else Decimal(str(keys.max_cost_usd))
-    return Budget(cost, keys.max_tokens)

@@ -1,19 +1,27 @@
 """Which provider and model a node gets: tiers, aliases, defaults and a run's overrides."""
 
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Sequence
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from executor_service.nodes.kind import Unsupported
+from executor_service.nodes.kind import Site, Unsupported
 from executor_service.nodes.model_keys import Asked, ModelChoice, ModelDefaults
 from executor_service.providers import EFFORTS, PROVIDERS
-from executor_service.workflows.config import Assistant, Config, Preset
+from executor_service.workflows.config import UNSUPPORTED_PROVIDERS, Assistant, Config, Preset
 from executor_service.workflows.problems import suggestion
 from service_kit.errors import InvalidArgument
 
-_UNSUPPORTED_PROVIDERS = ("pi", "opencode", "copilot")
 _TIERS = ("small", "medium", "large")
+_CLAUDE_CODE_ALIAS = re.compile(r"(haiku|sonnet|opus|opusplan|fable)(\[\w+\])?", re.IGNORECASE)
+# The names that plainly belong to some providers, with those providers.
+_OWNERS = {
+    _CLAUDE_CODE_ALIAS: ("claude",),
+    re.compile(r"claude-.*|(\w+\.)?anthropic\.claude-.*", re.IGNORECASE): ("claude", "anthropic"),
+    re.compile(r"gpt-\d.*|o\d(-.*)?|codex-.*", re.IGNORECASE): ("codex", "openai"),
+}
 
 
 class _Resolved(Struct, frozen=True):
@@ -22,10 +30,14 @@ class _Resolved(Struct, frozen=True):
     tier: str | None = None
     preset: Preset | None = None
     warning: str = ""
+    # What a workflow or an option wrote as `model`. None if the config or the provider chose.
+    asked: Asked | None = None
+    # Says so, if a model that was written further out is not this node's.
+    not_inherited: str = ""
 
 
 def check_provider_is_known(name: str, origin: str = "") -> None:
-    if name not in PROVIDERS and name not in _UNSUPPORTED_PROVIDERS:
+    if name not in PROVIDERS and name not in UNSUPPORTED_PROVIDERS:
         hint = suggestion(name, PROVIDERS) or f"; use {', '.join(PROVIDERS)}"
         raise InvalidArgument(f"there is no provider `{name}`{origin}{hint}")
 
@@ -35,7 +47,7 @@ def choose_model(
     defaults: ModelDefaults,
     config: Config,
     override: Asked,
-    warn: Callable[[str], None],
+    site: Site,
 ) -> ModelChoice:
     """`levels` run from the workflow in to the node."""
     chosen = _defaults_of(_default_provider(config), config)
@@ -49,10 +61,14 @@ def choose_model(
     if override.provider or override.model:
         chosen = _overridden(chosen, override, config)
     elif chosen.warning:
-        warn(chosen.warning)
+        site.warn(chosen.warning)
     named_here = chosen.provider in (level.provider for level in levels)
     check_provider_is_known(chosen.provider, "" if named_here else " (from config.yaml)")
     _check_can_call(chosen)
+    if chosen.not_inherited:
+        site.warn(f"{chosen.not_inherited}, so it uses the default model of {chosen.provider}")
+    if complaint := _complaint_about_owner(chosen, override):
+        site.refuse_ignored(complaint)
     return ModelChoice(
         provider=chosen.provider,
         model=chosen.model,
@@ -72,7 +88,7 @@ def _defaults_of(provider: str, config: Config) -> _Resolved:
 def _narrow(outer: _Resolved, asked: Asked, config: Config) -> _Resolved:
     provider, name = asked.provider or outer.provider, asked.model
     if not name:
-        return outer if provider == outer.provider else _defaults_of(provider, config)
+        return outer if provider == outer.provider else _other_provider(outer, provider, config)
     if name in _TIERS:
         check_provider_is_known(provider)
         owner = provider if provider in PROVIDERS else _default_provider(config)
@@ -83,12 +99,22 @@ def _narrow(outer: _Resolved, asked: Asked, config: Config) -> _Resolved:
             raise InvalidArgument(f"there is no model alias `{name}`{hint}")
         preset = config.aliases[name]
     else:
-        return _Resolved(provider, name)
+        return _Resolved(provider, name, asked=asked)
     warning = ""
     if asked.provider and asked.provider != preset.provider:
         warning = f"`{name}` is a model of {preset.provider}, which replaces provider {provider}"
     tier = name if name in _TIERS else None
-    return _Resolved(preset.provider, preset.model, tier, preset, warning)
+    return _Resolved(preset.provider, preset.model, tier, preset, warning, asked)
+
+
+def _other_provider(outer: _Resolved, provider: str, config: Config) -> _Resolved:
+    message = outer.not_inherited
+    if outer.asked:
+        message = (
+            f"a node with its own `provider` does not inherit the model `{outer.asked.model}`, "
+            f"which is set for {outer.provider}"
+        )
+    return replace(_defaults_of(provider, config), not_inherited=message)
 
 
 def _built_in_tier(provider: str, name: str) -> Preset:
@@ -114,13 +140,34 @@ def _overridden(chosen: _Resolved, override: Asked, config: Config) -> _Resolved
 
 
 def _check_can_call(chosen: _Resolved) -> None:
-    if chosen.provider in _UNSUPPORTED_PROVIDERS:
+    if chosen.provider in UNSUPPORTED_PROVIDERS:
         raise Unsupported(
             f"provider {chosen.provider} is not supported; "
             f"pass --provider with one of {', '.join(PROVIDERS)}"
         )
     if PROVIDERS[chosen.provider].needs_model and not chosen.model:
-        raise InvalidArgument(f"provider {chosen.provider} has no default model; set `model`")
+        complaint = f"provider {chosen.provider} has no default model; set `model`"
+        if chosen.not_inherited:
+            complaint += f" here, since {chosen.not_inherited}"
+        raise InvalidArgument(complaint)
+
+
+def _complaint_about_owner(chosen: _Resolved, override: Asked) -> str:
+    """A gateway can serve any model, so the config is believed, as is a plain API named with it."""
+    if chosen.preset or not chosen.asked:
+        return ""
+    names_a_plain_api = chosen.asked.provider and PROVIDERS[chosen.provider].needs_model
+    if names_a_plain_api and not _CLAUDE_CODE_ALIAS.fullmatch(chosen.model):
+        return ""
+    for pattern, owners in _OWNERS.items():
+        if pattern.fullmatch(chosen.model) and chosen.provider not in owners:
+            option = "--model " if override.model else ""
+            return (
+                f"`{option}{chosen.model}` is a model of {owners[0]}, and this node calls "
+                f"{chosen.provider}; use a tier ({', '.join(_TIERS)}) or the provider {owners[0]}. "
+                "If a gateway serves it, make it an alias in config.yaml"
+            )
+    return ""
 
 
 def _default_options(chosen: _Resolved, defaults: ModelDefaults, config: Config) -> dict[str, Any]:

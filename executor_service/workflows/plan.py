@@ -18,7 +18,13 @@ from executor_service.nodes.inputs import parse_with
 from executor_service.nodes.model_keys import Asked
 from executor_service.workflows import inputs
 from executor_service.workflows.bundle import Bundle
-from executor_service.workflows.document import Document, NodeSpec
+from executor_service.workflows.document import (
+    DEFAULT_MAX_PARALLEL,
+    BudgetKeys,
+    Document,
+    NodeSpec,
+    WorkflowKeys,
+)
 from executor_service.workflows.layers import find_cycle, in_layers
 from executor_service.workflows.limits import MAX_DEPENDENCIES, MAX_INCLUDE_DEPTH, MAX_NODES
 from executor_service.workflows.problems import Problems
@@ -204,6 +210,17 @@ class Planner:
         self._problems.add_once(document.problems)
         if document.problems.errors:
             return None
+        if document.keys.container and document.keys.container.enabled:
+            self._problems.refuse_ignored(
+                document.location.at("container"), "`container` is not supported"
+            )
+        top = caller.inclusions[0].caller.document if caller.inclusions else caller.document
+        for key in _guards_lost(document.keys, top.keys):
+            self._problems.refuse_ignored(
+                spec.location.at("include"),
+                f"the block's `{key}` holds only for a run of its own; "
+                f"set it in {top.keys.name} too, or use a `workflow` node",
+            )
         defaults = {name: parse_default(value) for name, value in inputs.defaults(declared).items()}
         frame = replace(
             top_frame(document),
@@ -251,6 +268,25 @@ def _check_nesting(document: Document, caller: Frame) -> None:
         raise InvalidArgument(f"includes form a cycle: {names}")
     if len(chain) > MAX_INCLUDE_DEPTH:
         raise InvalidArgument(f"includes go more than {MAX_INCLUDE_DEPTH} levels deep: {names}")
+
+
+def _guards_lost(block: WorkflowKeys, top: WorkflowKeys) -> list[str]:
+    """The keys with which a block restricts its run more than the workflow that includes it."""
+    own, outer = ((keys.budget or BudgetKeys()).limits() for keys in (block, top))
+    limits = [(own.max_cost_usd, outer.max_cost_usd), (own.max_tokens, outer.max_tokens)]
+    own_flags, outer_flags = (
+        {
+            "evidence_policy": keys.evidence_policy and keys.evidence_policy.required,
+            "worktree": keys.worktree and keys.worktree.enabled,
+        }
+        for keys in (block, top)
+    )
+    lost = [key for key, flag in own_flags.items() if flag and not outer_flags[key]]
+    if any(limit and not (wider and wider <= limit) for limit, wider in limits):
+        lost.append("budget")
+    if DEFAULT_MAX_PARALLEL != block.max_parallel < top.max_parallel:
+        lost.append("max_parallel")
+    return lost
 
 
 def _attach(block: Members, depends_on: tuple[str, ...], problems: Problems) -> None:

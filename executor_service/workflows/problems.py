@@ -8,6 +8,7 @@ from typing import NamedTuple
 from msgspec import Struct, field
 
 from executor_service.nodes.kind import Unsupported
+from executor_service.workflows.guards import is_guard
 from executor_service.workflows.yaml_text import KeyPath, find_lines
 from service_kit.errors import InvalidArgument
 
@@ -43,6 +44,9 @@ def suggestion(word: str, choices: Collection[str]) -> str:
 
 
 class Problems(Struct):
+    # The first release only warned of `refusals`, and the runs that it started must go on.
+    first_release: bool = False
+    refusals: list[_Problem] = field(default_factory=list)
     errors: list[_Problem] = field(default_factory=list)
     warnings: list[_Problem] = field(default_factory=list)
     unsupported: set[str] = field(default_factory=set)
@@ -66,21 +70,38 @@ class Problems(Struct):
     ) -> None:
         self.warnings.append(_Problem(location, message, word, choices))
 
+    def refuse_ignored(
+        self, location: Location, message: str, word: str = "", choices: Collection[str] = ()
+    ) -> None:
+        """For something that should limit or guard a run, and would not."""
+        self.refusals.append(_Problem(location, message, word, choices))
+
+    def unknown_key(
+        self, location: Location, key: str, known: Collection[str], section: KeyPath = ()
+    ) -> None:
+        if is_guard(key, section):
+            message = f"unknown key `{key}` would limit or guard nothing"
+            self.refuse_ignored(location.at(key), message, key, known)
+        else:
+            self.warn(location.at(key), f"unknown key `{key}` is ignored", key, known)
+
     def add_once(self, other: Problems) -> None:
         if id(other) in self._added:
             return
         self._added.add(id(other))
         self.errors += other.errors
         self.warnings += other.warnings
+        self.refusals += other.refusals
         self.unsupported |= other.unsupported
 
     def raise_errors(self, texts: Mapping[str, str]) -> None:
-        if self.errors:
-            report = "\n".join(_render(self.errors, _MOST_ERRORS, texts))
-            raise Unsupported(report) if self.unsupported else InvalidArgument(report)
+        refusals = [] if self.first_release else self.refusals
+        if self.errors or refusals:
+            report = "\n".join(_render(self.errors + refusals, _MOST_ERRORS, texts))
+            raise Unsupported(report) if self.unsupported or refusals else InvalidArgument(report)
 
     def warning_lines(self, texts: Mapping[str, str]) -> tuple[str, ...]:
-        return tuple(_render(self.warnings, _MOST_WARNINGS, texts))
+        return tuple(_render(self.refusals + self.warnings, _MOST_WARNINGS, texts))
 
 
 def _render(problems: list[_Problem], most: int, texts: Mapping[str, str]) -> list[str]:

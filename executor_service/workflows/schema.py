@@ -19,12 +19,13 @@ def workflow_schema() -> dict[str, Any]:
         [WorkflowKeys, *(kind.keys for kind in kinds)]
     )
     for definition in definitions.values():
-        # The loader only warns of other keys, and so does an editor.
+        # The loader reports other keys, and so does an editor.
         if "properties" in definition:
             definition["additionalProperties"] = False
     for kind in kinds:
         for key in (*kind.refused, *kind.ignored):
             definitions[kind.keys.__name__]["properties"].pop(key, None)
+    del definitions["ApprovalKeys"]["properties"]["timeout"]
     for holder in (WorkflowKeys, GroupSettings):
         definitions[holder.__name__]["properties"]["nodes"]["items"] = {"$ref": "#/$defs/Node"}
     # Choosing by the kind's key gives an editor one set of errors to show, rather than one a kind.

@@ -9,6 +9,7 @@ from typing import Any, Literal, TypeVar, get_args, get_origin
 import msgspec
 from msgspec import Struct
 
+from executor_service.workflows.guards import is_guard
 from executor_service.workflows.problems import Location, Problems
 from executor_service.workflows.yaml_text import KeyPath, YamlError, parse_yaml
 from service_kit.errors import InvalidArgument
@@ -29,10 +30,15 @@ _TYPE_WORDS = {
 
 
 def parse_mapping(file: str, text: str, problems: Problems) -> dict[str, Any]:
+    def repeated(line: int, key: str) -> None:
+        location = Location(file, line=line)
+        if is_guard(key):
+            problems.refuse_ignored(location, f"`{key}` is given twice; keep one")
+        else:
+            problems.warn(location, f"`{key}` is given twice; this one counts")
+
     try:
-        value = parse_yaml(
-            text, lambda line, words: problems.warn(Location(file, line=line), words)
-        )
+        value = parse_yaml(text, repeated)
     except YamlError as error:
         raise InvalidArgument(f"{file}:{error.line}: {error}") from None
     if not isinstance(value, dict | None):
@@ -68,12 +74,16 @@ def without_bad_values(
     location: Location,
     problems: Problems,
 ) -> dict[str, Any]:
-    """`raw`, less those of the `forgiven` keys whose values do not fit. Each gets a warning."""
+    """`raw`, less those of the `forgiven` keys whose values do not fit. Each is reported."""
     kept = dict(raw)
     for key in (key for key in raw if key in forgiven):
         trial = Problems()
         if convert({key: raw[key]}, _only(shape, key), location, trial) is None:
-            problems.warn(location.at(key), f"{trial.errors[0].message}; it is ignored")
+            complaint = trial.errors[0].message
+            if is_guard(key):
+                problems.refuse_ignored(location.at(key), complaint)
+            else:
+                problems.warn(location.at(key), f"{complaint}; it is ignored")
             del kept[key]
     return kept
 
@@ -121,8 +131,8 @@ def _choices(annotation: Any, key: str, under_key: bool = False) -> Iterable[str
             yield from _choices(argument, key, under_key)
 
 
-def warn_of_inner_keys(value: object, raw: Any, location: Location, problems: Problems) -> None:
-    """Warn of what `convert` dropped from the structs within `value`, which it made of `raw`."""
+def check_inner_keys(value: object, raw: Any, location: Location, problems: Problems) -> None:
+    """Report what `convert` dropped from the structs within `value`, which it made of `raw`."""
     parts: Iterable[tuple[str | int, object]]
     if isinstance(value, Struct):
         parts = zip(value.__struct_encode_fields__, msgspec.structs.astuple(value), strict=True)
@@ -134,14 +144,9 @@ def warn_of_inner_keys(value: object, raw: Any, location: Location, problems: Pr
         if not isinstance(part, Struct | dict | tuple) or (type(raw) is dict and step not in raw):
             continue
         if isinstance(part, Struct):
-            warn_of_keys(type(part), raw[step], location.at(step), problems)
-        warn_of_inner_keys(part, raw[step], location.at(step), problems)
-
-
-def warn_of_keys(
-    shape: type[Struct], raw: Iterable[str], location: Location, problems: Problems
-) -> None:
-    known = key_names(shape)
-    for key in raw:
-        if key not in known:
-            problems.warn(location.at(key), f"unknown key `{key}` is ignored", key, known)
+            known, inner = key_names(type(part)), location.at(step)
+            # An input's name is the author's, and says nothing about the keys below it.
+            section = () if inner.path[0] == "inputs" else inner.path
+            for key in (key for key in raw[step] if key not in known):
+                problems.unknown_key(inner, key, known, section)
+        check_inner_keys(part, raw[step], location.at(step), problems)

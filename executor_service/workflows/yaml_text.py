@@ -37,10 +37,13 @@ class YamlError(Exception):
         self.line = line
 
 
-def parse_yaml(text: str, warn: Callable[[int, str], None] = lambda line, message: None) -> object:
-    """The file's one document. Aliased values are shared, so do not change the result."""
+def parse_yaml(text: str, repeated: Callable[[int, str], None] = lambda line, key: None) -> object:
+    """The file's one document. Aliased values are shared, so do not change the result.
+
+    `repeated` is told the line and name of each key that a mapping has twice. The last counts.
+    """
     try:
-        return _Reader(text, warn).document()
+        return _Reader(text, repeated).document()
     except yaml.MarkedYAMLError as error:
         raise _syntax_error(error, text) from None
     except yaml.reader.ReaderError as error:
@@ -128,8 +131,8 @@ def _refuse(event: Any, message: str) -> YamlError:
 
 
 class _Reader:
-    def __init__(self, text: str, warn: Callable[[int, str], None]) -> None:
-        self._warn = warn
+    def __init__(self, text: str, repeated: Callable[[int, str], None]) -> None:
+        self._repeated = repeated
         self._next: Any = yaml.CBaseLoader(text).get_event
         self._anchors: dict[str, object] = {}
         self._extents: dict[int, tuple[int, int, object]] = {}
@@ -181,7 +184,7 @@ class _Reader:
         while type(event := next_event()) is yaml.ScalarEvent:
             key = event.value
             if key in mapping:
-                self._warn(_line_of(event), f"`{key}` is given twice; this one counts")
+                self._repeated(_line_of(event), key)
             mapping[key] = self._value(next_event(), depth)
         if type(event) is not yaml.MappingEndEvent:
             raise _refuse(event, "a key must be text; put text that holds braces in quotes")

@@ -36,7 +36,6 @@ async def test_a_block_has_its_own_inputs_and_may_compare_with_them(project):
     project.workflow(
         "block",
         """
-        container: {enabled: true}
         inputs: {want: {}, least: {}, folder: {default: $DOCS_DIR.}}
         nodes:
           - {id: n, bash: echo 3}

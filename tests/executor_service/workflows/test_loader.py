@@ -165,20 +165,20 @@ def test_a_faulty_top_level_key_is_refused(keys, complaint):
 
 def test_stray_keys_warn_with_a_suggestion():
     assert load("""\
-        timeout: 5
+        systemPrompt: x
         nodes:
           - id: a
             bash: x
-            depend_on: []
-            budget: {}
-            retry: {max_attempts: 1, delay: 1000}
+            descripton: x
+            tags: []
+            agent: x
           - {id: b, prompt: x, provider: codex, skills: [s]}
     """).warnings == (
-        "w.yaml:2: `timeout` is ignored on a whole workflow; "
-        "it belongs on approval, bash, call, command, loop, prompt, script nodes",
-        "w.yaml:6: node `a`: unknown key `depend_on` is ignored; did you mean `depends_on`?",
-        "w.yaml:7: node `a`: `budget` is ignored on a bash node; it belongs on the workflow",
-        "w.yaml:8: node `a`: unknown key `delay` is ignored; did you mean `delay_ms`?",
+        "w.yaml:2: `systemPrompt` is ignored on a whole workflow; "
+        "it belongs on approval, command, loop, prompt nodes",
+        "w.yaml:6: node `a`: unknown key `descripton` is ignored; did you mean `description`?",
+        "w.yaml:7: node `a`: `tags` is ignored on a bash node; it belongs on the workflow",
+        "w.yaml:8: node `a`: unknown key `agent` is ignored",
         "w.yaml:9: node `b`: `skills` is ignored, since provider codex does not have it",
     )
 
@@ -187,7 +187,7 @@ def test_what_archon_forgives_loads_with_a_warning():
     workflow = load("""\
         tags: one
         effort: huge
-        inputs: {both: {required: true, default: 1}, short: text, kept: {default: 2}}
+        inputs: {short: text, kept: {default: 2}}
         nodes:
           - id: a
             bash: x
@@ -198,7 +198,6 @@ def test_what_archon_forgives_loads_with_a_warning():
         "w.yaml:2: `tags` must be a list, not text; it is ignored",
         "w.yaml:3: `effort` cannot be 'huge'; use minimal, low, medium, high, xhigh, max; "
         "it is ignored",
-        "w.yaml:4: input `both` is ignored: it has a default, so it cannot be required",
         "w.yaml:4: input `short` is ignored: must be a mapping, not text",
         "w.yaml:6: node `a`: $INPUTS.kept is not replaced in a shell or script; "
         "read the environment variable INPUTS_KEPT",
@@ -361,3 +360,32 @@ def test_a_name_beats_a_file_name_and_a_broken_file_is_no_rival():
 
 def test_a_description_left_empty_does_not_refuse_the_workflow():
     assert load("description:\nnodes: [{id: a, bash: x}]").description == ""
+
+
+@pytest.mark.parametrize(
+    ("edited", "changed"),
+    [
+        ("named", {"names", "function", "computes"}),
+        ("unnamed", {"names", "function", "computes", "program"}),
+    ],
+)
+def test_a_changed_default_changes_every_node_that_may_read_it(edited, changed):
+    def digests(default):
+        defaults = {
+            "named": {"default": 1},
+            "unnamed": {"default": 1},
+            edited: {"default": default},
+        }
+        nodes = load(f"""
+            inputs: {defaults}
+            nodes:
+              - {{id: names, bash: echo $INPUTS_NAMED}}
+              - {{id: function, call: "steps:f"}}
+              - {{id: computes, runtime: uv, script: 'print(os.environ["INPUTS_" + name])'}}
+              - {{id: program, bash: python tool.py}}
+              - {{id: model, prompt: x}}
+        """).graph.nodes
+        return {name: node.digest for name, node in nodes.items()}
+
+    before, after = digests(1), digests(2)
+    assert {name for name in before if before[name] != after[name]} == changed

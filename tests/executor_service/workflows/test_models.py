@@ -1,6 +1,7 @@
 import pytest
 
-from executor_service.workflows.loader import list_models
+from executor_service.workflows.loader import list_models, load_workflow
+from service_kit.errors import InvalidArgument
 
 CONFIG = """
 assistants: {codex: {model: codex-default}}
@@ -76,3 +77,47 @@ def test_groups_blocks_loops_and_children_have_their_own_models():
         ("w", "block__a", "of-other"),
         ("other", "a", "of-other"),
     ]
+
+
+@pytest.mark.parametrize(
+    ("top", "node", "override"),
+    [
+        ("", "provider: codex", {"model": "haiku"}),
+        ("", "provider: openai", {"model": "claude-sonnet-4-6"}),
+        ("", "", {"model": "gpt-5.5"}),
+        ("", "", {"provider": "codex", "model": "Opus[1m]"}),
+        ("", "", {"provider": "anthropic", "model": "haiku"}),
+        ("provider: codex", "model: sonnet", {}),
+        ("", "provider: codex, model: claude-haiku-4-5", {}),
+        ("model: o3", "", {}),
+    ],
+)
+def test_a_model_of_another_provider_is_refused(top, node, override):
+    with pytest.raises(InvalidArgument, match=r"node `a`: .* is a model of \w+, and this node"):
+        chosen(top, node, **override)
+
+
+def test_such_a_model_is_refused_in_a_sub_workflow_too():
+    files = {
+        "w.yaml": "name: w\nnodes: [{id: a, prompt: x}, {id: b, workflow: c}]",
+        "c.yaml": "name: c\nnodes: [{id: n, prompt: x, provider: codex}]",
+    }
+    with pytest.raises(InvalidArgument, match="node `n`: `--model haiku` is a model of claude"):
+        list_models(files, "w", model="haiku")
+
+
+@pytest.mark.parametrize(
+    ("provider", "model"),
+    [("openai", "claude-sonnet-4-6"), ("codex", "anthropic/claude-x"), ("claude", "gpt-oss:20b")],
+)
+def test_a_gateways_model_is_let_through(provider, model):
+    assert chosen("", f"provider: {provider}, model: '{model}'") == f"{provider} {model}"
+
+
+def test_a_model_that_is_not_inherited_is_explained():
+    said = "does not inherit the model `claude-haiku-4-5`, which is set for claude"
+    with pytest.raises(InvalidArgument, match=f"set `model` here, since .*{said}"):
+        chosen("model: claude-haiku-4-5", "provider: anthropic")
+    text = "name: w\nmodel: claude-haiku-4-5\nnodes: [{id: a, prompt: x, provider: codex}]"
+    (warning,) = load_workflow({"w.yaml": text}, "w").warnings
+    assert said in warning
