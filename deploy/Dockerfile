@@ -16,7 +16,10 @@ RUN apt-get update \
  && apt-get install -y --no-install-recommends ca-certificates git openssh-client python3 tini \
  && rm -rf /var/lib/apt/lists/* \
  && useradd --uid 10001 --create-home runtally \
- && install -d -m 700 -o runtally -g runtally /var/lib/runtally
+ && install -d -m 700 -o runtally -g runtally /var/lib/runtally \
+ && git config --system user.name runtally \
+ && git config --system user.email runtally@localhost
+COPY --from=build /source/deploy/codex.toml /etc/codex/config.toml
 COPY --from=build /opt/runtally /opt/runtally
 ENV PATH=/opt/runtally/bin:/usr/local/bin:/usr/bin:/bin HOME=/home/runtally LANG=C.UTF-8
 USER 10001:10001

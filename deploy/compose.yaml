@@ -42,6 +42,8 @@ services:
     environment:
       <<: *environment
       CLAUDE_CONFIG_DIR: /var/lib/runtally/claude
+      CODEX_HOME: /var/lib/runtally/codex
+      CODEX_SQLITE_HOME: /home/runtally
       ANTHROPIC_API_KEY:
       OPENAI_API_KEY:
     ports: ["127.0.0.1:50051:50051"]

@@ -47,6 +47,14 @@ nodes:
     provider: claude
     model: claude-sonnet-4-6
     prompt: "[[model tag=ask in=60 out=6]]"
+  - id: commit
+    depends_on: [ask]
+    provider: codex
+    model: gpt-5.5
+    prompt: "[[model in=0 out=1 tools=1 run='git init -q && git commit --allow-empty -m made']]"
+  - id: committed
+    depends_on: [commit]
+    bash: git log --format=%s && ls /var/lib/runtally/codex/sessions >/dev/null
 """
 
 
@@ -128,7 +136,7 @@ def run_the_pair(buildah):
         providers = {
             name: value
             for name, value in client_env.items()
-            if name.startswith(("ANTHROPIC_", "CLAUDE_", "DISABLE_"))
+            if name.startswith(("ANTHROPIC_", "CLAUDE_", "DISABLE_", "OPENAI_"))
         }
         servers = []
         for service, more_env in (("accounting", {}), ("executor", providers)):
@@ -145,16 +153,19 @@ def run_the_pair(buildah):
         project.mkdir()
         (project / "check.yaml").write_text(WORKFLOW)
         run = json.loads(
-            output("runtally", "run", "check.yaml", "--json", cwd=project, env=client_env)
+            output(
+                "runtally", "run", "check.yaml", "--empty", "--json", cwd=project, env=client_env
+            )
         )
         usage = run["metadata"]["usage"]
         assert run["nodes"]["who"]["output"] == "10001 no-url no-token", run
+        assert run["nodes"]["committed"]["output"] == "made", run
         assert (usage["input_tokens"], usage["output_tokens"], usage["cost_usd"]) == (
             100,
-            10,
-            "0.00045",
+            12,
+            "0.00051",
         )
-        assert usage["complete"] and models.billed() == (60, 6)
+        assert usage["complete"] and models.billed() == (60, 8)
         for server in reversed(servers):
             processes = psutil.Process(server.process.pid).children(recursive=True)
             (init,) = [process for process in processes if process.name() == "tini"]

@@ -50,8 +50,11 @@ spec:
               valueFrom:
                 secretKeyRef: {name: runtally-database, key: executor-url}
             - {name: RUNTALLY_TOKEN_FILE, value: /etc/runtally/tokens/executor}
-            # On the shared volume, so that another pod can continue a Claude session.
+            # On the shared volume, so that another pod can continue an agent's session.
             - {name: CLAUDE_CONFIG_DIR, value: /var/lib/runtally/claude}
+            - {name: CODEX_HOME, value: /var/lib/runtally/codex}
+            # Codex's databases must not be on a network file system. It rebuilds them.
+            - {name: CODEX_SQLITE_HOME, value: /home/runtally}
           ports:
             - {name: grpc, containerPort: 50051}
             - {name: status, containerPort: 9091}
