@@ -6,6 +6,7 @@ from decimal import Decimal
 from executor_service import providers
 from executor_service.expressions.templates import Template
 from executor_service.graph.contexts import Attempt, Step
+from executor_service.graph.failures import FailureKind
 from executor_service.graph.model import Retry, Work
 from executor_service.graph.outcomes import Completed, Failed
 from executor_service.nodes.agent_options import agent_options
@@ -13,7 +14,7 @@ from executor_service.nodes.keys import retry_policy
 from executor_service.nodes.kind import Need, Site
 from executor_service.nodes.model_keys import ModelKeys, ResumeKeys, SingleCallKeys
 from executor_service.nodes.schemas import check_schema
-from executor_service.nodes.sessions import latest_session, was_lost
+from executor_service.nodes.sessions import latest_session
 from service_kit.errors import InvalidArgument
 
 MODEL_RETRY = Retry(extra_attempts=2)
@@ -39,7 +40,7 @@ class ModelCall:
     async def make(self, step: Step, attempt: Attempt, session_id: str = "") -> Completed | Failed:
         """Agents delete old sessions, and no resume could get past one that is gone."""
         outcome = await self.make_in(step, attempt, session_id)
-        if session_id and was_lost(outcome):
+        if isinstance(outcome, Failed) and outcome.kind is FailureKind.SESSION_LOST:
             attempt.log(f"Session {session_id} is gone, so a new one starts.\n")
             return await self.make_in(step, attempt, "")
         return outcome

@@ -2,19 +2,15 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping
 from typing import cast
 
 from msgspec import Struct
 
-from executor_service.graph.outcomes import Completed, Ended, Failed
+from executor_service.graph.outcomes import Completed, Ended
 
 # The key in `Step.variables` under which a group passes on its last iteration's session, or None.
 CARRIED_SESSION = "carried session"
-
-# How Claude Code and Codex say that they no longer have a session's files.
-_LOST = re.compile("No conversation found with session ID|no rollout found|missing source rollout")
 
 
 class Session(Struct, frozen=True):
@@ -34,10 +30,6 @@ class Lineage(Struct, frozen=True, eq=False):
 
 
 BEFORE_THE_GRAPH = Lineage("", "", None)
-
-
-def was_lost(outcome: Completed | Failed) -> bool:
-    return isinstance(outcome, Failed) and _LOST.search(outcome.error) is not None
 
 
 def latest_session(

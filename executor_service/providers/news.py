@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from executor_service.graph.contexts import Attempt
 from runtally_api.accounting.v1.events_pb2 import Usage
 from service_kit.environment import redact
+from service_kit.masking import mask
 
 _LONGEST_ACTIVITY = 120
 _LONGEST_TOOL_TEXT = 20_000
@@ -59,6 +60,12 @@ def tool_answered(text: str) -> list[News]:
     return [Transcript("".join(f"  {line}\n" for line in lines)), Progress()]
 
 
+def retrying(reason: str, plan: str) -> list[News]:
+    """The program is about to send a request again."""
+    reason = redact(reason)
+    return [notice(f"{reason}; {plan}"), Progress(_one_line(f"{plan}: {reason}"))]
+
+
 def notice(text: str) -> Transcript:
     return Transcript(f"[{redact(text)}]\n")
 
@@ -85,9 +92,11 @@ def well_formed(text: str) -> str:
 
 
 def _one_line(text: str) -> str:
-    return " ".join(text[: 4 * _LONGEST_ACTIVITY].split())[:_LONGEST_ACTIVITY]
+    return " ".join(mask(text)[: 4 * _LONGEST_ACTIVITY].split())[:_LONGEST_ACTIVITY]
 
 
 def _clipped(text: str) -> str:
+    # First, because half a secret would no longer be recognised.
+    text = mask(text)
     excess = len(text) - _LONGEST_TOOL_TEXT
     return f"{text[:_LONGEST_TOOL_TEXT]}\n[{excess} more characters]" if excess > 0 else text

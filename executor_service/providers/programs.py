@@ -1,13 +1,15 @@
 """Seeing an agent program through one call, so that it leaves no process behind."""
 
 import asyncio
+import os
 from contextlib import suppress
 from typing import Protocol
 
 from executor_service.graph.contexts import Attempt
 from executor_service.graph.outcomes import Failed
 from executor_service.processes.trees import end_processes, list_processes
-from executor_service.providers.request import Reply
+from executor_service.providers.request import Reply, Request
+from service_kit.environment import SECRET_VARIABLES
 
 # How long an interrupted program has to give its last usage and close.
 _LAST_WORDS_SECONDS = 0.5
@@ -15,24 +17,39 @@ _STOP_SECONDS = 1.0
 
 
 class Conversation(Protocol):
+    @property
+    def outcome(self) -> Reply | Failed | None:
+        """How the model's work ended, as soon as that is known."""
+
     async def talk(self) -> Reply | Failed:
         """Start the program, make the call, report all its usage and close the program."""
 
     async def interrupt(self) -> None:
-        """Make `talk` end soon."""
+        """Make `talk` end soon. If the final answer has arrived, let it end by itself."""
+
+
+def program_environment(request: Request, attempt: Attempt) -> dict[str, str]:
+    """What to add to this process's environment, which both SDKs pass on whole."""
+    blanked = dict.fromkeys(os.environ.keys() & set(SECRET_VARIABLES), "")
+    return {**blanked, **request.env, **attempt.process_mark}
 
 
 async def supervise(conversation: Conversation, attempt: Attempt) -> Reply | Failed:
+    """When cancelled, this still returns a reply that is whole by the time the program ends."""
     talk = asyncio.create_task(conversation.talk())
     try:
         reply = await asyncio.shield(talk)
-    except BaseException:
+        await end_processes(attempt.process_mark)
+    except BaseException as error:
         # The processes are ended even if we stop waiting for that.
         with suppress(TimeoutError):
             async with asyncio.timeout(_STOP_SECONDS):
                 await _stop(conversation, talk, attempt)
+        if isinstance(error, asyncio.CancelledError) and isinstance(conversation.outcome, Reply):
+            if not talk.done():
+                attempt.mark_short()
+            return conversation.outcome
         raise
-    await end_processes(attempt.process_mark)
     return reply
 
 

@@ -25,7 +25,10 @@ class Driver(Protocol):
     """What a provider's module defines."""
 
     async def ask(self, request: Request, attempt: Attempt) -> Reply | Failed:
-        """Make one call. When cancelled, report the last usage and end within a second."""
+        """Make one call. When cancelled, report the last usage and end within a second.
+
+        It may then return a reply that had arrived whole.
+        """
 
     def find_login(self) -> str | None:
         """Say in a few words which login or key a call would use."""
@@ -33,8 +36,12 @@ class Driver(Protocol):
 
 @dataclass(frozen=True, slots=True)
 class Tier:
+    # Empty leaves the choice to the provider.
     model: str
     effort: str = ""
+    # The model that the tier first meant, if it has moved on. Fingerprints use this, so that a
+    # resume after an upgrade does not pay for a finished node again.
+    first_model: str = ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -98,6 +105,7 @@ _REGISTERED = (
         options=frozenset(
             {"allowed_tools", "denied_tools", "effort", "thinking", "hooks", "skills", "agents"}
             | {"mcp", "systemPrompt", "fallbackModel", "betas", "sandbox", "settingSources"}
+            | {"webSearchMode"}
         ),
         tiers={"small": Tier("haiku"), "medium": Tier("sonnet"), "large": Tier("opus")},
         has_sessions=True,

@@ -15,29 +15,17 @@ EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
 CLAUDE_EFFORTS = EFFORTS[1:]
 DEFAULT_THINKING_BUDGET_TOKENS = 10_000
 
-# Claude Code's.
+# Claude Code's events that reach a node's hooks. The others come before the hooks are
+# registered, or never come in an unattended call.
 HOOK_EVENTS = (
     "PreToolUse",
     "PostToolUse",
     "PostToolUseFailure",
-    "Notification",
     "UserPromptSubmit",
-    "SessionStart",
-    "SessionEnd",
     "Stop",
     "SubagentStart",
     "SubagentStop",
     "PreCompact",
-    "PermissionRequest",
-    "Setup",
-    "TeammateIdle",
-    "TaskCompleted",
-    "Elicitation",
-    "ElicitationResult",
-    "ConfigChange",
-    "WorktreeCreate",
-    "WorktreeRemove",
-    "InstructionsLoaded",
 )
 
 
@@ -117,6 +105,10 @@ class Request:
                     for name, text in server[key].items()
                 }
         return servers
+
+
+# Between an agent's messages in its output.
+MESSAGE_SEPARATOR = "\n\n"
 
 
 @dataclass(frozen=True, slots=True)

@@ -13,6 +13,10 @@ class SessionFile:
         self._path = Path(path)
         self._offset = self._path.stat().st_size if from_end and self._path.exists() else 0
 
+    @property
+    def has_lines(self) -> bool:
+        return self._offset > 0
+
     def new_lines(self) -> Iterator[Json]:
         """The whole lines written since the last call. The file need not exist yet."""
         with suppress(FileNotFoundError), self._path.open("rb") as file:

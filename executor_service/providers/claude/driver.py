@@ -4,27 +4,34 @@ import asyncio
 import time
 from collections import deque
 from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import claude_agent_sdk as sdk
 
 from executor_service.graph.contexts import Attempt
+from executor_service.graph.failures import FailureKind
 from executor_service.graph.outcomes import Failed
 from executor_service.providers import failures
 from executor_service.providers.claude.debug_log import shows_lost_usage
+from executor_service.providers.claude.ending import start_failure
 from executor_service.providers.claude.options import DEBUG_LOG, claude_options
 from executor_service.providers.claude.reader import ClaudeReader
+from executor_service.providers.claude.responses import SELLERS
+from executor_service.providers.claude.transcripts import Transcripts
 from executor_service.providers.news import Short, notice, publish
-from executor_service.providers.programs import supervise
+from executor_service.providers.programs import program_environment, supervise
 from executor_service.providers.request import Json, Reply, Request
-from executor_service.providers.session_files import SessionFile
+from executor_service.providers.sellers import seller_of
+
+_MCP_POLL_SECONDS = 0.05
 
 
 def find_login() -> str | None:
     async def start_and_ask() -> str | None:
-        client = sdk.ClaudeSDKClient(sdk.ClaudeAgentOptions(setting_sources=["user"]))
+        client = sdk.ClaudeSDKClient(
+            sdk.ClaudeAgentOptions(setting_sources=["user"], strict_mcp_config=True)
+        )
         await client.connect()
         try:
             return await _login(client)
@@ -45,11 +52,17 @@ class _Conversation:
         self._attempt = attempt
         self._reader = ClaudeReader()
         self._stderr: deque[str] = deque(maxlen=20)
-        self._transcripts: set[str] = set()
+        self._transcripts = Transcripts(
+            self._reader.subagents, lambda news: publish(attempt, self._reader.as_sold(news))
+        )
+        self.outcome: Reply | Failed | None = None
         self._debug_log = scratch / DEBUG_LOG
         self._sent = False
-        self._interrupted = False
-        options = claude_options(request, attempt.process_mark, scratch)
+        self._interrupted = self._interrupt_sent = False
+        options = claude_options(request, program_environment(request, attempt), scratch)
+        for event in ("SubagentStart", "PreToolUse"):
+            hook = sdk.HookMatcher(hooks=[self._transcripts.on_hook])
+            options["hooks"].setdefault(event, []).append(hook)
         self._client = sdk.ClaudeSDKClient(sdk.ClaudeAgentOptions(**options, stderr=self._complain))
 
     async def talk(self) -> Reply | Failed:
@@ -57,6 +70,11 @@ class _Conversation:
             await self._client.connect()
             if await _login(self._client) is None:
                 return failures.no_login("claude")
+            self._reader.seller = await _seller(self._client, self._request)
+            if self._reader.seller == "google":
+                self._reader.region = self._request.variable("CLOUD_ML_REGION")
+            if self._request.options.mcp and (failure := await _mcp_failure(self._client)):
+                return failure
             if self._request.session_id:
                 totals = await _session_totals(self._client)
                 if totals is None:
@@ -64,9 +82,10 @@ class _Conversation:
                 self._reader.starting_totals = totals
             if not self._interrupted:
                 await self._take_turn()
-            return self._reader.reply()
+            self.outcome = self._reader.reply()
+            return self.outcome
         except sdk.ResultError as error:
-            return failures.refused("claude", error.api_error_status, "; ".join(error.errors))
+            return start_failure(error)
         except sdk.ProcessError as error:
             return failures.crashed("claude", error.exit_code, "\n".join(self._stderr))
         # The SDK raises a bare Exception when Claude Code refuses or ignores a control request.
@@ -77,22 +96,26 @@ class _Conversation:
 
     async def interrupt(self) -> None:
         self._interrupted = True
-        self._reader.interrupt()
-        if self._sent:
+        await self._interrupt_unless_answered()
+
+    async def _interrupt_unless_answered(self) -> None:
+        if self._sent and not (self._interrupt_sent or self._reader.may_have_answered):
+            self._interrupt_sent = True
+            self._reader.interrupt()
             await self._client.interrupt()
 
     async def _take_turn(self) -> None:
         self._attempt.mark_sent()
         self._sent = True
+        following = asyncio.create_task(self._transcripts.follow())
         try:
             await self._client.query(self._request.prompt)
             async for message in self._client.receive_response():
                 publish(self._attempt, self._reader.read(message, time.time()))
-                if path := self._reader.subagent_transcript(message):
-                    self._transcripts.add(path)
-                    await self._read_transcript(path)
-                if self._interrupted and isinstance(message, sdk.ResultMessage):
-                    break
+                if self._interrupted:
+                    if isinstance(message, sdk.ResultMessage):
+                        break
+                    await self._interrupt_unless_answered()
                 if self._reader.hopeless:
                     await self._client.interrupt()
                     break
@@ -100,28 +123,25 @@ class _Conversation:
             self._reader.interrupt()
             publish(self._attempt, [Short("Claude Code ended in mid-call")])
             raise
-
-    async def _read_transcript(self, path: str) -> None:
-        def read() -> list[Json]:
-            with suppress(OSError):
-                return list(SessionFile(path).new_lines())
-            return []
-
-        publish(
-            self._attempt, self._reader.subagents.read_transcript(await asyncio.to_thread(read))
-        )
+        finally:
+            following.cancel()
 
     async def _close(self) -> None:
         try:
             await self._client.disconnect()
-            # Claude Code writes them in batches, so only now are they sure to be whole.
-            for path in self._transcripts:
-                await self._read_transcript(path)
-            if self._sent and await asyncio.to_thread(shows_lost_usage, self._debug_log):
-                publish(self._attempt, self._reader.doubt_side_requests())
         finally:
             if self._sent:
-                publish(self._attempt, self._reader.settle())
+                await self._settle()
+
+    async def _settle(self) -> None:
+        lost_usage = True
+        try:
+            # Claude Code writes its files in batches, so only now are they sure to be whole.
+            await self._transcripts.read()
+            lost_usage = await asyncio.to_thread(shows_lost_usage, self._debug_log)
+        finally:
+            doubts = self._reader.doubt_side_requests() if lost_usage else []
+            publish(self._attempt, doubts + self._reader.settle())
 
     def _complain(self, line: str) -> None:
         self._stderr.append(line)
@@ -135,6 +155,26 @@ async def _login(client: sdk.ClaudeSDKClient) -> str | None:
     keys = ("apiKeySource", "subscriptionType", "tokenSource", "apiProvider")
     sources = (str((account or {}).get(key, "none")) for key in keys)
     return next((source for source in sources if source != "none"), "Claude Code's login")
+
+
+async def _seller(client: sdk.ClaudeSDKClient, request: Request) -> str:
+    account = (await client.get_server_info() or {}).get("account") or {}
+    cloud = SELLERS.get(account.get("apiProvider", ""))
+    return cloud or seller_of(base_url=request.variable("ANTHROPIC_BASE_URL"))
+
+
+async def _mcp_failure(client: sdk.ClaudeSDKClient) -> Failed | None:
+    """Wait for the node's servers. Claude Code would go on without one that does not start."""
+    while True:
+        servers = (await client.get_mcp_status())["mcpServers"]
+        for server in servers:
+            if server["status"] not in ("connected", "pending"):
+                reason = server.get("error") or server["status"]
+                detail = f"MCP server {server['name']} did not start: {reason}"
+                return failures.failed("claude", FailureKind.REJECTED, detail)
+        if all(server["status"] == "connected" for server in servers):
+            return None
+        await asyncio.sleep(_MCP_POLL_SECONDS)
 
 
 async def _session_totals(client: sdk.ClaudeSDKClient) -> Mapping[str, Json] | None:

@@ -48,13 +48,15 @@ _AGENT_KEYS = frozenset(field.name for field in fields(sdk.AgentDefinition))
 _LONGEST_MESSAGE_BYTES = 512 * 2**20
 
 
-def claude_options(request: Request, mark: Mapping[str, str], scratch: Path) -> dict[str, Any]:
-    """Arguments for ClaudeAgentOptions. What is large or secret goes in files under `scratch`."""
+def claude_options(request: Request, env: Mapping[str, str], scratch: Path) -> dict[str, Any]:
+    """Arguments for ClaudeAgentOptions. What is large goes in files under `scratch`."""
     options = request.options
     arguments: dict[str, Any] = {
         "cwd": request.directory,
         "add_dirs": list(request.writable_directories),
-        "env": {**request.env, **mark},
+        "env": dict(env),
+        # Not the user's servers, nor the repository's.
+        "strict_mcp_config": True,
         "model": request.model or None,
         "fallback_model": options.fallback_model or None,
         "effort": request.effort_among(CLAUDE_EFFORTS) or None,
@@ -83,9 +85,10 @@ def claude_options(request: Request, mark: Mapping[str, str], scratch: Path) -> 
         # Otherwise a continued session keeps the system prompt that it began with.
         arguments["system_prompt"]["snapshot"] = False
     if options.mcp:
-        path = scratch / "mcp.json"
-        path.write_text(json.dumps({"mcpServers": request.mcp_servers()}), encoding="utf-8")
-        arguments["mcp_servers"] = path
+        arguments["mcp_servers"] = path = scratch / "mcp.json"
+        servers, variables = _without_secrets(request.mcp_servers())
+        path.write_text(json.dumps({"mcpServers": servers}), encoding="utf-8")
+        arguments["env"] |= variables
     if options.thinking:
         budget = options.thinking_budget_tokens or DEFAULT_THINKING_BUDGET_TOKENS
         arguments["thinking"] = {"type": options.thinking, "budget_tokens": budget}
@@ -98,9 +101,22 @@ def claude_options(request: Request, mark: Mapping[str, str], scratch: Path) -> 
     return arguments
 
 
+def _without_secrets(servers: dict[str, dict[str, Any]]) -> tuple[Json, dict[str, str]]:
+    """Move each value of `env` and `headers` to a variable, which Claude Code expands in memory."""
+    variables: dict[str, str] = {}
+    for server in servers.values():
+        for key in server.keys() & {"env", "headers"}:
+            for name, value in server[key].items():
+                variable = f"RUNTALLY_MCP_{len(variables)}"
+                variables[variable], server[key][name] = value, f"${{{variable}}}"
+    return servers, variables
+
+
 def _tool_limits(options: AgentOptions) -> dict[str, Any]:
     servers = [f"mcp__{name}" for name in options.mcp]
-    limits = {"disallowed_tools": [*_ATTENDED_TOOLS, *options.denied_tools]}
+    # Claude Code's search is always live.
+    search = ["WebSearch"] if options.web_search_mode in ("disabled", "cached") else []
+    limits = {"disallowed_tools": [*_ATTENDED_TOOLS, *search, *options.denied_tools]}
     if options.allowed_tools is None:
         return limits | {"allowed_tools": [*_CODING_TOOLS, *servers]}
     # A rule such as `Bash(git diff:*)` offers the tool, and permits only that use of it.

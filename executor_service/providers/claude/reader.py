@@ -6,24 +6,26 @@ from dataclasses import dataclass, field
 
 import claude_agent_sdk as sdk
 
+from executor_service.graph.failures import FailureKind
 from executor_service.graph.outcomes import Failed
 from executor_service.providers import failures
+from executor_service.providers.claude.ending import Ending
 from executor_service.providers.claude.remainder import settle
+from executor_service.providers.claude.responses import ClaudeResponse, bedrock_name
 from executor_service.providers.claude.subagents import Subagents
 from executor_service.providers.counts import has_tokens
-from executor_service.providers.messages_response import MessagesResponse
 from executor_service.providers.news import (
     News,
     Progress,
     Session,
     Short,
     notice,
+    retrying,
     said,
     tool_answered,
     tool_called,
 )
-from executor_service.providers.replies import is_limit_notice
-from executor_service.providers.request import Json, Reply
+from executor_service.providers.request import MESSAGE_SEPARATOR, Json, Reply
 from runtally_api.accounting.v1.events_pb2 import Usage
 
 # The "model" of the messages that Claude Code writes itself.
@@ -35,10 +37,20 @@ _CUT_REMINDER = "Your response above was cut off"
 class _Turn:
     """A response in the main conversation."""
 
-    response: MessagesResponse
-    text: list[str] = field(default_factory=list)
+    response: ClaudeResponse
+    # Its text. A tool call ends one message and begins the next.
+    messages: list[str] = field(default_factory=lambda: [""])
+    gave_structured_output: bool = False
     # Something has been added to the conversation after it.
     goes_on: bool = False
+
+    def take(self, blocks: list[sdk.ContentBlock]) -> None:
+        for block in blocks:
+            if isinstance(block, sdk.TextBlock):
+                self.messages[-1] += block.text
+            elif isinstance(block, sdk.ToolUseBlock | sdk.ServerToolUseBlock):
+                self.messages.append("")
+                self.gave_structured_output |= block.name == "StructuredOutput"
 
 
 class ClaudeReader:
@@ -47,20 +59,36 @@ class ClaudeReader:
         self.starting_totals: Mapping[str, Json] = {}
         # Set once there is no point in letting Claude Code go on.
         self.hopeless: Failed | None = None
+        self.seller = ""
+        # Of a cloud's endpoint, where that changes the price and no response says so.
+        self.region = ""
         self.subagents = Subagents()
+        self._ending = Ending()
+        self._model = ""
         self._main: list[_Turn] = []
         self._streaming_id: str | None = None
-        self._agent_tasks: set[str] = set()
         self._response_ids: set[str] = set()
         self._session_id = ""
         self._result: sdk.ResultMessage | None = None
         self._json_text = ""
-        self._error_kind = ""
         self._compacted = False
         self._broken_off = False
         self._interrupted = False
 
+    @property
+    def may_have_answered(self) -> bool:
+        """The model has ended its turn, so the result may be about to come."""
+        if not self._main or self.subagents.unfinished:
+            return False
+        last = self._main[-1]
+        if last.response.stop_reason == "tool_use":
+            return last.gave_structured_output
+        return bool(last.response.stop_reason) and not last.goes_on
+
     def read(self, message: sdk.Message, now: float) -> list[News]:
+        return self.as_sold(self._read(message, now))
+
+    def _read(self, message: sdk.Message, now: float) -> list[News]:
         match message:
             case sdk.StreamEvent(parent_tool_use_id=None):
                 return self._read_event(message.event, now)
@@ -74,16 +102,9 @@ class ClaudeReader:
                 return self._read_system(message.subtype, message.data)
             case sdk.ResultMessage():
                 return self._read_result(message)
+            case sdk.RateLimitEvent():
+                self._ending.rate_limit = message.rate_limit_info
         return []
-
-    def subagent_transcript(self, message: sdk.Message) -> str:
-        """If the message says that a subagent has ended, the path of its transcript."""
-        if (
-            isinstance(message, sdk.TaskNotificationMessage)
-            and message.task_id in self._agent_tasks
-        ):
-            return message.output_file
-        return ""
 
     def interrupt(self) -> None:
         self._interrupted = self._broken_off = True
@@ -98,18 +119,24 @@ class ClaudeReader:
         """The last news, however the call ended."""
         if self._result is None:
             return [] if self.hopeless and not self._main else [Short("Claude Code gave no result")]
-        unfinished = any(not turn.response.stop_reason for turn in self._main)
+        main = [turn.response for turn in self._main]
+        subagent = list(self.subagents.responses.values())
         news = self._break_off("a subagent did not finish") if self.subagents.unfinished else []
-        if unfinished:
+        if not all(response.stop_reason for response in main):
             news += self._break_off("a response was cut off")
-        return news + settle(
+        if self.seller == "aws":
+            # Only the totals say under which names the other models were asked for.
+            news += [u for response in (*main, *subagent) for u in response.usages if has_tokens(u)]
+        news += settle(
             self.starting_totals,
-            self._result.model_usage or {},
-            _counted([turn.response for turn in self._main]),
-            _counted(list(self.subagents.responses.values())),
+            self._totals(),
+            [usage for response in main for usage in response.totalled],
+            [usage for response in subagent for usage in response.totalled],
             subagent_may_have_retried=self.subagents.may_have_retried,
             broken_off=self._broken_off,
+            asked_for=self._model,
         )
+        return self.as_sold(news)
 
     def reply(self) -> Reply | Failed:
         if self.hopeless:
@@ -117,12 +144,25 @@ class ClaudeReader:
         if self._result is None:
             return failures.crashed("claude", 0, "it gave no result")
         if _was_aborted(self._result):
-            return Failed("claude was interrupted")
-        if self._result.is_error:
-            return self._failure(self._result)
-        text = "".join(part for turn in self._main for part in turn.text)
+            return failures.failed("claude", FailureKind.REJECTED, "it was interrupted")
+        stop_reason = self._main[-1].response.stop_reason if self._main else None
+        if failure := self._ending.failure(self._result, stop_reason):
+            return failure
         last_text = self._result.result or ""
-        return Reply(text or last_text, self._session_id, self._json_text or last_text)
+        return Reply(self._text() or last_text, self._session_id, self._json_text or last_text)
+
+    def _text(self) -> str:
+        messages, is_continued = [""], False
+        for turn in self._main:
+            stop_reason = turn.response.stop_reason
+            if not is_continued:
+                messages.append("")
+            if stop_reason != "refusal":
+                messages[-1] += turn.messages[0]
+                messages += turn.messages[1:]
+            # Claude Code has the model go on from the very word where it was cut off.
+            is_continued = stop_reason in ("", "max_tokens")
+        return MESSAGE_SEPARATOR.join(text for text in messages if text.strip())
 
     def _read_event(self, event: Json, now: float) -> list[News]:
         delta = event.get("delta") or {}
@@ -132,17 +172,14 @@ class ClaudeReader:
                 self._streaming_id = message.get("id") or ""
                 response = self._new_response(self._streaming_id, message.get("model") or "", now)
                 self._main.append(_Turn(response))
-                return response.update(message.get("usage"))
             # When interrupted, Claude Code makes up a last delta, which has no stop reason.
-            case "message_delta" if self._main and (
-                delta.get("stop_reason") or not self._interrupted
-            ):
-                return self._main[-1].response.update(event.get("usage"), delta.get("stop_reason"))
+            case "message_delta" if self._interrupted and not delta.get("stop_reason"):
+                return []
             case "content_block_delta" if delta.get("thinking"):
                 return [Progress("thinking")]
             case "content_block_delta" if delta.get("text") or delta.get("partial_json"):
                 return [Progress()]
-        return []
+        return self._main[-1].response.read_event(event) if self._main else []
 
     def _read_user_block(self, block: sdk.ContentBlock) -> list[News]:
         if isinstance(block, sdk.ToolResultBlock):
@@ -154,15 +191,15 @@ class ClaudeReader:
     def _drop_unfinished_text(self) -> None:
         """The request is being sent again. Otherwise the model goes on from a cut response."""
         if self._main and not (self._main[-1].response.stop_reason or self._main[-1].goes_on):
-            self._main[-1].text.clear()
+            self._main[-1].messages = [""]
 
     def _read_assistant(self, message: sdk.AssistantMessage, now: float) -> list[News]:
-        texts = [block.text for block in message.content if isinstance(block, sdk.TextBlock)]
         if message.model == _SYNTHETIC:
+            texts = [block.text for block in message.content if isinstance(block, sdk.TextBlock)]
             notices: list[News] = [notice(text) for text in texts]
             if message.parent_tool_use_id and message.error:
                 return notices + self._break_off("a subagent's request failed")
-            self._error_kind = message.error or ""
+            self._ending.error_kind = message.error or ""
             return notices
         news: list[News] = []
         message_id = message.message_id or ""
@@ -175,7 +212,7 @@ class ClaudeReader:
                 self._streaming_id = message_id
                 self._main.append(_Turn(self._new_response(message_id, message.model, now)))
                 news += self._main[-1].response.update(message.usage, message.stop_reason)
-            self._main[-1].text += texts
+            self._main[-1].take(message.content)
         for block in message.content:
             if isinstance(block, sdk.TextBlock):
                 news += said(block.text)
@@ -184,19 +221,19 @@ class ClaudeReader:
         return news
 
     def _read_system(self, subtype: str, data: Json) -> list[News]:
+        self._ending.read_system(data)
         match subtype:
             case "init":
-                self._session_id = data.get("session_id", "")
-                down = [s["name"] for s in data.get("mcp_servers", ()) if s["status"] == "failed"]
-                notices = [notice(f"MCP server {name} did not start") for name in down]
-                return [Session(self._session_id), *notices]
+                self._session_id, self._model = data.get("session_id", ""), data.get("model", "")
+                return [Session(self._session_id)]
+            case "informational":
+                return [notice(data.get("content", ""))]
             case "api_retry":
                 return self._read_retry(data)
             case "status" if data.get("status") == "compacting":
                 self._compacted = True
                 return [Progress("compacting the conversation")]
             case "task_started" if data.get("task_type") == "local_agent":
-                self._agent_tasks.add(data["task_id"])
                 self.subagents.unfinished.add(data["task_id"])
             case "task_notification" if data.get("status") == "completed":
                 self.subagents.unfinished.discard(data["task_id"])
@@ -210,9 +247,12 @@ class ClaudeReader:
         # One retry may follow a refreshed token. Claude Code would go on for minutes.
         if status in failures.REFUSED_LOGIN and data.get("attempt", 0) > 1:
             self.hopeless = failures.refused("claude", status, f"HTTP {status}")
+        wait = f"{data.get('retry_delay_ms', 0) / 1000:.0f} s"
+        plan = f"trying again in {wait} ({data.get('attempt')} of {data.get('max_retries')})"
         if status is None:
-            return self._break_off("a connection was lost, and the request sent again")
-        return [notice(f"HTTP {status}; Claude Code tries again")]
+            lost = self._break_off("a connection was lost, and the request sent again")
+            return retrying("no connection", plan) + lost
+        return retrying(f"HTTP {status}", plan)
 
     def _read_result(self, result: sdk.ResultMessage) -> list[News]:
         # A background subagent's end starts another turn, with a result and totals of its own.
@@ -221,29 +261,29 @@ class ClaudeReader:
             self._json_text = json.dumps(result.structured_output, ensure_ascii=False)
         if _was_aborted(result):
             return self._break_off("Claude Code was interrupted")
-        return self._break_off("a request got no answer") if self._went_unanswered(result) else []
+        if self._ending.went_unanswered(result):
+            return self._break_off("a request got no answer")
+        return []
 
-    def _went_unanswered(self, result: sdk.ResultMessage) -> bool:
-        if result.terminal_reason != "api_error" or result.api_error_status:
-            return False
-        return self._error_kind in ("", "unknown", "server_error")
+    def as_sold(self, news: list[News]) -> list[News]:
+        """Give each report its seller and region, and the model's name that this seller prices."""
+        for item in news:
+            if isinstance(item, Usage):
+                item.seller = self.seller or item.seller
+                item.inference_geo = self.region or item.inference_geo
+                if item.seller == "aws":
+                    item.model = bedrock_name(item.model, [self._model, *self._totals()])
+        return news
 
-    def _failure(self, result: sdk.ResultMessage) -> Failed:
-        detail = "; ".join(result.errors or ()) or result.result or result.subtype
-        if self._error_kind == "billing_error" or is_limit_notice(detail):
-            return failures.out_of_credit("claude", detail)
-        if self._went_unanswered(result):
-            return failures.disconnected("claude", detail)
-        login_failed = self._error_kind == "authentication_failed"
-        status = result.api_error_status or (401 if login_failed else None)
-        return failures.refused("claude", status, detail)
+    def _totals(self) -> Mapping[str, Json]:
+        return (self._result and self._result.model_usage) or {}
 
-    def _new_response(self, message_id: str, model: str, now: float) -> MessagesResponse:
+    def _new_response(self, message_id: str, model: str, now: float) -> ClaudeResponse:
         # A gateway may give every response the same id, or none.
         if not message_id or message_id in self._response_ids:
             message_id = f"{message_id}#{len(self._response_ids)}"
         self._response_ids.add(message_id)
-        return MessagesResponse(message_id, model, now)
+        return ClaudeResponse(message_id, model, now)
 
     def _break_off(self, reason: str) -> list[News]:
         self._broken_off = True
@@ -252,10 +292,6 @@ class ClaudeReader:
 
 def _was_aborted(result: sdk.ResultMessage) -> bool:
     return (result.terminal_reason or "").startswith("aborted")
-
-
-def _counted(responses: list[MessagesResponse]) -> list[Usage]:
-    return [usage for response in responses if has_tokens(usage := response.usage)]
 
 
 def _arguments_text(arguments: Json) -> str:

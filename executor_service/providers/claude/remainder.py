@@ -3,18 +3,15 @@
 Only those totals hold compaction and other side requests.
 """
 
-import re
 from collections.abc import Iterable, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, field
 
+from executor_service.providers.claude.responses import family
 from executor_service.providers.counts import LEGS, has_tokens, is_count, usage_from_messages
 from executor_service.providers.news import News, Short, web_search_fee
 from executor_service.providers.request import Json
 from runtally_api.accounting.v1.events_pb2 import Usage
-
-# Totals are kept under the name that was asked for, and responses carry the dated one.
-_NAME_SUFFIX = re.compile(r"(-\d{8})?(\[\w+\])?$")
 
 
 @dataclass(slots=True)
@@ -33,13 +30,18 @@ def settle(
     *,
     broken_off: bool,
     subagent_may_have_retried: bool = False,
+    asked_for: str = "",
 ) -> list[News]:
-    """`broken_off` says that a response was cut or stopped, so the totals hold an estimate."""
+    """`broken_off` says that a response was cut or stopped, so the totals hold an estimate.
+
+    `asked_for` is the main conversation's model.
+    """
     growth = [
         _difference([_totals(name, totals)], [_totals(name, start.get(name, {}))])
         for name, totals in final.items()
     ]
-    accounts = _accounts(list(filter(has_tokens, growth)), main, subagent)
+    main_model = family(_model_name(asked_for, final.get(asked_for, {})))
+    accounts = _accounts(list(filter(has_tokens, growth)), main, subagent, main_model)
     news = [
         item
         for account in accounts
@@ -55,19 +57,21 @@ def _searches(by_model: Mapping[str, Json]) -> list[object]:
 
 
 def _accounts(
-    growth: Sequence[Usage], main: Sequence[Usage], subagent: Sequence[Usage]
+    growth: Sequence[Usage], main: Sequence[Usage], subagent: Sequence[Usage], main_model: str
 ) -> Iterable[_Account]:
     accounts: dict[str, _Account] = {}
     for usage in growth:
-        name = usage.model.partition("[")[0]
-        accounts.setdefault(_family(name), _Account(name)).growth.append(usage)
-    if strangers := [seen for seen in (*main, *subagent) if _family(seen.model) not in accounts]:
-        # A gateway renamed a model. Settled by name, its responses would be counted twice.
-        return [_Account(strangers[0].model, list(growth), list(main), list(subagent))]
+        accounts.setdefault(family(usage.model), _Account(usage.model)).growth.append(usage)
+    # A gateway may answer under another name than the one that was asked for.
+    renamed = {family(seen.model): main_model for seen in main} | {name: name for name in accounts}
+    for seen in (*main, *subagent):
+        if renamed.get(family(seen.model)) not in accounts:
+            # Settled by name, its responses would be counted twice.
+            return [_Account(seen.model, list(growth), list(main), list(subagent))]
     for seen in main:
-        accounts[_family(seen.model)].main.append(seen)
+        accounts[renamed[family(seen.model)]].main.append(seen)
     for seen in subagent:
-        accounts[_family(seen.model)].subagent.append(seen)
+        accounts[renamed[family(seen.model)]].subagent.append(seen)
     return accounts.values()
 
 
@@ -92,6 +96,10 @@ def _settle_account(account: _Account, broken_off: bool, may_have_retried: bool)
         remainder.model_assumed = not seen
         remainder.response_id = f"remainder:{account.model}"
         remainder.remainder = True
+        if seen:
+            # A side request is made with the same settings as the conversation.
+            remainder.service_tier, remainder.speed = seen[-1].service_tier, seen[-1].speed
+            remainder.inference_geo = seen[-1].inference_geo
         news.append(remainder)
     return news
 
@@ -110,10 +118,6 @@ def _finished(usage: Usage) -> Usage:
     return finished
 
 
-def _family(model: str) -> str:
-    return _NAME_SUFFIX.sub("", model)
-
-
 def _totals(model: str, totals: Json) -> Usage:
     usage = usage_from_messages(
         {
@@ -127,8 +131,14 @@ def _totals(model: str, totals: Json) -> Usage:
             "output_tokens_details": {"thinking_tokens": totals.get("thinkingTokens")},
         }
     )
-    usage.model = model
+    usage.model = _model_name(model, totals)
     return usage
+
+
+def _model_name(asked_for: str, totals: Json) -> str:
+    """A cloud's name for a deployment, such as an ARN, may not say which model it is."""
+    name = asked_for if "claude" in asked_for else totals.get("canonicalModel") or asked_for
+    return name.partition("[")[0]
 
 
 def _difference(whole: Sequence[Usage], parts: Sequence[Usage]) -> Usage:

@@ -1,6 +1,7 @@
 """The Codex process, for asyncio, with every notification in one queue."""
 
 import asyncio
+import os
 from contextlib import suppress
 from subprocess import Popen
 from typing import Any
@@ -34,6 +35,9 @@ class Connection(CodexClient):
         return self._process.returncode if self._process else None
 
     async def open(self) -> None:
+        # Codex makes its default home, but not one that is named, as on a new volume.
+        if home := {**os.environ, **(self.config.env or {})}.get("CODEX_HOME"):
+            await asyncio.to_thread(os.makedirs, home, 0o700, exist_ok=True)
         # Not on a thread, where a stop could come between the last sweep and the start.
         self.start()
         self._process = getattr(self, "_proc", None)

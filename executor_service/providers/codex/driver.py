@@ -11,25 +11,28 @@ from openai_codex.client import CodexConfig
 from openai_codex.errors import CodexError, JsonRpcError, TransportClosedError
 
 from executor_service.graph.contexts import Attempt
+from executor_service.graph.failures import FailureKind
 from executor_service.graph.outcomes import Failed
 from executor_service.providers import failures
 from executor_service.providers.codex.connection import Connection, UnsupportedSdk
+from executor_service.providers.codex.errors import request_failure
 from executor_service.providers.codex.reader import CodexReader
-from executor_service.providers.codex.settings import thread_settings
+from executor_service.providers.codex.settings import PROGRAM_SETTINGS, thread_settings
 from executor_service.providers.codex.workspace import git_directories, removing_mount_points
 from executor_service.providers.news import Session, Short, publish
-from executor_service.providers.programs import supervise
+from executor_service.providers.programs import program_environment, supervise
 from executor_service.providers.registry import get_provider
 from executor_service.providers.request import Json, Reply, Request
 from executor_service.providers.schemas import fit_schema
 from executor_service.providers.session_files import SessionFile
 
 _ROLLOUT_POLL_SECONDS = 0.05
+_LONGEST_SANDBOX_ERROR = 400
 
 
 def find_login() -> str | None:
     async def start_and_ask() -> str | None:
-        codex = Connection(CodexConfig())
+        codex = Connection(CodexConfig(config_overrides=PROGRAM_SETTINGS))
         try:
             await codex.open()
             return await _own_login(codex)
@@ -56,17 +59,30 @@ class _Conversation:
     def __init__(self, request: Request, attempt: Attempt) -> None:
         self._request = request
         self._attempt = attempt
-        environment = {**request.env, **attempt.process_mark}
-        self._codex = Connection(CodexConfig(cwd=str(request.directory), env=environment))
+        config = CodexConfig(
+            cwd=str(request.directory),
+            env=program_environment(request, attempt),
+            config_overrides=PROGRAM_SETTINGS,
+        )
+        self._codex = Connection(config)
+        self._reader: CodexReader | None = None
         self._files: dict[str, SessionFile] = {}
         self._interrupted = False
+
+    @property
+    def outcome(self) -> Reply | Failed | None:
+        return self._reader.outcome if self._reader else None
 
     async def talk(self) -> Reply | Failed:
         try:
             await self._codex.open()
             if not (await _own_login(self._codex) or await self._log_in_with_key()):
                 return failures.no_login("codex")
-            return await self._take_turn(await self._open_thread())
+            user = await self._codex.send("config/read", cwd=str(self._request.directory))
+            opened = await self._open_thread(user)
+            if failure := await self._try_sandbox(opened["sandbox"]):
+                return failure
+            return await self._take_turn(opened, _base_url(user["config"], opened))
         except UnsupportedSdk:
             return failures.unsupported_sdk("codex", "pass on Codex's notifications")
         except (TransportClosedError, BrokenPipeError) as error:
@@ -74,7 +90,7 @@ class _Conversation:
             stderr = str(error).partition("stderr_tail=")[2]
             return failures.crashed("codex", self._codex.exit_code, stderr)
         except (CodexError, OSError) as error:
-            return failures.refused("codex", None, getattr(error, "message", str(error)))
+            return request_failure(getattr(error, "message", str(error)))
         finally:
             await self._codex.shut()
 
@@ -87,7 +103,7 @@ class _Conversation:
             return False
         await self._codex.shut()
         # Kept in memory, so that the key is not saved as the user's login.
-        overrides = ['cli_auth_credentials_store="ephemeral"']
+        overrides = [*PROGRAM_SETTINGS, 'cli_auth_credentials_store="ephemeral"']
         if base_url := self._request.variable("OPENAI_BASE_URL"):
             overrides.append(f"openai_base_url={json.dumps(base_url)}")
         self._codex = Connection(replace(self._codex.config, config_overrides=tuple(overrides)))
@@ -96,9 +112,8 @@ class _Conversation:
         await self._codex.send("account/login/start", type="apiKey", apiKey=key)
         return True
 
-    async def _open_thread(self) -> Json:
+    async def _open_thread(self, user_config: Json) -> Json:
         request = self._request
-        user_config = await self._codex.send("config/read", cwd=str(request.directory))
         settings = thread_settings(request, user_config)
         if not request.session_id:
             return await self._codex.send("thread/start", **settings)
@@ -107,10 +122,26 @@ class _Conversation:
             method, threadId=request.session_id, excludeTurns=True, **settings
         )
 
-    async def _take_turn(self, opened: Json) -> Reply | Failed:
+    async def _try_sandbox(self, policy: Json) -> Failed | None:
+        """If the sandbox cannot start, every command fails and Codex still reports success."""
+        if policy["type"] not in ("readOnly", "workspaceWrite"):
+            return None
+        command = ["/bin/sh", "-c", ":"]
+        ran = await self._codex.send("command/exec", command=command, sandboxPolicy=policy)
+        if ran["exitCode"] == 0:
+            return None
+        detail = (
+            f"its sandbox cannot start here ({ran['stderr'][:_LONGEST_SANDBOX_ERROR].strip()}). "
+            "Allow user namespaces or, in a container that confines commands already, "
+            'set sandbox_mode = "danger-full-access" in Codex\'s config.toml'
+        )
+        return failures.failed("codex", FailureKind.REJECTED, detail)
+
+    async def _take_turn(self, opened: Json, base_url: str) -> Reply | Failed:
         thread_id = opened["thread"]["id"]
         publish(self._attempt, [Session(thread_id)])
-        reader = CodexReader(thread_id, opened["model"])
+        tier = opened.get("serviceTier") or ""
+        reader = self._reader = CodexReader(thread_id, opened["model"], tier, base_url)
         self._files[thread_id] = SessionFile(opened["thread"]["path"], from_end=True)
         prompt, schema = fit_schema(self._request.prompt, self._request.output_schema)
         effort = await self._effort(opened["model"])
@@ -125,7 +156,7 @@ class _Conversation:
                 outputSchema=schema,
                 effort=effort,
             )
-            while reader.outcome is None and not self._interrupted:
+            while reader.outcome is None and (reader.may_have_answered or not self._interrupted):
                 await self._follow(reader)
             while not self._codex.notifications.empty():
                 await self._follow(reader)
@@ -136,9 +167,11 @@ class _Conversation:
         finally:
             # Ending the process stops subagents and commands, and completes its files.
             self._read_files(reader)
-            await self._codex.shut()
-            self._read_files(reader)
-            publish(self._attempt, reader.settle())
+            try:
+                await self._codex.shut()
+            finally:
+                self._read_files(reader)
+                publish(self._attempt, reader.settle())
         return reader.outcome or Failed("stopped")
 
     async def _follow(self, reader: CodexReader) -> None:
@@ -183,6 +216,12 @@ async def _own_login(codex: Connection) -> str | None:
     if state.get("account"):
         return f"Codex's login ({state['account']['type']})"
     return None if state["requiresOpenaiAuth"] else "the model provider in Codex's config"
+
+
+def _base_url(config: Json, opened: Json) -> str:
+    """Where the thread's requests go. Empty for a provider that is built into Codex."""
+    provider = (config.get("model_providers") or {}).get(opened["modelProvider"]) or {}
+    return str(provider.get("base_url") or config.get("openai_base_url") or "")
 
 
 def _key_variable(request: Request) -> str | None:

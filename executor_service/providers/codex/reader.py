@@ -1,11 +1,17 @@
 """Reading Codex's notifications, for the call's thread and its subagents', without I/O."""
 
 import json
-import re
-from collections.abc import Mapping
+from functools import partial
 
+from executor_service.graph.failures import FailureKind
 from executor_service.graph.outcomes import Failed
 from executor_service.providers import failures
+from executor_service.providers.codex.errors import (
+    detail_of,
+    lost_connection,
+    status_of,
+    turn_failure,
+)
 from executor_service.providers.codex.rollout import RolloutReader
 from executor_service.providers.news import (
     NO_USAGE,
@@ -13,32 +19,31 @@ from executor_service.providers.news import (
     Progress,
     Short,
     notice,
+    retrying,
     said,
     tool_answered,
     tool_called,
     web_search_fee,
 )
-from executor_service.providers.request import Json, Reply
+from executor_service.providers.request import MESSAGE_SEPARATOR, Json, Reply
 
 _WRITTEN_BY_MODEL = ("agentMessage", "reasoning")
-_STATUS_OF_ERROR = {
-    "unauthorized": 401,
-    "usageLimitExceeded": 402,
-    "apiKeySpendLimitExceeded": 402,
-    "projectSpendLimitExceeded": 402,
-    "organizationSpendLimitExceeded": 402,
-    "rateLimitExceeded": 429,
-    "internalServerError": 500,
-    "serverOverloaded": 503,
-}
-_STATUS_IN_MESSAGE = re.compile(r"(?:unexpected|last) status:? (\d{3})\b")
 
 
 class CodexReader:
-    def __init__(self, thread_id: str, model: str) -> None:
+    def __init__(
+        self, thread_id: str, model: str, service_tier: str = "", base_url: str = ""
+    ) -> None:
         self.thread_id = thread_id
         self._response_ids: set[str] = set()
-        self.rollouts = {thread_id: RolloutReader(thread_id, model, self._response_ids)}
+        self._new_rollout = partial(
+            RolloutReader,
+            model=model,
+            response_ids=self._response_ids,
+            service_tier=service_tier,
+            base_url=base_url,
+        )
+        self.rollouts = {thread_id: self._new_rollout(thread_id)}
         # By thread. Empty for a subagent whose turn is yet to be announced.
         self.running_turns: dict[str, str] = {}
         # Set when the call's own turn has ended, or there is no point in waiting for that.
@@ -49,7 +54,17 @@ class CodexReader:
         self._messages: list[str] = []
         # How many of them were followed by a tool call, and so stand if a request is sent again.
         self._kept_messages = 0
+        self._message_is_open = False
         self._refused_logins = 0
+        self._rate_limits: Json = {}
+        # Why a hook ended the turn early, if one did.
+        self._cut_short = ""
+
+    @property
+    def may_have_answered(self) -> bool:
+        """Nothing has followed the model's last message, so the turn may be about to end."""
+        is_alone = self.running_turns.keys() <= {self.thread_id}
+        return is_alone and len(self._messages) > self._kept_messages
 
     def read(self, method: str, params: Json) -> list[News]:
         thread_id = params.get("threadId", "")
@@ -60,15 +75,21 @@ class CodexReader:
             case "turn/completed":
                 return self._end_turn(thread_id, params["turn"])
             case "item/started":
-                if thread_id == self.thread_id and params["item"]["type"] not in _WRITTEN_BY_MODEL:
-                    self._kept_messages = len(self._messages)
+                if thread_id == self.thread_id:
+                    self._message_is_open = params["item"]["type"] == "agentMessage"
+                    if params["item"]["type"] not in _WRITTEN_BY_MODEL:
+                        self._kept_messages = len(self._messages)
                 return self._start_item(params["item"])
             case "item/completed":
                 return self._end_item(thread_id, params["item"])
             case "error":
                 if thread_id == self.thread_id:
                     del self._messages[self._kept_messages :]
-                return self._read_error(params["error"])
+                return self._read_error(params["error"], params["willRetry"])
+            case "hook/completed" if thread_id == self.thread_id:
+                return self._end_hook(params["run"])
+            case "account/rateLimits/updated":
+                self._rate_limits = params["rateLimits"]
             case "model/rerouted":
                 self._rollout(thread_id).reroute(params["toModel"])
             case "mcpServer/startupStatus/updated" if params.get("status") == "failed":
@@ -93,20 +114,31 @@ class CodexReader:
 
     def _rollout(self, thread_id: str) -> RolloutReader:
         if thread_id not in self.rollouts:
-            self.rollouts[thread_id] = RolloutReader(thread_id, self._model, self._response_ids)
+            self.rollouts[thread_id] = self._new_rollout(thread_id)
         return self.rollouts[thread_id]
 
     def _end_turn(self, thread_id: str, turn: Json) -> list[News]:
         self.running_turns.pop(thread_id, None)
-        if turn["status"] == "completed":
+        is_own = thread_id == self.thread_id
+        # A hook can end a turn before its first request.
+        if turn["status"] == "completed" and not (is_own and self._cut_short):
             self._completed_turns.append((thread_id, turn["id"]))
-        if thread_id == self.thread_id and self.outcome is None:
-            if turn["status"] == "completed":
-                last_message = self._messages[-1] if self._messages else ""
-                self.outcome = Reply("".join(self._messages), thread_id, last_message)
-            else:
-                self.outcome = _failure(turn.get("error") or {"message": f"turn {turn['status']}"})
+        if is_own and self.outcome is None:
+            self.outcome = self._outcome_of(turn)
         return [Short("a turn was interrupted")] if turn["status"] == "interrupted" else []
+
+    def _outcome_of(self, turn: Json) -> Reply | Failed:
+        if turn["status"] != "completed":
+            error = turn.get("error") or {"message": f"turn {turn['status']}"}
+            return turn_failure(error, self._rate_limits)
+        if self._cut_short:
+            return failures.failed("codex", FailureKind.REJECTED, self._cut_short)
+        if self._message_is_open:
+            # Codex drops a message that it cannot read, such as a refusal.
+            detail = "the model's last message was refused or could not be read"
+            return failures.failed("codex", FailureKind.BAD_REPLY, detail)
+        messages = [text for text in self._messages if text.strip()]
+        return Reply(MESSAGE_SEPARATOR.join(messages), self.thread_id, "".join(messages[-1:]))
 
     def _start_item(self, item: Json) -> list[News]:
         match item["type"]:
@@ -130,6 +162,7 @@ class CodexReader:
             case "agentMessage":
                 if thread_id == self.thread_id:
                     self._messages.append(item["text"])
+                    self._message_is_open = False
                 return said(item["text"])
             case "commandExecution":
                 return tool_answered(item.get("aggregatedOutput") or "")
@@ -144,37 +177,20 @@ class CodexReader:
                 return tool_called("subagent", item.get("agentPath") or "")
         return []
 
-    def _read_error(self, error: Json) -> list[News]:
-        if _status(error) in failures.REFUSED_LOGIN:
+    def _end_hook(self, run: Json) -> list[News]:
+        # Any other hook that blocks gives the model its reason, and the model goes on.
+        blocks_prompt = run["status"] == "blocked" and run["eventName"] == "userPromptSubmit"
+        if blocks_prompt or (run["status"] == "stopped" and run["eventName"] != "stop"):
+            reason = " ".join(entry["text"] for entry in run["entries"])
+            self._cut_short = f"a hook stopped the call: {reason}"
+        return []
+
+    def _read_error(self, error: Json, will_retry: bool) -> list[News]:
+        if status_of(error) in failures.REFUSED_LOGIN:
             # One retry may follow a refreshed token.
             self._refused_logins += 1
             if self._refused_logins > 1 and self.outcome is None:
-                self.outcome = _failure(error)
-        news: list[News] = [notice(_detail(error))]
-        return [*news, Short("a connection was lost")] if _lost_connection(error) else news
-
-
-def _detail(error: Json) -> str:
-    return str(error.get("additionalDetails") or error["message"])
-
-
-def _status(error: Json) -> int | None:
-    info = error.get("codexErrorInfo")
-    if isinstance(info, Mapping):
-        status = next(iter(info.values())).get("httpStatusCode")
-    else:
-        status = _STATUS_OF_ERROR.get(info or "")
-    in_message = _STATUS_IN_MESSAGE.search(_detail(error))
-    return status or (int(in_message[1]) if in_message else None)
-
-
-def _lost_connection(error: Json) -> bool:
-    if "stream disconnected" in _detail(error):
-        return True
-    return isinstance(error.get("codexErrorInfo"), Mapping) and _status(error) is None
-
-
-def _failure(error: Json) -> Failed:
-    if _lost_connection(error):
-        return failures.disconnected("codex", _detail(error))
-    return failures.refused("codex", _status(error), _detail(error))
+                self.outcome = turn_failure(error, self._rate_limits)
+        detail = detail_of(error)
+        news: list[News] = retrying(detail, "trying again") if will_retry else [notice(detail)]
+        return [*news, Short("a connection was lost")] if lost_connection(error) else news

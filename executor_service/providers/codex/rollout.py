@@ -11,6 +11,7 @@ from executor_service.graph.usage import usage_from_fields
 from executor_service.providers.counts import has_tokens
 from executor_service.providers.news import NO_USAGE, News
 from executor_service.providers.request import Json
+from executor_service.providers.sellers import seller_of
 
 _LEG_NAMES = {
     "input_tokens": "input_tokens",
@@ -26,10 +27,20 @@ _INPUT_ITEMS = frozenset({"function_call_output", "custom_tool_call_output", "me
 class RolloutReader:
     """A file may hold earlier turns, or a parent thread's. Only those named to `add_turn` count."""
 
-    def __init__(self, thread_id: str, model: str, response_ids: set[str]) -> None:
+    def __init__(
+        self,
+        thread_id: str,
+        model: str,
+        response_ids: set[str],
+        *,
+        service_tier: str = "",
+        base_url: str = "",
+    ) -> None:
         """`response_ids` is shared by a call's threads, as a gateway may give them all one id."""
+        self._service_tier = service_tier
+        self._base_url = base_url
         self._thread_id = thread_id
-        self._model = model
+        self._model = self._calls_model = model
         self._model_assumed = True
         self._our_turns: set[str] = set()
         self._counted_turns: set[str] = set()
@@ -58,6 +69,11 @@ class RolloutReader:
                 news = self.end_response()
                 self._turn_id = payload.get("turn_id", "")
                 return news
+            case "event_msg" if kind == "thread_settings_applied":
+                # This is the tier that was configured, which Codex leaves out of its requests
+                # if the model lacks it. For the call's own model we know which one is sent.
+                if payload["thread_settings"].get("model") != self._calls_model:
+                    self._service_tier = payload["thread_settings"].get("service_tier") or ""
             case "compacted":
                 # A compaction that the server does leaves no item of the model's.
                 self._usage_is_due |= payload.get("compaction_response_id") != self._recorded_id
@@ -90,6 +106,8 @@ class RolloutReader:
         self._counted_turns.add(record.get("turn_id", ""))
         usage.response_id = response_id
         usage.model, usage.model_assumed = self._model, self._model_assumed
+        usage.service_tier = self._service_tier
+        usage.seller = seller_of(base_url=self._base_url, response_id=response_id)
         usage.time.FromDatetime(datetime.fromisoformat(line["timestamp"]))
         return usage
 

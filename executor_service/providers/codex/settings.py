@@ -8,6 +8,18 @@ _SANDBOX_DEFAULTS = {
     "sandbox_workspace_write.network_access": True,
     "sandbox_workspace_write.exclude_slash_tmp": True,
 }
+_FEATURES_OFF = (
+    # These bring MCP servers that the node has not named.
+    "apps",
+    "plugins",
+    "skill_mcp_dependency_install",
+    # It writes the whole environment to a file, which stays if Codex is killed.
+    "shell_snapshot",
+    # It waits for ever for a server that cannot be reached.
+    "unbounded_connection_retries",
+)
+# For the command line, because Codex starts its plugins before any thread.
+PROGRAM_SETTINGS = tuple(f"features.{name}=false" for name in _FEATURES_OFF)
 _MCP_KEYS = {
     "command": "command",
     "args": "args",
@@ -38,12 +50,13 @@ def thread_settings(request: Request, user: Json) -> Json:
             overrides[key] = _SANDBOX_DEFAULTS[key]
     if request.options.web_search_mode:
         overrides["web_search"] = request.options.web_search_mode
-    if servers := request.mcp_servers():
-        overrides["mcp_servers"] = {name: _mcp_server(server) for name, server in servers.items()}
+    unnamed = {name: {"enabled": False} for name in config.get("mcp_servers") or ()}
+    named = {name: _mcp_server(server) for name, server in request.mcp_servers().items()}
+    overrides["mcp_servers"] = unnamed | named
     return settings
 
 
 def _mcp_server(server: Json) -> Json:
     known = {theirs: server[ours] for ours, theirs in _MCP_KEYS.items() if ours in server}
     # Naming a server on a node is its approval; nobody is there to be asked.
-    return known | {"default_tools_approval_mode": "approve"}
+    return known | {"default_tools_approval_mode": "approve", "enabled": True, "required": True}

@@ -13,6 +13,7 @@ from pathlib import Path
 
 import pytest
 
+from executor_service.graph.failures import FailureKind
 from executor_service.graph.outcomes import Completed, Failed
 from executor_service.providers import PROVIDERS, check_available, find_login
 from service_kit.errors import FailedPrecondition, InvalidArgument
@@ -80,7 +81,7 @@ async def test_tool_loop_counts_each_response(provider, ask, model_server, works
     prompt = directive(tools=2, run='echo "$GREETING" | tee -a said', cache_read=5000)
     attempt = await ask(provider, prompt, env={"GREETING": "good day"})
 
-    assert attempt.outcome.output == "step 1step 2ok"
+    assert attempt.outcome.output == "step 1\n\nstep 2\n\nok"
     assert (workspace / "said").read_text() == "good day\n" * 2
     assert_exact(attempt, model_server)
     assert (len(attempt.responses), attempt.total("cache_read_tokens")) == (3, 15_000)
@@ -130,7 +131,9 @@ async def test_subagent_cut_at_its_very_end_is_a_lower_bound(
 
 
 # Claude Code has the model go on from the cut text, and Codex asks for the response again.
-@pytest.mark.parametrize(("provider", "output"), [("claude", "step 1okok"), ("codex", "step 1ok")])
+@pytest.mark.parametrize(
+    ("provider", "output"), [("claude", "step 1\n\nokok"), ("codex", "step 1\n\nok")]
+)
 async def test_output_after_a_cut_at_the_very_end(provider, output, ask, model_server, late_cuts):
     attempt = await ask(provider, directive(tools=1, cut=2))
 
@@ -222,6 +225,7 @@ async def test_unknown_session_fails_before_sending(provider, ask):
     attempt = await ask(provider, directive(), session_id="3f2b1c9e-0000-4000-8000-000000000000")
 
     assert "3f2b1c9e" in attempt.outcome.error
+    assert attempt.outcome.kind is FailureKind.SESSION_LOST
     assert not attempt.sent
 
 
@@ -263,7 +267,7 @@ async def test_failure_keeps_earlier_responses(provider, ask, model_server):
 async def test_cut_and_retried_stream_is_a_lower_bound(provider, tokens, ask, model_server):
     attempt = await ask(provider, directive(tools=1, cut=2, say="x" * 1000))
 
-    assert attempt.outcome.output == "step 1" + "x" * 1000
+    assert attempt.outcome.output == "step 1\n\n" + "x" * 1000
     assert_lower_bound(attempt, model_server, tokens)
 
 

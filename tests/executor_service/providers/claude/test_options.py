@@ -193,3 +193,10 @@ async def test_sandbox_that_cannot_start_fails_the_call(ask, workspace, monkeypa
 
     assert isinstance(attempt.outcome, Failed) and "sandbox" in attempt.outcome.error.lower()
     assert not attempt.sent and not (workspace / "made").exists()
+
+
+async def test_search_can_be_turned_off(ask, sent):
+    for mode in ("live", "disabled"):
+        await ask("claude", directive(), web_search_mode=mode, allowed_tools=("WebSearch",))
+
+    assert ["WebSearch" in tools_in(body) for body in sent] == [True, False]

@@ -65,3 +65,22 @@ def test_only_this_calls_web_searches_carry_a_fee():
 
     assert fees(2) == []
     assert [(fee.other_fees, fee.input_tokens) for fee in fees(3)] == [(True, 0)]
+
+
+def test_side_request_keeps_its_own_model_whatever_the_cloud_calls_it():
+    haiku = "us.anthropic.claude-haiku-4-5-20251001-v1:0"
+    profile = "arn:aws:bedrock:us-east-1:1:application-inference-profile/x"
+    for asked_for, answered in [
+        ("us.anthropic.claude-opus-4-7", "claude-opus-4-7"),
+        (profile, "claude-opus-4-7"),
+        ("claude-opus-4-7", "a gateway's name"),
+    ]:
+        final = {
+            asked_for: totals(1000, 100, canonicalModel="claude-opus-4-7"),
+            haiku: totals(50_000, 100, canonicalModel="claude-haiku-4-5"),
+        }
+        main = [seen(answered, 1000, 100)]
+
+        news = settle({}, final, main, [], broken_off=False, asked_for=asked_for)
+
+        assert remainders(news) == [(haiku, 50_000, 100)] and len(news) == 1

@@ -129,3 +129,32 @@ async def test_subagent_left_running_is_ended_and_makes_a_lower_bound(ask):
 
     assert isinstance(attempt.outcome, Completed)
     assert attempt.tokens == (200, 40) and not attempt.exact
+
+
+@pytest.mark.parametrize(
+    ("setting", "model"),
+    [("fast", ""), ("flex", "gpt-5.5"), ("fast", "gpt-4.1"), ("", "gpt-6-sol")],
+)
+async def test_each_response_has_the_service_tier_that_was_sent(setting, model, ask, config, sent):
+    if setting:
+        config.write_text(f'service_tier = "{setting}"\n{config.read_text()}')
+
+    attempt = await ask("codex", directive(subagent=1), model=model)
+
+    tiers = [usage.service_tier for usage in attempt.responses.values()]
+    assert tiers == [body.get("service_tier", "") for body in sent]
+
+
+async def test_session_goes_on_with_only_the_shared_home(ask, config, tmp_path, sent):
+    """As on another pod of the shipped deployment, whose databases are its own."""
+    home = tmp_path / "volume" / "codex"
+    pod = {"CODEX_HOME": str(home), "CODEX_SQLITE_HOME": str(tmp_path / "first")}
+    keyless = await ask("codex", directive(), env=pod | {"OPENAI_API_KEY": ""})
+    assert "has no login" in keyless.outcome.error
+    (home / "config.toml").write_text(config.read_text())
+    first = await ask("codex", directive(say="remember me"), env=pod)
+
+    pod["CODEX_SQLITE_HOME"] = str(tmp_path / "second")
+    await ask("codex", directive(), env=pod, session_id=first.session_id, fork_session=True)
+
+    assert "remember me" in str(sent[-1]) and not list(home.glob("*.sqlite"))
