@@ -8,6 +8,7 @@ that it reaches. All texts here are outlines: see `Word.outline`.
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 from executor_service.expressions.shell_words import (
@@ -32,7 +33,9 @@ _EXPANSION = re.compile(r"\$\{?!?([A-Za-z_]\w*)")
 _POSITIONAL_EXPANSION = re.compile(r"\$\{?!?[\d@*]|\$\{!#")
 # That of `x[$i]`. In `${x[$i]}` bash expands the subscript only once.
 _WRITTEN_SUBSCRIPT = re.compile(r"(?:(?<![\w{!#])\w++|\})[\"']*\[([^\]]*)")
-_FUNCTION = re.compile(r"\bfunction\s+([\w:.-]+)|(?<![\w:.-])([\w:.-]++) *\( *\)\s*[{(]")
+_FUNCTION = re.compile(r"\bfunction\s+([\w:.-]+)|(?<![\w:.-])([\w:.-]++) *\( *\)")
+# As in `exec {files[i]}>log`.
+_DESCRIPTOR_IN_ARRAY = re.compile(r"\{\w+\[")
 _QUOTED = re.compile(r"\"[^\"]*\"|'[^']*'")
 # `${text//[^0-9]/}` and `${!list[@]}`.
 _ONLY_DIGITS = re.compile(r"\$\{(?:\w+//\[[!^]0-9\]/?|!\w+\[[@*]\])\}")
@@ -76,6 +79,8 @@ class Flow:
         # By variable, the texts that its value is a copy of, and those that it is filtered from.
         self._copies: dict[str, list[str]] = defaultdict(list)
         self._filters: dict[str, list[str]] = defaultdict(list)
+        # The starts of names that the script completes, as in `INPUTS_$key`.
+        self._prefixes = {"INPUTS_"}
         self._filters["_"] = [f"${_ANY_WORD}"]
         self._copies["OPTARG"] = [f"${_POSITIONAL}"]
         for index, outline in enumerate(findings.substitutions):
@@ -91,13 +96,17 @@ class Flow:
             name, arguments = split_command(words)
             self._filters[_ANY_WORD] += [word.outline for word in words]
             self._note_copies(words, inputs.get(id(words)))
+            descriptors = (word for word in words if _DESCRIPTOR_IN_ARRAY.match(word.text))
+            self._evaluated += [(word.outline, _AS_NUMBER) for word in descriptors]
             self._evaluated += _evaluated_by(name, arguments, arrays)
-            if name in (*functions, "set") or any(is_shell(word.unquoted) for word in words):
+            calls = name in functions or (functions and name.startswith("$"))
+            if calls or name == "set" or any(is_shell(word.unquoted) for word in words):
                 self._copies[_POSITIONAL] += [word.outline for word in arguments]
 
     def _parameter(self, name: str, rest: str) -> None:
-        # `${!list[@]}` and `${!PREFIX@}` only list keys and names.
-        if name.startswith("!") and not (name.endswith(("[@]", "[*]")) or rest in ("@}", "*}")):
+        if name.startswith("!") and rest in ("@}", "*}"):
+            self._prefixes.add(name[1:])
+        elif name.startswith("!") and not name.endswith(("[@]", "[*]")):
             self._evaluated.append((f"${{{name}}}", _AS_NAME))
         if rest.startswith("@P"):
             self._evaluated.append((f"${{{name}}}", _EXPANDED))
@@ -141,7 +150,7 @@ class Flow:
             if found in seen:
                 continue
             seen.add(found)
-            if name == "INPUTS_":
+            if name in self._prefixes:
                 waiting += [(each, use) for each in values if each.startswith(name)]
             if value := values.get(name):
                 if requirement := _requirement_broken(value, use):
@@ -181,6 +190,9 @@ def _evaluated_by(
         first = arguments[0].outline
         if first.startswith("$") or (first.startswith('"$') and len(arguments) > 1):
             yield first, _FILTERED
+    elif name == "compgen":
+        lists = (word for option, word in pairwise(arguments) if option.text == "-W")
+        yield from ((word.outline, _EXPANDED) for word in lists)
     flags = flags_of(arguments)
     for word in arguments if name in DECLARERS else ():
         target, _, value = word.outline.partition("=")

@@ -10,10 +10,11 @@ patterns, and arithmetic, backticks and terminators in here-documents.
 import re
 import shlex
 from bisect import bisect_left
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from executor_service.expressions.references import Reference, sole_reference, split_at
+from executor_service.expressions.references import Mention, Reference, sole_reference, split_at
 from executor_service.expressions.scope import Scope
 from executor_service.expressions.shell_words import (
     ASSIGNMENT,
@@ -23,9 +24,11 @@ from executor_service.expressions.shell_words import (
     Slot,
     Word,
     code_comes_next,
+    code_words,
     demand,
     printed_variable,
     runs_its_input,
+    split_command,
 )
 
 # How to expand a variable as exactly its text, by the quoting that is in force.
@@ -47,6 +50,8 @@ _BACKTICKED = re.compile(r"`((?:[^`\\]|\\.)*+)`?", re.DOTALL)
 _QUOTED_WORD = re.compile(r"'([^']*)'(?![^\s;&|)])")
 _RANGE_END = r"(?:-?\d+|\$[\w-]+(?:\.[\w-]+)+)"
 _RANGE = re.compile(rf"\{{{_RANGE_END}(?:\.\.{_RANGE_END}){{1,2}}\}}")
+_ESCAPE = re.compile(r'\\([$`"\\])')
+_QUOTING = re.compile(r"""'([^']*)'|"((?:[^"\\]|\\.)*+)"|\\(.)""", re.DOTALL)
 _WORD_ENDS = " \t\n;&|<>()"
 # After one of these a new command begins.
 _KEYWORDS = frozenset(
@@ -57,6 +62,10 @@ _KEYWORDS = frozenset(
 def value_variable(index: int) -> str:
     """Where the script expects the value of a slot."""
     return f"RUNTALLY_VALUE_{index}"
+
+
+def _unquoted(word: str) -> str:
+    return _QUOTING.sub(lambda part: part[1] or part[3] or _ESCAPE.sub(r"\1", part[2] or ""), word)
 
 
 # Where a piece of the text starts and ends, and what replaces it.
@@ -71,11 +80,15 @@ class _HereDocument:
 
 
 class ShellParser:
-    def __init__(self, text: str, findings: Findings, scope: Scope) -> None:
+    def __init__(self, text: str, findings: Findings, scope: Scope | None) -> None:
+        """Without a scope, nothing in the text is a reference."""
         self._scope = scope
+        self._find_mentions: Callable[[str], list[Mention]] = (
+            scope.code_mentions if scope else lambda _: []
+        )
         self._text = text
         self._findings = findings
-        self._mentions = {mention.start: mention for mention in scope.code_mentions(text)}
+        self._mentions = {mention.start: mention for mention in self._find_mentions(text)}
         self._at = 0
         self._end = len(text)
         self._edits: list[_Edit] = []
@@ -126,7 +139,7 @@ class ShellParser:
             if redirection := self._match(_REDIRECTION):
                 self._redirection(redirection[1], words)
             elif character in _WORD_ENDS and character not in "<>":
-                self._findings.commands.append(words)
+                self._end_command(words)
                 words = []
                 # Inside `case`, a `)` that closes nothing ends a pattern.
                 if self._operator(nested) == ")" and nested and not open_cases:
@@ -143,8 +156,17 @@ class ShellParser:
                 words = [] if word.text in _KEYWORDS else [*words, word]
                 if word.text == "[[":
                     words += self._words_until("]]")
-        self._findings.commands.append(words)
+        self._end_command(words)
         self._word_slots = outer_slots
+
+    def _end_command(self, words: list[Word]) -> None:
+        self._findings.commands.append(words)
+        if code := [_unquoted(word.outline) for word in code_words(*split_command(words))]:
+            self._inspect(" ".join(code))
+
+    def _inspect(self, code: str) -> None:
+        """See what code that is passed on as text does with the variables that it inherits."""
+        ShellParser(code, self._findings, None).rewrite()
 
     def _operator(self, nested: bool) -> str:
         character = self._peek()
@@ -206,6 +228,8 @@ class ShellParser:
             self._findings.expanded_twice.append(target.outline)
         elif operator == "<<<":
             self._findings.inputs.append((command, target))
+            if runs_its_input(command):
+                self._inspect(_unquoted(target.outline))
 
     # Words
 
@@ -312,13 +336,13 @@ class ShellParser:
             escaped = r'\\([$`\\"])' if in_double_quotes else r"\\([$`\\])"
             inner, outline = self._rewrite_inner(re.sub(escaped, r"\1", match[1]))
             self._substitution(match.start(), outline)
-            if self._scope.code_mentions(match[1]):
+            if self._find_mentions(match[1]):
                 self._edits.append((*match.span(1), re.sub(r"[`\\]", r"\\\g<0>", inner)))
 
     def _quoted_code(self) -> Word | None:
         """The script in `trap '...'` or `sh -c '...'`, which can expand the variables itself."""
         match = _QUOTED_WORD.match(self._text, self._at, self._end)
-        if not match or sole_reference(match[1]):
+        if not match or not self._find_mentions(match[1]) or sole_reference(match[1]):
             return None
         slots = self._findings.slots
         first = len(slots)
@@ -370,6 +394,9 @@ class ShellParser:
             )
             body = Word("", start, slots, self._outline(start))
             self._findings.inputs.append((document.command, body))
+            if runs_its_input(document.command):
+                literal = self._text[start:body_end]
+                self._inspect(_ESCAPE.sub(r"\1", body.outline) if name == written else literal)
             self._at = end
             self._take("\n")
 
@@ -385,11 +412,7 @@ class ShellParser:
         body = self._text[self._at : body_end].removesuffix("\n")
         if document.strips_tabs:
             body = re.sub(r"(?m)^\t+", "", body)
-        if runs_its_input(document.command):
-            # Only to see what that shell does with the variables that it inherits.
-            parts = split_at(body, self._scope.code_mentions(body))
-            self._rewrite_inner("".join(part if isinstance(part, str) else "0" for part in parts))
-        if mentions := self._scope.code_mentions(body):
+        if mentions := self._find_mentions(body):
             variable = self._slot(*split_at(body, mentions))
             # Continued lines keep the line numbers in bash's messages right.
             padding = "\\\n" * body.count("\n")

@@ -117,7 +117,7 @@ def _restrict_command(words: Sequence[Word]) -> None:
         demand(word.slots, Demand.NUMBER)
     for word in naming_words(name, arguments):
         _demand_name(word.slots, word.text)
-    for word in _code_words(name, arguments):
+    for word in code_words(name, arguments):
         # A value that is all of the code is there to be run: its author asks for just that.
         spelt = [str(part) for slot in word.slots for part in slot.parts]
         if [word.unquoted] != spelt or (name == "eval" and len(arguments) > 1):
@@ -175,9 +175,10 @@ def is_shell(program: str) -> bool:
     return program.rpartition("/")[2] in _SHELLS
 
 
-def _code_words(name: str, arguments: Sequence[Word]) -> Iterator[Word]:
+def code_words(name: str, arguments: Sequence[Word]) -> Iterator[Word]:
     if name in ("eval", "trap"):
         yield from arguments
+        return
     # Any word may be the shell: `xargs sh -c`, `timeout 5 bash -c`.
     after_shell = is_shell(name)
     for before, word in pairwise(word for word in arguments if word.text != "--"):

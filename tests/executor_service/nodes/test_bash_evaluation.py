@@ -32,6 +32,12 @@ OPTIND=§; echo 3
 export n="§"; bash -c 'echo $((n + 1))'
 n="§" bash <<'E'⏎echo $((n + 1))⏎E
 n=§; eval 'echo $((n + 1))'
+n=§; eval "echo \$((n + 1))"
+env n="§" bash -c 'echo $((n + 1))'
+export n=§; bash <<< 'echo $((n + 1))'
+export n=§; bash <<E⏎echo \$((n + 1))⏎E
+f() if (($1)); then echo 3; fi; call=f; $call "§"
+n=§; exec {x[n]}>/dev/null; echo 3
 n=§; echo `echo $((n + 1))`
 n=§; cat <<E⏎$((n + 1))⏎E
 f() { echo $(($1 + 1)); }; f "§"
@@ -76,6 +82,7 @@ n=§; x=(1 2 3); at="x[$n]"; echo ${!at}
 n=§; x=(1 2 3); test -v "x[$n]" && echo 3
 n=§; declare -a x="($n 3)"; echo ${x[1]}
 n=§; x=(); declare x="($n 3)"; echo ${x[1]}
+n=§; compgen -W "$n" >/dev/null; echo 3
 n=§; : "${n@P}"; echo 3
 n=§; echo 3 >&"f$n"; cat f2
 """.strip().splitlines()
@@ -115,6 +122,7 @@ async def test_a_value_that_bash_would_run_is_refused(script, harmful, tmp_path)
         (": $ARGUMENTS; echo ${!INPUTS_N}", "x[USER_MESSAGE]", IN_BRACKETS),
         ("echo $(( $INPUTS_N + $ARGUMENTS ))", "x[", f"{BARE}]"),
         ('key=N; from="INPUTS_$key"; echo $((${!from}))', IN_BRACKETS, ""),
+        ("for name in ${!ARG*}; do echo $((name)); done", "", IN_BRACKETS),
         ("echo $((INPUTS_N))", f'x["]"{BARE}]', ""),
         ("echo $((INPUTS_N))", "x[y[0]+`touch ran`]", ""),
         ("limit=1; [[ $INPUTS_N -le limit ]]", "limit=99", ""),
