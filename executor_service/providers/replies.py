@@ -24,12 +24,12 @@ _LIMIT_NOTICE = re.compile(
 _LONGEST_NOTICE = 300
 
 
-def is_limit_notice(text: str) -> bool:
+def _is_limit_notice(text: str) -> bool:
     return len(text) <= _LONGEST_NOTICE and bool(_LIMIT_NOTICE.fullmatch(text.strip()))
 
 
 def accept_reply(reply: Reply, schema: Json | None) -> Completed | Failed:
-    if is_limit_notice(reply.text):
+    if _is_limit_notice(reply.text):
         return Failed(f"usage limit reached: {reply.text.strip()}", FailureKind.CREDIT)
     answer = well_formed(reply.text if schema is None else reply.json_text or reply.text)
     if not answer.strip():

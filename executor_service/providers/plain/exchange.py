@@ -1,7 +1,8 @@
 """Making one streamed request, the same way for both API libraries."""
 
+import asyncio
 import time
-from collections.abc import AsyncIterator, Awaitable
+from collections.abc import AsyncIterator, Coroutine
 from contextlib import AbstractAsyncContextManager
 from functools import cache
 from ssl import SSLContext
@@ -38,12 +39,16 @@ def tls_context() -> SSLContext:
 
 async def exchange(
     provider: str,
-    opening: Awaitable[AbstractAsyncContextManager[AsyncIterator[Any]]],
+    opening: Coroutine[Any, Any, AbstractAsyncContextManager[AsyncIterator[Any]]],
     library_error: type[Exception],
     reader: Reader,
     attempt: Attempt,
 ) -> Reply | Failed:
     """`opening` must give plain JSON: the libraries' own types turn a bad count into a number."""
+    if attempt.stopped:
+        # A stopped call has a moment to finish its stream, but must not begin a request in it.
+        opening.close()
+        raise asyncio.CancelledError
     attempt.mark_sent()
     accepted = understood = False
     try:

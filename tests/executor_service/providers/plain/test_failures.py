@@ -1,5 +1,6 @@
 """Errors and unfinished answers of the plain APIs, as the stand-in sends them."""
 
+import asyncio
 import time
 from email.utils import formatdate
 
@@ -8,7 +9,7 @@ import pytest
 from executor_service.graph.failures import FailureKind as Kind
 from executor_service.graph.outcomes import Completed
 from executor_service.providers.plain.errors import failure_from_error
-from tests.support.calls import PLAIN_APIS, directive
+from tests.support.calls import PLAIN_APIS, RecordedAttempt, directive
 
 NOW = 1_800_000_000
 both_apis = pytest.mark.parametrize("provider", PLAIN_APIS)
@@ -126,3 +127,13 @@ async def test_half_an_answer_fails_and_its_tokens_count(ask, provider, reason, 
 )
 async def test_a_whole_answer_completes(ask, provider, reason):
     assert (await ask(provider, directive(stop=reason))).outcome == Completed("ok")
+
+
+@both_apis
+async def test_a_stopped_call_begins_no_request(ask, provider, model_server, monkeypatch):
+    monkeypatch.setattr(RecordedAttempt, "stopped", True)
+
+    with pytest.raises(asyncio.CancelledError):
+        await ask(provider, directive())
+
+    assert model_server.requests() == []
