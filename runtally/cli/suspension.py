@@ -5,6 +5,8 @@ import sys
 import threading
 from contextlib import ExitStack
 
+from service_kit.write_gate import writes_paused
+
 
 def handle_ctrl_z() -> None:
     on_main_thread = threading.current_thread() is threading.main_thread()
@@ -36,8 +38,8 @@ class _Suspension:
     def _suspend(self) -> None:
         self._continued.clear()
         try:
-            with ExitStack() as held:
-                # A command that has not loaded these has no nodes, or no database.
+            with writes_paused(), ExitStack() as held:
+                # A command that has not loaded this has no nodes.
                 if "executor_service.processes.watchdog" in sys.modules:
                     from executor_service.processes.suspending import nodes_suspended
 
