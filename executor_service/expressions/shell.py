@@ -18,7 +18,10 @@ if TYPE_CHECKING:
     from executor_service.expressions.shell_flow import Flow
     from executor_service.graph.contexts import Step
 
-_NAMES_A_GIVEN_VARIABLE = re.compile("|".join(("INPUTS_", *MESSAGE_VARIABLES, *STEP_VARIABLES)))
+# By its name, or by a name that the script computes.
+_READS_A_GIVEN_VARIABLE = re.compile(
+    "|".join(("INPUTS_", *MESSAGE_VARIABLES, *STEP_VARIABLES, r"\$\{!"))
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,7 +75,7 @@ class ShellText:
 
 
 def parse_shell(text: str, scope: Scope) -> ShellText:
-    if not (scope.code_mentions(text) or _NAMES_A_GIVEN_VARIABLE.search(text)):
+    if not (scope.code_mentions(text) or _READS_A_GIVEN_VARIABLE.search(text)):
         return ShellText(text, scope, {})
 
     from executor_service.expressions.shell_flow import Flow

@@ -377,11 +377,13 @@ class NodeSite:
 
         load, frame = self._load, self.node.frame
         levels = (*frame.models, Asked(provider, model))
-        choice = choose_model(levels, frame.document.keys, load.bundle.config, load.override, self)
+        choice, hashed_model = choose_model(
+            levels, frame.document.keys, load.bundle.config, load.override, self
+        )
         if self.graph.group:
             choice = replace(choice, persist_session=False)
         self.provider = choice.provider
-        self._content.append(_json(choice))
+        self._content.append(_json(replace(choice, model=hashed_model)))
         load.record_model(self.ledger_id, choice, self.node.spec.raw.get("effort"))
         return choice
 

@@ -48,8 +48,11 @@ def choose_model(
     config: Config,
     override: Asked,
     site: Site,
-) -> ModelChoice:
-    """`levels` run from the workflow in to the node."""
+) -> tuple[ModelChoice, str]:
+    """`levels` run from the workflow in to the node.
+
+    Also returns the model to put in the node's digest: see `Tier.first_model`.
+    """
     chosen = _defaults_of(_default_provider(config), config)
     if override.provider and override.model:
         levels = ()
@@ -69,12 +72,15 @@ def choose_model(
         site.warn(f"{chosen.not_inherited}, so it uses the default model of {chosen.provider}")
     if complaint := _complaint_about_owner(chosen, override):
         site.refuse_ignored(complaint)
-    return ModelChoice(
+    choice = ModelChoice(
         provider=chosen.provider,
         model=chosen.model,
         options=_default_options(chosen, defaults, config),
         persist_session=defaults.persist_sessions,
     )
+    if chosen.tier and chosen.preset is not config.tiers.get(chosen.tier):
+        return choice, PROVIDERS[chosen.provider].tiers[chosen.tier].first_model or chosen.model
+    return choice, chosen.model
 
 
 def _default_provider(config: Config) -> str:

@@ -71,6 +71,15 @@ with Recorder(sys.argv[1], accounting=sys.argv[2], close_timeout=float(sys.argv[
     recorder.record({"input_tokens": 70, "output_tokens": 7}, model="claude-sonnet-4-6")
 """
 
+DIGESTS = """
+import json, pathlib, sys
+from executor_service.workflows.loader import load_workflow
+
+files = {str(path): path.read_text() for path in pathlib.Path(".runtally").rglob("*.yaml")}
+nodes = load_workflow(files, "w", **json.loads(sys.argv[1])).graph.nodes
+print(json.dumps({name: node.digest for name, node in nodes.items()}))
+"""
+
 STEPS = """
 import asyncio, os
 
@@ -205,6 +214,29 @@ def store_with_release(cli, release, ledger_address, wait_until):
     unsent.finish(-signal.SIGKILL)
     assert rows_in_outbox(cli)
     return runs, budgets
+
+
+def test_nodes_keep_the_digests_that_the_first_release_gave_them(cli, release):
+    """A node whose digest has changed runs again on a resume, with every node below it."""
+    tiers = [
+        {"id": f"{provider}-{tier}", "prompt": "x", "provider": provider, "model": tier}
+        for provider in ("claude", "codex", "anthropic", "openai")
+        for tier in ("small", "medium", "large")
+    ]
+    others = [
+        {"id": "function", "call": "steps:pay"},
+        {"id": "gate", "approval": {"message": "x", "on_reject": {"prompt": "x"}}, "timeout": 9},
+        {"id": "loop", "loop": {"prompt": "x", "until": "X", "max_iterations": 2}},
+        {"id": "child", "workflow": "other"},
+        {"id": "block", "include": "other"},
+    ]
+    keys = {"inputs": {"who": {"default": "Ada"}}, "thinking": "adaptive", "budget": {"usd": 1}}
+    write_workflow(cli, "w", *tiers, *others, **keys)
+    write_workflow(cli, "other", bash("a", "python tool.py"), **keys)
+    old = cli.spawn("-c", DIGESTS, "{}", program=PYTHON, env=release).finish().json
+    new = cli.spawn("-c", DIGESTS, '{"first_release": true}', program=PYTHON).finish().json
+    assert len(old) == len(tiers) + len(others)
+    assert new == old
 
 
 @pytest.mark.parametrize("database", ["sqlite", "postgres"])

@@ -1,5 +1,6 @@
 import pytest
 
+from executor_service.providers import PROVIDERS
 from executor_service.workflows.loader import list_models, load_workflow
 from service_kit.errors import InvalidArgument
 
@@ -8,6 +9,10 @@ assistants: {codex: {model: codex-default}}
 tiers: {large: {provider: codex, model: big, effort: xhigh}}
 aliases: {"@far": {provider: pi, model: far}, "@near": {provider: openai, model: near}}
 """
+
+
+def tier_model(provider, tier):
+    return PROVIDERS[provider].tiers[tier].model
 
 
 def chosen(top, node, **override):
@@ -27,7 +32,7 @@ def chosen(top, node, **override):
         ("model: m", "model: own", "claude own"),
         ("model: m", "provider: codex", "codex codex-default"),
         ("", "model: small", "claude haiku"),
-        ("provider: codex", "model: small", "codex gpt-5.5 minimal"),
+        ("provider: codex", "model: small", f"codex {tier_model('codex', 'small')} minimal"),
         ("provider: claude", "model: large", "codex big xhigh"),
         ("model: large\neffort: low", "", "codex big low"),
         ("modelReasoningEffort: low", "effort: max", "claude  max"),
@@ -49,7 +54,11 @@ def test_how_a_model_is_chosen(top, node, expected):
         ("model: '@unknown'", {"model": "m"}, "claude m"),
         ("provider: codex, model: own", {"model": "m"}, "codex m"),
         ("provider: pi", {"model": "@near"}, "openai near"),
-        ("provider: pi", {"provider": "anthropic", "model": "large"}, "anthropic claude-opus-4-7"),
+        (
+            "provider: pi",
+            {"provider": "anthropic", "model": "large"},
+            f"anthropic {tier_model('anthropic', 'large')}",
+        ),
     ],
 )
 def test_an_override_replaces_the_choice(node, override, expected):
