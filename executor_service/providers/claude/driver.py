@@ -19,7 +19,7 @@ from executor_service.providers.claude.options import DEBUG_LOG, claude_options
 from executor_service.providers.claude.reader import ClaudeReader
 from executor_service.providers.claude.responses import SELLERS
 from executor_service.providers.claude.transcripts import Transcripts
-from executor_service.providers.news import Short, notice, publish
+from executor_service.providers.news import notice, publish
 from executor_service.providers.programs import program_environment, supervise
 from executor_service.providers.request import Json, Reply, Request
 from executor_service.providers.sellers import seller_of
@@ -120,8 +120,7 @@ class _Conversation:
                     await self._client.interrupt()
                     break
         except Exception:
-            self._reader.interrupt()
-            publish(self._attempt, [Short("Claude Code ended in mid-call")])
+            publish(self._attempt, self._reader.lose_program())
             raise
         finally:
             following.cancel()

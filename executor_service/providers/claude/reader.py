@@ -107,7 +107,10 @@ class ClaudeReader:
         return []
 
     def interrupt(self) -> None:
-        self._interrupted = self._broken_off = True
+        self._interrupted = True
+
+    def lose_program(self) -> list[News]:
+        return self._break_off("Claude Code ended in mid-call")
 
     def doubt_side_requests(self) -> list[News]:
         """The debug log shows lost usage. If no response ever began, nothing was spent."""
@@ -143,7 +146,8 @@ class ClaudeReader:
             return self.hopeless
         if self._result is None:
             return failures.crashed("claude", 0, "it gave no result")
-        if _was_aborted(self._result):
+        # A turn can have a result of its own while a background subagent is still at work.
+        if _was_aborted(self._result) or (self._interrupted and self.subagents.unfinished):
             return failures.failed("claude", FailureKind.REJECTED, "it was interrupted")
         stop_reason = self._main[-1].response.stop_reason if self._main else None
         if failure := self._ending.failure(self._result, stop_reason):

@@ -49,6 +49,16 @@ async def test_stop_on_the_last_response_keeps_the_answer(
     assert not attempt.processes()
 
 
+async def test_stop_while_a_background_subagent_works_keeps_no_answer(ask, model_server):
+    def only_the_subagent_is_left(attempt):
+        attempt.stopped = bool(model_server.in_state("hanging")) and attempt.tokens[1] >= 40
+        return attempt.stopped
+
+    attempt = await ask.stop("claude", directive(subagent=2, sub_hang=1), only_the_subagent_is_left)
+
+    assert not attempt.exact
+
+
 @each_agent
 async def test_subagents_output_counts_while_it_runs(provider, ask, model_server):
     prompt = directive(subagent=1, sub_tools=3, sub_hang=3, sub_out=900)
