@@ -10,10 +10,11 @@ import msgspec
 from executor_service.expressions.scope import Scope
 from executor_service.expressions.templates import parse_template
 from executor_service.graph.contexts import Step
+from executor_service.nodes.hooks import checked_hooks
 from executor_service.nodes.keys import KEBAB_CASE
 from executor_service.nodes.kind import Site
-from executor_service.nodes.model_keys import HookKeys, ModelChoice, ModelKeys, ThinkingKeys
-from executor_service.providers import HOOK_EVENTS, AgentOptions, Hook, get_provider
+from executor_service.nodes.model_keys import ModelChoice, ModelKeys, ThinkingKeys
+from executor_service.providers import AgentOptions, get_provider
 from service_kit.errors import InvalidArgument
 
 _TOOL_LIMITS = ("allowed_tools", "denied_tools")
@@ -35,7 +36,7 @@ def agent_options(
         effort=given.get("effort", ""),
         thinking=thinking.type if isinstance(thinking, ThinkingKeys) else thinking,
         thinking_budget_tokens=getattr(thinking, "budgetTokens", None),
-        hooks={event: _hooks(event, each) for event, each in given.get("hooks", {}).items()},
+        hooks=checked_hooks(given.get("hooks", {}), site),
         skills=given.get("skills", ()),
         mcp=_mcp_servers(given["mcp"], site) if "mcp" in given else {},
         fallback_model=given.get("fallbackModel", ""),
@@ -71,22 +72,30 @@ def _supported(keys: ModelKeys, choice: ModelChoice, site: Site) -> dict[str, An
     if not own.get("denied_tools", True):
         del own["denied_tools"]
     options = choice.options | own
-    known = get_provider(choice.provider).options
-    for key in [key for key in options if key not in known]:
+    provider = get_provider(choice.provider)
+    for key in [key for key in options if key not in provider.options]:
+        unenforced = (
+            f"provider {provider.name} cannot enforce `{key}`; remove it or change provider"
+        )
         if key in _TOOL_LIMITS:
-            raise InvalidArgument(
-                f"provider {choice.provider} cannot enforce `{key}`; "
-                "remove it or use another provider"
-            )
-        site.warn(f"`{key}` is ignored, since provider {choice.provider} does not have it")
+            raise InvalidArgument(unenforced)
+        # A workflow's default is about its agents. A plain API runs nothing and reads nothing.
+        if (key in own or provider.bundled_program) and _is_a_guard(key, options[key]):
+            site.refuse_ignored(unenforced)
+        else:
+            site.warn(f"`{key}` is ignored, since provider {provider.name} does not have it")
         del options[key]
+    if "sandbox" in options and not isinstance(options["sandbox"].get("enabled"), bool):
+        site.refuse_ignored("`sandbox` needs `enabled: true` or `enabled: false`")
     return options
 
 
-def _hooks(event: str, hooks: tuple[HookKeys, ...]) -> tuple[Hook, ...]:
-    if event not in HOOK_EVENTS:
-        raise InvalidArgument(f"`{event}` is not a hook event; use {', '.join(HOOK_EVENTS)}")
-    return tuple(Hook(hook.response, hook.matcher, hook.timeout) for hook in hooks)
+def _is_a_guard(key: str, value: Any) -> bool:
+    if key == "sandbox":
+        return value.get("enabled") is not False
+    if key == "hooks":
+        return any(value.values())
+    return key == "settingSources"
 
 
 def _mcp_servers(path: str, site: Site) -> Mapping[str, Mapping[str, Any]]:

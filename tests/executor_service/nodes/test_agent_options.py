@@ -3,6 +3,10 @@
 import json
 import sys
 
+import pytest
+
+from executor_service.workflows.loader import load_workflow
+from service_kit.errors import InvalidArgument
 from tests.executor_service.nodes import projects
 from tests.executor_service.nodes.projects import states
 
@@ -94,3 +98,52 @@ async def test_a_missing_command_fails_only_its_node(project):
     assert states(run) == {"a": "failed", "b": "completed"}
     assert "no command `absent`" in run["error"]
     assert "no command `absent`" in project.warnings[0]
+
+
+def load(node, top=""):
+    return load_workflow(
+        {"w.yaml": f"name: w\n{top}\nnodes: [{{id: a, prompt: x, {node}}}]"}, "w.yaml"
+    )
+
+
+def hook(response, event="PreToolUse", matcher="Bash"):
+    return f"hooks: {json.dumps({event: [{'matcher': matcher, 'response': response}]})}"
+
+
+@pytest.mark.parametrize(
+    ("node", "top", "words"),
+    [
+        (hook({}, "SessionStart"), "", "`SessionStart` is not a hook event that a node can answer"),
+        (hook({}, matcher="Bash("), "", "is not a regular expression"),
+        (hook({"permissionDecision": "deny"}), "", "cannot have `permissionDecision`"),
+        (hook({"decision": "deny"}), "", "must be one of approve, block"),
+        (hook({"hookSpecificOutput": {"permissionDecision": "block"}}), "", "one of allow, deny"),
+        (hook({"hookSpecificOutput": {"hookEventName": "Stop"}}), "", "hookEventName: PreToolUse"),
+        (hook({}), "provider: codex", "cannot enforce `hooks`"),
+        ("provider: codex", "sandbox: {enabled: true}", "cannot enforce `sandbox`"),
+        ("provider: codex, settingSources: []", "", "cannot enforce `settingSources`"),
+        ("sandbox: {enable: true}", "", "`sandbox` needs `enabled: true`"),
+    ],
+)
+def test_guard_that_would_do_nothing_is_a_load_error(node, top, words):
+    with pytest.raises(InvalidArgument) as raised:
+        load(node, top)
+
+    assert words in str(raised.value)
+
+
+def test_workflows_sandbox_does_not_keep_a_plain_api_from_loading():
+    (warning,) = load("provider: openai, model: m", "sandbox: {enabled: true}").warnings
+
+    assert "`sandbox` is ignored" in warning
+
+
+async def test_hook_holds_without_an_event_name(project):
+    denial = hook({"hookSpecificOutput": {"permissionDecision": "deny"}}, matcher="*")
+    run = await project.run(f"""
+        nodes:
+          - {{id: a, prompt: "[[model tag=a tools=1 run='touch made']]", {denial}}}
+          - {{id: b, depends_on: [a], bash: "test ! -e made"}}
+    """)
+
+    assert states(run) == {"a": "completed", "b": "completed"}
