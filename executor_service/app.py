@@ -1,21 +1,31 @@
-"""Puts an executor together, and takes it apart again."""
+"""Puts an executor together, and takes it apart again.
+
+A server and an embedded command get different settings and chores here, and the same engine.
+"""
 
 import asyncio
 import os
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager, closing, suppress
 from functools import partial
 from pathlib import Path
 
 import grpc
 
-from executor_service.delivery.assembly import open_delivery
+from executor_service.delivery.assembly import Delivery, open_delivery
+from executor_service.engine.attempts import AttemptTimer
 from executor_service.engine.control import RunControl
-from executor_service.engine.dispatch import EMBEDDED, Dispatcher
+from executor_service.engine.dispatch import Dispatcher
+from executor_service.engine.driver import Driver
+from executor_service.engine.execution import Execution
+from executor_service.engine.invocation import HeldRuns
 from executor_service.engine.lease import Lease
-from executor_service.engine.plant import Plant
-from executor_service.engine.presence import Presence
+from executor_service.engine.loading import WorkflowCache
+from executor_service.engine.presence import EMBEDDED, Presence
+from executor_service.engine.run_store import RunStore
+from executor_service.engine.slots import Slots
 from executor_service.engine.upkeep import Upkeep
+from executor_service.engine.work import Supervision
 from executor_service.graph.fingerprints import short_hash
 from executor_service.graph.outcomes import Stopped, StopReason
 from executor_service.processes.watchdog import Watchdog
@@ -31,7 +41,7 @@ from service_kit.metrics import Gauge
 from service_kit.migrations import Schema, ensure_schema
 from service_kit.service import Service
 
-SCHEMA = Schema("executor", tables.metadata, Path(__file__).parent / "migrations", head="0001")
+SCHEMA = Schema("executor", tables.metadata, Path(__file__).parent / "migrations", head="0002")
 
 ACTIVE = Gauge("runtally_runs_active", "Runs that this executor holds, sub-runs included.")
 
@@ -53,38 +63,64 @@ async def open_executor(
         database = _open_database(stack, settings)
         await ensure_schema(database, SCHEMA)
 
-        holder = f"{os.uname().nodename}-{os.urandom(6).hex()}"
-        presence = None
+        holder, presence = f"{os.uname().nodename}-{os.urandom(6).hex()}", None
         if settings.embedded:
             holder = EMBEDDED + holder
             folder = settings.data_dir / "processes" / short_hash(_identity(database))
-            presence = Presence(folder, holder)
-            stack.callback(presence.close)
-            watchdog = Watchdog(holder, None, presence.nodes_descriptor)
-        else:
-            watchdog = Watchdog(holder, settings.trusted_seconds, None)
-        stack.callback(watchdog.close)
-
+            presence = stack.enter_context(closing(Presence(folder, holder)))
+        trusted = settings.trusted_seconds
+        descriptor = presence.nodes_descriptor if presence else None
+        watchdog = stack.enter_context(closing(Watchdog(holder, trusted, descriptor)))
         delivery = await stack.enter_async_context(open_delivery(database, accounting, for_events))
-        plant = Plant(settings, database, delivery, holder, watchdog)
-        ACTIVE.track(plant.active.__len__)
-        # A server's renewals must not queue behind a burst of other work.
-        lease = Lease(plant, database if presence else _open_database(stack, settings))
-        dispatcher = Dispatcher(plant, lease)
-        upkeep = Upkeep(plant, dispatcher, presence)
-        stack.push_async_callback(_depart, plant, lease, presence)
-        for loop in [lease.keep, *upkeep.loops()]:
-            await stack.enter_async_context(in_background(loop))
-        stack.push_async_callback(_drain, plant, dispatcher, 0)
 
-        await upkeep.catch_up()
+        held = HeldRuns(Slots(settings.max_runs), delivery.journal, settings.shares_runs)
+        ACTIVE.track(held.by_id.__len__)
+        # A server's renewals must not queue behind a burst of other work.
+        for_lease = database if presence else _open_database(stack, settings)
+        seconds = settings.lease_seconds
+        lease = Lease(for_lease, holder, seconds, trusted, held.let_go, watchdog.beat)
+        store, workflows = RunStore(database, delivery, holder), WorkflowCache(database)
+        supervision = Supervision(watchdog, AttemptTimer(), lease, delivery.shipper)
+        execution = Execution(settings, store, delivery, workflows, supervision)
+        max_queued = settings.max_queued if settings.shares_runs else None
+        driver = Driver(execution, store, delivery, held, settings.data_dir)
+        dispatcher = Dispatcher(database, delivery, driver, held, lease, max_queued)
+        is_alive = partial(_is_alive, database, presence)
+        control = RunControl(
+            settings, database, delivery.ledger, workflows, dispatcher, held, is_alive
+        )
+
+        upkeep = Upkeep(database, delivery, dispatcher, held, lease)
+        stack.push_async_callback(_depart, held, lease, presence)
+        await stack.enter_async_context(in_background(partial(lease.keep, delivery.storage)))
+        for chore in _chores(upkeep, settings, presence):
+            await stack.enter_async_context(in_background(chore))
+        stack.push_async_callback(_drain, held, dispatcher, 0)
+        if presence:
+            # First bring in what other commands have left. On a full disk, reading still works.
+            with suppress(TimeoutError, RuntallyError):
+                async with asyncio.timeout(seconds / 2):
+                    await delivery.shipper.ship_stored()
+                    await upkeep.recover_dead_commands(presence)
         yield Service(
             DESCRIPTOR.services_by_name["ExecutorService"],
-            ExecutorServicer(plant, RunControl(plant, dispatcher, presence)),
+            ExecutorServicer(control, database, delivery, workflows, held, settings.data_dir),
             ROLES,
-            partial(_check_ready, plant),
-            partial(_drain, plant, dispatcher),
+            partial(_check_ready, database, delivery, holder),
+            partial(_drain, held, dispatcher),
         )
+
+
+def _chores(
+    upkeep: Upkeep, settings: ExecutorSettings, presence: Presence | None
+) -> list[Callable[[], Awaitable[None]]]:
+    if presence is None:
+        return [upkeep.watch_own_runs, upkeep.ship_leftovers, upkeep.serve_queue]
+    return [
+        upkeep.watch_own_runs,
+        partial(upkeep.watch_other_commands, presence),
+        partial(upkeep.give_up_when_stuck, settings.lease_seconds / 2),
+    ]
 
 
 def _open_database(stack: AsyncExitStack, settings: ExecutorSettings) -> Database:
@@ -100,30 +136,35 @@ def _identity(database: Database) -> str:
     return Path(name).name if database.is_sqlite else f"{database.url.host}/{name}"
 
 
-async def _check_ready(plant: Plant) -> None:
+async def _is_alive(database: Database, presence: Presence | None, holder: str) -> bool:
+    if presence and presence.is_alive(holder):
+        return True
+    return await database.read(leases.is_live, database, holder)
+
+
+async def _check_ready(database: Database, delivery: Delivery, holder: str) -> None:
     """Accounting is not asked: runs go on while it is down."""
-    await plant.database.read(leases.is_live, plant.database, plant.holder)
-    if plant.storage.reason:
-        raise Unavailable(plant.storage.reason)
+    await database.read(leases.is_live, database, holder)
+    if delivery.storage.reason:
+        raise Unavailable(delivery.storage.reason)
 
 
-async def _drain(plant: Plant, dispatcher: Dispatcher, seconds: float) -> None:
+async def _drain(held: HeldRuns, dispatcher: Dispatcher, seconds: float) -> None:
     """Start no more nodes, give those in flight some time, then stop them."""
-    plant.draining = True
+    held.draining = True
     if dispatcher.tasks and seconds:
         await asyncio.wait(dispatcher.tasks, timeout=seconds)
     while dispatcher.tasks:
-        if plant.settings.embedded:
-            for invocation in list(plant.active.values()):
-                invocation.scope.stop(Stopped(StopReason.SHUTDOWN, "it was interrupted"))
+        if held.is_handing_over:
+            held.let_go(Stopped(StopReason.SHUTDOWN, "its executor shut down"))
         else:
-            plant.let_go(Stopped(StopReason.SHUTDOWN, "its executor shut down"))
+            held.stop_nodes(Stopped(StopReason.SHUTDOWN, "it was interrupted"))
         await asyncio.wait(dispatcher.tasks, timeout=0.1)
 
 
-async def _depart(plant: Plant, lease: Lease, presence: Presence | None) -> None:
+async def _depart(held: HeldRuns, lease: Lease, presence: Presence | None) -> None:
     with suppress(TimeoutError, RuntallyError):
         async with asyncio.timeout(_PARTING_SECONDS):
             await lease.release()
-            if presence and not plant.given_up:
-                presence.forget(plant.holder)
+            if presence and not held.given_up:
+                presence.forget(lease.holder)

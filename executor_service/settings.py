@@ -17,6 +17,23 @@ class ExecutorSettings:
     max_queued: int = 1000
 
     @property
-    def trusted_seconds(self) -> float:
-        """How long after a renewal nodes may run. The rest of the lease is for stopping them."""
-        return self.lease_seconds - min(2.0, self.lease_seconds / 4)
+    def shares_runs(self) -> bool:
+        """Its runs can wait in the queue, and go on on another executor."""
+        return not self.embedded
+
+    @property
+    def has_one_caller(self) -> bool:
+        return self.embedded
+
+    @property
+    def imports_project_code(self) -> bool:
+        """`call` nodes find the project's modules, and not only installed ones."""
+        return self.embedded
+
+    @property
+    def trusted_seconds(self) -> float | None:
+        """How long after a renewal nodes may run. The rest of the lease is for stopping them.
+
+        Nobody takes a run from an embedded process that is alive, even if it was suspended.
+        """
+        return None if self.embedded else self.lease_seconds - min(2.0, self.lease_seconds / 4)

@@ -1,7 +1,8 @@
 """What the executor asks accounting. It keeps no totals and no outputs of its own."""
 
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import grpc
@@ -10,15 +11,19 @@ from sqlalchemy import Connection
 from executor_service.delivery.batching import Batcher
 from executor_service.delivery.events import recorded
 from executor_service.delivery.shipper import Shipper
+from executor_service.graph.outcomes import Completed
 from executor_service.graph.recovery import Recorded
+from executor_service.lifecycle.run import Run
 from executor_service.store import outbox, runs
-from executor_service.store.run import Run
 from runtally_api.accounting.v1 import accounting_pb2 as api
 from runtally_api.accounting.v1.accounting_pb2_grpc import AccountingServiceStub
 from runtally_api.accounting.v1.budgets_pb2 import CheckBudgetRequest, CheckBudgetResponse
-from runtally_api.accounting.v1.usage_pb2 import ExpectedEvents
+from runtally_api.accounting.v1.events_pb2 import Event
+from runtally_api.accounting.v1.usage_pb2 import Call, ExpectedEvents, NodeRecord
 from service_kit.channels import rpc_errors
 from service_kit.database import Database
+from service_kit.errors import NotFound
+from service_kit.masking import reveal
 
 T = TypeVar("T")
 
@@ -31,6 +36,8 @@ class Snapshot:
     # By ledger id and iteration.
     records: dict[tuple[str, str], Recorded]
     missing_events: int = 0
+    # The nodes that completed and whose output is gone. They have no record.
+    pruned: list[tuple[str, str]] = field(default_factory=list)
 
 
 def expected_of_tree(connection: Connection, run: Run) -> list[ExpectedEvents]:
@@ -65,18 +72,53 @@ class Ledger:
         while True:
             for node in page.nodes:
                 key = (node.node_id, node.iteration)
-                output = await self.output(run.id, *key) if node.output_bytes else node.output
-                snapshot.records[key] = recorded(node, output)
+                if node.output_pruned or node.earlier.output_pruned:
+                    snapshot.pruned.append(key)
+                else:
+                    snapshot.records[key] = await self._recorded(run.id, node)
             if not page.next_page_token:
                 return snapshot
             request.page_token = page.next_page_token
             page = await _ask(self._stub.GetResumeSnapshot, request)
 
-    async def output(self, run_id: str, node_id: str, iteration: str = "") -> str:
-        request = api.ReadOutputRequest(run_id=run_id, node_id=node_id, iteration=iteration)
-        with rpc_errors():
-            parts = self._stub.ReadOutput(request, timeout=_ANSWER_SECONDS)
-            return "".join([part.text async for part in parts])
+    async def missing_events(self, run: Run) -> int:
+        request = api.GetRunUsageRequest(run_id=run.id, expected=await self.drain(run))
+        answer: api.GetRunUsageResponse = await _ask(self._stub.GetRunUsage, request)
+        return answer.missing_events
+
+    async def next_invocation(self, run: Run) -> int:
+        """A number that is free even if our database was restored from an old backup."""
+        latest = await self._last_event_after(run.id, await self._last_written(run))
+        if latest is None:
+            return run.invocation + 1
+        # Asked again, because a former holder may have written more in the meantime.
+        is_forgotten = (latest.invocation, latest.sequence) > await self._last_written(run)
+        # The last of the events that we have forgotten may never have been shipped. A number that
+        # is left out tells accounting that some are missing.
+        may_lack_some = is_forgotten and not latest.HasField("invocation_ended")
+        return latest.invocation + (2 if may_lack_some else 1)
+
+    async def result_of(self, run: Run) -> Completed | None:
+        """That of a completed run, or None if accounting no longer has it."""
+        ending = run.ending
+        if not ending.result_node:
+            return Completed("")
+        request = api.ReadOutputRequest(run_id=run.id, node_id=ending.result_node)
+        with suppress(NotFound):
+            if (output := reveal(await self._output(request))) is not None:
+                return Completed(output, ending.result_structured)
+        return None
+
+    async def calls(self, run_id: str) -> list[Call]:
+        request, calls = api.ListCallsRequest(run_id=run_id), list[Call]()
+        with suppress(NotFound):
+            while True:
+                page: api.ListCallsResponse = await _ask(self._stub.ListCalls, request)
+                calls += page.calls
+                if not page.next_page_token:
+                    break
+                request.page_token = page.next_page_token
+        return calls
 
     async def usage_so_far(
         self, run_id: str, expected: Sequence[ExpectedEvents]
@@ -103,6 +145,33 @@ class Ledger:
 
     async def prune_outputs(self, run_ids: Sequence[str]) -> None:
         await _ask(self._stub.PruneOutputs, api.PruneOutputsRequest(run_ids=run_ids))
+
+    async def _recorded(self, run_id: str, node: NodeRecord, is_earlier: bool = False) -> Recorded:
+        output, earlier = node.output, None
+        if node.output_bytes:
+            request = api.ReadOutputRequest(run_id=run_id, node_id=node.node_id)
+            request.iteration, request.earlier = node.iteration, is_earlier
+            output = await self._output(request)
+        if node.HasField("earlier"):
+            earlier = await self._recorded(run_id, node.earlier, is_earlier=True)
+        return recorded(node, output, earlier)
+
+    async def _output(self, request: api.ReadOutputRequest) -> str:
+        with rpc_errors():
+            parts = self._stub.ReadOutput(request, timeout=_ANSWER_SECONDS)
+            return "".join([part.text async for part in parts])
+
+    async def _last_written(self, run: Run) -> tuple[int, int]:
+        written = await self._database.read(outbox.expected_events, [run.id])
+        positions = [(each.invocation, each.last_sequence) for each in written]
+        return max([(run.invocation, 0), *positions])
+
+    async def _last_event_after(self, run_id: str, after: tuple[int, int]) -> Event | None:
+        last = None
+        while events := (await self.events_after(run_id, after)).events:
+            last = events[-1].event
+            after = (last.invocation, last.sequence)
+        return last
 
     async def _usage_of_runs(
         self, requests: list[api.GetRunUsageRequest]

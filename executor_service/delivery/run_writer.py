@@ -10,12 +10,12 @@ from executor_service.delivery.batching import Batcher
 from executor_service.delivery.events import invocation_started
 from executor_service.delivery.journal import parcel_of
 from executor_service.delivery.shipper import Shipper
+from executor_service.lifecycle.run import Run
 from executor_service.store import files as stored_files
 from executor_service.store import outbox, run_writes
 from executor_service.store.committing import committing_to
 from executor_service.store.files import Files
 from executor_service.store.outbox import Parcel
-from executor_service.store.run import Run
 from executor_service.store.statements import Written, run_in
 from service_kit.database import Database
 

@@ -14,6 +14,7 @@ from executor_service.engine.node_events import NodeEvents
 from executor_service.engine.stopping import Stoppable
 from executor_service.graph.model import Work
 from executor_service.graph.outcomes import Completed, Failed, Stopped, StopReason
+from executor_service.graph.recovery import AttemptNote
 from executor_service.graph.text import sendable
 from executor_service.processes.programs import has_exited, waits_for_turn
 from executor_service.processes.threads import FILE_THREADS
@@ -157,7 +158,7 @@ class LiveAttempt:
             return replace(outcome, error=mask(outcome.error))
         return outcome
 
-    def end(self, outcome: Completed | Failed | Stopped, fingerprint: str) -> None:
+    def end(self, outcome: Completed | Failed | Stopped, note: AttemptNote) -> None:
         if not self._finished:  # TRANSITION
             self._finished = True
             if self._usage_file:
@@ -170,7 +171,7 @@ class LiveAttempt:
             self._reports.append(Usage(response_id="unreported"))
         self.events.record_end(
             outcome,
-            fingerprint,
+            note,
             sent=self.sent,
             responses=self._take_reports(),
             all_reported=not self._short,

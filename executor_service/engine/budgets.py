@@ -4,20 +4,21 @@ from __future__ import annotations
 
 import asyncio
 import time
+from collections.abc import Mapping
 from contextlib import suppress
 from decimal import Decimal
 from functools import partial
-from typing import TYPE_CHECKING
 
+from executor_service.delivery.ledger import Ledger
+from executor_service.delivery.patience import Outage
+from executor_service.engine.attempts import LiveAttempt
+from executor_service.engine.invocation import Invocation
 from executor_service.graph.model import Budget, Work
 from executor_service.graph.outcomes import Stopped, StopReason
 from runtally_api.accounting.v1 import budgets_pb2 as api
 from service_kit.errors import InvalidArgument, RuntallyError
 
-if TYPE_CHECKING:
-    from executor_service.engine.attempts import LiveAttempt
-    from executor_service.engine.invocation import Invocation
-
+_LABEL_SETS_REMEMBERED = 10_000
 _ASK_AGAIN_SECONDS = 0.1
 # How long "no standing budget applies" is believed for nodes that are not model calls.
 _UNLIMITED_SECONDS = 1.0
@@ -51,11 +52,48 @@ def overridden(budget: Budget, override: Budget) -> Budget:
     )
 
 
+class BudgetChecks:
+    """Asks accounting, and remembers the labels that no standing budget covers."""
+
+    def __init__(self, ledger: Ledger, outage: Outage) -> None:
+        self.outage = outage
+        self._ledger = ledger
+        self._unlimited: dict[frozenset[tuple[str, str]], None] = {}
+
+    async def ask(self, request: api.CheckBudgetRequest) -> api.CheckBudgetResponse:
+        return await self.outage.retry_until_available(partial(self._ask_once, request))
+
+    def were_unlimited(self, labels: Mapping[str, str]) -> bool:
+        return frozenset(labels.items()) in self._unlimited
+
+    async def ask_briefly(self, request: api.CheckBudgetRequest) -> api.CheckBudgetResponse | None:
+        """None if accounting is down."""
+        with suppress(TimeoutError, RuntallyError):
+            async with asyncio.timeout(0 if self.outage.reason else _UNLIMITED_SECONDS):
+                return await self._ask_once(request)
+        return None
+
+    async def _ask_once(self, request: api.CheckBudgetRequest) -> api.CheckBudgetResponse:
+        answer = await self._ledger.check_budget(request)
+        if not request.budgets:
+            labels = frozenset(request.labels.items())
+            self._unlimited.pop(labels, None)
+            if not answer.limited:
+                self._unlimited[labels] = None
+            if len(self._unlimited) > _LABEL_SETS_REMEMBERED:
+                del self._unlimited[next(iter(self._unlimited))]
+        return answer
+
+
 class BudgetKeeper:
     """Enforces, for one invocation, its own budget, its ancestors' and the standing ones."""
 
-    def __init__(self, invocation: Invocation) -> None:
+    def __init__(
+        self, invocation: Invocation, checks: BudgetChecks, top: BudgetKeeper | None = None
+    ) -> None:
         self._invocation = invocation
+        self._checks = checks
+        self._top: BudgetKeeper = top or self
         self._labels = invocation.run.request.labels
         self._budgets = [
             api.RunBudget(run_id=above.run.id, limit=limit_from(above.run.request.budget))
@@ -64,13 +102,16 @@ class BudgetKeeper:
         ]
         self._limited = bool(self._budgets)
         self._unlimited_until = 0.0
-        self._capped: list[LiveAttempt] = []
+        self._admitted: list[LiveAttempt] = []
         self._checking: asyncio.Task[None] | None = None
         self._unchecked = False
         # On the top-level run: a node whose model answered, under a budget, and reported nothing.
-        self.unmeasured_node = ""
+        self._unmeasured_node = ""
         # Why a call was refused by a budget that covers more than this run.
         self.refusal_from_above = ""
+
+    def of_sub_run(self, invocation: Invocation) -> BudgetKeeper:
+        return BudgetKeeper(invocation, self._checks, self._top)
 
     def apply_to(self, work: Work) -> bool:
         if self._limited or work.max_cost_usd is not None:
@@ -83,16 +124,13 @@ class BudgetKeeper:
         """Returns when the attempt may go on, or has been stopped."""
         invocation, request = self._invocation, self._request()
         request.call.CopyFrom(_planned(attempt, invocation.number))
-        try:
-            while answer := await self._ask_to_start(request, attempt.work):
-                if answer.verdict != api.BUDGET_VERDICT_WAIT:
-                    self._obey(answer, attempt)
-                    break
-                invocation.waiting_for = answer.reason
+        while answer := await self._ask_to_start(request, attempt.work):
+            if answer.verdict != api.BUDGET_VERDICT_WAIT:
+                self._obey(answer, attempt)
+                break
+            with invocation.waiting(answer.reason):
                 await asyncio.sleep(_ASK_AGAIN_SECONDS)
-        finally:
-            invocation.waiting_for = ""
-        unmeasured = invocation.lineage[-1].budgets.unmeasured_node
+        unmeasured = self._top._unmeasured_node
         if unmeasured and self._limited and attempt.work.provider:
             detail = (
                 f"the model of node {unmeasured} reported no usage, so the budget cannot be kept; "
@@ -100,20 +138,19 @@ class BudgetKeeper:
             )
             self.refusal_from_above = detail
             attempt.block.stop(Stopped(StopReason.BUDGET, detail))
-        if attempt.work.max_cost_usd is not None:
-            self._capped.append(attempt)
+        self._admitted.append(attempt)
 
     def note_answer(self, attempt: LiveAttempt) -> None:
         """A model has answered. If its cost is unknown, it must not pass as zero."""
         if self._limited and not attempt.has_counts:
-            self._invocation.lineage[-1].budgets.unmeasured_node = attempt.events.node_id
+            self._top._unmeasured_node = attempt.events.node_id
 
     def forget(self, attempt: LiveAttempt) -> None:
-        if attempt in self._capped:
-            self._capped.remove(attempt)
+        if attempt in self._admitted:
+            self._admitted.remove(attempt)
 
     def usage_changed(self) -> None:
-        if self._limited or self._capped:
+        if self._limited or self._capped():
             self._unchecked = True
             if self._checking is None or self._checking.done():
                 self._checking = asyncio.create_task(self._check_running())
@@ -127,43 +164,46 @@ class BudgetKeeper:
         self, request: api.CheckBudgetRequest, work: Work
     ) -> api.CheckBudgetResponse | None:
         """None if accounting is down, and when last asked no budget covered these labels."""
-        plant, labels = self._invocation.plant, frozenset(self._labels.items())
-        ask = partial(plant.ledger.check_budget, request)
-        if self._limited or work.max_cost_usd is not None or labels not in plant.unlimited_labels:
-            self._invocation.waiting_for = "a check of its budget"
-            answer = await plant.accounting.retry_until_available(ask)
-        else:
-            try:
-                async with asyncio.timeout(0 if plant.accounting.reason else _UNLIMITED_SECONDS):
-                    answer = await ask()
-            except (TimeoutError, RuntallyError):
-                return None
-        self._limited = answer.limited
-        self._unlimited_until = time.monotonic() + _UNLIMITED_SECONDS
-        if not self._budgets:
-            plant.note_limited(labels, answer.limited)
+        checks, answer = self._checks, None
+        if (
+            self._limited
+            or work.max_cost_usd is not None
+            or not checks.were_unlimited(self._labels)
+        ):
+            with self._invocation.waiting("a check of its budget"):
+                answer = await checks.ask(request)
+        if answer := answer or await checks.ask_briefly(request):
+            self._limited = answer.limited
+            self._unlimited_until = time.monotonic() + _UNLIMITED_SECONDS
         return answer
 
     async def _check_running(self) -> None:
         invocation = self._invocation
         while self._unchecked:
             self._unchecked = False
-            capped, request = list(self._capped), self._request()
+            capped, request = self._capped(), self._request()
             request.running.extend(_planned(attempt, invocation.number) for attempt in capped)
             try:
                 async with asyncio.timeout(BLIND_SECONDS):
                     await invocation.journal.commit()
-                    ask = partial(invocation.plant.ledger.check_budget, request)
-                    answer = await invocation.plant.accounting.retry_until_available(ask)
+                    answer = await self._checks.ask(request)
             except (TimeoutError, RuntallyError) as error:
-                why = str(error) or invocation.plant.outage or "accounting did not answer"
+                why = str(error) or self._checks.outage.reason or "accounting did not answer"
                 detail = f"the budget could not be checked for {BLIND_SECONDS:.0f} s: {why}"
-                invocation.scope.stop(Stopped(StopReason.BUDGET, detail))
+                invocation.nodes.stop(Stopped(StopReason.BUDGET, detail))
                 return
             for attempt in (capped[index] for index in answer.over_cap):
                 detail = f"it passed its maxBudgetUsd of ${attempt.work.max_cost_usd}"
                 attempt.block.stop(Stopped(StopReason.BUDGET, detail))
-            self._obey(answer)
+            unpriced = {(c.node_id, c.iteration, c.attempt) for c in answer.unpriced_calls}
+            for attempt in list(self._admitted) if unpriced else ():
+                if (attempt.events.node_id, attempt.events.iteration, attempt.number) in unpriced:
+                    self._obey(answer, attempt)
+            if not answer.only_this_call:
+                self._obey(answer)
+
+    def _capped(self) -> list[LiveAttempt]:
+        return [attempt for attempt in self._admitted if attempt.work.max_cost_usd is not None]
 
     def _obey(self, answer: api.CheckBudgetResponse, attempt: LiveAttempt | None = None) -> None:
         if answer.verdict != api.BUDGET_VERDICT_REFUSED:
@@ -175,7 +215,7 @@ class BudgetKeeper:
             attempt.block.stop(why)
         else:
             owners = (above for above in lineage if above.run.id == answer.budget_run_id)
-            next(owners, lineage[-1]).scope.stop(why)
+            next(owners, lineage[-1]).nodes.stop(why)
 
     def _request(self) -> api.CheckBudgetRequest:
         run_id = self._invocation.run.id

@@ -3,131 +3,138 @@
 import asyncio
 import time
 import uuid
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from executor_service.delivery.ledger import Snapshot
+from executor_service.delivery.ledger import Ledger
 from executor_service.delivery.run_writer import Change
 from executor_service.engine.budgets import overridden
 from executor_service.engine.dispatch import Dispatcher
-from executor_service.engine.plant import Plant
-from executor_service.engine.presence import Presence
+from executor_service.engine.invocation import HeldRuns
+from executor_service.engine.loading import Loaded, WorkflowCache
 from executor_service.engine.restoring import lost_events_reason
-from executor_service.graph.model import Budget, Workflow
+from executor_service.graph.model import Budget
+from executor_service.lifecycle.happenings import Answered, CancelAsked, HolderLost, Resumed
+from executor_service.lifecycle.run import UNDER_WAY, Request, Run, Status
+from executor_service.lifecycle.table import advance
 from executor_service.providers import check_available
-from executor_service.store import leases, runs
-from executor_service.store import run as transitions
+from executor_service.settings import ExecutorSettings
+from executor_service.store import retention, runs
 from executor_service.store.files import Files
-from executor_service.store.run import UNDER_WAY, Answer, Request, Run, Status
-from executor_service.workspaces.preparing import check_request, place_without_git
-from service_kit.errors import (
-    AlreadyExists,
-    FailedPrecondition,
-    InvalidArgument,
-    ResourceExhausted,
-    Unavailable,
-)
+from executor_service.workspaces.model import Origin
+from executor_service.workspaces.preparing import check_checkout, check_request, place_without_git
+from service_kit.database import Database
+from service_kit.errors import AlreadyExists, FailedPrecondition, ResourceExhausted, Unavailable
 
 _POLL_SECONDS = 0.5
 
 
-class RunControl:
-    def __init__(self, plant: Plant, dispatcher: Dispatcher, presence: Presence | None) -> None:
-        self._plant = plant
-        self._dispatcher = dispatcher
-        self._presence = presence
+@dataclass(frozen=True, slots=True)
+class Caller:
+    user: str
+    project: str
+    # A hash that tells this caller from others.
+    key: str
 
-    async def find(self, name: str) -> Run:
-        return await self._plant.database.read(runs.find, name)
+
+class RunControl:
+    def __init__(
+        self,
+        settings: ExecutorSettings,
+        database: Database,
+        ledger: Ledger,
+        workflows: WorkflowCache,
+        dispatcher: Dispatcher,
+        held: HeldRuns,
+        is_alive: Callable[[str], Awaitable[bool]],
+    ) -> None:
+        """`is_alive` tells whether the executor of that name is still there."""
+        self._settings = settings
+        self._database = database
+        self._ledger = ledger
+        self._workflows = workflows
+        self._dispatcher = dispatcher
+        self._held = held
+        self._is_alive = is_alive
+
+    async def find(self, name: str, caller: Caller) -> Run:
+        if name == "last":
+            return await self._database.read(runs.last, caller.project, caller.key)
+        return await self._database.read(runs.find, name)
 
     async def start(
-        self, files: Files, request: Request, idempotency_key: str | None
+        self, files: Files, request: Request, idempotency_key: str | None, caller: Caller
     ) -> tuple[Run, Sequence[str]]:
-        workflow = await self._load(files, request)
+        workflow = (await self._load(files, request)).workflow
         check_request(request.workspace, workflow)
         run_id, now = uuid.uuid4().hex, time.time()
-        data_dir = self._plant.settings.data_dir
+        data_dir, asked = self._settings.data_dir, request.workspace
+        origin = Origin(caller.user, caller.project, request.source_workflow, files.digest)
         new = Run(
             id=run_id,
             root_id=run_id,
             idempotency_key=idempotency_key,
             workflow=workflow.name,
             files_digest=files.digest,
+            owner=caller.user,
+            project=caller.project,
+            caller_key=caller.key,
             request=replace(request, budget=overridden(workflow.budget, request.budget_override)),
-            place=place_without_git(data_dir, run_id, request.workspace, workflow),
+            workspace=place_without_git(data_dir, run_id, asked, workflow, origin),
             created_at=now,
             updated_at=now,
+            queued_at=now,
         )
+        warnings = list(workflow.warnings)
         try:
-            run = await self._dispatcher.submit(None, new, files) or await self._earlier(new)
-        except ResourceExhausted:
+            warnings += await check_checkout(data_dir, asked, workflow, self._is_over)
+            run = await self._dispatcher.dispatch(Change(None, new, files))
+            run = run or await self._earlier(new)
+        except (ResourceExhausted, FailedPrecondition):
+            # What stands in the way may be the run that the same request started.
             if (run := await self._earlier(new)) is None:
                 raise
         assert run
-        return run, workflow.warnings
+        return run, warnings
 
     async def resume(
-        self, name: str, budget: Budget, reload: tuple[Files, str] | None, force: bool
+        self, run: Run, budget: Budget, reload: tuple[Files, str] | None, force: bool
     ) -> tuple[Run, Sequence[str]]:
-        run = await self.find(name)
-        if run.parent_id:
-            raise FailedPrecondition(f"run {run.id} is a sub-run; resume {run.root_id}")
-        if run.status not in (Status.FAILED, Status.PAUSED) and not await self._is_orphan(run):
-            raise FailedPrecondition(
-                f"run {run.id} is {run.status}; only a failed or paused run can be resumed"
-            )
-        files, source = reload or (await self._plant.workflows.files(run.files_digest), "")
+        resumed = Resumed(run.request, run.files_digest, holder_is_gone=await self._is_orphan(run))
+        advance(run, resumed, time.time())  # A refusal comes before any other error.
+        new_files, source = reload or (run.files_digest, "")
         override = overridden(run.request.budget_override, budget)
         request = replace(
             run.request,
             source_workflow=source or run.request.source_workflow,
             budget_override=override,
         )
-        workflow, snapshot = await asyncio.gather(
-            self._load(files, request), self._plant.ledger.snapshot(run)
-        )
-        new = replace(
-            transitions.resumed(run, run.course.resumes + 1),
-            request=replace(request, budget=overridden(workflow.budget, override)),
-            files_digest=files.digest,
-        )
-        if force:
-            new = replace(new, course=replace(new.course, accepted_missing=snapshot.missing_events))
-        return await self._go_on(run, new, files, snapshot), workflow.warnings if reload else ()
+        workflow, files = await self._load(new_files, request)
+        missing = await self._missing_events(run, accepted=force)
+        request = replace(request, budget=overridden(workflow.budget, override))
+        resumed = Resumed(request, files.digest, missing if force else None, resumed.holder_is_gone)
+        return await self._go_on(run, resumed, files), workflow.warnings if reload else ()
 
-    async def decide(self, name: str, decision: str, comment: str) -> Run:
-        asked = await self.find(name)
-        run = await self.find(asked.root_id) if asked.parent_id else asked
-        gate = asked.ending.gate
-        if gate is None or run.status is not Status.PAUSED:
-            shown = asked if gate is None else run
-            raise FailedPrecondition(f"run {shown.id} is {shown.status}, and not at a gate")
-        if decision not in gate.decisions:
-            raise InvalidArgument(
-                f"the gate {gate.node_id} takes {', '.join(gate.decisions)}, not {decision[:80]!r}"
-            )
-        new = transitions.answered(run, Answer(gate, decision, comment))
-        return await self._go_on(run, new, None, await self._plant.ledger.snapshot(run))
+    async def decide(self, asked: Run, gate_id: str, decision: str, comment: str, by: str) -> Run:
+        run = await self._database.read(runs.find, asked.root_id) if asked.parent_id else asked
+        if asked.ending.gate is None:
+            raise FailedPrecondition(f"run {asked.id} is {asked.status}, and not at a gate")
+        if asked.parent_id and asked.ending.gate != run.ending.gate:
+            gate_id = gate_id or asked.ending.gate.id
+        answered = Answered(gate_id, decision, comment, by, self._settings.has_one_caller)
+        advance(run, answered, time.time())  # A refusal comes before any other error.
+        await self._missing_events(run, accepted=False)
+        return await self._go_on(run, answered, None)
 
-    async def cancel(self, name: str, abandon: bool) -> Run:
-        plant = self._plant
-        while (run := await self.find(name)).status is not Status.CANCELLED:
-            name = run.id
-            if run.status is Status.COMPLETED:
-                raise FailedPrecondition(f"run {run.id} has completed")
-            if run.status is Status.FAILED and not abandon:
-                raise FailedPrecondition(
-                    f"run {run.id} has failed; to give up resuming it, cancel it with --abandon"
-                )
-            if run.status is not Status.RUNNING or await self._is_orphan(run):
-                stored = await self._dispatcher.claim(run, transitions.cancelling(run))
-            else:
-                stored = await plant.writer.write(Change(run, replace(run, cancel_requested=True)))
-            if stored:
-                if invocation := plant.active.get(run.id):
-                    invocation.cancel()
+    async def cancel(self, run: Run, abandon: bool) -> Run:
+        while run.status is not Status.CANCELLED:
+            lost = [HolderLost()] if await self._is_orphan(run) else []
+            if stored := await self._dispatcher.apply(run, *lost, CancelAsked(abandon)):
                 return stored
+            run = await self._database.read(runs.find, run.id)
         return run
 
     async def settled(self, run: Run) -> Run:
@@ -135,63 +142,69 @@ class RunControl:
         while run.status in UNDER_WAY or (run.status is Status.PAUSED and run.cancel_requested):
             if run.status is Status.PAUSED:
                 # It paused before it noticed the cancel, and its executor may be gone.
-                run = await self.cancel(run.id, abandon=False)
+                run = await self.cancel(run, abandon=False)
             else:
                 run = await self.next_look(run, None)
         return run
 
     async def next_look(self, run: Run, seconds: float | None) -> Run:
         """The run after it has changed, or after a while."""
-        plant = self._plant
-        if invocation := plant.active.get(run.id):
+        held = self._held
+        if invocation := held.by_id.get(run.id):
             if run.invocation != invocation.number:
                 return invocation.run
             if seconds is None:
                 await asyncio.shield(invocation.done)
             else:
-                await plant.await_news(run.id, seconds)
+                await held.await_news(run.id, seconds)
             if not invocation.done.done():
                 return invocation.run
             if ended := invocation.done.result():
                 return ended
-        elif run.id not in plant.given_up:
-            await plant.await_news(run.id, seconds or _POLL_SECONDS)
-        if reason := plant.given_up.get(run.id):
+        elif run.id not in held.given_up:
+            await held.await_news(run.id, seconds or _POLL_SECONDS)
+        if reason := held.given_up.get(run.id):
             raise Unavailable(f"{reason}; once that is mended, `runtally resume {run.id}` goes on")
-        return await plant.read(runs.find, run.id)
+        with suppress(Unavailable):  # The next look tries again.
+            run = await self._database.read(runs.find, run.id)
+        return run
 
-    async def _load(self, files: Files, request: Request) -> Workflow:
-        workflow = await self._plant.workflows.load(files, request)
-        workflow.bind_inputs(request.inputs)
-        for provider in sorted(workflow.providers):
+    async def _load(self, files: Files | str, request: Request) -> Loaded:
+        loaded = await self._workflows.load(files, request)
+        loaded.workflow.bind_inputs(request.inputs)
+        for provider in sorted(loaded.workflow.providers):
             check_available(provider)
-        return workflow
+        return loaded
 
     async def _earlier(self, new: Run) -> Run | None:
         """The run that the same idempotency key started."""
         if new.idempotency_key is None:
             return None
-        run = await self._plant.database.read(runs.with_key, new.idempotency_key)
+        run = await self._database.read(runs.with_key, new.idempotency_key)
         if run and run.request.digest != new.request.digest:
             raise AlreadyExists(f"this idempotency key started run {run.id} with another request")
         return run
 
-    async def _go_on(self, run: Run, new: Run, files: Files | None, snapshot: Snapshot) -> Run:
-        if reason := lost_events_reason(new, snapshot):
+    async def _missing_events(self, run: Run, accepted: bool) -> int:
+        missing = await self._ledger.missing_events(run)
+        if not accepted and (reason := lost_events_reason(run, missing)):
             raise FailedPrecondition(reason)
-        self._plant.given_up.pop(run.id, None)
-        stored = await self._dispatcher.submit(run, new, files, snapshot)
+        return missing
+
+    async def _go_on(self, run: Run, happening: Resumed | Answered, files: Files | None) -> Run:
+        self._held.given_up.pop(run.id, None)
+        stored = await self._dispatcher.apply(run, happening, files=files)
         if stored is None:
-            raise FailedPrecondition(f"someone else has just resumed or cancelled run {run.id}")
+            raise FailedPrecondition(
+                f"someone else has just resumed, answered or cancelled run {run.id}"
+            )
         return stored
+
+    async def _is_over(self, run_id: str) -> bool:
+        return await self._database.read(retention.is_over, run_id)
 
     async def _is_orphan(self, run: Run) -> bool:
         """It is marked as running, but whoever held it is gone."""
-        plant = self._plant
-        if run.status is not Status.RUNNING or run.id in plant.active or not run.holder:
+        if not run.holder or self._dispatcher.has_in_hand(run.id):
             return False
-        if run.id in plant.given_up:
-            return True
-        if self._presence and self._presence.is_alive(run.holder):
-            return False
-        return not await plant.database.read(leases.is_live, plant.database, run.holder)
+        return run.id in self._held.given_up or not await self._is_alive(run.holder)

@@ -3,123 +3,126 @@
 import asyncio
 import time
 from collections import Counter
-from collections.abc import Coroutine
-from typing import Any
+from collections.abc import Awaitable
+from contextlib import suppress
 
-from sqlalchemy import Connection
-
-from executor_service.delivery.ledger import Snapshot
-from executor_service.delivery.run_writer import Change, apply_changes
-from executor_service.engine.children import run_child
-from executor_service.engine.driver import drive
-from executor_service.engine.invocation import Invocation
+from executor_service.delivery.assembly import Delivery
+from executor_service.delivery.run_writer import Change
+from executor_service.engine.driver import Driver
+from executor_service.engine.invocation import HeldRuns, Invocation
 from executor_service.engine.lease import Lease
-from executor_service.engine.plant import Plant
-from executor_service.engine.slots import Seat
-from executor_service.store import run as transitions
+from executor_service.engine.slots import SlotClaim
+from executor_service.graph.outcomes import Paused
+from executor_service.lifecycle.happenings import CancelAsked, Claimed, Effect, Happening
+from executor_service.lifecycle.run import Run, Status
+from executor_service.lifecycle.table import advance
 from executor_service.store import runs
 from executor_service.store.files import Files
-from executor_service.store.run import Run, Status
-from service_kit import metrics
 from service_kit.crash_points import crash_point
+from service_kit.database import Database
 from service_kit.errors import ResourceExhausted, Unavailable
 from service_kit.logs import get_logger
 
 log = get_logger(__name__)
 
-TAKEOVERS = metrics.Counter("runtally_takeovers_total", "Runs taken over from a lost executor.")
-
-# Holders with this prefix live for one command, and servers leave their runs alone.
-EMBEDDED = "embedded-"
-
 
 class Dispatcher:
-    def __init__(self, plant: Plant, lease: Lease) -> None:
-        self._plant = plant
+    def __init__(
+        self,
+        database: Database,
+        delivery: Delivery,
+        driver: Driver,
+        held: HeldRuns,
+        lease: Lease,
+        max_queued: int | None,
+    ) -> None:
+        """With no `max_queued` there is no queue: every run is claimed, and waits for a slot."""
+        self._database = database
+        self._delivery = delivery
+        self._driver = driver
+        self._held = held
         self._lease = lease
+        self._max_queued = max_queued
         self._queueing = asyncio.Lock()
+        # Runs that the database may show as ours before they are held.
+        self._claiming: Counter[str] = Counter()
         # When last seen, runs were waiting, so a new one may not go ahead of them.
         self.backlog = False
-        # Runs that the database may show as ours before they are active.
-        self.claiming: Counter[str] = Counter()
         self.tasks: set[asyncio.Task[None]] = set()
 
-    async def submit(
-        self, old: Run | None, new: Run, files: Files | None, snapshot: Snapshot | None = None
+    def has_in_hand(self, run_id: str) -> bool:
+        return run_id in self._held.by_id or run_id in self._claiming
+
+    async def apply(
+        self, run: Run, *happenings: Happening, files: Files | None = None
     ) -> Run | None:
-        """Claim or queue a run. None if it changed, or existed, in the meantime."""
-        plant = self._plant
-        if plant.settings.embedded and plant.draining:
+        """Take a stored run through the lifecycle. None if it has changed in the meantime."""
+        new = run
+        for happening in happenings:
+            new, effects = advance(new, happening, time.time())
+        if Effect.STOP_NODES in effects:
+            stored = await self._delivery.writer.write(Change(run, new))
+            if stored and (invocation := self._held.by_id.get(run.id)):
+                invocation.cancel()
+            return stored
+        if Effect.DISPATCH_AT_ONCE not in effects:
+            return await self.dispatch(Change(run, new, files))
+        try:
+            number = await self._delivery.ledger.next_invocation(run)
+        except Unavailable:
+            if self._max_queued is None or run.parent_id:
+                raise
+            return await self._delivery.writer.write(Change(run, new))
+        return await self.claim(Change(run, new), number, takes_slot=False)
+
+    async def dispatch(self, change: Change) -> Run | None:
+        """Claim or queue a pending run. None if it changed, or existed, in the meantime."""
+        held, old = self._held, change.old
+        if self._max_queued is None and held.draining:
             raise Unavailable("this process is shutting down")
-        if plant.settings.embedded or not (self.backlog or plant.draining or not plant.slots.free):
-            seat = Seat(plant.slots)
-            seat.request()
-            return await self.claim(old, new, files=files, snapshot=snapshot, seat=seat)
+        if self._max_queued is None or not (self.backlog or held.draining or not held.slots.free):
+            number = await self._delivery.ledger.next_invocation(old) if old else 1
+            return await self.claim(change, number)
         async with self._queueing:
-            waiting = await plant.database.read(runs.count_queued)
-            if waiting >= plant.settings.max_queued:
+            waiting = await self._database.read(runs.count_queued)
+            if waiting >= self._max_queued:
                 raise ResourceExhausted(
                     f"this executor is busy and {waiting} runs are queued, which is the limit; "
                     "try again later, or add executors"
                 )
-            stored = await plant.writer.write(
-                Change(old, transitions.queued(new, time.time()), files)
-            )
+            stored = await self._delivery.writer.write(change)
         self.backlog = True
-        plant.slot_freed.set()
+        held.slots.freed.set()
         return stored
 
-    def claim(self, old: Run | None, new: Run, **how: Any) -> asyncio.Future[Run | None]:
-        """Take a run and drive it, whether or not the caller stays for the answer.
-
-        `how` goes to its Invocation.
-        """
-        claimed: asyncio.Future[Run | None] = self._plant.loop.create_future()
-        self.claiming[new.id] += 1
-        self._spawn(self._claim(old, new, claimed, how))
+    def claim(
+        self, change: Change, number: int, *, takes_slot: bool = True, hold: Paused | None = None
+    ) -> Awaitable[Run | None]:
+        """Take a pending run and drive it, whether or not the caller stays for the answer."""
+        claimed: asyncio.Future[Run | None] = asyncio.get_running_loop().create_future()
+        slot = SlotClaim(self._held.slots)
+        if takes_slot:
+            slot.request()
+        self._claiming[change.new.id] += 1
+        task = asyncio.create_task(self._claim_and_drive(change, number, slot, hold, claimed))
+        self.tasks.add(task)
+        task.add_done_callback(self._finished)
         return claimed
 
-    async def claim_waiting(self) -> bool:
-        """Fill free slots from the queue, and from lost executors. True if any run was taken."""
-        plant = self._plant
-        if plant.draining or not plant.slots.free:
-            return False
-        await self._lease.ensure()
-        if not await plant.database.read(runs.claimable, plant.database, EMBEDDED, 1, lock=False):
-            self.backlog = False
-            return False
-        self.backlog = True
-        taken = await plant.database.write(self._take, plant.slots.free)
-        crash_point("executor.takeover.after_commit")
-        for old, run in taken:
-            if old.status is Status.RUNNING:
-                TAKEOVERS.inc()
-                log.warning("run_taken_over", run=run.id, former_holder=old.holder)
-            invocation = Invocation(plant, run, run_child)
-            invocation.seat.request()
-            plant.active[run.id] = invocation
-            self._spawn(self._drive(invocation))
-        return bool(taken)
-
-    def _take(self, connection: Connection, limit: int) -> list[tuple[Run, Run]]:
-        plant, changes = self._plant, []
-        found = runs.claimable(connection, plant.database, EMBEDDED, limit, lock=True)
-        for run in found:
-            going_on = transitions.taken_over(run) if run.status is Status.RUNNING else run
-            changes.append(Change(run, transitions.claimed(going_on, plant.holder, time.time())))
-        results = apply_changes(connection, changes)
-        crash_point("executor.takeover.before_commit")
-        return [(old, run) for old, run in zip(found, results, strict=True) if run]
-
-    async def _claim(
-        self, old: Run | None, new: Run, claimed: asyncio.Future[Run | None], how: dict[str, Any]
+    async def _claim_and_drive(
+        self,
+        change: Change,
+        number: int,
+        slot: SlotClaim,
+        hold: Paused | None,
+        claimed: asyncio.Future[Run | None],
     ) -> None:
-        plant, stored = self._plant, None
+        run_id, stored = change.new.id, None
         try:
             await self._lease.ensure()
-            held = transitions.claimed(new, plant.holder, time.time())
+            new, _ = advance(change.new, Claimed(self._lease.holder, number), time.time())
             crash_point("executor.claim.before_commit")
-            stored = await plant.writer.write(Change(old, held, how.get("files")))
+            stored = await self._delivery.writer.write(Change(change.old, new, change.files))
             crash_point("executor.claim.after_commit")
             if not claimed.done():
                 claimed.set_result(stored)
@@ -127,24 +130,20 @@ class Dispatcher:
             if not claimed.done():
                 claimed.set_exception(error)
         finally:
-            self.claiming[new.id] -= 1
-            if not self.claiming[new.id]:
-                del self.claiming[new.id]
-        if stored:
-            await self._drive(Invocation(plant, stored, run_child, **how))
-        elif seat := how.get("seat"):
-            seat.leave()
-
-    async def _drive(self, invocation: Invocation) -> None:
-        ended = await drive(invocation)
-        # It paused before it noticed that it was to be cancelled.
+            self._claiming[run_id] -= 1
+            if not self._claiming[run_id]:
+                del self._claiming[run_id]
+        if stored is None:
+            slot.leave()
+            return
+        invocation = Invocation(stored, self._held, slot)
+        if hold:
+            invocation.hold_nodes(hold)
+        ended, _ = await self._driver.drive(invocation)
         if ended and ended.cancel_requested and ended.status is Status.PAUSED:
-            await self.claim(ended, transitions.cancelling(ended))
-
-    def _spawn(self, work: Coroutine[object, None, None]) -> None:
-        task = asyncio.create_task(work)
-        self.tasks.add(task)
-        task.add_done_callback(self._finished)
+            # It paused before it noticed that it was to be cancelled.
+            with suppress(Unavailable):
+                await self.apply(ended, CancelAsked())
 
     def _finished(self, task: asyncio.Task[None]) -> None:
         self.tasks.discard(task)

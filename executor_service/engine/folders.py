@@ -57,7 +57,8 @@ class RunFolders:
 
     def write_typed_output(self, node_id: str, output_type: str, output: str) -> None:
         stem, content = quote(node_id, safe=""), output.encode(errors="replace")
-        folder = private_dir(self.artifacts / "nodes")
+        folder = self.artifacts / "nodes"
+        folder.mkdir(mode=0o700, exist_ok=True)
         (folder / f"{stem}.md").write_bytes(content)
         about = {
             "nodeId": node_id,

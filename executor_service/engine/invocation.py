@@ -1,200 +1,170 @@
-"""A run while this executor holds it."""
+"""A run while this executor holds it, and the list of all such runs."""
 
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Awaitable, Callable, Mapping
-from functools import cached_property, partial
-from itertools import count
-from pathlib import Path
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from weakref import WeakValueDictionary
+
+from msgspec.structs import replace
 
 from executor_service.delivery.journal import Journal
-from executor_service.delivery.ledger import Snapshot
-from executor_service.delivery.run_writer import opening_parcel
-from executor_service.engine.budgets import BudgetKeeper
-from executor_service.engine.folders import RunFolders
-from executor_service.engine.node_events import NodeEvents
-from executor_service.engine.plant import Plant
-from executor_service.engine.slots import Seat
+from executor_service.delivery.patience import is_set_within
+from executor_service.engine.slots import SlotClaim, Slots
 from executor_service.engine.stopping import StopScope
-from executor_service.graph.contexts import ChildEnded, ChildRequest, Decision
-from executor_service.graph.fingerprints import short_hash
-from executor_service.graph.model import ProjectSettings, Workflow
-from executor_service.graph.outcomes import Completed, Gate, Paused, Stopped, StopReason
-from executor_service.graph.recovery import Recorded
-from executor_service.store import sessions
-from executor_service.store.files import Files
-from executor_service.store.run import Run
-from executor_service.workspaces.model import Workspace, WorkspaceKind
-from service_kit.home import private_dir
+from executor_service.graph.model import Decision
+from executor_service.graph.outcomes import Gate, Paused, PauseKind, Stopped, StopReason
+from executor_service.lifecycle.run import Run
+from executor_service.lifecycle.table import WAS_CANCELLED
+from executor_service.workspaces.model import Workspace
 
-RunChild = Callable[
-    ["Invocation", NodeEvents, StopScope, str, ChildRequest], Awaitable[ChildEnded | Paused]
-]
-
-CANCELLED = Stopped(StopReason.CANCELLED, "the run was cancelled")
+_CANCELLED = Stopped(StopReason.CANCELLED, WAS_CANCELLED)
 _TAKEN_OVER = Stopped(StopReason.LEASE_LOST, "another executor took the run over")
 
 
+INTERRUPTED = Paused("its process ended before the run did", PauseKind.INTERRUPTED)
+
+
 class Invocation:
-    # Set by the driver before any node starts.
-    workflow: Workflow
-    parallel: asyncio.Semaphore
+    """It is in `held` from its creation until `end`."""
 
     def __init__(
         self,
-        plant: Plant,
         run: Run,
-        run_child: RunChild,
-        *,
-        files: Files | None = None,
-        snapshot: Snapshot | None = None,
+        held: HeldRuns,
+        slot: SlotClaim,
         parent: Invocation | None = None,
-        node_scope: StopScope | None = None,
-        seat: Seat | None = None,
-        settle_only: bool = False,
+        parents_node: StopScope | None = None,
     ) -> None:
-        self.plant = plant
         self.run = run
         self.number = run.invocation
-        self.recovery = run.course.recovery
-        self.run_child = run_child
-        self.files = files
-        self.snapshot = snapshot
-        self.records: Mapping[tuple[str, str], Recorded] = {}
-        self.parent = parent
+        self.slot = slot
         # Itself first, the top-level run last.
         self.lineage: list[Invocation] = [self, *(parent.lineage if parent else ())]
-        # Stopped when this executor lets go of the run; `scope`, whenever its nodes must stop.
-        self.tenure: StopScope = StopScope(parent.tenure) if parent else StopScope()
-        self.scope = StopScope(self.tenure, node_scope) if node_scope else StopScope(self.tenure)
-        self.journal = Journal(plant.committer, run.id, run.invocation, self.yield_to_new_holder)
-        self.folders = RunFolders(plant.settings.data_dir, run.id)
-        self.seat = seat or Seat(plant.slots)
-        self.budgets: BudgetKeeper = BudgetKeeper(self)
-        # It only records how things stand: no Work node starts.
-        self.settle_only: bool = settle_only or bool(parent and parent.settle_only)
-        self.cancelled = False
-        self.has_children = False
-        # Numbers its nodes, of all iterations, as they end.
-        self.visits = count(1)
-        # Its last write is under way, so the database may already show it as ended.
-        self.ending = False
-        self.holds_checkout = False
-        # Sub-runs that change the directory they share take turns.
-        self.children_turn = asyncio.Lock()
-        self.waiting_for = ""
-        self.result = Completed("")
-        self._answer = run.course.answer
+        # Stopped when this executor lets go of the run.
+        self.ownership: StopScope = StopScope(parent.ownership) if parent else StopScope()
+        # Stopped whenever the run's nodes must stop.
+        self.nodes = StopScope(self.ownership, *([parents_node] if parents_node else []))
+        self.journal = held.open_journal(run.id, run.invocation, self.yield_to_new_holder)
+        # Why it only records how things stand, and starts no node.
+        self.hold: Paused | None = INTERRUPTED if parent and parent.hold else None
+        # The ledger has more of it than this invocation's events: earlier ones, or sub-runs'.
+        self.has_history = run.invocation > 1
         # The run as it ended, or None if this executor let go of it first.
-        self.done: asyncio.Future[Run | None] = plant.loop.create_future()
-        if run.invocation == 1 or snapshot:
-            # Otherwise its first event ships in order, behind what earlier invocations left.
-            plant.shipper.push(opening_parcel(run))
+        self.done: asyncio.Future[Run | None] = asyncio.get_running_loop().create_future()
+        self._held = held
+        self._answer = run.resume_state.answer
+        self._waits: list[str] = []
+        held.add(self)
         if run.cancel_requested:
             self.cancel()
 
-    @property
-    def holding(self) -> bool:
-        return self.settle_only or self.plant.draining
+    def of_sub_run(self, child: Run, node: StopScope | None = None) -> Invocation:
+        self.has_history = True
+        return Invocation(child, self._held, SlotClaim(self._held.slots), self, node)
 
     @property
-    def place(self) -> Workspace:
-        assert self.run.place
-        return self.run.place
+    def workspace(self) -> Workspace:
+        assert self.run.workspace
+        return self.run.workspace
 
-    def cancel(self) -> None:
-        self.cancelled = True
-        self.scope.stop(CANCELLED)
+    @property
+    def may_start_nodes(self) -> bool:
+        return not (self.hold or self._held.draining)
+
+    @property
+    def top(self) -> Invocation:
+        return self.lineage[-1]
+
+    @property
+    def waiting_for(self) -> str:
+        return self._waits[-1] if self._waits else ""
+
+    @contextmanager
+    def waiting(self, subject: str) -> Iterator[None]:
+        """Tell watchers what the run waits for during this block."""
+        self._waits.append(subject)
+        try:
+            yield
+        finally:
+            self._waits.remove(subject)
+
+    def note_workspace(self, workspace: Workspace) -> None:
+        self.run = replace(self.run, workspace=workspace)
+
+    def hold_nodes(self, why: Paused) -> None:
+        self.hold = why
 
     def take_answer(self, gate: Gate) -> Decision | None:
-        top = self.lineage[-1]
-        answer = top._answer
-        if answer is None or _gate_key(answer.gate) != _gate_key(gate):
+        """An answer is given once, and only to the question that the person saw."""
+        answer = self.top._answer
+        if answer is None or not answer.gate.asks_the_same_as(gate):
             return None
-        top._answer = None
+        self.top._answer = None
         return Decision(answer.decision, answer.comment)
 
-    def load_child(self, name: str) -> Workflow:
-        assert self.files
-        return self.plant.workflows.load_now(self.files, name, self.run.request)
-
-    def close(self) -> None:
-        # Cycles keep this object until the collector runs, and restored outputs can be large.
-        self.records, self.snapshot = {}, None
-        self.budgets.close()
-        self.seat.leave()
-        self.scope.close()
-        self.tenure.close()
+    def cancel(self) -> None:
+        self.run = replace(self.run, cancel_requested=True)
+        self.nodes.stop(_CANCELLED)
 
     def yield_to_new_holder(self) -> None:
         # Whoever has a sub-run has its ancestors too.
         if not self.done.done():
-            self.lineage[-1].tenure.stop(_TAKEN_OVER)
+            self.top.ownership.stop(_TAKEN_OVER)
+
+    def end(self, stored: Run | None) -> None:
+        self._held.remove(self)
+        self.slot.leave()
+        self.nodes.close()
+        self.ownership.close()
+        self.done.set_result(stored)
 
 
-def _gate_key(gate: Gate) -> tuple[str, str, str]:
-    return gate.run_id, gate.node_id, gate.iteration
+class HeldRuns:
+    """The invocations that this executor drives, those of sub-runs included."""
 
-
-class NodesView:
-    """Implements `RunContext`: what nodes may know of their run."""
-
-    def __init__(self, invocation: Invocation) -> None:
-        self._invocation = invocation
-        self._plant = invocation.plant
-        request = invocation.run.request
-        self.run_id = invocation.run.id
-        self.workflow_name = invocation.workflow.name
-        self.message = request.message
-        self.inputs: Mapping[str, object] = invocation.workflow.bind_inputs(request.inputs)
-        self.settings: ProjectSettings = invocation.workflow.settings
-        self.base_branch = invocation.place.base_branch
-        self._workspace = invocation.lineage[-1].run.request.workspace
-
-    @cached_property
-    def directory(self) -> Path:
-        place = self._invocation.place
-        path = Path(place.directory)
-        return path if place.kind is WorkspaceKind.SHARED else private_dir(path)
-
-    @cached_property
-    def import_directory(self) -> Path | None:
-        if self._plant.settings.embedded and self._workspace.directory:
-            return Path(self._workspace.directory)
-        return None
+    def __init__(
+        self,
+        slots: Slots,
+        open_journal: Callable[[str, int, Callable[[], None]], Journal],
+        shares_runs: bool,
+    ) -> None:
+        self.slots = slots
+        self.open_journal = open_journal
+        self._shares_runs = shares_runs
+        self.by_id: dict[str, Invocation] = {}
+        # The executor is shutting down, so no node starts.
+        self.draining = False
+        # The runs that it could not finish and that no other executor will take, and why.
+        self.given_up: dict[str, str] = {}
+        self._news: WeakValueDictionary[str, asyncio.Event] = WeakValueDictionary()
 
     @property
-    def artifacts_dir(self) -> Path:
-        return self._invocation.folders.artifacts
+    def is_handing_over(self) -> bool:
+        return self.draining and self._shares_runs
 
-    @property
-    def log_dir(self) -> Path:
-        return self._invocation.folders.logs
+    def add(self, invocation: Invocation) -> None:
+        self.by_id[invocation.run.id] = invocation
+        self._announce(invocation.run.id)
 
-    @cached_property
-    def state_dir(self) -> Path:
-        return private_dir(self._plant.settings.data_dir / "state" / self._project)
+    def remove(self, invocation: Invocation) -> None:
+        if self.by_id.get(invocation.run.id) is invocation:
+            del self.by_id[invocation.run.id]
+        self._announce(invocation.run.id)
 
-    @cached_property
-    def files_dir(self) -> Path:
-        files = self._invocation.files
-        assert files
-        return self._invocation.folders.write_files(files.digest, files.by_path)
+    def let_go(self, why: Stopped) -> None:
+        for invocation in list(self.by_id.values()):
+            invocation.ownership.stop(why)
 
-    async def load_session(self, key: str) -> str:
-        return await self._plant.read(sessions.load, self._session_key(key))
+    def stop_nodes(self, why: Stopped) -> None:
+        for invocation in list(self.by_id.values()):
+            invocation.nodes.stop(why)
 
-    async def keep_session(self, key: str, session_id: str) -> None:
-        keep = partial(
-            self._plant.database.write, sessions.keep, self._session_key(key), session_id
-        )
-        await self._plant.storage.retry_until_available(keep)
+    async def await_news(self, run_id: str, seconds: float) -> None:
+        """Returns early if an invocation of the run begins or ends here."""
+        await is_set_within(self._news.setdefault(run_id, asyncio.Event()), seconds)
 
-    @property
-    def _project(self) -> str:
-        top = self._invocation.lineage[-1].run
-        return short_hash(self._workspace.git_url or self._workspace.directory or top.workflow)
-
-    def _session_key(self, key: str) -> str:
-        return short_hash(self._project, self.workflow_name, key)
+    def _announce(self, run_id: str) -> None:
+        if news := self._news.pop(run_id, None):
+            news.set()

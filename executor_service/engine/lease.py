@@ -1,49 +1,86 @@
 """The lease by which an executor holds its runs."""
 
 import asyncio
+import math
+from collections.abc import Callable
 
-from executor_service.engine.plant import Plant
+from executor_service.delivery.patience import Outage
+from executor_service.graph.outcomes import Stopped, StopReason
 from executor_service.store import leases
 from service_kit.database import Database
 from service_kit.errors import RuntallyError
 
+_LAPSED = Stopped(StopReason.LEASE_LOST, "its executor could not renew its lease in time")
+
 
 class Lease:
-    def __init__(self, plant: Plant, database: Database) -> None:
+    def __init__(
+        self,
+        database: Database,
+        holder: str,
+        seconds: float,
+        trusted_seconds: float | None,
+        on_lapse: Callable[[Stopped], None],
+        on_renewal: Callable[[], None],
+    ) -> None:
+        """Nodes may run for `trusted_seconds` after each renewal, or for ever if that is None."""
+        self.holder = holder
         self._database = database
-        self._plant = plant
-        self._seconds = plant.settings.lease_seconds
-        self._lapse: asyncio.TimerHandle | None = None
+        self._seconds = seconds
+        self._trusted_seconds = trusted_seconds or math.inf
+        self._on_lapse = on_lapse
+        self._on_renewal = on_renewal
+        self._loop = asyncio.get_running_loop()
+        self._trusted_until = -math.inf
+        # At most how far the database's clock was ahead of ours when last seen.
+        self._clock_lead = math.inf
+        self._clock_settled_at = -math.inf
         self._renewing = asyncio.Lock()
         self._taken = asyncio.Event()
 
+    def check(self) -> None:
+        """Let go of all runs if the lease has lapsed, which a freeze can hide from any timer."""
+        if self._has_lapsed():
+            self._on_lapse(_LAPSED)
+
     async def ensure(self) -> None:
         """Call before claiming a run."""
-        if self._plant.loop.time() >= self._plant.leased_until:
+        if self._has_lapsed():
             async with self._renewing:
-                if self._plant.loop.time() >= self._plant.leased_until:
+                if self._has_lapsed():
                     await self._renew()
 
-    async def keep(self) -> None:
+    async def keep(self, outage: Outage) -> None:
         await self._taken.wait()
         while True:
             await asyncio.sleep(self._seconds / 5)
-            await self._plant.storage.retry_until_available(self._renew, RuntallyError)
+            await outage.retry_until_available(self._renew, RuntallyError)
+
+    def others_may_have_lapsed(self, asked_at: float, database_time: float) -> bool:
+        """False for one lease after the database's clock has jumped, as when a laptop wakes.
+
+        A jump expires the leases of healthy executors too, and they need time to renew them.
+        """
+        now = self._loop.time()
+        if database_time - now > self._clock_lead + self._seconds / 4:
+            self._clock_settled_at = now + self._seconds
+        self._clock_lead = database_time - asked_at
+        return now >= self._clock_settled_at
 
     async def release(self) -> None:
-        if self._lapse:
-            self._lapse.cancel()
         if self._taken.is_set():
-            await self._database.write(leases.release, self._plant.holder)
+            await self._database.write(leases.release, self.holder)
+
+    def _has_lapsed(self) -> bool:
+        return self._loop.time() >= self._trusted_until
 
     async def _renew(self) -> None:
-        plant, asked_at = self._plant, self._plant.loop.time()
-        await self._database.write(leases.renew, self._database, plant.holder, self._seconds)
-        plant.check_lease()
+        asked_at = self._loop.time()
+        await self._database.write(leases.renew, self._database, self.holder, self._seconds)
+        self.check()
         # By our own clock, and from before we asked, so that we give up before anyone takes over.
-        plant.leased_until = max(plant.leased_until, asked_at + plant.settings.trusted_seconds)
+        self._trusted_until = max(self._trusted_until, asked_at + self._trusted_seconds)
         self._taken.set()
-        plant.watchdog.beat()
-        if self._lapse:
-            self._lapse.cancel()
-        self._lapse = plant.loop.call_at(plant.leased_until + 0.001, plant.check_lease)
+        self._on_renewal()
+        if self._trusted_until < math.inf:
+            self._loop.call_at(self._trusted_until + 0.001, self.check)

@@ -2,11 +2,12 @@
 
 import asyncio
 from collections import OrderedDict
+from typing import NamedTuple
 
 from executor_service.graph.model import Workflow
+from executor_service.lifecycle.run import Request
 from executor_service.store import files as stored_files
 from executor_service.store.files import Files
-from executor_service.store.run import Request, Run
 from executor_service.workflows.loader import load_workflow
 from service_kit.database import Database
 
@@ -14,41 +15,45 @@ _WORKFLOWS_KEPT = 32
 # Files up to this size load faster than a hand-off to a thread is worth.
 _SMALL_BYTES = 16 * 1024
 
-_Key = tuple[str, str, str, str]
+
+class Loaded(NamedTuple):
+    workflow: Workflow
+    files: Files
 
 
 class WorkflowCache:
     def __init__(self, database: Database) -> None:
         self._database = database
-        self._loaded: OrderedDict[_Key, Workflow] = OrderedDict()
+        self._kept: OrderedDict[tuple[object, ...], Loaded] = OrderedDict()
 
-    async def files(self, digest: str) -> Files:
-        return await self._database.read(stored_files.load, digest)
+    async def load(self, files: Files | str, request: Request) -> Loaded:
+        """`files` may be the digest of a stored copy."""
+        digest = files if isinstance(files, str) else files.digest
+        key = (
+            digest,
+            request.source_workflow,
+            request.provider,
+            request.model,
+            request.first_release,
+        )
+        loaded = self._kept.pop(key, None) or await self._load(files, request)
+        self._kept[key] = loaded
+        while len(self._kept) > _WORKFLOWS_KEPT:
+            self._kept.popitem(last=False)
+        return loaded
 
-    async def of_run(self, run: Run) -> Workflow:
-        request = run.request
-        kept = self._loaded.get(_key(run.files_digest, request.source_workflow, request))
-        return kept or await self.load(await self.files(run.files_digest), request)
+    async def _load(self, files: Files | str, request: Request) -> Loaded:
+        if isinstance(files, str):
+            files = await self._database.read(stored_files.load, files)
 
-    async def load(self, files: Files, request: Request) -> Workflow:
-        name = request.source_workflow
-        key = _key(files.digest, name, request)
-        if len(files.content) > _SMALL_BYTES and key not in self._loaded:
-            self._loaded[key] = await asyncio.to_thread(_load, files, name, request)
-        return self.load_now(files, name, request)
+        def load() -> Workflow:
+            return load_workflow(
+                files.by_path,
+                request.source_workflow,
+                provider=request.provider,
+                model=request.model,
+                first_release=request.first_release,
+            )
 
-    def load_now(self, files: Files, name: str, request: Request) -> Workflow:
-        key = _key(files.digest, name, request)
-        workflow = self._loaded.pop(key, None) or _load(files, name, request)
-        self._loaded[key] = workflow
-        while len(self._loaded) > _WORKFLOWS_KEPT:
-            self._loaded.popitem(last=False)
-        return workflow
-
-
-def _key(digest: str, name: str, request: Request) -> _Key:
-    return digest, name, request.provider, request.model
-
-
-def _load(files: Files, name: str, request: Request) -> Workflow:
-    return load_workflow(files.by_path, name, provider=request.provider, model=request.model)
+        is_small = len(files.content) <= _SMALL_BYTES
+        return Loaded(load() if is_small else await asyncio.to_thread(load), files)

@@ -1,20 +1,22 @@
 """The one place that turns what a node did into events."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from executor_service.delivery.events import leading_chunks, write_end
+from executor_service.delivery.events import leading_chunks, write_end, write_note
 from executor_service.delivery.journal import Journal
 from executor_service.graph.model import Node, Work
 from executor_service.graph.outcomes import Completed, Failed, Skipped, Stopped
+from executor_service.graph.recovery import AttemptNote
 from runtally_api.accounting.v1.events_pb2 import Event, NodeStopped, Usage
+from service_kit.masking import conceal
 
 _RESPONSES_PER_EVENT = 500
 
 
 @dataclass(slots=True)
 class NodeEvents:
-    """A node in one iteration of one invocation."""
+    """Those of one node, in one iteration of one invocation."""
 
     journal: Journal
     node_id: str
@@ -26,11 +28,12 @@ class NodeEvents:
     def invocation(self) -> int:
         return self.journal.invocation
 
-    def record_start(self, node: Node, fingerprint: str) -> None:
+    def record_start(self, node: Node, note: AttemptNote) -> None:
         self.attempt += 1
         event = self._event(self.attempt)
         started = event.node_started
-        started.kind, started.fingerprint = node.kind, fingerprint
+        started.kind = node.kind
+        write_note(started, note)
         if not isinstance(node.action, Work):
             started.spends_nothing = True
         elif node.action.provider:
@@ -57,7 +60,7 @@ class NodeEvents:
     def record_end(
         self,
         outcome: Completed | Failed | Stopped,
-        fingerprint: str,
+        note: AttemptNote,
         *,
         sent: bool = True,
         responses: Sequence[Usage] = (),
@@ -68,13 +71,15 @@ class NodeEvents:
             self.record_usage(self.attempt, responses)
             responses = ()
         if isinstance(outcome, Completed):
+            if (stored := conceal(outcome.output)) is not outcome.output:
+                outcome = replace(outcome, output=stored)
             for text in leading_chunks(outcome.output):
                 chunk = self._event(self.attempt)
                 chunk.output_chunk.text = text
                 self.journal.add(chunk)
         event = self._event(self.attempt)
         end = write_end(event, outcome, sent)
-        end.fingerprint = fingerprint
+        write_note(end, note)
         end.responses.extend(responses)
         if session_id:
             end.session_id = session_id
@@ -82,7 +87,7 @@ class NodeEvents:
             end.all_reported = all_reported
         self.journal.add(event)
 
-    def record_unstarted(self, outcome: Failed | Stopped | Skipped, fingerprint: str) -> None:
+    def record_unstarted(self, outcome: Failed | Stopped | Skipped, note: AttemptNote) -> None:
         """The node ended without beginning an attempt."""
         self.attempt += 1
         if isinstance(outcome, Skipped):
@@ -90,7 +95,15 @@ class NodeEvents:
             event.node_skipped.reason = outcome.reason
             self.journal.add(event)
         else:
-            self.record_end(outcome, fingerprint, sent=False)
+            self.record_end(outcome, note, sent=False)
+
+    def record_restored(self, node: Node, outcome: Completed, note: AttemptNote) -> None:
+        """An earlier result is the node's latest again, at no cost."""
+        self.attempt += 1
+        event = self._event(self.attempt)
+        event.node_started.kind, event.node_started.spends_nothing = node.kind, True
+        self.journal.add(event)
+        self.record_end(outcome, note)
 
     def _event(self, attempt: int) -> Event:
         return Event(node_id=self.node_id, iteration=self.iteration, attempt=attempt)

@@ -8,6 +8,9 @@ from pathlib import Path
 
 from executor_service.workspaces.locks import locked, open_lock, try_lock
 
+# Holders with this prefix live for one command, and servers leave their runs alone.
+EMBEDDED = "embedded-"
+
 _WATCHDOG_SECONDS = 5
 
 

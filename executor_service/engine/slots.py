@@ -2,34 +2,34 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 
 class Slots:
     """First come, first served."""
 
-    def __init__(self, count: int, on_free: Callable[[], None]) -> None:
+    def __init__(self, count: int) -> None:
         self.free = count
-        self._on_free = on_free
-        self._waiting: deque[Seat] = deque()
+        self.freed = asyncio.Event()
+        self._waiting: deque[SlotClaim] = deque()
 
-    def request(self, seat: "Seat") -> None:
+    def request(self, claim: "SlotClaim") -> None:
         if self.free:
             self.free -= 1
-            seat.grant()
+            claim.grant()
         else:
-            self._waiting.append(seat)
+            self._waiting.append(claim)
 
     def release(self) -> None:
         while self._waiting:
             if self._waiting.popleft().grant():
                 return
         self.free += 1
-        self._on_free()
+        self.freed.set()
 
 
-class Seat:
+class SlotClaim:
     """One run's claim on a slot. It starts without one."""
 
     def __init__(self, slots: Slots) -> None:
@@ -38,7 +38,7 @@ class Seat:
         self._requested = False
         self._left = False
         # How many of its nodes hold the slot, or wait for it.
-        self.working = 0
+        self._working = 0
         self._waiting_for_others = 0
 
     def request(self) -> None:
@@ -48,13 +48,13 @@ class Seat:
 
     def grant(self) -> bool:
         self._requested = False
-        if self._left or (self._waiting_for_others and not self.working):
+        if self._left or (self._waiting_for_others and not self._working):
             return False
         self._held.set()
         return True
 
     async def __aenter__(self) -> None:
-        self.working += 1
+        self._working += 1
         if not self._held.is_set():
             self.request()
             try:
@@ -64,7 +64,7 @@ class Seat:
                 raise
 
     async def __aexit__(self, *_: object) -> None:
-        self.working -= 1
+        self._working -= 1
         self._yield_if_idle()
 
     @contextmanager
@@ -81,7 +81,7 @@ class Seat:
         self._release()
 
     def _yield_if_idle(self) -> None:
-        if self._waiting_for_others and not self.working:
+        if self._waiting_for_others and not self._working:
             self._release()
 
     def _release(self) -> None:

@@ -1,17 +1,30 @@
 """What an executor does by the clock: notices cancels and lost runs, and takes over others'."""
 
 import asyncio
+import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
+from executor_service.delivery.assembly import Delivery
+from executor_service.delivery.run_writer import Change
 from executor_service.engine.dispatch import Dispatcher
-from executor_service.engine.plant import Plant
-from executor_service.engine.presence import Presence
-from executor_service.graph.outcomes import Stopped, StopReason
+from executor_service.engine.invocation import INTERRUPTED, HeldRuns
+from executor_service.engine.lease import Lease
+from executor_service.engine.presence import EMBEDDED, Presence
+from executor_service.graph.outcomes import Paused, Stopped, StopReason
+from executor_service.lifecycle.happenings import HolderLost
+from executor_service.lifecycle.run import Run, Status
+from executor_service.lifecycle.table import advance
 from executor_service.store import leases, runs
-from executor_service.store import run as transitions
-from executor_service.store.run import Run
+from service_kit import metrics
+from service_kit.crash_points import crash_point
+from service_kit.database import Database
 from service_kit.errors import RuntallyError
+from service_kit.logs import get_logger
+
+log = get_logger(__name__)
+
+TAKEOVERS = metrics.Counter("runtally_takeovers_total", "Runs taken over from a lost executor.")
 
 _OWN_RUNS_SECONDS = 0.25
 _QUEUE_SECONDS = 0.5
@@ -20,115 +33,133 @@ _DEAD_PROCESSES_SECONDS = 1.0
 
 
 class Upkeep:
-    def __init__(self, plant: Plant, dispatcher: Dispatcher, presence: Presence | None) -> None:
-        self._plant = plant
+    """Each public method is one chore. A server and an embedded command do different ones."""
+
+    def __init__(
+        self,
+        database: Database,
+        delivery: Delivery,
+        dispatcher: Dispatcher,
+        held: HeldRuns,
+        lease: Lease,
+    ) -> None:
+        self._database = database
+        self._delivery = delivery
         self._dispatcher = dispatcher
-        self._presence = presence
+        self._held = held
+        self._lease = lease
 
-    def loops(self) -> list[Callable[[], Awaitable[None]]]:
-        if self._presence:
-            return [
-                lambda: self._every(_OWN_RUNS_SECONDS, self._check_own_runs),
-                lambda: self._every(_DEAD_PROCESSES_SECONDS, self._recover_from_dead_processes),
-                self._give_up_when_stuck,
-            ]
-        return [
-            lambda: self._every(_OWN_RUNS_SECONDS, self._check_own_runs),
-            lambda: self._every(_LEFTOVERS_SECONDS, self._ship_leftovers),
-            self._serve_queue,
-        ]
+    async def watch_own_runs(self) -> None:
+        await self._every(_OWN_RUNS_SECONDS, self._check_own_runs)
 
-    async def catch_up(self) -> None:
-        """An embedded command first makes the books show what other processes have left."""
-        if self._presence:
-            # On a full disk, what is stored can still be read.
-            with suppress(TimeoutError, RuntallyError):
-                async with asyncio.timeout(self._plant.settings.lease_seconds / 2):
-                    await self._plant.shipper.ship_stored()
-                    await self._recover_from_dead_processes()
+    async def ship_leftovers(self) -> None:
+        """Those of executors that are gone."""
 
-    async def _recover_from_dead_processes(self) -> None:
+        async def ship() -> None:
+            if not self._delivery.accounting.reason:
+                await self._delivery.shipper.ship_stored(min_age_seconds=_LEFTOVERS_SECONDS)
+            await self._database.write(leases.forget_expired, self._database)
+
+        await self._every(_LEFTOVERS_SECONDS, ship)
+
+    async def serve_queue(self) -> None:
+        freed, dispatcher = self._held.slots.freed, self._dispatcher
+        while True:
+            freed.clear()
+            find = self._delivery.storage.retry_until_available(self._waiting_runs, RuntallyError)
+            if not await self._take(await find):
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(_QUEUE_SECONDS):
+                        while await freed.wait() and not dispatcher.backlog:
+                            freed.clear()
+
+    async def watch_other_commands(self, presence: Presence) -> None:
+        await self._every(_DEAD_PROCESSES_SECONDS, lambda: self.recover_dead_commands(presence))
+
+    async def recover_dead_commands(self, presence: Presence) -> None:
         """Record how their runs stand, and pause them. No node runs."""
-        plant, presence = self._plant, self._presence
-        if presence is None or plant.draining or not presence.dead():
+        if self._held.draining or not await self._dead_commands(presence):
             return
         async with presence.recovering():
-            for holder in presence.dead():
+            for holder in await self._dead_commands(presence):
                 await presence.wait_for_nodes(holder)
-                await plant.shipper.ship_stored()
-                for run in await plant.database.read(runs.held_by, holder):
-                    if run.parent_id is None and await self._take_over(run, settle_only=True):
-                        await self._finish(run)
-                await plant.database.write(leases.release, holder)
+                await self._delivery.shipper.ship_stored()
+                for run in await self._database.read(runs.held_by, holder):
+                    number = await self._delivery.ledger.next_invocation(run)
+                    await self._claim(run, number, INTERRUPTED)
+                    if invocation := self._held.by_id.get(run.id):
+                        await asyncio.shield(invocation.done)
+                await self._database.write(leases.release, holder)
                 presence.forget(holder)
+
+    async def give_up_when_stuck(self, seconds: float) -> None:
+        """A command must end even if its disk stays full. The next one recovers its runs."""
+        held, delivery, stuck_for = self._held, self._delivery, 0.0
+        while True:
+            await asyncio.sleep(_DEAD_PROCESSES_SECONDS)
+            # Counted in looks, so that the time for which a command is suspended is left out.
+            reason = delivery.storage.reason or delivery.accounting.reason
+            stuck_for = stuck_for + _DEAD_PROCESSES_SECONDS if reason else 0.0
+            if stuck_for > seconds:
+                held.given_up.update(dict.fromkeys(held.by_id, reason))
+                held.let_go(Stopped(StopReason.LEASE_LOST, reason))
 
     async def _every(self, seconds: float, chore: Callable[[], Awaitable[object]]) -> None:
         while True:
             await asyncio.sleep(seconds)
-            await self._plant.storage.retry_until_available(chore, RuntallyError)
+            await self._delivery.storage.retry_until_available(chore, RuntallyError)
 
-    async def _serve_queue(self) -> None:
-        plant, dispatcher = self._plant, self._dispatcher
-        while True:
-            with suppress(RuntallyError):  # The next step waits for the database.
-                await self._take_back_dropped_runs()
-            with suppress(TimeoutError):
-                next_look = plant.loop.time() + _QUEUE_SECONDS
-                while plant.loop.time() < next_look:
-                    plant.slot_freed.clear()
-                    if not await plant.storage.retry_until_available(
-                        dispatcher.claim_waiting, RuntallyError
-                    ):
-                        async with asyncio.timeout_at(next_look):
-                            await self._room_for_backlog()
-
-    async def _room_for_backlog(self) -> None:
-        while await self._plant.slot_freed.wait() and not self._dispatcher.backlog:
-            self._plant.slot_freed.clear()
+    async def _dead_commands(self, presence: Presence) -> list[str]:
+        """Those that left their files here, and those known only from a run that names them."""
+        dead, database = presence.dead(), self._database
+        for holder in await database.read(runs.holders, EMBEDDED):
+            is_known = holder in dead or presence.is_alive(holder)
+            if not (is_known or await database.read(leases.is_live, database, holder)):
+                dead.append(holder)
+        return dead
 
     async def _check_own_runs(self) -> None:
-        plant = self._plant
-        before = dict(plant.active)
-        if not before:
-            return
-        held = await plant.database.read(runs.holdings, plant.holder)
-        for run_id, invocation in before.items():
-            number, cancel_requested = held.get(run_id, (0, False))
-            if number != invocation.number and not (invocation.ending or invocation.done.done()):
-                invocation.yield_to_new_holder()
-            elif cancel_requested:
-                invocation.cancel()
+        if before := dict(self._held.by_id):
+            stored = await self._database.read(runs.holdings, list(before))
+            for run_id, invocation in before.items():
+                number, cancel_requested = stored.get(run_id, (0, False))
+                if number != invocation.number:
+                    invocation.yield_to_new_holder()
+                elif cancel_requested:
+                    invocation.cancel()
 
-    async def _take_back_dropped_runs(self) -> None:
-        """Runs that are ours in name only: we let go of them, and nobody has taken them."""
-        plant, dispatcher = self._plant, self._dispatcher
-        if plant.draining or plant.storage.reason:
-            return
-        busy = {*plant.active, *dispatcher.claiming}
-        for run in await plant.database.read(runs.held_by, plant.holder):
-            in_hand = run.id in busy or run.id in plant.active or run.id in dispatcher.claiming
-            if run.parent_id is None and not in_hand:
-                await self._take_over(run)
+    async def _waiting_runs(self) -> list[Run]:
+        """As many runs as there is room for, out of the queue and from lost executors."""
+        held, holder, dispatcher = self._held, self._lease.holder, self._dispatcher
+        if held.draining or not held.slots.free:
+            return []
+        await self._lease.ensure()
+        database, room = self._database, held.slots.free
+        asked_at = asyncio.get_running_loop().time()
+        found, now = await database.read(runs.claimable, database, holder, EMBEDDED, room)
+        if not self._lease.others_may_have_lapsed(asked_at, now):
+            found = [run for run in found if run.holder in (None, holder)]
+        found = [run for run in found if not dispatcher.has_in_hand(run.id)][:room]
+        dispatcher.backlog = bool(found)
+        return found
 
-    async def _ship_leftovers(self) -> None:
-        plant = self._plant
-        if not plant.accounting.reason:
-            await plant.shipper.ship_stored(min_age_seconds=_LEFTOVERS_SECONDS)
-        await plant.database.write(leases.forget_expired, plant.database)
+    async def _take(self, found: list[Run]) -> bool:
+        ledger = self._delivery.ledger
+        numbers = await self._delivery.accounting.retry_until_available(
+            lambda: asyncio.gather(*map(ledger.next_invocation, found)), RuntallyError
+        )
+        if not found or self._held.draining:
+            return False
+        crash_point("executor.takeover.before_commit")
+        claims = await asyncio.gather(*map(self._claim, found, numbers), return_exceptions=True)
+        crash_point("executor.takeover.after_commit")
+        for old, claimed in zip(found, claims, strict=True):
+            if isinstance(claimed, Run) and old.status is Status.RUNNING:
+                TAKEOVERS.inc()
+                log.warning("run_taken_over", run=old.id, former_holder=old.holder)
+        return not all(isinstance(claimed, BaseException) for claimed in claims)
 
-    async def _give_up_when_stuck(self) -> None:
-        """A command must end even if its disk stays full. The next one recovers its runs."""
-        plant = self._plant
-        while True:
-            await asyncio.sleep(_DEAD_PROCESSES_SECONDS)
-            for outage in (plant.storage, plant.accounting):
-                if outage.seconds > plant.settings.lease_seconds / 2:
-                    plant.given_up.update(dict.fromkeys(plant.active, outage.reason))
-                    plant.let_go(Stopped(StopReason.LEASE_LOST, outage.reason))
-
-    def _take_over(self, run: Run, settle_only: bool = False) -> Awaitable[Run | None]:
-        return self._dispatcher.claim(run, transitions.taken_over(run), settle_only=settle_only)
-
-    async def _finish(self, run: Run) -> None:
-        if invocation := self._plant.active.get(run.id):
-            await asyncio.shield(invocation.done)
+    def _claim(self, run: Run, number: int, hold: Paused | None = None) -> Awaitable[Run | None]:
+        is_held = run.status is Status.RUNNING
+        pending = advance(run, HolderLost(), time.time())[0] if is_held else run
+        return self._dispatcher.claim(Change(run, pending), number, takes_slot=not hold, hold=hold)

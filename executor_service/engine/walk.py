@@ -1,23 +1,39 @@
 """Walks one graph: decides each node when it is ready, runs it, and records how it ended."""
 
 import asyncio
+import dataclasses
 from collections import ChainMap
-from collections.abc import Mapping, MutableMapping
+from collections.abc import Iterator, Mapping, MutableMapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import count
 from typing import cast
 
+from msgspec.structs import replace
+
 from executor_service.delivery.events import brief
+from executor_service.engine.folders import RunFolders
 from executor_service.engine.invocation import Invocation
 from executor_service.engine.node_events import NodeEvents
 from executor_service.engine.stopping import StopScope
-from executor_service.engine.work import NOT_STARTED, failure_from, run_work
+from executor_service.engine.sub_runs import SubRuns
+from executor_service.engine.work import WorkRunner, failure_from
 from executor_service.graph import recovery
-from executor_service.graph.contexts import ChildEnded, ChildRequest, Decision, Step
-from executor_service.graph.fingerprints import Fingerprints
-from executor_service.graph.joins import is_triggered
-from executor_service.graph.model import Control, Graph, Node, Supersede, Workflow
+from executor_service.graph.fingerprints import Fingerprints, short_hash
+from executor_service.graph.joins import is_triggered, most_urgent
+from executor_service.graph.model import (
+    ChildEnded,
+    ChildRequest,
+    Control,
+    Decision,
+    Graph,
+    Node,
+    Step,
+    Supersede,
+    Workflow,
+)
 from executor_service.graph.outcomes import (
+    NOT_STARTED,
     Cancelled,
     Completed,
     Ended,
@@ -25,14 +41,17 @@ from executor_service.graph.outcomes import (
     Gate,
     Outcome,
     Paused,
+    PauseKind,
     Skipped,
     Stopped,
     StopReason,
     failure_of,
 )
+from executor_service.graph.recovery import AttemptNote, Recorded, still_stands
 from executor_service.graph.schedule import Schedule
 from service_kit.errors import RuntallyError
 from service_kit.logs import get_logger
+from service_kit.masking import reveal
 
 log = get_logger(__name__)
 
@@ -41,21 +60,35 @@ _NODES_PER_TURN = 500
 _GATE_CHARACTERS = 200_000
 
 
+@dataclass(frozen=True, slots=True)
+class WalkTools:
+    """What the walks of one invocation share: that of its graph, and those of loops' bodies."""
+
+    invocation: Invocation
+    # What earlier invocations recorded, by ledger id and iteration.
+    records: Mapping[tuple[str, str], Recorded]
+    work: WorkRunner
+    sub_runs: SubRuns
+    folders: RunFolders
+    visits: Iterator[int] = field(default_factory=lambda: count(1))
+
+
 class Walk:
     def __init__(
         self,
-        invocation: Invocation,
+        tools: WalkTools,
         graph: Graph,
         scope: StopScope,
         outer: Step,
         iteration: str = "",
         salt: str = "",
     ) -> None:
-        self._invocation = invocation
+        self._tools = tools
+        self._recovery = tools.invocation.run.resume_state.recovery
         self._graph = graph
         self._scope = scope
         self._iteration = iteration
-        self._fingerprints = Fingerprints(salt, invocation.recovery)
+        self._fingerprints = Fingerprints(salt, self._recovery)
         self._outcomes: dict[str, Ended] = {}
         visible: Mapping[str, Ended] = self._outcomes
         if outer.outcomes:
@@ -80,7 +113,7 @@ class Walk:
             self._schedule.release_held()
             await self._run_ready()
         if self._unfinished:
-            return min(self._unfinished, key=_precedence)
+            return most_urgent(self._unfinished)
         return NOT_STARTED if len(self._outcomes) < len(self._graph.nodes) else self._outcomes
 
     async def _run_ready(self) -> None:
@@ -92,7 +125,7 @@ class Walk:
         while not self._scope.stopped:
             if node:
                 await self._visit(node)
-                if next(self._invocation.visits) % _NODES_PER_TURN == 0:
+                if next(self._tools.visits) % _NODES_PER_TURN == 0:
                     await asyncio.sleep(0)
             ready = self._schedule.take_ready()
             if not ready:
@@ -102,30 +135,39 @@ class Walk:
                 tasks.create_task(self._follow(tasks, other))
 
     async def _visit(self, node: Node) -> None:
-        invocation, record = self._invocation, self._record_of(node)
-        fingerprint = self._fingerprints.of(node)
-        if record and recovery.still_stands(
-            record, node, fingerprint, invocation.recovery, in_loop=bool(self._iteration)
-        ):
-            assert record.outcome
-            self._end(node, record.outcome)
+        record, fingerprint = self._record_of(node), self._fingerprints.of(node)
+        if restored := self._standing(record, node, fingerprint):
+            self._end(node, restored)
             return
-        site = NodeEvents(invocation.journal, node.ledger_id, self._iteration)
-        outcome: Outcome
-        if refusal := self._reason_not_to_start(node):
-            site.record_unstarted(refusal, fingerprint)
-            outcome = refusal
+        events = NodeEvents(self._tools.invocation.journal, node.ledger_id, self._iteration)
+        outcome: Outcome | None
+        if outcome := self._reason_not_to_start(node):
+            events.record_unstarted(outcome, AttemptNote(fingerprint))
+        elif (earlier := record and record.earlier) and isinstance(
+            outcome := self._standing(earlier, node, fingerprint), Completed
+        ):
+            events.record_restored(node, outcome, earlier.note)
         else:
-            outcome = await self._run_in_scope(node, site, fingerprint, record)
+            outcome = await self._run_in_scope(node, events, fingerprint, record)
         if isinstance(outcome, Paused | Cancelled):
             self._unfinished.append(outcome)
             return
         if node.output_type and isinstance(outcome, Completed):
+            write = self._tools.folders.write_typed_output
             with suppress(OSError, RuntallyError):  # The format makes this file best effort.
-                invocation.folders.write_typed_output(
-                    site.node_id, node.output_type, outcome.output
-                )
+                await asyncio.to_thread(write, node.ledger_id, node.output_type, outcome.output)
         self._end(node, outcome)
+
+    def _standing(self, record: Recorded | None, node: Node, fingerprint: str) -> Ended | None:
+        """The recorded outcome, if it is to be taken instead of running the node."""
+        in_loop = bool(self._iteration)
+        if not (record and still_stands(record, node, fingerprint, self._recovery, in_loop)):
+            return None
+        if not isinstance(outcome := record.outcome, Completed):
+            return outcome
+        # It is stored without its secrets, and is of no use if one of those has changed.
+        output = reveal(outcome.output)
+        return None if output is None else dataclasses.replace(outcome, output=output)
 
     def _reason_not_to_start(self, node: Node) -> Skipped | Failed | Stopped | None:
         if not is_triggered(node.trigger_rule, node.depends_on, self._outcomes):
@@ -138,21 +180,20 @@ class Walk:
         return self._superseded.get(node.id)
 
     async def _run_in_scope(
-        self, node: Node, site: NodeEvents, fingerprint: str, record: recovery.Recorded | None
+        self, node: Node, events: NodeEvents, fingerprint: str, record: Recorded | None
     ) -> Outcome:
-        scope = self._scope
+        tools, scope = self._tools, self._scope
         if node.superseded_by:
             scope = self._node_scopes[node.id] = StopScope(scope)
         try:
             if isinstance(node.action, Control):
-                this_round = recovery.round_of(record, self._invocation.number)
-                director = _Director(
-                    self._invocation, site, self._step, scope, fingerprint, this_round
-                )
+                note = AttemptNote(fingerprint, above=self._fingerprints.above(node))
+                round_ = recovery.round_to_go_on(record, node, note) or str(events.invocation)
+                director = _Director(tools, events, self._step, scope, replace(note, round=round_))
                 return await director.direct(node, node.action)
-            outcome = await run_work(self._invocation, node, site, self._step, scope, fingerprint)
+            outcome = await tools.work.run(node, events, self._step, scope, fingerprint)
             if isinstance(outcome, Paused) and scope.stopped and not self._scope.stopped:
-                site.record_unstarted(scope.stopped, fingerprint)
+                events.record_unstarted(scope.stopped, AttemptNote(fingerprint))
                 return scope.stopped
             return outcome
         finally:
@@ -183,33 +224,26 @@ class Walk:
                 log.warning("supersede_condition_failed", check=entry.check, error=str(error))
             return failed
 
-    def _record_of(self, node: Node) -> recovery.Recorded | None:
-        return self._invocation.records.get((node.ledger_id, self._iteration))
+    def _record_of(self, node: Node) -> Recorded | None:
+        return self._tools.records.get((node.ledger_id, self._iteration))
 
 
-def _precedence(outcome: Paused | Cancelled) -> int:
-    if isinstance(outcome, Cancelled):
-        return 0
-    return 1 if outcome.gate else 3 if outcome is NOT_STARTED else 2
-
-
-@dataclass(slots=True)
+@dataclass(frozen=True, slots=True)
 class _Director:
     """Implements `Director` for one Control node."""
 
-    invocation: Invocation
-    site: NodeEvents
+    tools: WalkTools
+    events: NodeEvents
     step: Step
     scope: StopScope
-    fingerprint: str
-    round: str
+    note: AttemptNote
 
     @property
     def _in_round(self) -> str:
-        return f"{self.fingerprint}:{self.round}"
+        return f"{self.note.fingerprint}:{self.note.round}"
 
     async def direct(self, node: Node, control: Control) -> Outcome:
-        self.site.record_start(node, self._in_round)
+        self.events.record_start(node, self.note)
         outcome: Outcome
         try:
             outcome = await control.run(self.step, self)
@@ -218,29 +252,31 @@ class _Director:
         if (stop := self.scope.stopped) and not isinstance(outcome, Completed):
             outcome = NOT_STARTED if stop.reason in recovery.INTERRUPTIONS else stop
         if isinstance(outcome, Skipped):
-            self.site.record_unstarted(outcome, "")
+            self.events.record_unstarted(outcome, self.note)
+        elif isinstance(outcome, Failed) and outcome.exhausted:
+            self.events.record_end(outcome, replace(self.note, round=""))
         elif not isinstance(outcome, Paused | Cancelled):
-            round_is_over = isinstance(outcome, Failed) and outcome.exhausted
-            self.site.record_end(outcome, self.fingerprint if round_is_over else self._in_round)
+            self.events.record_end(outcome, self.note)
         return outcome
 
     async def run_body(
         self, body: Graph, iteration: int, variables: Mapping[str, object]
     ) -> Mapping[str, Ended] | Paused | Cancelled:
         step = Step(self.step.run, self.step.outcomes, {**self.step.variables, **variables})
-        path = f"{self.site.iteration}.{iteration}".lstrip(".")
-        return await Walk(self.invocation, body, self.scope, step, path, self._in_round).run()
+        path = f"{self.events.iteration}.{iteration}".lstrip(".")
+        return await Walk(self.tools, body, self.scope, step, path, self._in_round).run()
 
     def ask(self, message: str, decisions: tuple[str, ...]) -> Decision | Paused:
-        site, message = self.site, brief(message, _GATE_CHARACTERS)
-        gate = Gate(self.invocation.run.id, site.node_id, site.iteration, message, decisions)
-        return self.invocation.take_answer(gate) or Paused(
-            f"node {site.node_id} waits for a decision: {message}", gate
+        invocation, node_id = self.tools.invocation, self.events.node_id
+        message = brief(message, _GATE_CHARACTERS)
+        asked = (invocation.run.id, node_id, self.events.iteration, message)
+        gate = Gate(*asked, decisions, short_hash(*asked, *decisions, self._in_round)[:12])
+        return invocation.take_answer(gate) or Paused(
+            f"node {node_id} waits for a decision: {gate.message}", PauseKind.GATE, gate
         )
 
-    def load_child(self, workflow: str) -> Workflow:
-        return self.invocation.load_child(workflow)
+    async def load_child(self, workflow: str) -> Workflow:
+        return await self.tools.sub_runs.load(workflow)
 
     async def run_child(self, request: ChildRequest) -> ChildEnded | Paused:
-        invocation = self.invocation
-        return await invocation.run_child(invocation, self.site, self.scope, self.round, request)
+        return await self.tools.sub_runs.run(self.events, self.scope, self.note.round, request)

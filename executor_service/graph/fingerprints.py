@@ -30,6 +30,12 @@ class Fingerprints:
         self._lineage[node.id] = lineage
         return short_hash(self._salt, lineage, *[self._results[name] for name in needs])
 
+    def above(self, node: Node) -> str:
+        """Like its fingerprint, but the same after an edit to the node itself."""
+        needs = node.depends_on + node.reads
+        made_from = [self._lineage[name] + self._results[name] for name in needs]
+        return short_hash(self._salt, *made_from)
+
     def end(self, node: Node, outcome: Ended) -> None:
         if isinstance(outcome, Completed):
             result = short_hash(outcome.output)

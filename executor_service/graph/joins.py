@@ -2,11 +2,31 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 from executor_service.graph.model import TriggerRule, Workflow
-from executor_service.graph.outcomes import Completed, Ended, failure_of
+from executor_service.graph.outcomes import (
+    NOT_STARTED,
+    Cancelled,
+    Completed,
+    Ended,
+    Paused,
+    PauseKind,
+    failure_of,
+)
 
 _FAILURES_NAMED = 5
+
+
+@dataclass(frozen=True, slots=True)
+class Verdict:
+    """How a run stands once all its nodes have ended."""
+
+    failure: str | None
+    # "succeeded" or "failed", if the workflow has an `outcome_field`.
+    outcome: str = ""
+    result_node: str = ""
+    result: Completed = field(default_factory=lambda: Completed(""))
 
 
 def is_triggered(rule: TriggerRule, needs: Sequence[str], outcomes: Mapping[str, Ended]) -> bool:
@@ -20,7 +40,7 @@ def is_triggered(rule: TriggerRule, needs: Sequence[str], outcomes: Mapping[str,
     return completed > 0 and all(failure_of(outcomes[name]) is None for name in needs)
 
 
-def run_failure(outcomes: Mapping[str, Ended]) -> str | None:
+def _run_failure(outcomes: Mapping[str, Ended]) -> str | None:
     """Why the run failed. It completes only if no node failed and at least one completed."""
     failures = [
         f"node {name} failed: {error}"
@@ -45,8 +65,20 @@ def first_result(names: Sequence[str], outcomes: Mapping[str, Ended]) -> tuple[s
     return "", Completed("")
 
 
-def declared_outcome(workflow: Workflow, result: Completed) -> str:
-    """The verdict that the result gives in the workflow's `outcome_field`, if it has one."""
-    if not (workflow.outcome_field and result.structured):
-        return ""
-    return "succeeded" if json.loads(result.output).get(workflow.outcome_field) else "failed"
+def verdict_of(workflow: Workflow, outcomes: Mapping[str, Ended], missing_evidence: str) -> Verdict:
+    failure = _run_failure(outcomes)
+    if missing_evidence and not failure:
+        failure = f"evidence is required, but there is no {missing_evidence}"
+    node_id, result = first_result(workflow.result_nodes, outcomes)
+    outcome = ""
+    if workflow.outcome_field and result.structured:
+        outcome = "succeeded" if json.loads(result.output).get(workflow.outcome_field) else "failed"
+    return Verdict(failure, outcome, node_id, result)
+
+
+def most_urgent(unfinished: Sequence[Paused | Cancelled]) -> Paused | Cancelled:
+    """What a graph hands up when several of its nodes have not ended."""
+    pauses = [each for each in unfinished if isinstance(each, Paused)]
+    if len(pauses) < len(unfinished):
+        return next(each for each in unfinished if isinstance(each, Cancelled))
+    return min(pauses, key=lambda pause: (list(PauseKind).index(pause.kind), pause is NOT_STARTED))

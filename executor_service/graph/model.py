@@ -58,6 +58,8 @@ class Control:
     """
 
     run: Callable[[Step, Director], Awaitable[Outcome]]
+    # An edit to it leaves its sub-runs standing, and they run again only what the edit changed.
+    survives_edits: bool = False
 
 
 # A RuntallyError from a condition fails the node.
@@ -113,6 +115,7 @@ class ProjectSettings:
 
     base_branch: str = ""
     copy_files: tuple[str, ...] = ()
+    init_submodules: bool = True
     docs_dir: str = "docs/"
     env: Mapping[str, str] = field(default_factory=dict)
 
@@ -267,7 +270,7 @@ class Director(Protocol):
         completes with the answer as its output.
         """
 
-    def load_child(self, workflow: str) -> Workflow:
+    async def load_child(self, workflow: str) -> Workflow:
         """Raises a RuntallyError if there is no such workflow or it does not load."""
 
     async def run_child(self, request: ChildRequest) -> ChildEnded | Paused:

@@ -1,6 +1,6 @@
 """How a node can end. A node kind returns one of these, and the engine records it."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 
 from executor_service.graph.failures import FailureKind
@@ -58,6 +58,20 @@ class Gate:
     iteration: str
     message: str
     decisions: tuple[str, ...]
+    # Covers the fields above, and what the gate's node was made from.
+    id: str = ""
+
+    def asks_the_same_as(self, other: "Gate") -> bool:
+        return replace(self, id="") == replace(other, id="")
+
+
+class PauseKind(StrEnum):
+    """The most urgent first."""
+
+    GATE = "gate"
+    # Work may have had effects, or results are lost. Only a person can say to go on.
+    UNCERTAIN = "uncertain"
+    INTERRUPTED = "interrupted"
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,7 +79,11 @@ class Paused:
     """The node has not ended. It runs again, from the top, when the run goes on."""
 
     reason: str
+    kind: PauseKind
     gate: Gate | None = None
+
+
+NOT_STARTED = Paused("it was not started", PauseKind.INTERRUPTED)
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,35 +1,58 @@
 """What a run that goes on does with the results that it recorded before."""
 
-from dataclasses import dataclass
+from __future__ import annotations
 
-from executor_service.graph.model import Node, Work
+from msgspec import Struct
+
+from executor_service.graph.model import Control, Node, Work
 from executor_service.graph.outcomes import Completed, Ended, Stopped, StopReason
 
 # Stops that say nothing about the node itself: it was in flight, and may have had effects.
 INTERRUPTIONS = (StopReason.SHUTDOWN, StopReason.CANCELLED, StopReason.LEASE_LOST)
 
-# The fingerprint of an attempt in flight that must not run again unless a person asks.
-ASK_BEFORE_RERUN = "ask"
+
+class AttemptNote(Struct, frozen=True, omit_defaults=True):
+    """What is recorded with an attempt, so that a later invocation knows what to make of it."""
+
+    # A hash of what the node's result is made from.
+    fingerprint: str = ""
+    # If it is left in flight, it runs again only when a person asks.
+    ask_first: bool = False
+    # It failed, and another try was to follow.
+    will_retry: bool = False
+    # Of a Control node: the invocation in which its round began. Only the bodies and sub-runs of
+    # the same round are restored. Empty once a loop has used up its iterations.
+    round: str = ""
+    # Of a Control node: like the fingerprint, but without the node's own definition.
+    above: str = ""
 
 
-@dataclass(frozen=True, slots=True)
-class Recorded:
+class Recorded(Struct, frozen=True):
     """A node's latest attempt. `outcome` is None if only its start is recorded."""
 
     outcome: Ended | None
     invocation: int
-    fingerprint: str
+    note: AttemptNote
+    not_sent: bool = False
+    # If this attempt was skipped or not sent, the latest one that really ran.
+    earlier: Recorded | None = None
+
+    @property
+    def was_in_flight(self) -> bool:
+        if isinstance(self.outcome, Stopped):
+            return self.outcome.reason in INTERRUPTIONS
+        return self.outcome is None
 
 
-@dataclass(frozen=True, slots=True)
-class Recovery:
+class Recovery(Struct, frozen=True):
     """The invocations from which on each kind of result stands."""
 
-    # A person resumed the run: earlier failures, and attempts left in flight, are tried again.
+    # A person resumed the run: earlier failures and attempts left in flight are tried again, and
+    # `always_run` nodes run again.
     resumed_in: int = 0
     # A person resumed it after it failed: earlier timeouts and supersedes are tried again too.
     retried_in: int = 0
-    # It was resumed or a gate was answered: `always_run` nodes and failed scripts run again.
+    # It was resumed or a gate was answered: failed scripts run again.
     refreshed_in: int = 0
 
 
@@ -37,11 +60,11 @@ def still_stands(
     record: Recorded, node: Node, fingerprint: str, recovery: Recovery, in_loop: bool
 ) -> bool:
     """Whether to take the recorded outcome instead of running the node."""
-    if record.outcome is None or record.fingerprint.partition(":")[0] != fingerprint:
+    if record.was_in_flight or record.note.will_retry or record.note.fingerprint != fingerprint:
         return False
     if isinstance(record.outcome, Completed):
         # An iteration that has finished is never paid for again.
-        return in_loop or not node.always_run or record.invocation >= recovery.refreshed_in
+        return in_loop or not node.always_run or record.invocation >= recovery.resumed_in
     if isinstance(record.outcome, Stopped):
         return record.invocation >= recovery.retried_in
     # A gate's answer gives a script another try, but only a resume pays for a model again.
@@ -50,7 +73,9 @@ def still_stands(
 
 
 def needs_a_person(record: Recorded, recovery: Recovery) -> bool:
-    return record.fingerprint == ASK_BEFORE_RERUN and record.invocation >= recovery.resumed_in
+    may_have_had_effects = record.was_in_flight and not record.not_sent
+    unseen = record.invocation >= recovery.resumed_in
+    return may_have_had_effects and record.note.ask_first and unseen
 
 
 def was_superseded(record: Recorded | None) -> bool:
@@ -58,12 +83,13 @@ def was_superseded(record: Recorded | None) -> bool:
     return isinstance(outcome, Stopped) and outcome.reason is StopReason.SUPERSEDED
 
 
-def round_of(record: Recorded | None, invocation: int) -> str:
-    """Names a control node's round by the invocation in which it began.
-
-    Its fingerprint is recorded as "FINGERPRINT:ROUND". The round goes on until the node completes
-    or uses up its iterations, and only bodies and sub-runs of the same round are restored.
-    """
-    if record is None or isinstance(record.outcome, Completed):
-        return str(invocation)
-    return record.fingerprint.partition(":")[2] or str(invocation)
+def round_to_go_on(record: Recorded | None, node: Node, now: AttemptNote) -> str:
+    """The round that a Control node goes on with, or "" if it begins a new one."""
+    assert isinstance(node.action, Control)
+    record = record and (record.earlier or record)
+    if record is None or (isinstance(record.outcome, Completed) and node.always_run):
+        return ""
+    if record.note.fingerprint == now.fingerprint:
+        return record.note.round
+    only_edited = record.note.above == now.above
+    return record.note.round if only_edited and node.action.survives_edits else ""

@@ -1,7 +1,6 @@
 """Whether an attempt that did not complete is tried again, and when."""
 
 import re
-import time
 
 from executor_service.graph.failures import FailureKind
 from executor_service.graph.model import Retry
@@ -36,7 +35,7 @@ def retry_delay_seconds(
     retry: Retry,
     attempt: int,
     outcome: Completed | Failed | Stopped,
-    now: float | None = None,
+    now: float,
     *,
     is_model_call: bool = False,
 ) -> float | None:
@@ -53,7 +52,7 @@ def retry_delay_seconds(
         return None
     if outcome.kind not in _TRANSIENT_KINDS and not retry.on_all_errors:
         return None
-    asked_wait = (outcome.retry_at or 0) - (time.time() if now is None else now)
+    asked_wait = (outcome.retry_at or 0) - now
     return None if asked_wait > LONGEST_ASKED_WAIT_SECONDS else max(backoff, asked_wait)
 
 

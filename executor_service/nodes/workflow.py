@@ -63,7 +63,7 @@ def build(keys: SubRunKeys, site: Site) -> Control:
     fan_out = keys.fan_out
     if fan_out is None:
         site.child(keys.workflow, bindings)
-        return Control(run_one)
+        return Control(run_one, survives_edits=True)
 
     if fan_out.as_ in bindings:
         raise InvalidArgument(f"`{fan_out.as_}` is given by both `fan_out.as` and `with`")
@@ -75,7 +75,7 @@ def build(keys: SubRunKeys, site: Site) -> Control:
     async def run_many(step: Step, director: Director) -> Outcome:
         return await _fan_out(fan_out, request(step), items_of(items, step), director)
 
-    return Control(run_many)
+    return Control(run_many, survives_edits=True)
 
 
 async def _fan_out(
@@ -84,7 +84,7 @@ async def _fan_out(
     if len(items) > MAX_FAN_OUT_ITEMS:
         return Failed(f"fan_out has {len(items):,} items; the limit is {MAX_FAN_OUT_ITEMS:,}")
     at_once = min(keys.max_parallel, len(items))
-    mutates = bool(items) and director.load_child(shared.workflow).mutates_checkout
+    mutates = bool(items) and (await director.load_child(shared.workflow)).mutates_checkout
     if mutates and at_once > 1 and not shared.own_worktree:
         return Failed(
             f"children of {shared.workflow} would change one checkout at the same time; give it "

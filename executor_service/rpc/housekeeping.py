@@ -48,7 +48,7 @@ async def clean_workspaces(
     found = await database.read(retention.due, "cleaned", _ended_before(request), after)
     response, done = api.CleanWorkspacesResponse(), []
     for run_id in found.values():
-        place = (await database.read(runs.find, run_id)).place
+        place = (await database.read(runs.find, run_id)).workspace
         kept = ""
         if place and (folder := cleaning.removable_folder(place)):
             kept = await _clean(place, folder, request.dry_run)

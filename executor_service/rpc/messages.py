@@ -1,11 +1,17 @@
 """Between the contract's messages and the executor's values, with the limits on requests."""
 
 from hashlib import sha256
+from typing import Any
+from urllib.parse import unquote
+
+import grpc
 
 from executor_service.engine.budgets import budget_from, limit_from
+from executor_service.engine.control import Caller
+from executor_service.graph.fingerprints import short_hash
 from executor_service.graph.model import Budget, Work, Workflow
+from executor_service.lifecycle.run import Request, Run, Status
 from executor_service.store.files import Files
-from executor_service.store.run import Request, Run, Status
 from executor_service.workspaces.model import WorkspaceRequest
 from runtally_api.executor.v1 import executor_pb2 as api
 from service_kit.errors import InvalidArgument
@@ -13,9 +19,21 @@ from service_kit.errors import InvalidArgument
 MAX_LABELS = 32
 MAX_LABEL_CHARACTERS = 200
 MAX_PARALLEL = 1000
+_MAX_HEADER_CHARACTERS = 600
 
 STATUS_TO_WIRE = {status: getattr(api, f"RUN_STATUS_{status.name}") for status in Status}
 STATUS_FROM_WIRE = {number: status for status, number in STATUS_TO_WIRE.items()}
+
+
+def caller_from(context: grpc.aio.ServicerContext[Any, Any]) -> Caller:
+    headers = {key: str(value) for key, value in context.invocation_metadata() or ()}
+    user, project = (
+        unquote(headers.get(name, ""))[:_MAX_HEADER_CHARACTERS].replace("\0", "")
+        for name in ("runtally-user", "runtally-project")
+    )
+    token = headers.get("authorization", "").partition(" ")[2].strip()
+    # Without a token the caller is on this machine, whose name may change.
+    return Caller(user, project, short_hash(token, user if token else user.partition("@")[0]))
 
 
 def files_from(source: api.WorkflowFiles) -> Files:
@@ -56,6 +74,7 @@ def request_from(message: api.StartRunRequest) -> Request:
             place.base_branch,
         ),
         budget_override=budget_from(message.budget),
+        first_release=False,
         digest=_digest(message) if message.idempotency_key else "",
     )
 
@@ -83,13 +102,25 @@ def run_message(run: Run) -> api.Run:
         parent_run_id=run.parent_id or "",
         outcome=ending.outcome,
         result_node_id=ending.result_node,
+        owner=run.owner,
+        project=run.project,
+        message=run.request.message,
     )
     message.created_at.FromNanoseconds(int(run.created_at * 1e9))
     message.updated_at.FromNanoseconds(int(run.updated_at * 1e9))
     if run.totals is not None:
         message.metadata.MergeFromString(run.totals)
-    if run.place:
-        message.directory, message.branch = run.place.directory, run.place.branch
+    if workspace := run.workspace:
+        message.directory, message.branch = workspace.directory, workspace.branch
+        if workspace.start_commit:
+            message.started_from.ref = workspace.start_ref
+            message.started_from.commit = workspace.start_commit
+    if run.status is Status.PAUSED:
+        message.pause.reason = ending.pause or ""
+    for past in run.answers:
+        answer = message.answers.add(gate_id=past.gate_id, node_id=past.node_id, by=past.by)
+        answer.decision, answer.comment = past.decision, past.comment
+        answer.at.FromNanoseconds(int(past.at * 1e9))
     if run.request.budget != Budget():
         message.budget.CopyFrom(limit_from(run.request.budget))
     if gate := ending.gate:
@@ -100,6 +131,7 @@ def run_message(run: Run) -> api.Run:
                 iteration=gate.iteration,
                 message=gate.message,
                 decisions=gate.decisions,
+                gate_id=gate.id,
             )
         )
     return message

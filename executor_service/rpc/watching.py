@@ -7,13 +7,15 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
 
+from executor_service.delivery.assembly import Delivery
 from executor_service.delivery.ledger import expected_of_tree
 from executor_service.engine.control import RunControl
-from executor_service.engine.plant import Plant
+from executor_service.engine.invocation import HeldRuns
+from executor_service.lifecycle.run import UNDER_WAY, Run
 from executor_service.rpc.messages import run_message
-from executor_service.store.run import UNDER_WAY, Run
 from runtally_api.accounting.v1.accounting_pb2 import GetRunUsageResponse
 from runtally_api.executor.v1.executor_pb2 import WatchRunResponse
+from service_kit.database import Database
 from service_kit.errors import NotFound, RuntallyError, Unavailable
 
 T = TypeVar("T")
@@ -21,17 +23,16 @@ T = TypeVar("T")
 _TICK_SECONDS = 0.2
 
 
-async def _live_usage(plant: Plant, run: Run) -> GetRunUsageResponse:
-    expected = await plant.database.read(expected_of_tree, run)
-    return await plant.ledger.usage_so_far(run.id, expected)
-
-
 class Watching:
     """Watchers look on the same ticks, and those that ask the same thing share one answer."""
 
-    def __init__(self, plant: Plant, control: RunControl) -> None:
-        self._plant = plant
+    def __init__(
+        self, control: RunControl, database: Database, delivery: Delivery, held: HeldRuns
+    ) -> None:
         self._control = control
+        self._database = database
+        self._delivery = delivery
+        self._held = held
         self._asking: dict[Hashable, asyncio.Future[Any]] = {}
 
     async def watch(self, run: Run, after: tuple[int, int]) -> AsyncIterator[WatchRunResponse]:
@@ -49,7 +50,7 @@ class Watching:
             try:
                 async for page, after in self._pages(run, after):  # noqa: B007, B020
                     yield page
-                usage = await self._shared(run.id, partial(_live_usage, self._plant, run))
+                usage = await self._shared(run.id, partial(self._live_usage, run))
                 news.usage.CopyFrom(usage.usage)
             except NotFound:
                 pass  # It is queued, and has no events yet.
@@ -67,7 +68,7 @@ class Watching:
         self, run: Run, after: tuple[int, int]
     ) -> AsyncIterator[tuple[WatchRunResponse, tuple[int, int]]]:
         while True:
-            ask = partial(self._plant.ledger.events_after, run.id, after)
+            ask = partial(self._delivery.ledger.events_after, run.id, after)
             # An ended run must not take the answer to a question asked while it was running.
             page = await self._shared((run.id, run.status, after), ask)
             if events := [stored.event for stored in page.events]:
@@ -76,9 +77,14 @@ class Watching:
             if not page.next_page_token:
                 return
 
+    async def _live_usage(self, run: Run) -> GetRunUsageResponse:
+        expected = await self._database.read(expected_of_tree, run)
+        return await self._delivery.ledger.usage_so_far(run.id, expected)
+
     def _waiting_for(self, run: Run) -> str:
-        invocation = self._plant.active.get(run.id)
-        return (invocation and (self._plant.outage or invocation.waiting_for)) or ""
+        outage = self._delivery.storage.reason or self._delivery.accounting.reason
+        invocation = self._held.by_id.get(run.id)
+        return outage or (invocation.waiting_for if invocation else "")
 
     async def _shared(self, key: Hashable, ask: Callable[[], Awaitable[T]]) -> T:
         if key not in self._asking:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from sqlalchemy import Connection, bindparam, case, delete, func, select, tuple_
 
-from executor_service.store.run import Run
+from executor_service.lifecycle.run import Run
 from executor_service.store.statements import Statement, insert_sql
 from executor_service.store.tables import outbox, runs, set_aside, shipped
 from runtally_api.accounting.v1.events_pb2 import Event

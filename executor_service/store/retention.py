@@ -5,7 +5,7 @@ from typing import Literal
 
 from sqlalchemy import Connection, select, update
 
-from executor_service.store.run import FINAL
+from executor_service.lifecycle.run import FINAL
 from executor_service.store.tables import runs
 
 RUNS_AT_ONCE = 200

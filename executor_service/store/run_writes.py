@@ -2,12 +2,12 @@
 
 import msgspec
 
-from executor_service.store.run import Run
+from executor_service.lifecycle.run import Run
 from executor_service.store.statements import Statement, insert_sql
 from executor_service.store.tables import runs as _runs
 
 _FIELDS = Run.__struct_fields__
-_INSERT = insert_sql(_runs.name, [*_FIELDS, "pruned", "cleaned"])
+_INSERT = insert_sql(_runs.name, [*[_runs.c[n].name for n in _FIELDS], "pruned", "cleaned"])
 
 
 def _stored(run: Run, name: str) -> object:
@@ -29,7 +29,7 @@ def swap(old: Run, new: Run) -> Statement:
     """
     names = [n for n in _FIELDS if n == "status" or getattr(new, n) != getattr(old, n)]
     return Statement(
-        f"UPDATE {_runs.name} SET {' = ?, '.join(names)} = ? "
+        f"UPDATE {_runs.name} SET {' = ?, '.join(_runs.c[n].name for n in names)} = ? "
         "WHERE id = ? AND status = ? AND invocation = ? RETURNING cancel_requested",
         [*[_stored(new, name) for name in names], old.id, old.status, old.invocation],
     )

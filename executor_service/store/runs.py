@@ -7,8 +7,8 @@ from typing import Any
 import msgspec
 from sqlalchemy import ColumnElement, Connection, Row, bindparam, exists, func, select
 
-from executor_service.store import leases, tables
-from executor_service.store.run import Course, Ending, Request, Run, Status
+from executor_service.lifecycle.run import Ending, PastAnswer, Request, ResumeState, Run, Status
+from executor_service.store import tables
 from executor_service.workspaces.model import Workspace
 from service_kit import bulk
 from service_kit.database import Database
@@ -18,8 +18,9 @@ _runs = tables.runs
 _FIELDS = Run.__struct_fields__
 _DECODERS: dict[str, Callable[[Any], object]] = {
     "request": msgspec.json.Decoder(Request).decode,
-    "place": msgspec.json.Decoder(Workspace).decode,
-    "course": msgspec.json.Decoder(Course).decode,
+    "workspace": msgspec.json.Decoder(Workspace).decode,
+    "resume_state": msgspec.json.Decoder(ResumeState).decode,
+    "answers": msgspec.json.Decoder(tuple[PastAnswer, ...]).decode,
     "ending": msgspec.json.Decoder(Ending).decode,
 }
 _SELECT = select(*[_runs.c[name] for name in _FIELDS])
@@ -49,23 +50,30 @@ def get(connection: Connection, run_id: str) -> Run | None:
 
 
 def find(connection: Connection, name: str) -> Run:
-    """The run that a person means by an id, a prefix of one, or "last"."""
+    """The run that a person means by an id, or a prefix of one."""
     if not name:
         raise InvalidArgument("run_id is required")
     rows: Sequence[Row[Any]] = []
-    if name == "last":
-        query = _SELECT.where(_IS_TOP_LEVEL).order_by(_BY_PARENT, _runs.c.number.desc()).limit(1)
-        rows = connection.execute(query).all()
-    elif re.fullmatch("[0-9a-f]{1,32}", name):
+    if re.fullmatch("[0-9a-f]{1,32}", name):
         if run := get(connection, name):
             return run
         query = _SELECT.where(_runs.c.id > name, _runs.c.id < f"{name}g").limit(2)
         rows = connection.execute(query).all()
     if not rows:
-        raise NotFound("there are no runs yet" if name == "last" else f"no run {name[:80]!r}")
+        raise NotFound(f"no run {name[:80]!r}")
     if len(rows) > 1:
         raise InvalidArgument(f"several runs begin with {name!r}; give more of the id")
     return _from_row(rows[0])
+
+
+def last(connection: Connection, project: str, caller_key: str) -> Run:
+    """The newest run that this caller started from this project. Those of format 1 name none."""
+    query = _SELECT.where(_runs.c.project == project, _runs.c.caller_key.in_([caller_key, ""]))
+    query = query.where(_runs.c.id == _runs.c.root_id).order_by(_runs.c.number.desc())
+    if row := connection.execute(query.limit(1)).first():
+        return _from_row(row)
+    where = f" from {project}" if project else ""
+    raise NotFound(f"you have started no run{where}; `runtally runs` lists all runs")
 
 
 def with_key(connection: Connection, idempotency_key: str) -> Run | None:
@@ -111,41 +119,44 @@ def newest(
 
 
 def count_queued(connection: Connection) -> int:
-    return connection.scalar(select(func.count()).where(_runs.c.status == Status.PENDING)) or 0
+    query = select(func.count()).where(_runs.c.status == Status.PENDING, _IS_TOP_LEVEL)
+    return connection.scalar(query) or 0
 
 
 def held_by(connection: Connection, holder: str) -> list[Run]:
-    return _where(connection, _runs.c.status == Status.RUNNING, _runs.c.holder == holder)
+    """Top-level runs only."""
+    is_running = _runs.c.status == Status.RUNNING
+    return _where(connection, is_running, _runs.c.holder == holder, _runs.c.id == _runs.c.root_id)
 
 
-def holdings(connection: Connection, holder: str) -> Mapping[str, tuple[int, bool]]:
-    """The invocation of each run that `holder` has, and whether it is to be cancelled."""
-    query = select(_runs.c.id, _runs.c.invocation, _runs.c.cancel_requested).where(
-        _runs.c.status == Status.RUNNING, _runs.c.holder == holder
-    )
-    return {
-        run_id: (invocation, cancel) for run_id, invocation, cancel in connection.execute(query)
-    }
+def holders(connection: Connection, prefix: str) -> list[str]:
+    query = select(_runs.c.holder).distinct().where(_runs.c.status == Status.RUNNING)
+    return sorted(connection.scalars(query.where(_runs.c.holder.startswith(prefix))))
+
+
+def holdings(connection: Connection, run_ids: list[str]) -> Mapping[str, tuple[int, bool]]:
+    """The invocation of each run, and whether it is to be cancelled."""
+    query = select(_runs.c.id, _runs.c.invocation, _runs.c.cancel_requested)
+    rows = connection.execute(query.where(bulk.is_one_of(connection, _runs.c.id, run_ids)))
+    return {run_id: (invocation, cancel) for run_id, invocation, cancel in rows}
 
 
 def claimable(
-    connection: Connection, database: Database, spared_holders: str, limit: int, *, lock: bool
-) -> list[Run]:
-    """Top-level runs that are queued or whose lease has run out, the longest waiting first.
+    connection: Connection, database: Database, holder: str, spared_holders: str, limit: int
+) -> tuple[list[Run], float]:
+    """The runs that name `holder`, then `limit` that are queued or whose lease has run out; and
+    the database's time.
 
     Holders whose name begins with `spared_holders` keep their runs.
     """
-    lease = tables.leases.c
+    lease, named = tables.leases.c, func.coalesce(_runs.c.holder, "")
     is_held = exists().where(lease.holder == _runs.c.holder, lease.expires_at > database.now)
     query = (
         _SELECT.where(_runs.c.status.in_([Status.PENDING, Status.RUNNING]))
         .where(_runs.c.id == _runs.c.root_id, ~is_held)
-        .where(~func.coalesce(_runs.c.holder, "").startswith(spared_holders))
-        .order_by(_runs.c.updated_at, _runs.c.number)
+        .where(named != holder, ~named.startswith(spared_holders))
+        .order_by(_runs.c.queued_at, _runs.c.number)
         .limit(limit)
     )
-    if not lock:
-        return [_from_row(row) for row in connection.execute(query)]
-    locked = map(_from_row, connection.execute(query.with_for_update(skip_locked=True)).all())
-    # A row that was claimed just before we locked it comes back with its new holder.
-    return [run for run in locked if not leases.is_live(connection, database, run.holder)]
+    found = [*held_by(connection, holder), *map(_from_row, connection.execute(query))]
+    return found, connection.execute(select(database.now)).scalar_one()

@@ -11,12 +11,14 @@ from sqlalchemy import (
     MetaData,
     Table,
     Text,
+    text,
 )
 
 metadata = MetaData()
+_EMPTY = text("''")
 _serial = BigInteger().with_variant(Integer, "sqlite")
 
-# Between `number` and `pruned` are the fields of `run.Run`; nested values are JSON.
+# Between `number` and `pruned` are the fields of `Run`, under their keys; nested values are JSON.
 runs = Table(
     "executor_runs",
     metadata,
@@ -27,22 +29,28 @@ runs = Table(
     Column("idempotency_key", Text),
     Column("workflow", Text, nullable=False),
     Column("files_digest", Text, nullable=False),
+    Column("owner", Text, nullable=False, server_default=_EMPTY),
+    Column("project", Text, nullable=False, server_default=_EMPTY),
+    Column("caller_key", Text, nullable=False, server_default=_EMPTY),
     Column("status", Text, nullable=False),
     Column("invocation", Integer, nullable=False),
     Column("holder", Text),
     Column("cancel_requested", Boolean, nullable=False),
     Column("request", Text, nullable=False),
-    Column("place", Text),
-    Column("course", Text, nullable=False),
+    Column("place", Text, key="workspace"),
+    Column("course", Text, key="resume_state", nullable=False),
     Column("ending", Text, nullable=False),
+    Column("answers", Text, nullable=False, server_default="[]"),
     Column("totals", LargeBinary),
     Column("created_at", Double, nullable=False),
     Column("updated_at", Double, nullable=False),
+    Column("queued_at", Double, nullable=False, server_default="0"),
     Column("pruned", Boolean, nullable=False),
     Column("cleaned", Boolean, nullable=False),
     Index("executor_runs_id", "id", unique=True),
     Index("executor_runs_idempotency_key", "idempotency_key", unique=True),
     Index("executor_runs_parent", "parent_id", "number"),
+    Index("executor_runs_project", "project", "number"),
     Index("executor_runs_status", "status", "number"),
 )
 
@@ -81,6 +89,19 @@ shipped = Table(
     Column("run_id", Text, primary_key=True),
     Column("invocation", Integer, primary_key=True),
     Column("last_sequence", Integer, nullable=False),
+    # When that event was written.
+    Column("written_at", Double),
+    sqlite_with_rowid=False,
+)
+
+# The events that accounting acknowledged last. One that it no longer has shows a restored backup.
+receipts = Table(
+    "executor_receipts",
+    metadata,
+    Column("run_id", Text, primary_key=True),
+    Column("invocation", Integer, primary_key=True),
+    Column("sequence", Integer, primary_key=True),
+    Column("acknowledged_at", Double, nullable=False),
     sqlite_with_rowid=False,
 )
 

@@ -54,20 +54,20 @@ def test_calls_that_outlast_the_grace_period_are_stopped_with_their_usage(cluste
     assert starts(cluster, "asks", "reruns") == [1, 2]
 
 
-def test_an_executor_that_leaves_while_it_restores_a_run_loses_no_event(cluster_with):
+def test_an_executor_that_leaves_while_accounting_is_down_loses_no_event(cluster_with):
     cluster = cluster_with(*LONG_LEASE, "--grace-seconds", 0, executors=3, started=2)
     (first, second, third), (accounting,) = cluster.executors, cluster.accountants
     run = first.submit(source("w", held("a", 40, 4), on_uncertain="rerun"))
     wait_for_node(cluster, "a")
     accounting.front.stall()
-    # This run's events wait for accounting, and the restoring of the other waits behind them.
+    # This run's events wait for accounting, and so does the claim of the other.
     ahead = second.submit(source("w", paid("ahead", 1, 1)))
     wait_for_node(cluster, "ahead")
 
     first.terminate()
-    wait_until(lambda: cluster.state_of(run) == ("running", 2))
+    wait_until(lambda: cluster.state_of(run) == ("pending", 1))
     second.terminate()
-    wait_until(lambda: cluster.state_of(run) == ("pending", 2))
+    wait_until(lambda: cluster.state_of(ahead) == ("pending", 1))
     accounting.front.mend()
     second.process.finish(0)
 

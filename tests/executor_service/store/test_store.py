@@ -11,11 +11,12 @@ from msgspec.structs import replace
 
 from executor_service.app import SCHEMA
 from executor_service.delivery.run_writer import Change, RunWriter
+from executor_service.lifecycle.happenings import Claimed, HolderLost
+from executor_service.lifecycle.run import Request, Run, Status
+from executor_service.lifecycle.table import advance
 from executor_service.store import files, leases, outbox, runs
-from executor_service.store import run as transitions
 from executor_service.store.appending import Appender
 from executor_service.store.outbox import Parcel
-from executor_service.store.run import Ending, Request, Run, Status
 from runtally_api.accounting.v1.events_pb2 import Event
 from service_kit.database import Database
 from service_kit.errors import InvalidArgument, NotFound
@@ -40,6 +41,12 @@ async def write(database, change):
         await writer.close()
 
 
+def claimed(run, holder, now):
+    if run.status is Status.RUNNING:
+        run, _ = advance(run, HolderLost(), now)
+    return advance(run, Claimed(holder, run.invocation + 1), now)[0]
+
+
 def creation(run_id, holder="one", now=1.0, workflow="w", files=None, **fields):
     request = Request("w", message="NUL \0 and é")
     run = Run(
@@ -50,9 +57,10 @@ def creation(run_id, holder="one", now=1.0, workflow="w", files=None, **fields):
         request=request,
         created_at=now,
         updated_at=now,
+        queued_at=now,
         **fields,
     )
-    run = transitions.claimed(run, holder, now) if holder else run
+    run = claimed(run, holder, now) if holder else run
     return Change(None, run, files)
 
 
@@ -61,7 +69,7 @@ def create(database, *arguments, **fields):
 
 
 def take_over(database, run, holder="two"):
-    return write(database, Change(run, transitions.claimed(run, holder, 2.0)))
+    return write(database, Change(run, claimed(run, holder, 2.0)))
 
 
 async def append(database, last_sequence, needs_lease=True):
@@ -85,7 +93,7 @@ async def test_migrating_gives_the_declared_schema(database_url):
 async def test_a_run_is_read_back_whole_and_found_by_prefix(database):
     first, second = await create(database, "ab1"), await create(database, "ab2")
     assert await database.read(runs.find, "ab1") == first
-    assert await database.read(runs.find, "last") == second
+    assert await database.read(runs.last, "", "someone") == second
     with pytest.raises(InvalidArgument, match="several"):
         await database.read(runs.find, "ab")
     for name in ("c", "%", "\0"):
@@ -106,13 +114,13 @@ async def test_a_former_holder_can_write_usage_but_no_outcome_or_status(database
     await take_over(database, run)
     assert not await append(database, 3)
     assert await append(database, 3, needs_lease=False)
-    ended = transitions.ended(run, Status.COMPLETED, Ending(), b"", 3.0)
+    ended = replace(run, status=Status.COMPLETED, holder=None)
     assert await write(database, Change(run, ended)) is None
 
 
 async def test_no_outcome_is_written_once_the_run_has_ended(database):
     run = await create(database, "a1")
-    ended = transitions.ended(run, Status.CANCELLED, Ending(), b"", 3.0)
+    ended = replace(run, status=Status.CANCELLED, holder=None)
     assert await write(database, Change(run, ended))
     assert not await append(database, 2)
     assert await append(database, 2, needs_lease=False)
@@ -164,8 +172,7 @@ async def test_an_event_that_was_set_aside_is_still_expected(database):
     assert expected.last_sequence == 2
 
 
-@pytest.mark.parametrize("lock", [False, True])
-async def test_queued_runs_and_those_of_lost_holders_are_claimable_oldest_first(database, lock):
+async def test_queued_runs_and_those_of_lost_holders_are_claimable_oldest_first(database):
     await database.write(leases.renew, database, "alive", 600)
     await database.write(leases.renew, database, "expired", -1)
     await create(database, "a1", holder=None, now=3.0)
@@ -173,7 +180,7 @@ async def test_queued_runs_and_those_of_lost_holders_are_claimable_oldest_first(
     await create(database, "a3", holder="expired", now=2.0)
     await create(database, "a4", holder="unknown", now=4.0)
     await create(database, "a5", holder="embedded-1")
-    found = await database.write(runs.claimable, database, "embedded-", 10, lock=lock)
+    found, _ = await database.read(runs.claimable, database, "new", "embedded-", 10)
     assert [run.id for run in found] == ["a3", "a1", "a4"]
 
 
@@ -195,9 +202,7 @@ async def test_a_claim_that_lost_leaves_no_opening_event(database):
 async def test_a_change_of_status_keeps_and_shows_a_cancel_that_came_first(database):
     run = await create(database, "a1")
     await write(database, Change(run, replace(run, cancel_requested=True)))
-    paused = await write(
-        database, Change(run, transitions.ended(run, Status.PAUSED, Ending(), b"\0", 3.0))
-    )
+    paused = await write(database, Change(run, replace(run, status=Status.PAUSED, totals=b"\0")))
     assert paused.cancel_requested and paused == await database.read(runs.get, "a1")
 
 

@@ -1,13 +1,12 @@
-"""A run as the executor stores it, and its legal changes of status."""
+"""A run as the executor stores it."""
 
 from enum import StrEnum
 from typing import Any
 
 from msgspec import Struct, field
-from msgspec.structs import replace
 
 from executor_service.graph.model import Budget
-from executor_service.graph.outcomes import Gate
+from executor_service.graph.outcomes import Gate, PauseKind
 from executor_service.graph.recovery import Recovery
 from executor_service.workspaces.model import Workspace, WorkspaceRequest
 
@@ -53,28 +52,48 @@ class Request(Struct, frozen=True, omit_defaults=True):
     # Of the whole request, to tell a retry from another use of its idempotency key. In a sub-run,
     # of its workflow's nodes, to tell whether a reload has changed them.
     digest: str = ""
+    # It is of format 1, so its files are loaded by the rules that it was started under.
+    first_release: bool = True
 
 
 class Answer(Struct, frozen=True):
+    """An answer on its way to the gate that asked."""
+
     gate: Gate
     decision: str
     comment: str
 
 
-class Course(Struct, frozen=True, omit_defaults=True):
+class PastAnswer(Struct, frozen=True):
+    gate_id: str
+    node_id: str
+    decision: str
+    comment: str
+    by: str
+    at: float
+
+
+class ResumeState(Struct, frozen=True, omit_defaults=True):
     """How the current invocation, or the next one of a pending run, goes on."""
 
     cause: Cause = Cause.START
     recovery: Recovery = Recovery()
     # How often a person has resumed the top-level run. A sub-run catches up when it is entered.
     resumes: int = 0
-    # Lost events that a person has accepted with `force`.
+    # A person has accepted, with `force`, that results are lost, and that this many events are.
+    forced: bool = False
     accepted_missing: int = 0
     answer: Answer | None = None
+    # How many different questions the run has asked, and the latest of them.
+    questions: int = 0
+    last_gate_id: str = ""
 
 
 class Ending(Struct, frozen=True, omit_defaults=True):
+    """Why the run ended or paused, and what it gave."""
+
     error: str = ""
+    pause: PauseKind | None = None
     gate: Gate | None = None
     outcome: str = ""
     result_node: str = ""
@@ -88,63 +107,24 @@ class Run(Struct, frozen=True, kw_only=True):
     idempotency_key: str | None = None
     workflow: str
     files_digest: str
+    # Who started it and from where, and a hash that tells that caller from others.
+    owner: str = ""
+    project: str = ""
+    caller_key: str = ""
     status: Status = Status.PENDING
+    # Its number fences out every former holder.
     invocation: int = 0
     holder: str | None = None
     cancel_requested: bool = False
     request: Request
-    place: Workspace | None = None
-    course: Course = Course()
+    workspace: Workspace | None = None
+    resume_state: ResumeState = ResumeState()
     ending: Ending = Ending()
+    answers: tuple[PastAnswer, ...] = ()
     # Accounting's totals when the run last ended or paused: a serialised RunMetadata.
     totals: bytes | None = None
     created_at: float
+    # When its status last changed.
     updated_at: float
-
-
-def claimed(run: Run, holder: str, now: float) -> Run:
-    """The run in its next invocation, whose number fences out every former holder."""
-    return replace(
-        run,
-        status=Status.RUNNING,
-        invocation=run.invocation + 1,
-        holder=holder,
-        ending=Ending(),
-        updated_at=now,
-    )
-
-
-def queued(run: Run, now: float) -> Run:
-    """`now` is its place in the queue."""
-    return replace(run, status=Status.PENDING, holder=None, ending=Ending(), updated_at=now)
-
-
-def ended(run: Run, status: Status, ending: Ending, totals: bytes, now: float) -> Run:
-    course = replace(run.course, answer=None)
-    return replace(
-        run, status=status, holder=None, course=course, ending=ending, totals=totals, updated_at=now
-    )
-
-
-def resumed(run: Run, resumes: int) -> Run:
-    """A person asks for what did not complete to be tried again."""
-    coming = run.invocation + 1
-    retried_in = coming if run.status is Status.FAILED else run.course.recovery.retried_in
-    recovery = Recovery(resumed_in=coming, retried_in=retried_in, refreshed_in=coming)
-    course = replace(run.course, cause=Cause.RESUME, recovery=recovery, resumes=resumes)
-    return replace(run, course=course, cancel_requested=False)
-
-
-def answered(run: Run, answer: Answer | None) -> Run:
-    before = run.course.recovery
-    recovery = Recovery(before.resumed_in, before.retried_in, refreshed_in=run.invocation + 1)
-    course = replace(run.course, cause=Cause.DECISION, recovery=recovery, answer=answer)
-    return replace(run, course=course)
-
-
-def taken_over(run: Run) -> Run:
-    return replace(run, course=replace(run.course, cause=Cause.TAKEOVER))
-
-
-def cancelling(run: Run) -> Run:
-    return replace(run, cancel_requested=True, course=replace(run.course, cause=Cause.CANCEL))
+    # Its place in the queue: the earliest goes first.
+    queued_at: float = 0.0

@@ -1,3 +1,0 @@
-from executor_service.processes.usage_file import UsageReader as UsageFile
-
-__all__ = ["UsageFile"]

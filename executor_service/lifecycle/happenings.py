@@ -1,0 +1,92 @@
+"""What can happen to a run, and what the executor may have to do about it."""
+
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from executor_service.graph.joins import Verdict
+from executor_service.graph.outcomes import Cancelled, Paused, Stopped
+from executor_service.lifecycle.run import Request, ResumeState
+
+
+@dataclass(frozen=True, slots=True)
+class Resumed:
+    """A person asks for what did not complete to be tried again."""
+
+    request: Request
+    files_digest: str
+    # With `force`: how many events accounting lacks.
+    accepted_missing: int | None = None
+    # It is marked as running, but its executor is gone.
+    holder_is_gone: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Answered:
+    gate_id: str
+    decision: str
+    comment: str
+    by: str
+    # Whether an answer without a `gate_id` is taken for any question, or only for the first.
+    trusts_order: bool
+
+
+@dataclass(frozen=True, slots=True)
+class CancelAsked:
+    abandon: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class HolderLost:
+    """The executor that held the run has died, or has let its lease run out."""
+
+
+@dataclass(frozen=True, slots=True)
+class Entered:
+    """A sub-run's parent has reached the node that started it, and goes on with it."""
+
+    request: Request
+    files_digest: str
+    # That of the top-level run.
+    top: ResumeState
+
+
+@dataclass(frozen=True, slots=True)
+class Claimed:
+    holder: str
+    # A number that no earlier invocation has had.
+    invocation: int
+
+
+@dataclass(frozen=True, slots=True)
+class Finished:
+    """No node of the invocation runs any more."""
+
+    # How far the walk of its graph got.
+    result: Verdict | Paused | Cancelled
+    # Why its nodes were stopped, if they were.
+    stop: Stopped | None = None
+    # Why no node was allowed to start, if none was.
+    hold: Paused | None = None
+    # The executor is shutting down, and another can take the run.
+    hand_over: bool = False
+
+
+Happening = Resumed | Answered | CancelAsked | HolderLost | Entered | Claimed | Finished
+
+
+class Effect(Enum):
+    """The first four come before the changed run is stored, in this order. The rest come after."""
+
+    # Close the books of the sub-runs that a lost executor left running.
+    CLOSE_SUB_RUNS = auto()
+    CANCEL_SUB_RUNS = auto()
+    # Write the event that ends the invocation.
+    RECORD_END = auto()
+    # Wait until accounting holds all events, and store its totals with the run.
+    FETCH_TOTALS = auto()
+    # Claim the run at once if there is room, or else leave it in the queue.
+    DISPATCH = auto()
+    # Claim it even if there is no room, since it will start no node.
+    DISPATCH_AT_ONCE = auto()
+    DRIVE = auto()
+    STOP_NODES = auto()

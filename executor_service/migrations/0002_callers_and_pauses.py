@@ -1,0 +1,61 @@
+"""Callers, answers, typed pauses and receipts. It only adds, so the version before can run on."""
+
+import json
+from hashlib import blake2b
+
+import sqlalchemy as sa
+from alembic import op
+
+revision = "0002"
+down_revision = "0001"
+
+_RUNS = "executor_runs"
+
+
+def upgrade() -> None:
+    for name in ("owner", "project", "caller_key"):
+        op.add_column(_RUNS, sa.Column(name, sa.Text, nullable=False, server_default=""))
+    op.add_column(_RUNS, sa.Column("answers", sa.Text, nullable=False, server_default="[]"))
+    op.add_column(_RUNS, sa.Column("queued_at", sa.Double, nullable=False, server_default="0"))
+    op.create_index("executor_runs_project", _RUNS, ["project", "number"])
+    op.add_column("executor_shipped", sa.Column("written_at", sa.Double))
+    op.create_table(
+        "executor_receipts",
+        sa.Column("run_id", sa.Text, primary_key=True),
+        sa.Column("invocation", sa.Integer, primary_key=True),
+        sa.Column("sequence", sa.Integer, primary_key=True),
+        sa.Column("acknowledged_at", sa.Double, nullable=False),
+        sqlite_with_rowid=False,
+    )
+    _fill_in_runs()
+
+
+def _fill_in_runs() -> None:
+    names = ("number", "status", "updated_at", "request", "course", "ending")
+    runs = sa.table(_RUNS, *map(sa.column, (*names, "project", "queued_at")))
+    connection, after = op.get_bind(), 0
+    page = sa.select(*[runs.c[name] for name in names]).order_by(runs.c.number).limit(1000)
+    update = runs.update().where(runs.c.number == sa.bindparam("run_number"))
+    while rows := connection.execute(page.where(runs.c.number > after)).all():
+        connection.execute(update, [_filled_in(*row) for row in rows])
+        after = rows[-1].number
+
+
+def _filled_in(
+    number: int, status: str, updated_at: float, request: str, course: str, ending: str
+) -> dict[str, object]:
+    state, end = json.loads(course), json.loads(ending)
+    if gate := end.get("gate"):
+        gate["id"] = blake2b(json.dumps(gate).encode(), digest_size=6).hexdigest()
+        end["pause"], state["last_gate_id"] = "gate", gate["id"]
+    elif status == "paused":
+        end["pause"] = "uncertain" if "work in flight" in end.get("error", "") else "interrupted"
+    # A run that has gone on at least once may have asked a question before.
+    state["questions"] = bool(gate) + bool(state.get("recovery", {}).get("refreshed_in"))
+    return {
+        "run_number": number,
+        "project": json.loads(request).get("workspace", {}).get("directory", ""),
+        "queued_at": updated_at,
+        "course": json.dumps(state),
+        "ending": json.dumps(end),
+    }
