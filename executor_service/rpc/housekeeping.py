@@ -1,17 +1,15 @@
 """Frees the space that old runs take. What they spent stays in the ledger."""
 
-import asyncio
 import math
 import time
 from pathlib import Path
 
 from executor_service.delivery.ledger import Ledger
-from executor_service.engine.folders import RunFolders
 from executor_service.graph.text import sendable
+from executor_service.rpc.pruning import Pruner
 from executor_service.store import retention, runs
 from executor_service.workspaces import cleaning
 from executor_service.workspaces.model import Workspace
-from executor_service.workspaces.removing import remove_tree
 from runtally_api.executor.v1 import executor_pb2 as api
 from service_kit.database import Database
 from service_kit.errors import FailedPrecondition, InvalidArgument
@@ -24,6 +22,7 @@ async def prune_runs(
     database: Database, ledger: Ledger, data_dir: Path, request: api.PruneRunsRequest
 ) -> api.PruneRunsResponse:
     before, after, response = _ended_before(request), 0, api.PruneRunsResponse()
+    pruner = Pruner(database, ledger, data_dir)
     while found := await database.read(retention.due, "pruned", before, after):
         run_ids, after = list(found.values()), max(found)
         if request.dry_run:
@@ -32,12 +31,17 @@ async def prune_runs(
         await ledger.prune_outputs(run_ids)
         done = []
         for run_id in run_ids:
-            if not (problem := await asyncio.to_thread(_remove_folder, data_dir, run_id)):
+            try:
+                pruned = await pruner.prune(run_id)
+            except FailedPrecondition as error:
+                if len(response.problems) < _MOST_PROBLEMS:
+                    response.problems.append(sendable(str(error)))
+                continue
+            if not pruned.session_kept:
                 done.append(run_id)
-            elif len(response.problems) < _MOST_PROBLEMS:
-                response.problems.append(sendable(problem))
+            # A run that is looked at again only for its kept session has been counted before.
+            response.pruned_runs += pruned.had_folder or not pruned.session_kept
         await database.write(retention.mark_done, "pruned", done)
-        response.pruned_runs += len(done)
     return response
 
 
@@ -75,13 +79,3 @@ def _ended_before(request: api.PruneRunsRequest | api.CleanWorkspacesRequest) ->
     if not request.HasField("older_than_days") or not 0 <= request.older_than_days < math.inf:
         raise InvalidArgument("older_than_days is required, as a number from 0 up")
     return time.time() - request.older_than_days * 86400
-
-
-def _remove_folder(data_dir: Path, run_id: str) -> str:
-    """Returns what went wrong, if anything did."""
-    folder = RunFolders(data_dir, run_id).root
-    try:
-        remove_tree(folder)
-    except OSError as error:
-        return f"cannot remove all of {folder}: {error.strerror or error}"
-    return ""

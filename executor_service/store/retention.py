@@ -6,7 +6,7 @@ from typing import Literal
 from sqlalchemy import Connection, select, update
 
 from executor_service.lifecycle.run import FINAL
-from executor_service.store.tables import runs
+from executor_service.store.tables import runs, sessions
 
 RUNS_AT_ONCE = 200
 
@@ -32,6 +32,11 @@ def is_over(connection: Connection, run_id: str) -> bool:
     top = runs.alias("top")
     query = select(top.c.status).join(runs, top.c.id == runs.c.root_id).where(runs.c.id == run_id)
     return connection.scalar(query) in FINAL
+
+
+def kept_sessions(connection: Connection) -> set[str]:
+    """The ids of the sessions that `persist_session` goes on from."""
+    return set(connection.scalars(select(sessions.c.session_id)))
 
 
 def mark_done(connection: Connection, chore: Chore, run_ids: Sequence[str]) -> None:

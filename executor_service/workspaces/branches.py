@@ -11,7 +11,7 @@ IsOver = Callable[[str], Awaitable[bool]]
 
 
 async def earlier_worktrees(
-    checkout: Path, branch: str, workspaces: Path, is_over: IsOver | None
+    checkout: Path, branch: str, workspaces: Path, is_over: IsOver
 ) -> list[Path]:
     """The worktrees of finished runs that are on `branch`. Raises if the branch is in use."""
     try:
@@ -29,7 +29,7 @@ async def earlier_worktrees(
                 f"the branch {branch} is checked out in {folder}; work there with --no-worktree, "
                 f"or on a new branch with --from {branch}"
             )
-        if not (is_over and await is_over(folder.name)):
+        if not await is_over(folder.name):
             raise FailedPrecondition(
                 f"run {folder.name} works on the branch {branch} and can still go on; finish it, "
                 f"give it up with `runtally cancel --abandon {folder.name}`, or name another branch"

@@ -24,7 +24,6 @@ from executor_service.workspaces.git import (
     git,
 )
 from executor_service.workspaces.locks import locked
-from executor_service.workspaces.losses import check_still_there
 from executor_service.workspaces.model import Origin, Workspace, WorkspaceKind, WorkspaceRequest
 from executor_service.workspaces.starting import (
     Start,
@@ -37,8 +36,6 @@ from executor_service.workspaces.state import new_state_key
 from executor_service.workspaces.submodules import fill_submodules
 from service_kit.errors import FailedPrecondition, InvalidArgument
 from service_kit.home import private_dir
-
-__all__ = ["check_still_there"]
 
 OWN_BRANCHES = "runtally/"
 
@@ -108,7 +105,7 @@ async def prepare(
     run_id: str,
     request: WorkspaceRequest,
     workflow: Workflow,
-    is_over: IsOver | None = None,
+    is_over: IsOver,
 ) -> Workspace:
     if place := place_without_git(data_dir, run_id, request, workflow):
         return place
@@ -225,5 +222,5 @@ async def _check_out(folder: Path, branch: str, directory: Path, *command: str) 
 
 
 async def _fill(folder: Path, source: Path, workflow: Workflow) -> None:
-    if getattr(workflow.settings, "init_submodules", True):
+    if workflow.settings.init_submodules:
         await fill_submodules(folder, source)

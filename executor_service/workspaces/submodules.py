@@ -16,7 +16,8 @@ async def fill_submodules(folder: Path, source: Path) -> None:
     """
     for name, path, commit in await _submodules(folder):
         inner, local = folder / path, source / path
-        is_local = local.is_absolute() and (local / ".git").exists()
+        # A setting for one command cannot have "=" in its name.
+        is_local = "=" not in name and local.is_absolute() and (local / ".git").exists()
         try:
             if is_local and await find_commit(local, commit):
                 await _copy(folder, name, path, local)

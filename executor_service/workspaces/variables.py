@@ -15,8 +15,9 @@ from service_kit.masking import hide_variables
 def read_variables(request: WorkspaceRequest, place: Workspace) -> dict[str, str]:
     """Give it those of the top-level run. The project's files win over the user's."""
     folders = [typed_path(os.environ.get("ARCHON_HOME") or "~/.archon", "ARCHON_HOME")]
-    if request.directory or request.git_url:
-        project = Path(request.directory or place.directory)
+    # A clone's files are left alone: they may be a stranger's, and variables can run code.
+    if request.directory:
+        project = Path(request.directory)
         # Git ignores these files, so a linked worktree seldom has its own.
         for root in dict.fromkeys([in_main_checkout(project), project]):
             folders += [root / ".archon", root / ".runtally"]

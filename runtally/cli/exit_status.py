@@ -14,7 +14,7 @@ _BY_RUN_STATUS = {"failed": FAILED, "cancelled": FAILED, "paused": PAUSED}
 _NOT_THE_CALLERS = {"UNAVAILABLE", "RESOURCE_EXHAUSTED", "INTERNAL"}
 
 
-def of_run(status: str, outcome: str = "") -> int:
+def of_run(status: str, outcome: str) -> int:
     return _BY_RUN_STATUS.get(status, FAILED if outcome == "failed" else OK)
 
 

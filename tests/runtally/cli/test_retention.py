@@ -41,3 +41,16 @@ def test_prune_removes_read_only_artifacts_and_says_what_it_cannot(cli):
     runs.chmod(0o700)
     assert prune(status=0)["pruned_runs"] == 1 and not folder.exists()
     assert (cli.project / "theirs").stat().st_mode & 0o777 == 0o555
+
+
+def test_prune_removes_agent_sessions_but_one_that_the_next_run_needs(cli, tmp_path):
+    cli.write(".runtally/config.yaml", f"env: {{CLAUDE_CONFIG_DIR: {tmp_path / 'claude'}}}")
+    cli.workflow("w", "nodes: [{id: a, prompt: Hello, persist_session: true}]")
+    _, newest = (cli.json("run", "w")["nodes"]["a"]["session_id"] for _ in range(2))
+
+    def stored():
+        return [file.stem for file in tmp_path.glob("claude/projects/*/*.jsonl")]
+
+    assert len(stored()) == 2
+    assert [cli.json("prune", "--older-than", 0)["pruned_runs"] for _ in range(2)] == [2, 0]
+    assert stored() == [newest]

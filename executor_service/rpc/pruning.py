@@ -1,0 +1,63 @@
+"""Removes what one run has left on the executor's disk: its folder, and its agents' sessions."""
+
+import asyncio
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from executor_service.delivery.ledger import Ledger
+from executor_service.engine.folders import RunFolders
+from executor_service.engine.loading import WorkflowCache
+from executor_service.providers.stored_sessions import remove_sessions
+from executor_service.store import retention, runs
+from executor_service.workspaces.removing import remove_tree
+from executor_service.workspaces.variables import read_variables
+from service_kit.database import Database
+from service_kit.errors import FailedPrecondition, InvalidArgument
+
+
+@dataclass(frozen=True, slots=True)
+class Pruned:
+    had_folder: bool
+    # `persist_session` still uses one of its sessions, which a later prune may be able to remove.
+    session_kept: bool
+
+
+class Pruner:
+    def __init__(self, database: Database, ledger: Ledger, data_dir: Path) -> None:
+        self._database = database
+        self._ledger = ledger
+        self._data_dir = data_dir
+        self._workflows = WorkflowCache(database)
+
+    async def prune(self, run_id: str) -> Pruned:
+        """Raises FailedPrecondition for what it cannot remove."""
+        folder = RunFolders(self._data_dir, run_id).root
+        had_folder = await asyncio.to_thread(folder.exists)
+        session_kept = await self._remove_sessions(run_id)
+        try:
+            await asyncio.to_thread(remove_tree, folder)
+        except OSError as error:
+            reason = error.strerror or error
+            raise FailedPrecondition(f"cannot remove all of {folder}: {reason}") from None
+        return Pruned(had_folder, session_kept)
+
+    async def _remove_sessions(self, run_id: str) -> bool:
+        """A top-level run's calls include its sub-runs'. Returns whether any session is kept."""
+        run = await self._database.read(runs.find, run_id)
+        if run.parent_id or run.workspace is None:
+            return False
+        ids = {call.session_id for call in await self._ledger.calls(run_id) if call.session_id}
+        if not ids:
+            return False
+        kept = ids & await self._database.read(retention.kept_sessions)
+        # The run's variables may say where the agents keep their files.
+        env = await asyncio.to_thread(read_variables, run.request.workspace, run.workspace)
+        with suppress(InvalidArgument):  # A later version may refuse the workflow.
+            loaded = await self._workflows.load(run.files_digest, run.request)
+            env |= loaded.workflow.settings.env
+        try:
+            await asyncio.to_thread(remove_sessions, ids - kept, env)
+        except OSError as error:
+            raise FailedPrecondition(f"cannot remove a session of run {run_id}: {error}") from None
+        return bool(kept)
