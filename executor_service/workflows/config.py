@@ -17,7 +17,7 @@ UNSUPPORTED_PROVIDERS = ("pi", "opencode", "copilot")
 _ARCHONS_OWN_KEYS = frozenset(
     {
         *("botName", "concurrency", "defaults", "paths", "recommendedWorkflows"),
-        *("streaming", "autoLoad", "initSubmodules", "path", "remote"),
+        *("streaming", "autoLoad", "path", "remote"),
     }
 )
 
@@ -46,6 +46,7 @@ class Assistant(_Section, kw_only=True, frozen=True):
 class _Worktree(_Section, kw_only=True, frozen=True):
     baseBranch: str = ""
     copyFiles: str | tuple[str, ...] = ()
+    initSubmodules: bool | None = None
 
 
 class _Docs(_Section, kw_only=True, frozen=True):
@@ -79,6 +80,7 @@ class Config(_Section, kw_only=True, frozen=True):
         return ProjectSettings(
             base_branch=self.worktree.baseBranch.strip(),
             copy_files=listed(self.worktree.copyFiles),
+            init_submodules=self.worktree.initSubmodules is not False,
             docs_dir=self.docs.path.strip() or "docs/",
             env={
                 name: value if isinstance(value, str) else msgspec.json.encode(value).decode()

@@ -133,7 +133,8 @@ def write_workflows(cli):
         inputs={"who": {"default": "Ada"}},
         budget={"max_cost_usd": 5},
     )
-    flow("gate", gate("ok", "a"), paid("gate", "b", "echo $ok.output", after="ok"))
+    # A new run would be refused for this `timeout`, which does nothing.
+    flow("gate", gate("ok", "a", timeout=1000), paid("gate", "b", "echo $ok.output", after="ok"))
     flow(
         "gates",
         gate("first", "a"),
@@ -151,7 +152,8 @@ def write_workflows(cli):
     flow("killed", bash("b", stall("killed"), spend(100, 10), "echo $a.output", depends_on=["a"]))
     cli.write("steps.py", STEPS)
     pay = {"id": "a", "call": "steps:pay"}
-    write_workflow(cli, "outbox", pay, paid("outbox", "b", "echo $a.output", after="a"))
+    last = paid("outbox", "b", "echo $a.output", after="a")
+    write_workflow(cli, "outbox", pay, last, inputs={"who": {"default": "Ada"}})
     prompt = "This is run $WORKFLOW_ID. [[model tag=chat]]"
     write_workflow(cli, "chat", {"id": "a", "prompt": prompt, "persist_session": True})
     write_workflow(cli, "state", bash("a", 'cat "$STATE_DIR/note"'))

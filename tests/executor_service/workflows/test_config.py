@@ -19,8 +19,9 @@ def test_misspelt_config_keys_warn_whoever_loads_the_copy(tmp_path, scrubbed_pro
     (tmp_path / ".archon/config.yaml").write_text(CONFIG)
     (tmp_path / "w.yaml").write_text("name: w\nnodes: [{id: a, bash: x}]")
     copy = collect_files("w.yaml", tmp_path)
-    warnings = load_workflow(copy.files, copy.workflow).warnings
-    assert [line.partition("config.yaml:")[2] for line in warnings] == [
+    workflow = load_workflow(copy.files, copy.workflow)
+    assert workflow.settings.init_submodules is False
+    assert [line.partition("config.yaml:")[2] for line in workflow.warnings] == [
         "1: unknown key `assistent` is ignored; did you mean `assistant`?",
         "3: unknown key `base_branch` is ignored; did you mean `baseBranch`?",
         "5: unknown key `modle` is ignored; did you mean `model`?",
