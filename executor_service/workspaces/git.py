@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from subprocess import DEVNULL, PIPE
 
+from executor_service.processes.environment import inherited_environment
 from service_kit.errors import FailedPrecondition
 
 _CREDENTIALS = re.compile(r"(?<=://)[^/@\s]+@")
@@ -32,7 +33,7 @@ async def git(directory: Path | str, *arguments: str, config: Sequence[str] = ()
             stdin=DEVNULL,
             stdout=PIPE,
             stderr=PIPE,
-            env={**os.environ, "GIT_TERMINAL_PROMPT": "0", "GIT_OPTIONAL_LOCKS": "0"},
+            env={**inherited_environment(), "GIT_TERMINAL_PROMPT": "0", "GIT_OPTIONAL_LOCKS": "0"},
             start_new_session=True,
         )
     except FileNotFoundError:

@@ -255,3 +255,11 @@ def test_the_password_of_a_git_url_is_masked(tmp_path):
     url = "https://ada:a-long-password@example.invalid/code.git"
     read_variables(WorkspaceRequest(git_url=url), Workspace(WorkspaceKind.CLONE, str(tmp_path)))
     assert "a-long-password" not in mask(f"origin {url} (fetch)")
+
+
+async def test_hooks_do_not_get_our_secrets(repository, monkeypatch):
+    monkeypatch.setenv("RUNTALLY_TOKEN", "ours")
+    hook = repository / ".git/hooks/post-checkout"
+    hook.write_text("#!/bin/sh\necho ${RUNTALLY_TOKEN-unset} > version\n")
+    hook.chmod(0o755)
+    assert version(await start(repository)) == "unset"

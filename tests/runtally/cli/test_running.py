@@ -97,7 +97,7 @@ def test_a_run_works_in_a_worktree_from_anywhere_in_the_repository(cli):
     run = cli.json("show", "last")
     assert printed.startswith("main\n")
     assert run["branch"] == "mine"
-    assert f"Worktree  {run['directory']}\nBranch    mine" in printed
+    assert f"Worktree {run['directory']} Branch mine" in " ".join(printed.split())
     assert cli.git("status", "--short", cwd=run["directory"]) == "?? made"
     assert cli.git("status", "--short") == ""
 
@@ -109,11 +109,11 @@ def test_a_run_works_in_a_worktree_from_anywhere_in_the_repository(cli):
 def test_reload_finds_the_edited_file_from_another_directory(cli, path):
     text = "name: w\nnodes: [{id: a, bash: 'echo a >> ran'}, {id: b, depends_on: [a], bash: %s}]"
     file = cli.write(path, text % "ehco")
-    cli("run", path, status=1)
+    run_id = cli.json("run", path, status=1)["run_id"]
     cli.write(path, text % "echo fixed")
     where = ["--workflow", file] if path.startswith("..") else []
     assert (
-        cli.json("resume", "last", "--reload", *where, cwd="/")["nodes"]["b"]["output"] == "fixed"
+        cli.json("resume", run_id, "--reload", *where, cwd="/")["nodes"]["b"]["output"] == "fixed"
     )
     assert (cli.project / "ran").read_text() == "a\n"
 
