@@ -159,12 +159,6 @@ class LiveAttempt:
         return outcome
 
     def end(self, outcome: Completed | Failed | Stopped, note: AttemptNote) -> None:
-        if not self._finished:  # TRANSITION
-            self._finished = True
-            if self._usage_file:
-                self._usage_file.finish()
-            if self._transcript and (writing := self._transcript.close()):
-                writing.result()
         self._ended = True
         if self._short and not (self.work.provider or self._reports or self._counts):
             # Accounting takes a script with no report at all to have spent nothing.

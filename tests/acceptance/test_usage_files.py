@@ -70,6 +70,16 @@ def test_a_report_after_the_end_of_its_node_is_counted(cli):
     assert figures(cli.json("run", "w")["usage"]) == (100, 10, False)
 
 
+def test_a_million_stray_lines_fail_the_node(cli):
+    flood = 'yes stray | head -n 1000000 >> "$RUNTALLY_USAGE_FILE"'
+    write_workflow(cli, "w", bash("a", spend(40, 4), flood, "sleep 600"), bash("b", flood))
+    finished = cli("run", "w", "--json", status=1)
+    for node in finished.json["nodes"].values():
+        assert node["state"] == "failed" and "1,000 lines that are not" in node["error"]
+    assert figures(finished.json["usage"]) == (40, 4, False)
+    assert len(finished.stderr) < 1_000_000
+
+
 def test_a_disk_that_is_full_for_a_while_marks_the_figure(cli, disk):  # noqa: F811
     cli.env["RUNTALLY_HOME"] = str(disk.path / "home")
     # The file's first block is filled exactly, so a failed append leaves no part of a line.
