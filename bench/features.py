@@ -12,13 +12,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from executor_service.store.statements import run_in
+
 from bench.ours import check
 from bench.projects import environment
 from bench.timings import print_table, rounded
 from executor_service.app import SCHEMA
 from executor_service.lifecycle.run import Request, Run, Status
 from executor_service.store import runs
-from executor_service.store.statements import run_in
 from runtally.client import Client
 from runtally.home_files import default_database_url
 from service_kit.database import Database

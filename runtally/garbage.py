@@ -1,8 +1,6 @@
-"""Keeps the garbage collector away from objects that are not garbage."""
+"""Keeps the garbage collector away from objects that are not garbage, in our own processes."""
 
 import gc
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 # More than a busy executor's runs hold at once. Below that, they are looked at over and over.
 _NEW_OBJECTS = 10_000
@@ -18,16 +16,3 @@ def collect_new_objects_only() -> None:
     gc.freeze()
     gc.set_threshold(_NEW_OBJECTS)
     gc.enable()
-
-
-@contextmanager
-def collecting_less_often() -> Iterator[None]:
-    """For a process that is someone else's: all its garbage is still collected."""
-    usual = gc.get_threshold()[0]
-    if 0 < usual < _NEW_OBJECTS:
-        gc.set_threshold(_NEW_OBJECTS)
-    try:
-        yield
-    finally:
-        if usual < gc.get_threshold()[0] == _NEW_OBJECTS:
-            gc.set_threshold(usual)

@@ -16,10 +16,14 @@ async def in_background(loop: Callable[[], Awaitable[None]]) -> AsyncIterator[No
     try:
         yield
     finally:
-        # gRPC can turn a cancel into an error, which a loop would then wait out.
-        while not task.done():
-            task.cancel()
-            await asyncio.wait([task], timeout=0.1)
+        await stop_task(task)
+
+
+async def stop_task(task: asyncio.Task[None]) -> None:
+    # gRPC can turn a cancel into an error, which a loop would then wait out.
+    while not task.done():
+        task.cancel()
+        await asyncio.wait([task], timeout=0.1)
 
 
 async def _supervise(loop: Callable[[], Awaitable[None]]) -> None:

@@ -2,8 +2,10 @@
 
 import asyncio
 import threading
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
@@ -11,7 +13,16 @@ from sqlalchemy import URL, ColumnElement, Connection, Double, NullPool, Table, 
 from sqlalchemy import literal_column as sql
 from sqlalchemy.exc import DBAPIError
 
-from service_kit.drivers import driver_for, first_line
+from service_kit.drivers import (
+    BUSY_SECONDS,
+    ExclusiveConnection,
+    PostgresDriver,
+    driver_for,
+    first_line,
+)
+from service_kit.quick_commits import PostgresQuickCommits, SqliteQuickCommits
+from service_kit.statements import Returned, Statement, insert_in, run_in
+from service_kit.write_gate import writing
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -27,8 +38,7 @@ def sqlite_url(path: Path) -> str:
 class Database:
     """A database that is down, full or busy raises Unavailable; a damaged one, FailedPrecondition.
 
-    PostgreSQL ends a transaction that is idle for `frozen_seconds`, so that a frozen process holds
-    no lock for longer. `driver` serves code that needs a raw connection of its own.
+    On PostgreSQL a process that has been frozen for `frozen_seconds` loses its locks.
     """
 
     def __init__(self, url: str, *, frozen_seconds: float = 10.0) -> None:
@@ -47,6 +57,11 @@ class Database:
         self._readers = ThreadPoolExecutor(THREADS, "database")
         # SQLite has one writer at a time, and others would poll for the lock.
         self._writers = ThreadPoolExecutor(1, "database") if self.is_sqlite else self._readers
+        self._quick: PostgresQuickCommits | SqliteQuickCommits
+        if isinstance(self.driver, PostgresDriver):
+            self._quick = PostgresQuickCommits(self.driver)
+        else:
+            self._quick = SqliteQuickCommits(self.driver)
 
     @property
     def now(self) -> ColumnElement[float]:
@@ -55,66 +70,85 @@ class Database:
 
     def insert(self, table: Table) -> Any:
         """An insert that has `on_conflict_do_nothing` and `on_conflict_do_update`."""
-        if self.is_sqlite:
-            from sqlalchemy.dialects import sqlite
-
-            return sqlite.insert(table)
-        from sqlalchemy.dialects import postgresql
-
-        return postgresql.insert(table)
+        return insert_in(self.url.get_backend_name())(table)
 
     async def read(
         self, work: Callable[Concatenate[Connection, P], T], *args: P.args, **kwargs: P.kwargs
     ) -> T:
         """Run `work` in a transaction that only reads, and sees one moment."""
-        return await self._run(
-            self._readers, self.driver.begin_read, lambda c: work(c, *args, **kwargs)
-        )
+        return await self._run(lambda c: work(c, *args, **kwargs), write=False)
 
     async def write(
         self, work: Callable[Concatenate[Connection, P], T], *args: P.args, **kwargs: P.kwargs
     ) -> T:
-        """Run `work` in a transaction, which is on disk when this returns."""
-        return await self._run(
-            self._writers, self.driver.begin_write, lambda c: work(c, *args, **kwargs)
-        )
+        """Run `work` in a transaction, which is on disk when this returns.
+
+        After waiting long for a lock, the transaction is rolled back and `work` runs again.
+        """
+        return await self._run(lambda c: work(c, *args, **kwargs), write=True)
+
+    async def commit(self, statements: Sequence[Statement]) -> list[Returned]:
+        """Like `write(run_in, statements)`, but faster."""
+        results = await self._quick.commit(statements)
+        return await self.write(run_in, statements) if results is None else results
 
     def close(self) -> None:
         self._writers.shutdown()
         self._readers.shutdown()
-        while self._connections:
-            self._connections.pop().close()
+        # The last connection to close moves SQLite's log into the database.
+        with writing():
+            self._quick.close()
+            while self._connections:
+                self._connections.pop().close()
 
-    async def _run(
-        self, threads: ThreadPoolExecutor, begin: str, work: Callable[[Connection], T]
-    ) -> T:
-        loop = asyncio.get_running_loop()
-        return await loop.run_in_executor(threads, self._transact, begin, work)
+    async def _run(self, work: Callable[[Connection], T], *, write: bool) -> T:
+        threads = self._writers if write else self._readers
+        return await asyncio.get_running_loop().run_in_executor(threads, self._insist, work, write)
 
-    def _transact(self, begin: str, work: Callable[[Connection], T]) -> T:
-        try:
-            connection = self._begin(begin)
+    def _insist(self, work: Callable[[Connection], T], write: bool) -> T:
+        """Whoever keeps a lock for long may be frozen, and is then ended."""
+        driver, deadline = self.driver, time.monotonic() + BUSY_SECONDS
+        while True:
+            try:
+                return self._transact(work, write)
+            except DBAPIError as error:
+                error.args = (first_line(error),)
+                if (
+                    not isinstance(driver, PostgresDriver)
+                    or not driver.is_lock_timeout(error.orig)
+                    or time.monotonic() > deadline
+                ):
+                    raise (driver.explain(error.orig) or error) from None
+            self._insist(driver.end_frozen_sessions, False)
+
+    def _transact(self, work: Callable[[Connection], T], write: bool) -> T:
+        with writing() if write and self.is_sqlite else nullcontext():
+            connection = self._begin(write)
+            is_exclusive = isinstance(connection.connection.dbapi_connection, ExclusiveConnection)
             try:
                 result = work(connection)
                 connection.commit()
             except BaseException:
                 self._roll_back(connection)
                 raise
+            finally:
+                if is_exclusive:
+                    connection.invalidate()
             return result
-        except DBAPIError as error:
-            error.args = (first_line(error),)
-            raise (self.driver.explain(error.orig) or error) from None
 
-    def _begin(self, begin: str) -> Connection:
+    def _begin(self, write: bool) -> Connection:
         connection: Connection | None = getattr(self._local, "connection", None)
         if connection is None:
             connection = self._local.connection = self.engine.connect()
             self._connections.append(connection)
+        elif self._local.failovers != self.driver.failovers:
+            connection.invalidate()
+        self._local.failovers = self.driver.failovers
         for last_try in (False, True):
             connection.begin()
             try:
                 # On the driver itself, which is a third of the cost.
-                connection.connection.execute(begin)
+                connection.connection.execute(self.driver.begin(write=write))
                 break
             except Exception as error:
                 connection.invalidate()

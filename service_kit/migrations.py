@@ -77,6 +77,7 @@ def _bring_up_to_date(connection: Connection, schema: Schema) -> None:
     if connection.dialect.name == "postgresql":
         # Importing Alembic on a busy machine must not count as a frozen client.
         connection.execute(text("SET LOCAL idle_in_transaction_session_timeout = '2min'"))
+        connection.execute(text("SET LOCAL lock_timeout = 0"))
         lock = zlib.crc32(schema.version_table.encode())
         connection.execute(select(func.pg_advisory_xact_lock(lock)))
     tables = set(inspect(connection).get_table_names())

@@ -2,7 +2,6 @@
 
 import asyncio
 from collections import Counter as Tally
-from collections import deque
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 
@@ -14,6 +13,7 @@ from accounting_service.prices.source import PriceSource
 from accounting_service.store.recording import record
 from runtally_api.accounting.v1 import accounting_pb2 as pb
 from service_kit import metrics
+from service_kit.batching import Batcher
 from service_kit.crash_points import crash_point
 from service_kit.database import Database
 from service_kit.errors import InvalidArgument
@@ -33,7 +33,7 @@ EVENTS = metrics.Counter("runtally_events_total", "Events offered.", ["verdict"]
 
 log = get_logger(__name__)
 
-_Answer = pb.RecordEventsResponse | Exception
+_Answer = asyncio.Future[pb.RecordEventsResponse]
 
 
 @dataclass(slots=True)
@@ -41,7 +41,6 @@ class _Batch:
     entries: list[Entry]
     # Why each event that is not among the entries was refused, by its position in the request.
     refused: dict[int, str]
-    answer: asyncio.Future[_Answer]
 
 
 class Intake:
@@ -49,13 +48,12 @@ class Intake:
         self._database = database
         self._prices = prices
         self._clock = clock
-        self._waiting: deque[_Batch] = deque()
-        self._committer: asyncio.Task[None] | None = None
+        self._requests = Batcher(self._commit, EVENTS_PER_COMMIT, lambda each: len(each.entries))
 
     async def answer(
         self, requests: AsyncIterator[pb.RecordEventsRequest]
     ) -> AsyncIterator[pb.RecordEventsResponse]:
-        submitted: asyncio.Queue[_Batch | Exception | None] = asyncio.Queue(MAX_UNACKNOWLEDGED)
+        submitted: asyncio.Queue[_Answer | Exception | None] = asyncio.Queue(MAX_UNACKNOWLEDGED)
 
         async def read_ahead() -> None:
             try:
@@ -68,54 +66,35 @@ class Intake:
 
         reader = asyncio.create_task(read_ahead())
         try:
-            while batch := await submitted.get():
-                answer = batch if isinstance(batch, Exception) else await batch.answer
-                if isinstance(answer, Exception):
-                    raise answer
+            while pending := await submitted.get():
+                if isinstance(pending, Exception):
+                    raise pending
+                answer = await pending
                 crash_point("accounting_before_ack")
                 yield answer
                 crash_point("accounting_after_ack")
         finally:
             reader.cancel()
+            # The sender has gone. Its events are still stored, but nobody wants the answers.
+            while not submitted.empty():
+                if isinstance(unread := submitted.get_nowait(), asyncio.Future):
+                    unread.cancel()
 
     async def finish(self) -> None:
-        if self._committer is not None:
-            await self._committer
+        await self._requests.finish()
 
-    def _submit(self, request: pb.RecordEventsRequest) -> _Batch:
-        batch = _Batch([], {}, asyncio.get_running_loop().create_future())
+    def _submit(self, request: pb.RecordEventsRequest) -> _Answer:
+        batch = _Batch([], {})
         arrival = self._clock()
         for index, event in enumerate(request.events[:]):
             try:
                 batch.entries.append(admit(event, arrival))
             except InvalidArgument as error:
                 batch.refused[index] = str(error)
-        self._waiting.append(batch)
-        if self._committer is None:
-            self._committer = asyncio.create_task(self._commit_waiting())
-        return batch
+        return self._requests.submit(batch)
 
-    async def _commit_waiting(self) -> None:
-        while self._waiting:
-            batches: list[_Batch] = []
-            entries: list[Entry] = []
-            while self._waiting and len(entries) < EVENTS_PER_COMMIT:
-                batches.append(self._waiting.popleft())
-                entries += batches[-1].entries
-            answers: list[_Answer] = []
-            try:
-                answers += await self._commit(batches, entries)
-            except Exception as error:
-                answers += [error] * len(batches)
-            for batch, answer in zip(batches, answers, strict=True):
-                # It is cancelled if its sender has gone.
-                if not batch.answer.done():
-                    batch.answer.set_result(answer)
-        self._committer = None
-
-    async def _commit(
-        self, batches: list[_Batch], entries: list[Entry]
-    ) -> list[pb.RecordEventsResponse]:
+    async def _commit(self, batches: list[_Batch]) -> list[pb.RecordEventsResponse]:
+        entries = [entry for batch in batches for entry in batch.entries]
         verdicts: list[pb.Verdict.ValueType] = []
         if entries:
             verdicts, by_model = await self._database.write(record, entries, self._prices.current())

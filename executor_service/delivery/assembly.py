@@ -6,16 +6,20 @@ from contextlib import AsyncExitStack, asynccontextmanager, suppress
 
 import grpc
 
-from executor_service.delivery.journal import Committer, Journal
+from executor_service.delivery.journal import Appender, Journal
 from executor_service.delivery.ledger import Ledger
 from executor_service.delivery.patience import Outage
 from executor_service.delivery.run_writer import RunWriter
 from executor_service.delivery.shipper import Shipper
 from executor_service.delivery.stream import EventStream
-from executor_service.store.appending import Appender
+from executor_service.store.outbox import OutboxTable
 from service_kit.background import in_background
 from service_kit.database import Database
 from service_kit.errors import RuntallyError
+from service_kit.metrics import Gauge
+
+DEPTH = Gauge("runtally_outbox_events", "Events that accounting has not acknowledged.")
+AGE = Gauge("runtally_outbox_oldest_seconds", "The age of the oldest of those events.")
 
 # How long a closing executor tries to reach accounting, and then its database.
 _PARTING_SECONDS = 3.0
@@ -27,15 +31,14 @@ class Delivery:
     ) -> None:
         self.storage = Outage("the executor's database")
         self.accounting = Outage("the accounting service")
-        self.shipper = Shipper(database, stream, self.storage, self.accounting)
+        self.shipper = Shipper(OutboxTable(database), stream, self.storage, self.accounting)
         self.writer = RunWriter(database, self.shipper)
         self.ledger = Ledger(accounting, database, self.shipper)
-        self.appender = Appender(database)
-        self.committer = Committer(self.appender, self.shipper, self.storage, ())
+        self.appender = Appender(database, self.shipper, self.storage)
 
     def journal(self, run_id: str, invocation: int, on_fenced: Callable[[], None]) -> Journal:
         """For an invocation that `writer` has just begun."""
-        return Journal(self.committer, run_id, invocation, on_fenced)
+        return Journal(self.appender, run_id, invocation, on_fenced)
 
 
 @asynccontextmanager
@@ -46,10 +49,12 @@ async def open_delivery(
     stream = EventStream(for_events)
     delivery = Delivery(database, accounting, stream)
     shipper = delivery.shipper
+    DEPTH.track(shipper.waiting_events)
+    AGE.track(shipper.longest_wait_seconds)
     async with AsyncExitStack() as stack:
         for part in (delivery.appender, delivery.writer, stream):
             stack.push_async_callback(part.close)
-        for loop in (delivery.committer.run, shipper.run, shipper.keep_tidy):
+        for loop in (shipper.run, shipper.keep_tidy):
             await stack.enter_async_context(in_background(loop))
         try:
             yield delivery

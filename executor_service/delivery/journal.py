@@ -1,31 +1,23 @@
 """An invocation's events on their way to disk. Those of all runs share each commit."""
 
-import asyncio
 import time
 from collections import deque
-from collections.abc import Awaitable, Callable, Sequence, Sized
+from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 
-from executor_service.delivery.gathering import Lull
 from executor_service.delivery.milestones import Milestones
 from executor_service.delivery.patience import Outage
 from executor_service.delivery.shipper import Shipper
-from executor_service.store.appending import Appender, Offer
-from executor_service.store.outbox import Parcel
-from runtally_api.accounting.v1.accounting_pb2 import RecordEventsRequest
+from executor_service.store.outbox import APPEND, EventBatch
 from runtally_api.accounting.v1.events_pb2 import Event
+from service_kit.batching import Batcher
 from service_kit.crash_points import crash_point
-from service_kit.errors import RuntallyError
+from service_kit.database import Database
+from service_kit.errors import RuntallyError, Unavailable
+from service_kit.statements import Returned, Row
 
-_PARCEL_BYTES = 512 * 1024
-_COMMIT_BYTES = 2 * 1024 * 1024
-_COMMIT_PARCELS = 64
-
-
-def parcel_of(events: Sequence[Event]) -> Parcel:
-    last = events[-1]
-    content = RecordEventsRequest(events=events).SerializeToString()
-    return Parcel(last.run_id, last.invocation, last.sequence, time.time(), content)
+_COMMIT_BYTES = 1024 * 1024
+_COMMIT_JOURNALS = 64
 
 
 def usage_only(event: Event) -> Event | None:
@@ -44,14 +36,14 @@ class Journal:
     """Numbers events when they are written, so that those that the fence stops leave no gap."""
 
     def __init__(
-        self, committer: "Committer", run_id: str, invocation: int, on_fenced: Callable[[], None]
+        self, appender: "Appender", run_id: str, invocation: int, on_fenced: Callable[[], None]
     ) -> None:
         self.run_id = run_id
         self.invocation = invocation
         # The transaction that claimed the run wrote the first event.
         self.last_sequence = 1
         self.holds_run = True
-        self._committer = committer
+        self._appender = appender
         self._on_fenced = on_fenced
         self._pending: deque[Event] = deque()
         self._progress = Milestones()
@@ -62,13 +54,14 @@ class Journal:
             at.seconds, at.nanos = divmod(time.time_ns(), 10**9)
             self._pending.append(event)
             self._progress.added += 1
-            self._committer.schedule(self)
+            if len(self._pending) == 1:
+                self._appender.schedule(self)
 
     def commit(self) -> Awaitable[None]:
         """Resolves when all events added so far are on disk, or the fence has stopped them."""
         return self._progress.caught_up()
 
-    def offer(self) -> Offer:
+    def next_batch(self, max_bytes: int) -> EventBatch:
         events: list[Event] = []
         size = 0
         for event in self._pending:
@@ -76,12 +69,12 @@ class Journal:
             event.sequence = self.last_sequence + len(events) + 1
             events.append(event)
             size += event.ByteSize()
-            if size >= _PARCEL_BYTES:
+            if size >= max_bytes:
                 break
-        return parcel_of(events), self.holds_run
+        return EventBatch.of(events)
 
-    def settle(self, stored: Parcel | None) -> bool:
-        """Take note of what became of the offer. Returns whether events are still pending."""
+    def settle(self, stored: EventBatch | None) -> None:
+        """Take note that the batch was stored, or that the fence stopped it."""
         before = len(self._pending)
         if stored:
             for _ in range(stored.last_sequence - self.last_sequence):
@@ -90,59 +83,49 @@ class Journal:
         else:
             self.holds_run = False
             self._pending = deque(filter(None, map(usage_only, self._pending)))
-            self._on_fenced()
         self._progress.advance(before - len(self._pending))
-        return bool(self._pending)
+        if self._pending:
+            self._appender.schedule(self)
+        if not stored:
+            self._on_fenced()
 
 
-class Committer:
-    def __init__(self, appender: Appender, shipper: Shipper, outage: Outage, runs: Sized) -> None:
-        self._runs = runs
-        self._lull = Lull()
-        self._appender = appender
+class Appender:
+    """Appends the journals' events to the outbox, and hands them to the shipper."""
+
+    def __init__(self, database: Database, shipper: Shipper, outage: Outage) -> None:
+        self._database = database
         self._shipper = shipper
         self._outage = outage
-        # An ordered set, so that a busy run cannot starve the others.
-        self._waiting: dict[Journal, None] = {}
-        self._wake = asyncio.Event()
+        self._journals = Batcher(self._append, _COMMIT_JOURNALS)
 
     def schedule(self, journal: Journal) -> None:
-        self._waiting[journal] = None
-        self._wake.set()
+        self._journals.submit(journal)
 
-    async def run(self) -> None:
-        while True:
-            await self._wake.wait()
-            if len(self._runs) > 1:
-                await self._lull.wait()
-            self._wake.clear()
-            await self._commit_some()
-            if self._waiting:
-                self._wake.set()
-                await asyncio.sleep(0)
+    async def close(self) -> None:
+        await self._journals.stop()
 
-    async def _commit_some(self) -> None:
-        offers: dict[Journal, Offer] = {}
-        size = 0
-        for journal in self._waiting:
-            offers[journal] = offer = journal.offer()
-            size += len(offer[0].events)
-            if size >= _COMMIT_BYTES or len(offers) == _COMMIT_PARCELS:
-                break
-        if not offers:
-            return
+    async def _append(self, journals: list[Journal]) -> list[None]:
+        # Runs are locked by id, as for a change of status, so that the two cannot deadlock.
+        journals = sorted(journals, key=lambda journal: journal.run_id)
+        batches = {each: each.next_batch(_COMMIT_BYTES // len(journals)) for each in journals}
+        rows = [dict(batch._asdict(), needs_run=each.holds_run) for each, batch in batches.items()]
         crash_point("executor.outbox.before_commit")
-        stored = await self._append(list(offers.values()))
+        keys = await self._outage.retry_until_available(partial(self._commit, rows), RuntallyError)
         crash_point("executor.outbox.after_commit")
-        for journal, offer in offers.items():
-            # If the fence stopped any, offering each again tells which.
-            parcel, accepted = offer[0], stored == len(offers) or await self._append([offer])
-            del self._waiting[journal]
-            if accepted:
-                self._shipper.push(parcel)
-            if journal.settle(parcel if accepted else None):
-                self._waiting[journal] = None
+        passed = {(run_id, invocation) for run_id, invocation, _ in keys}
+        for journal, batch in batches.items():
+            is_stored = (batch.run_id, batch.invocation) in passed
+            if is_stored:
+                self._shipper.push(batch)
+            journal.settle(batch if is_stored else None)
+        return [None] * len(journals)
 
-    def _append(self, offers: Sequence[Offer]) -> Awaitable[int]:
-        append = partial(self._appender.append, offers, alone=len(self._runs) == 1)
-        return self._outage.retry_until_available(append, RuntallyError)
+    async def _commit(self, rows: Sequence[Row]) -> Returned:
+        try:
+            return (await self._database.commit([APPEND.of(rows)]))[0]
+        except RuntallyError:
+            raise
+        except Exception as error:
+            # Whatever it was, the events must be offered again.
+            raise Unavailable(f"the database failed: {error}") from None

@@ -8,7 +8,6 @@ from typing import Any, TypeVar
 import grpc
 from sqlalchemy import Connection
 
-from executor_service.delivery.batching import Batcher
 from executor_service.delivery.events import recorded
 from executor_service.delivery.shipper import Shipper
 from executor_service.graph.outcomes import Completed
@@ -20,6 +19,7 @@ from runtally_api.accounting.v1.accounting_pb2_grpc import AccountingServiceStub
 from runtally_api.accounting.v1.budgets_pb2 import CheckBudgetRequest, CheckBudgetResponse
 from runtally_api.accounting.v1.events_pb2 import Event
 from runtally_api.accounting.v1.usage_pb2 import Call, ExpectedEvents, NodeRecord
+from service_kit.batching import Batcher
 from service_kit.channels import rpc_errors
 from service_kit.database import Database
 from service_kit.errors import NotFound

@@ -2,7 +2,6 @@
 
 import asyncio
 import random
-import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import TypeVar
@@ -17,10 +16,15 @@ _FIRST_DELAY_SECONDS = 0.02
 _LONGEST_DELAY_SECONDS = 1.0
 
 
+def _now() -> float:
+    return asyncio.get_running_loop().time()
+
+
 class Outage:
     """Whether something that we depend on is failing, and since when."""
 
-    def __init__(self, subject: str) -> None:
+    def __init__(self, subject: str, *, quiet: bool = False) -> None:
+        self._quiet = quiet
         self._subject = subject
         # For each action that is being retried, oldest first: since when, and the last error.
         self._failing: dict[object, tuple[float, str]] = {}
@@ -32,19 +36,19 @@ class Outage:
 
     @property
     def seconds(self) -> float:
-        return next((time.monotonic() - since for since, _ in self._failing.values()), 0.0)
+        return next((_now() - since for since, _ in self._failing.values()), 0.0)
 
     async def retry_until_available(
         self, action: Callable[[], Awaitable[T]], kind: type[RuntallyError] = Unavailable
     ) -> T:
         """Try `action` until it no longer raises that kind of error."""
-        this, since, delay = object(), time.monotonic(), _FIRST_DELAY_SECONDS
+        this, since, delay = object(), _now(), _FIRST_DELAY_SECONDS
         try:
             while True:
                 try:
                     return await action()
                 except kind as error:
-                    if not self._failing:
+                    if not self._failing and not self._quiet:
                         log.warning("waiting", subject=self._subject, error=str(error))
                     self._failing[this] = (since, str(error))
                 await asyncio.sleep(delay * random.uniform(0.5, 1))

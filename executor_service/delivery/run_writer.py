@@ -1,23 +1,27 @@
-"""Creates runs and changes their status. Writes that arrive together share a transaction."""
+"""Creates runs and changes their status. Each change is one compare-and-set."""
 
 from collections.abc import Awaitable, Sequence
 from dataclasses import dataclass
+from functools import cache
+from typing import Any
 
+import msgspec
 from msgspec.structs import replace
-from sqlalchemy import Connection
+from sqlalchemy import Boolean, Subquery, case, column, update
 
-from executor_service.delivery.batching import Batcher
 from executor_service.delivery.events import invocation_started
-from executor_service.delivery.journal import parcel_of
 from executor_service.delivery.shipper import Shipper
 from executor_service.lifecycle.run import Run
 from executor_service.store import files as stored_files
-from executor_service.store import outbox, run_writes
-from executor_service.store.committing import committing_to
 from executor_service.store.files import Files
-from executor_service.store.outbox import Parcel
-from executor_service.store.statements import Written, run_in
+from executor_service.store.outbox import OPEN_INVOCATION, EventBatch
+from executor_service.store.tables import runs
+from service_kit.batching import Batcher
 from service_kit.database import Database
+from service_kit.statements import Insert, Statement, Template, insert_all
+
+_FIELDS = Run.__struct_fields__
+_COMPARED = ("id", "status", "invocation")
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,64 +36,98 @@ class Change:
         return self.new.invocation > (self.old.invocation if self.old else 0)
 
 
-def opening_parcel(run: Run) -> Parcel:
-    return parcel_of([invocation_started(run)])
-
-
-class _Transaction:
-    """The event that opens an invocation is written with its claim, so that none is without one."""
-
-    def __init__(self, changes: Sequence[Change]) -> None:
-        self._changes = changes
-        self.statements = stored_files.insertions([each.files for each in changes if each.files])
-        self._positions = [0] * len(changes)
-        # One order for all executors, so that their transactions cannot deadlock.
-        for index, change in sorted(enumerate(changes), key=_lock_order):
-            old, new = change.old, change.new
-            self._positions[index] = len(self.statements)
-            self.statements.append(run_writes.swap(old, new) if old else run_writes.insertion(new))
-            if change.begins_invocation:
-                self.statements.append(outbox.opening(opening_parcel(new), new))
-
-    def outcomes(self, results: Sequence[Written]) -> list[Run | None]:
-        """Each run as stored, or None if it lost a race."""
-        stored: list[Run | None] = []
-        for change, position in zip(self._changes, self._positions, strict=True):
-            rows, to_cancel = results[position]
-            run = replace(change.new, cancel_requested=to_cancel) if change.old else change.new
-            stored.append(run if rows else None)
-        return stored
-
-
-def _lock_order(entry: tuple[int, Change]) -> tuple[bool, str]:
-    old, new = entry[1].old, entry[1].new
-    return (True, new.id) if old else (False, new.idempotency_key or new.id)
-
-
-def apply_changes(connection: Connection, changes: Sequence[Change]) -> list[Run | None]:
-    """Like `RunWriter.write`, as part of a larger transaction."""
-    transaction = _Transaction(changes)
-    return transaction.outcomes(run_in(connection, transaction.statements))
-
-
 class RunWriter:
     def __init__(self, database: Database, shipper: Shipper) -> None:
+        self._database = database
         self._shipper = shipper
-        self._connection = committing_to(database)
         self._changes = Batcher(self._commit, 500)
 
     def write(self, change: Change) -> Awaitable[Run | None]:
-        """Resolves to the run as stored, or to None if it had changed or existed already."""
+        """Resolves to the run as stored, or to None if it had changed or existed already.
+
+        The event that opens an invocation is written with its claim, so that none is without one.
+        """
         return self._changes.submit(change)
 
     async def close(self) -> None:
         await self._changes.stop()
-        await self._connection.close()
 
     async def _commit(self, changes: list[Change]) -> list[Run | None]:
-        transaction = _Transaction(changes)
-        stored = transaction.outcomes(await self._connection.commit(transaction.statements))
-        for change, run in zip(changes, stored, strict=True):
-            if run and change.begins_invocation:
-                self._shipper.push(opening_parcel(run))
-        return stored
+        if len({change.new.id for change in changes}) < len(changes):
+            raise ValueError("a statement changes a run only once, so this batch must be split")
+        openings = {
+            change.new.id: EventBatch.of([invocation_started(change.new)])
+            for change in changes
+            if change.begins_invocation
+        }
+        _, created, swapped, _ = await self._database.commit(
+            [
+                stored_files.insertion([change.files for change in changes if change.files]),
+                _creation([change.new for change in changes if not change.old]),
+                _swap([(change.old, change.new) for change in changes if change.old]),
+                OPEN_INVOCATION.of([batch._asdict() for batch in openings.values()]),
+            ]
+        )
+        # Someone else may have asked for a cancel since the run was read.
+        to_cancel = {run_id: bool(cancel) for run_id, cancel in created + swapped}
+        for run_id, batch in openings.items():
+            if run_id in to_cancel:
+                self._shipper.push(batch)
+        return [
+            replace(run, cancel_requested=to_cancel[run.id]) if run.id in to_cancel else None
+            for run in (change.new for change in changes)
+        ]
+
+
+def _stored(run: Run, field: str) -> object:
+    value = getattr(run, field)
+    is_nested = isinstance(value, msgspec.Struct | tuple)
+    return msgspec.json.encode(value).decode() if is_nested else value
+
+
+def _create(given: Subquery, insert: Insert) -> Any:
+    statement = insert_all(runs, given, insert).on_conflict_do_nothing()
+    return statement.returning(runs.c.id, runs.c.cancel_requested)
+
+
+# The columns that are no fields of a run, such as `pruned`, begin as false.
+_FLAGS = {c.key: False for c in runs.c if c.key not in _FIELDS and isinstance(c.type, Boolean)}
+_CREATE = Template([column(key, runs.c[key].type) for key in [*_FIELDS, *_FLAGS]], _create)
+
+
+def _creation(new: Sequence[Run]) -> Statement:
+    """Leaves out a run whose id or idempotency key is taken."""
+    # One order for all executors, so that their transactions cannot deadlock.
+    ordered = sorted(new, key=lambda run: run.idempotency_key or run.id)
+    return _CREATE.of([{f: _stored(run, f) for f in _FIELDS} | _FLAGS for run in ordered])
+
+
+def _swap(pairs: Sequence[tuple[Run, Run]]) -> Statement:
+    """Stores what differs in each new run, unless its status or invocation has moved on."""
+    differs = {f for old, new in pairs for f in _FIELDS if getattr(old, f) != getattr(new, f)}
+    fields = tuple(sorted(differs | {"status"}))
+    rows = []
+    for old, new in sorted(pairs, key=lambda pair: pair[0].id):
+        row = {f"old_{field}": getattr(old, field) for field in _COMPARED}
+        for field in fields:
+            row[f"sets_{field}"] = is_set = getattr(old, field) != getattr(new, field)
+            row[f"new_{field}"] = _stored(new, field) if is_set else None
+        rows.append(row)
+    return _swap_template(fields).of(rows)
+
+
+@cache
+def _swap_template(fields: tuple[str, ...]) -> Template:
+    def build(given: Subquery, _insert: Insert) -> Any:
+        unmoved = [runs.c[field] == given.c[f"old_{field}"] for field in _COMPARED]
+        values = {
+            field: case((given.c[f"sets_{field}"], given.c[f"new_{field}"]), else_=runs.c[field])
+            for field in fields
+        }
+        statement = update(runs).where(*unmoved).values(values)
+        return statement.returning(runs.c.id, runs.c.cancel_requested)
+
+    columns = [column(f"old_{field}", runs.c[field].type) for field in _COMPARED]
+    for field in fields:
+        columns += [column(f"sets_{field}", Boolean), column(f"new_{field}", runs.c[field].type)]
+    return Template(columns, build)

@@ -1,96 +1,92 @@
-"""Ships the outbox to accounting in the background, and empties it as events are acknowledged."""
+"""Ships an outbox to accounting in the background, and empties it as events are acknowledged."""
 
 import asyncio
 import time
 from collections import deque
-from collections.abc import Awaitable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Sequence
 from functools import partial
-from itertools import islice
+from typing import Protocol
 
-from executor_service.delivery.gathering import CROWD, gather
 from executor_service.delivery.milestones import Milestones
 from executor_service.delivery.patience import Outage, is_set_within
-from executor_service.delivery.stream import EventStream
-from executor_service.store import outbox
-from executor_service.store.outbox import Parcel
-from runtally_api.accounting.v1.accounting_pb2 import (
-    VERDICT_DUPLICATE,
-    VERDICT_STORED,
-    RecordEventsRequest,
-    RecordEventsResponse,
-)
+from executor_service.delivery.stream import EventStream, refusals
+from executor_service.store.outbox import EventBatch
+from runtally_api.accounting.v1.accounting_pb2 import RecordEventsRequest
+from runtally_api.accounting.v1.events_pb2 import Event
 from service_kit.crash_points import crash_point
-from service_kit.database import Database
 from service_kit.errors import RuntallyError
 from service_kit.logs import get_logger
-from service_kit.metrics import Counter, Gauge
+from service_kit.metrics import Counter
 
 log = get_logger(__name__)
 
-DEPTH = Gauge("runtally_outbox_events", "Events that accounting has not acknowledged.")
-AGE = Gauge("runtally_outbox_oldest_seconds", "The age of the oldest of those events.")
 REFUSED = Counter("runtally_outbox_refused_total", "Events that accounting refused.")
 
 # Above this, no node starts until accounting has caught up.
 MAX_BACKLOG_BYTES = 64 * 1024 * 1024
 _REQUEST_BYTES = 1024 * 1024
+# Events that nobody waits for are gathered for this long, so that they share a request.
 _GATHER_SECONDS = 0.05
-_CROWD_SECONDS = 0.02
-_CROWD_PARCELS = 1000
 _IDLE_STREAM_SECONDS = 2.0
 _TIDY_SECONDS = 0.25
-_ACCEPTED = {VERDICT_STORED, VERDICT_DUPLICATE}
+
+
+class Outbox(Protocol):
+    """Where events are kept until accounting has them: the executor's table, or a recorder's."""
+
+    def stored(self, run_id: str | None, before: float) -> AsyncIterator[list[EventBatch]]:
+        """Pages of the batches that were written before a time, of one run or of all."""
+
+    async def remove(self, batches: Sequence[EventBatch]) -> None: ...
+
+    async def set_aside(self, refused: Sequence[tuple[Event, str]]) -> None: ...
 
 
 class Shipper:
-    """Parcels that this process wrote ship from memory; those of others are read from the table."""
+    """Batches that this process wrote ship from memory; those of others are read from disk."""
 
     def __init__(
-        self, database: Database, stream: EventStream, storage: Outage, accounting: Outage
+        self, outbox: Outbox, stream: EventStream, storage: Outage, accounting: Outage
     ) -> None:
-        self._database = database
+        self._outbox = outbox
         self._stream = stream
         self._storage = storage
         self._accounting = accounting
-        self._queue: deque[Parcel] = deque()
+        self._queue: deque[EventBatch] = deque()
         self._backlog_bytes = 0
         self._progress = Milestones()
         self._arrived = asyncio.Event()
         self._hurry = asyncio.Event()
-        self._acknowledged: set[outbox.ParcelKey] = set()
+        # Without their events.
+        self._acknowledged: list[EventBatch] = []
+        self._tidying = asyncio.Lock()
         self._untidy = asyncio.Event()
         self.has_set_aside = False
-        DEPTH.track(self._depth)
-        AGE.track(self._age)
 
     @property
     def is_full(self) -> bool:
         return self._backlog_bytes > MAX_BACKLOG_BYTES
 
-    def push(self, parcel: Parcel) -> None:
-        """Take a parcel that is in the outbox table."""
-        self._queue.append(parcel)
-        self._backlog_bytes += len(parcel.events)
+    def push(self, batch: EventBatch) -> None:
+        """Take a batch that is in the outbox."""
+        self._queue.append(batch)
+        self._backlog_bytes += len(batch.events)
         self._progress.added += 1
         self._arrived.set()
 
     def flush(self) -> Awaitable[None]:
-        """Resolves when accounting has answered for all parcels pushed so far."""
+        """Resolves when accounting has answered for all batches pushed so far."""
         if self._queue:
             self._hurry.set()
         return self._progress.caught_up()
 
     async def ship_stored(self, run_id: str | None = None, min_age_seconds: float = 0) -> None:
-        """Ship what the table holds, of one run or of all. Whoever wrote it may be dead."""
+        """Ship what the outbox holds, of one run or of all. Whoever wrote it may be dead."""
         before = time.time() - min_age_seconds if min_age_seconds else float("inf")
-        after: outbox.ParcelKey = ("", 0, 0)
-        while parcels := await self._database.read(
-            outbox.waiting, run_id, before, after, _REQUEST_BYTES
-        ):
-            for parcel in parcels:
-                self.push(parcel)
+        async for page in self._outbox.stored(run_id, before):
+            for batch in page:
+                self.push(batch)
             await self.flush()
-            after = parcels[-1][:3]
 
     async def run(self) -> None:
         while True:
@@ -102,18 +98,7 @@ class Shipper:
             if not self._progress.waiters and self._backlog_bytes < _REQUEST_BYTES:
                 self._hurry.clear()
                 await is_set_within(self._hurry, _GATHER_SECONDS)
-            await self._let_a_crowd_gather()
             await self._ship_some()
-
-    async def _let_a_crowd_gather(self) -> None:
-        """While many runs are writing, a few large requests cost far less than many small ones."""
-        writing = len({parcel.run_id for parcel in islice(self._queue, 64)})
-
-        def enough() -> bool:
-            return self._progress.waiters >= writing or len(self._queue) >= _CROWD_PARCELS
-
-        if writing >= CROWD:
-            await gather(self._queue, enough, _CROWD_SECONDS)
 
     async def keep_tidy(self) -> None:
         while True:
@@ -123,55 +108,46 @@ class Shipper:
             await self._storage.retry_until_available(self.tidy, RuntallyError)
 
     async def tidy(self) -> None:
-        """Delete the parcels that were acknowledged."""
-        if keys := set(self._acknowledged):
-            await self._database.write(outbox.remove, self._database, keys)
-            crash_point("executor.ack.after_delete")
-            self._acknowledged -= keys
+        """Delete the batches that were acknowledged."""
+        async with self._tidying:
+            if batches := list(self._acknowledged):
+                await self._outbox.remove(batches)
+                crash_point("executor.ack.after_delete")
+                del self._acknowledged[: len(batches)]
+
+    # These two are called from another thread. Copying the queue is one step, which is safe.
+    def waiting_events(self) -> float:
+        return sum(len(RecordEventsRequest.FromString(b.events).events) for b in list(self._queue))
+
+    def longest_wait_seconds(self) -> float:
+        return max((time.time() - batch.written_at for batch in list(self._queue)), default=0)
 
     async def _ship_some(self) -> None:
-        parcels, size = [], 0
-        for parcel in self._queue:
-            parcels.append(parcel)
-            size += len(parcel.events)
+        batches, size = [], 0
+        for batch in self._queue:
+            batches.append(batch)
+            size += len(batch.events)
             if size >= _REQUEST_BYTES:
                 break
-        request = b"".join([parcel.events for parcel in parcels])
+        request = b"".join([batch.events for batch in batches])
         crash_point("executor.ship.before_send")
         # Any error, a refused token too, is waited out: the events must not be dropped.
         send = partial(self._stream.send, request)
         response = await self._accounting.retry_until_available(send, RuntallyError)
         crash_point("executor.ack.before_delete")
-        if not _ACCEPTED.issuperset(response.verdicts):
-            await self._set_aside(request, response)
-        for parcel in parcels:
-            self._queue.popleft()
-            self._acknowledged.add(parcel[:3])
+        if reasons := refusals(response):
+            events = RecordEventsRequest.FromString(request).events
+            await self._set_aside([(events[index], why) for index, why in reasons.items()])
+        for _ in batches:
+            self._acknowledged.append(self._queue.popleft()._replace(events=b""))
         self._backlog_bytes -= size
         self._untidy.set()
-        self._progress.advance(len(parcels))
+        self._progress.advance(len(batches))
 
-    async def _set_aside(self, request: bytes, response: RecordEventsResponse) -> None:
-        events = RecordEventsRequest.FromString(request).events
-        reasons = {problem.index: problem.message for problem in response.problems}
-        refused = [
-            (events[index], reasons.get(index, "refused"))
-            for index, verdict in enumerate(response.verdicts)
-            if verdict not in _ACCEPTED
-        ]
+    async def _set_aside(self, refused: Sequence[tuple[Event, str]]) -> None:
         self.has_set_aside = True
-        write = partial(self._database.write, outbox.put_aside, refused)
+        write = partial(self._outbox.set_aside, refused)
         await self._storage.retry_until_available(write, RuntallyError)
         REFUSED.inc(len(refused))
         for event, reason in refused:
             log.error("event_set_aside", run=event.run_id, node=event.node_id, reason=reason)
-
-    def _snapshot(self) -> Sequence[Parcel]:
-        # Scrapes come from another thread; this copy is one step under the interpreter's lock.
-        return list(self._queue)
-
-    def _depth(self) -> float:
-        return sum(len(RecordEventsRequest.FromString(p.events).events) for p in self._snapshot())
-
-    def _age(self) -> float:
-        return max((time.time() - parcel.written_at for parcel in self._snapshot()), default=0)

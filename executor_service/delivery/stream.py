@@ -1,12 +1,16 @@
 """One RecordEvents stream to accounting, opened when needed."""
 
 import asyncio
-import time
 from typing import Any
 
 import grpc
 
-from runtally_api.accounting.v1.accounting_pb2 import DESCRIPTOR, RecordEventsResponse
+from runtally_api.accounting.v1.accounting_pb2 import (
+    DESCRIPTOR,
+    VERDICT_DUPLICATE,
+    VERDICT_STORED,
+    RecordEventsResponse,
+)
 from service_kit.channels import rpc_errors
 from service_kit.errors import Unavailable
 
@@ -14,6 +18,16 @@ _METHOD = f"/{DESCRIPTOR.services_by_name['AccountingService'].full_name}/Record
 _ANSWER_SECONDS = 60
 # A stream stays with one replica, so a new one now and then spreads the load.
 _MAX_AGE_SECONDS = 20
+
+
+def refusals(response: RecordEventsResponse) -> dict[int, str]:
+    """Why each refused event was refused, by its position in the request."""
+    reasons = {problem.index: problem.message for problem in response.problems}
+    return {
+        index: reasons.get(index, "it was refused")
+        for index, verdict in enumerate(response.verdicts)
+        if verdict not in (VERDICT_STORED, VERDICT_DUPLICATE)
+    }
 
 
 class EventStream:
@@ -27,14 +41,15 @@ class EventStream:
 
     async def send(self, request: bytes) -> RecordEventsResponse:
         """Returns the acknowledgement, or raises a RuntallyError."""
-        if time.monotonic() - self._opened_at > _MAX_AGE_SECONDS:
+        now = asyncio.get_running_loop().time()
+        if now - self._opened_at > _MAX_AGE_SECONDS:
             await self.close()
         if self._call is not None:
             try:
                 return await self._exchange(request)
             except Unavailable:
                 pass  # A replica may end a stream at any time; only a new one tells if it is down.
-        self._call, self._opened_at = self._open(), time.monotonic()
+        self._call, self._opened_at = self._open(), now
         return await self._exchange(request)
 
     async def close(self) -> None:

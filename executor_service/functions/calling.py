@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import inspect
-import time
 import traceback
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
@@ -18,7 +17,6 @@ import msgspec
 from executor_service.expressions.json_values import compact_json
 from executor_service.functions.context import CallContext
 from executor_service.functions.importing import import_from_project
-from executor_service.functions.quick_calls import QUICK_SECONDS, in_shared_thread
 from executor_service.functions.tasks import containing_exits
 from executor_service.functions.threads import in_thread
 from executor_service.graph.outcomes import Completed, Failed
@@ -36,7 +34,6 @@ _ERROR_CHARACTERS = 2000
 class _Function:
     call: Callable[[CallContext], object]
     is_async: bool
-    was_quick: bool = False
 
 
 _functions: dict[tuple[Path | None, str], _Function] = {}
@@ -56,8 +53,6 @@ async def call_function(
     attempt.mark_sent()
     if function.is_async:
         result = start()
-    elif function.was_quick:
-        result = await in_shared_thread(start)
     else:
         result = await in_thread(start)
     if isinstance(result, Completed | Failed):
@@ -96,9 +91,7 @@ def _start(
     function: _Function, context: CallContext, attempt: Attempt
 ) -> Completed | Failed | Awaitable[object]:
     try:
-        function.was_quick, began = False, time.perf_counter()
         result = function.call(context)
-        function.was_quick = time.perf_counter() - began < QUICK_SECONDS
         if isinstance(result, str) or not inspect.isawaitable(result):
             return _outcome_of(result)
     except BaseException as error:

@@ -26,24 +26,18 @@ _idle: list[_Inbox] = []
 def in_thread(work: Callable[[], Result]) -> asyncio.Future[Result]:
     """Start `work`, which must not raise. If the future is cancelled, its result is dropped."""
     future: asyncio.Future[Result] = asyncio.get_running_loop().create_future()
-    start_in_thread(future, partial(contextvars.copy_context().run, work))
-    return future
-
-
-def start_in_thread(future: asyncio.Future[Result], work: Callable[[], Result]) -> None:
-    on_idle_thread(lambda: partial(future.get_loop().call_soon_threadsafe, deliver, future, work()))
-
-
-def on_idle_thread(job: _Job) -> None:
+    context = contextvars.copy_context()
     try:
         inbox = _idle.pop()
     except IndexError:
         inbox = SimpleQueue()
         threading.Thread(target=_serve, args=(inbox,), name="runtally-call", daemon=True).start()
-    inbox.put(job)
+    wake = future.get_loop().call_soon_threadsafe
+    inbox.put(lambda: partial(wake, _deliver, future, context.run(work)))
+    return future
 
 
-def deliver(future: asyncio.Future[Result], result: Result) -> None:
+def _deliver(future: asyncio.Future[Result], result: Result) -> None:
     if not future.done():
         future.set_result(result)
 

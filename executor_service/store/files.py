@@ -8,9 +8,9 @@ import msgspec
 from sqlalchemy import Connection, select
 
 from executor_service.store import tables
-from executor_service.store.statements import Statement, insert_sql
+from service_kit.statements import Statement, inserting_new
 
-_INSERT = insert_sql(tables.files.name, ["digest", "content"])
+_INSERT = inserting_new(tables.files)
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,9 +26,9 @@ class Files:
         return cls(ordered, sha256(content).hexdigest(), content)
 
 
-def insertions(copies: Iterable[Files]) -> list[Statement]:
+def insertion(copies: Iterable[Files]) -> Statement:
     distinct = {files.digest: files.content for files in copies}
-    return [Statement(_INSERT, row) for row in sorted(distinct.items())]
+    return _INSERT.of([{"digest": key, "content": distinct[key]} for key in sorted(distinct)])
 
 
 def load(connection: Connection, digest: str) -> Files:

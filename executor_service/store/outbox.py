@@ -1,21 +1,36 @@
 """The outbox: events that are on disk here, and not yet acknowledged by accounting."""
 
-from collections.abc import Iterable, Sequence
+import time
+from collections.abc import AsyncIterator, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple, Self
 
-from sqlalchemy import Connection, bindparam, case, delete, func, select, tuple_
+from sqlalchemy import (
+    Boolean,
+    ColumnElement,
+    Connection,
+    Subquery,
+    column,
+    delete,
+    exists,
+    func,
+    select,
+    tuple_,
+)
 
-from executor_service.lifecycle.run import Run
-from executor_service.store.statements import Statement, insert_sql
 from executor_service.store.tables import outbox, runs, set_aside, shipped
+from runtally_api.accounting.v1.accounting_pb2 import RecordEventsRequest
 from runtally_api.accounting.v1.events_pb2 import Event
 from runtally_api.accounting.v1.usage_pb2 import ExpectedEvents
 from service_kit import bulk
 from service_kit.database import Database
+from service_kit.statements import Insert, Template, insert_all
+
+_PAGE_BYTES = 1024 * 1024
+_KEY = (outbox.c.run_id, outbox.c.invocation, outbox.c.last_sequence)
 
 
-class Parcel(NamedTuple):
+class EventBatch(NamedTuple):
     """Consecutive events of one invocation: one row of the outbox."""
 
     run_id: str
@@ -25,74 +40,117 @@ class Parcel(NamedTuple):
     # A serialised RecordEventsRequest. Joined together, several are one too.
     events: bytes
 
-
-ParcelKey = tuple[str, int, int]
-
-_KEY = (outbox.c.run_id, outbox.c.invocation, outbox.c.last_sequence)
-_OPENING = insert_sql(
-    outbox.name,
-    Parcel._fields,
-    f"EXISTS (SELECT 1 FROM {runs.name} "
-    "WHERE id = ? AND invocation = ? AND holder = ? AND updated_at = ?)",
-)
-_DELETE = delete(outbox).where(
-    outbox.c.run_id == bindparam("run_id"),
-    outbox.c.invocation == bindparam("invocation"),
-    outbox.c.last_sequence.between(bindparam("first"), bindparam("last_sequence")),
-)
+    @classmethod
+    def of(cls, events: Sequence[Event]) -> Self:
+        last = events[-1]
+        content = RecordEventsRequest(events=events).SerializeToString()
+        return cls(last.run_id, last.invocation, last.sequence, time.time(), content)
 
 
-def opening(parcel: Parcel, claimed: Run) -> Statement:
-    """Stores a parcel if the claim before it in the transaction won. For others see `appending`."""
-    claim = (claimed.id, claimed.invocation, claimed.holder, claimed.updated_at)
-    return Statement(_OPENING, (*parcel, *claim))
+def _insert_where(given: Subquery, insert: Insert, condition: ColumnElement[bool]) -> Any:
+    rows = select(*[given.c[name] for name in EventBatch._fields]).where(condition)
+    return insert(outbox).from_select(EventBatch._fields, rows)
 
 
-def waiting(
-    connection: Connection, run_id: str | None, before: float, after: ParcelKey, max_bytes: int
-) -> list[Parcel]:
-    """The next parcels written before a time, of one run or of all."""
-    conditions = [tuple_(*_KEY) > tuple_(*after), outbox.c.written_at < before]
-    if run_id:
-        conditions.append(outbox.c.run_id == run_id)
-    sizes = select(func.length(outbox.c.events)).where(*conditions).order_by(*_KEY).limit(5000)
-    count = 0
+def _was_stored(given: Subquery) -> ColumnElement[bool]:
+    waiting, gone = [
+        exists().where(
+            table.c.run_id == given.c.run_id,
+            table.c.invocation == given.c.invocation,
+            table.c.last_sequence >= given.c.last_sequence,
+        )
+        for table in (outbox.alias("waiting"), shipped)
+    ]
+    return waiting | gone
+
+
+def _append(given: Subquery, insert: Insert) -> Any:
+    is_current = (runs.c.invocation == given.c.invocation) & (runs.c.status == "running")
+    fence = select(is_current).where(runs.c.id == given.c.run_id).with_for_update(read=True)
+    # A commit whose answer was lost is made again, perhaps after a takeover. It still stands.
+    allowed = ~given.c.needs_run | fence.scalar_subquery() | _was_stored(given)
+    statement = _insert_where(given, insert, allowed)
+    again = {"events": statement.excluded.events}
+    return statement.on_conflict_do_update(index_elements=_KEY, set_=again).returning(*_KEY)
+
+
+def _open(given: Subquery, insert: Insert) -> Any:
+    is_claimed = exists().where(
+        runs.c.id == given.c.run_id, runs.c.invocation == given.c.invocation
+    )
+    return _insert_where(given, insert, is_claimed & ~_was_stored(given))
+
+
+def _note_shipped(given: Subquery, insert: Insert) -> Any:
+    statement = insert_all(shipped, given, insert)
+    return statement.on_conflict_do_update(
+        index_elements=shipped.primary_key,
+        set_=dict(statement.excluded),
+        where=statement.excluded.last_sequence > shipped.c.last_sequence,
+    )
+
+
+def _delete(given: Subquery, _insert: Insert) -> Any:
+    return delete(outbox).where(tuple_(*_KEY).in_(select(given)))
+
+
+# Stores batches and returns their keys. One that `needs_run` is stored only while its invocation
+# holds the run: this is the fence. Appending again is harmless.
+APPEND = Template([*outbox.c, column("needs_run", Boolean)], _append)
+# Follows a claim in its transaction. If another claim won, that one has stored the first event.
+OPEN_INVOCATION = Template(outbox.c, _open)
+_NOTE_SHIPPED = Template(shipped.c, _note_shipped)
+_DELETE = Template(_KEY, _delete)
+
+
+class OutboxTable:
+    """The executor's outbox, as a shipper uses it."""
+
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    async def stored(self, run_id: str | None, before: float) -> AsyncIterator[list[EventBatch]]:
+        conditions = [outbox.c.written_at < before]
+        if run_id:
+            conditions.append(outbox.c.run_id == run_id)
+        page = await self._database.read(_first_page, *conditions)
+        while page:
+            yield page
+            is_later = tuple_(*_KEY) > (
+                page[-1].run_id,
+                page[-1].invocation,
+                page[-1].last_sequence,
+            )
+            page = await self._database.read(_first_page, is_later, *conditions)
+
+    async def remove(self, batches: Sequence[EventBatch]) -> None:
+        """Also remembers how far each invocation got."""
+        rows = [batch._asdict() for batch in sorted(set(batches))]
+        furthest = list({(row["run_id"], row["invocation"]): row for row in rows}.values())
+        await self._database.commit([_NOTE_SHIPPED.of(furthest), _DELETE.of(rows)])
+
+    async def set_aside(self, refused: Sequence[tuple[Event, str]]) -> None:
+        rows = [
+            (event.run_id, event.invocation, event.sequence, reason, event.SerializeToString())
+            for event, reason in refused
+        ]
+        await self._database.write(bulk.write_rows, set_aside, rows, "skip")
+
+
+def _first_page(connection: Connection, *conditions: ColumnElement[bool]) -> list[EventBatch]:
+    query = select(outbox).where(*conditions).order_by(*_KEY)
+    sizes = query.with_only_columns(func.length(outbox.c.events)).limit(5000)
+    count = total = 0
     for size in connection.scalars(sizes).all():
-        if max_bytes <= 0:
-            break
-        count, max_bytes = count + 1, max_bytes - size
-    if not count:
-        return []
-    query = select(outbox).where(*conditions).order_by(*_KEY).limit(count)
-    return [Parcel(*row) for row in connection.execute(query)]
+        if total < _PAGE_BYTES:
+            count, total = count + 1, total + size
+    rows = connection.execute(query.limit(count)).mappings() if count else ()
+    return [EventBatch(**row) for row in rows]
 
 
 def runs_waiting(connection: Connection, run_ids: Sequence[str]) -> list[str]:
     rows = bulk.read_rows(connection, outbox, "run_id", [(each,) for each in run_ids], "run_id")
     return sorted({run_id for (run_id,) in rows})
-
-
-def remove(connection: Connection, database: Database, keys: Iterable[ParcelKey]) -> None:
-    """Drop acknowledged parcels, and remember how far each invocation got."""
-    spans: dict[tuple[str, int], dict[str, object]] = {}
-    for run_id, invocation, last in sorted(keys):
-        span = {"run_id": run_id, "invocation": invocation, "first": last}
-        spans.setdefault((run_id, invocation), span)["last_sequence"] = last
-    rows = list(spans.values())
-    insert = database.insert(shipped)
-    old, new = shipped.c.last_sequence, insert.excluded.last_sequence
-    furthest = {"last_sequence": case((new > old, new), else_=old)}
-    upsert = insert.on_conflict_do_update(index_elements=["run_id", "invocation"], set_=furthest)
-    connection.execute(upsert, rows)
-    connection.execute(_DELETE, rows)
-
-
-def put_aside(connection: Connection, refused: Sequence[tuple[Event, str]]) -> None:
-    rows = [
-        (event.run_id, event.invocation, event.sequence, reason, event.SerializeToString())
-        for event, reason in refused
-    ]
-    bulk.write_rows(connection, set_aside, rows, "skip")
 
 
 def expected_events(connection: Connection, run_ids: Sequence[str]) -> list[ExpectedEvents]:

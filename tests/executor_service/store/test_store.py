@@ -10,13 +10,14 @@ import pytest
 from msgspec.structs import replace
 
 from executor_service.app import SCHEMA
+from executor_service.delivery.journal import Appender, Journal
+from executor_service.delivery.patience import Outage
 from executor_service.delivery.run_writer import Change, RunWriter
 from executor_service.lifecycle.happenings import Claimed, HolderLost
 from executor_service.lifecycle.run import Request, Run, Status
 from executor_service.lifecycle.table import advance
 from executor_service.store import files, leases, outbox, runs
-from executor_service.store.appending import Appender
-from executor_service.store.outbox import Parcel
+from executor_service.store.outbox import APPEND, EventBatch, OutboxTable
 from runtally_api.accounting.v1.events_pb2 import Event
 from service_kit.database import Database
 from service_kit.errors import InvalidArgument, NotFound
@@ -72,18 +73,21 @@ def take_over(database, run, holder="two"):
     return write(database, Change(run, claimed(run, holder, 2.0)))
 
 
+def batch(invocation, last_sequence, run_id="a1"):
+    return EventBatch(run_id, invocation, last_sequence, 1.0, b"events")
+
+
 async def append(database, last_sequence, needs_lease=True):
-    appender = Appender(database)
-    try:
-        parcel = Parcel("a1", 1, last_sequence, 1.0, b"events")
-        return bool(await appender.append([(parcel, needs_lease)]))
-    finally:
-        await appender.close()
+    row = dict(batch(1, last_sequence)._asdict(), needs_run=needs_lease)
+    return await database.commit([APPEND.of([row])]) == [[("a1", 1, last_sequence)]]
+
+
+def acknowledge(database, *keys):
+    return OutboxTable(database).remove([batch(number, last) for number, last in keys])
 
 
 async def waiting(database):
-    parcels = await database.read(outbox.waiting, None, 1e18, ("", 0, 0), 10**6)
-    return [parcel[:3] for parcel in parcels]
+    return [each[:3] async for page in OutboxTable(database).stored(None, 1e18) for each in page]
 
 
 async def test_migrating_gives_the_declared_schema(database_url):
@@ -131,7 +135,7 @@ async def test_a_commit_made_again_after_a_takeover_still_stands(database):
     await append(database, 2)
     await take_over(database, run)
     assert await append(database, 2)
-    await database.write(outbox.remove, database, [("a1", 1, 2)])
+    await acknowledge(database, (1, 2))
     assert await append(database, 2)
 
 
@@ -141,25 +145,27 @@ async def test_a_commit_locks_runs_in_the_order_of_a_change_of_status(postgres_u
     with closing(Database(postgres_url)) as database:
         await ensure_schema(database, SCHEMA)
         held = [await create(database, run_id) for run_id in ("b1", "a1")]
-        appender = Appender(database)
+        appender = Appender(database, Mock(), Outage("it"))
         with psycopg.connect(postgres_url) as writer:
             writer.execute(lock, ["a1"])
-            offers = [(Parcel(run.id, 1, 2, 1.0, b"events"), True) for run in held]
-            appending = asyncio.create_task(appender.append(offers))
+            journals = [Journal(appender, run.id, 1, Mock()) for run in held]
+            for journal in journals:
+                journal.add(Event(node_id="n", node_started={}))
             await eventually(lambda: writer.execute(blocked).fetchone())
             writer.execute(lock, ["b1"])
-        assert await appending == 2
+        await journals[0].commit()
+        assert [journal.last_sequence for journal in journals] == [2, 2]
         await appender.close()
 
 
-async def test_only_acknowledged_parcels_leave_the_outbox(database):
+async def test_only_acknowledged_batches_leave_the_outbox(database):
     await create(database, "a1")
     for last in (3, 5, 9):
         await append(database, last)
-    await database.write(outbox.remove, database, [("a1", 1, 5), ("a1", 1, 3)])
+    await acknowledge(database, (1, 5), (1, 3))
     assert await waiting(database) == [("a1", 1, 1), ("a1", 1, 9)]
-    await database.write(outbox.remove, database, [("a1", 1, 9)])
-    await database.write(outbox.remove, database, [("a1", 1, 1)])
+    await acknowledge(database, (1, 9))
+    await acknowledge(database, (1, 1))
     (expected,) = await database.read(outbox.expected_events, ["a1"])
     assert expected.last_sequence == 9
 
@@ -167,7 +173,7 @@ async def test_only_acknowledged_parcels_leave_the_outbox(database):
 async def test_an_event_that_was_set_aside_is_still_expected(database):
     await create(database, "a1")
     refused = [(Event(run_id="a1", invocation=1, sequence=1), "conflict")]
-    await database.write(outbox.put_aside, refused)
+    await OutboxTable(database).set_aside(refused)
     (expected,) = await database.read(outbox.expected_events, ["a1"])
     assert expected.last_sequence == 2
 
@@ -193,7 +199,7 @@ async def test_an_idempotency_key_makes_one_run(database):
 async def test_a_claim_that_lost_leaves_no_opening_event(database):
     run = await create(database, "a1", idempotency_key="k")
     await take_over(database, run)
-    await database.write(outbox.remove, database, [("a1", 1, 1), ("a1", 2, 1)])
+    await acknowledge(database, (1, 1), (2, 1))
     assert await take_over(database, run, "late") is None
     assert await create(database, "a2", idempotency_key="k") is None
     assert await waiting(database) == []
@@ -204,6 +210,24 @@ async def test_a_change_of_status_keeps_and_shows_a_cancel_that_came_first(datab
     await write(database, Change(run, replace(run, cancel_requested=True)))
     paused = await write(database, Change(run, replace(run, status=Status.PAUSED, totals=b"\0")))
     assert paused.cancel_requested and paused == await database.read(runs.get, "a1")
+
+
+async def test_changes_that_share_a_commit_keep_to_their_own_fields_and_order(database):
+    first, second = await create(database, "a1"), await create(database, "a2")
+    writer = RunWriter(database, Mock())
+    changes = [
+        Change(first, replace(first, cancel_requested=True)),
+        Change(first, replace(first, workflow="renamed")),
+        Change(second, replace(second, totals=b"\0")),
+        Change(second, replace(second, invocation=3)),
+        Change(second, replace(second, workflow="too late")),
+    ]
+    written = await asyncio.gather(*map(writer.write, changes))
+    assert [bool(run) for run in written] == [True, True, True, True, False]
+    stored = [await database.read(runs.get, run_id) for run_id in ("a1", "a2")]
+    assert stored[0] == replace(first, cancel_requested=True, workflow="renamed")
+    assert stored[1] == replace(second, totals=b"\0", invocation=3)
+    assert await waiting(database) == [("a1", 1, 1), ("a2", 1, 1), ("a2", 3, 1)]
 
 
 async def test_a_change_that_cannot_be_stored_fails_alone(database):

@@ -1,37 +1,35 @@
-"""Lets requests that arrive together share one transaction or one RPC."""
+"""Group commit: work that arrives together shares one transaction or one RPC."""
 
 import asyncio
-import math
-import time
+from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Generic, TypeVar
 
-from executor_service.delivery.gathering import CROWD, Lull, gather
+from service_kit.background import stop_task
 from service_kit.errors import Unavailable
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-# Callers that were answered together tend to ask again within this time, one after another.
-_RETURN_SECONDS = 0.02
-_GATHER_SECONDS = 0.01
-
 
 class Batcher(Generic[Item, Result]):
     """A lone item waits for no other. Those that arrive while it is handled make the next batch.
 
-    An outage fails the whole batch. After any other error, which must have left no effect, the
-    batch is split, so that only the items that cause it fail.
+    A batch is full once the sizes of its items add up to `largest`. An outage fails the whole
+    batch. After any other error, which must have left no effect, the batch is split, so that only
+    the items that cause it fail.
     """
 
     def __init__(
-        self, handle: Callable[[list[Item]], Awaitable[Sequence[Result]]], largest: int
+        self,
+        handle: Callable[[list[Item]], Awaitable[Sequence[Result]]],
+        largest: int,
+        size: Callable[[Item], int] = lambda _: 1,
     ) -> None:
         self._handle = handle
         self._largest = largest
-        self._lull = Lull()
-        self._crowd, self._crowd_left_at = 0, -math.inf
-        self._waiting: list[tuple[Item, asyncio.Future[Result]]] = []
+        self._size = size
+        self._waiting: deque[tuple[Item, asyncio.Future[Result]]] = deque()
         self._working: asyncio.Task[None] | None = None
 
     def submit(self, item: Item) -> asyncio.Future[Result]:
@@ -41,25 +39,25 @@ class Batcher(Generic[Item, Result]):
             self._working = asyncio.create_task(self._work())
         return answer
 
+    async def finish(self) -> None:
+        """Wait until all that was submitted has been handled."""
+        if self._working:
+            await self._working
+
     async def stop(self) -> None:
         """Give up what is under way. Call once nobody waits for an answer."""
         if self._working:
-            self._working.cancel()
-            await asyncio.wait([self._working])
+            await stop_task(self._working)
 
     async def _work(self) -> None:
         while self._waiting:
-            await self._lull.wait()
-            if time.monotonic() < self._crowd_left_at + _RETURN_SECONDS:
-                await gather(self._waiting, self._crowd_is_back, _GATHER_SECONDS)
-            batch = self._waiting[: self._largest]
-            del self._waiting[: self._largest]
+            # Tasks that are ready to run get the chance to join.
+            await asyncio.sleep(0)
+            batch, size = [], 0
+            while self._waiting and size < self._largest:
+                batch.append(self._waiting.popleft())
+                size += self._size(batch[-1][0])
             await self._answer(batch)
-            if len(batch) >= CROWD:
-                self._crowd, self._crowd_left_at = len(batch), time.monotonic()
-
-    def _crowd_is_back(self) -> bool:
-        return len(self._waiting) >= self._crowd
 
     async def _answer(self, batch: list[tuple[Item, asyncio.Future[Result]]]) -> None:
         try:
