@@ -16,7 +16,7 @@ from runtally.client.connections import open_services, service_addresses
 from runtally.recorder.delivery import Courier
 from runtally.recorder.journal import Attempt, Journal
 from runtally.recorder.spool import Spool
-from runtally.recorder.usage import usage_of
+from runtally.recorder.usage import usages_of
 from service_kit.addresses import TcpAddress, is_unix_socket
 from service_kit.environment import variable
 from service_kit.errors import FailedPrecondition
@@ -33,8 +33,8 @@ class AsyncStep:
 
     async def record(self, usage: object, *, model: str = "", response_id: str = "") -> None:
         """Add one response. A later report with the same `response_id` replaces this one."""
-        report = usage_of(usage, model)
-        await _written(partial(self._journal.report, self._attempt, report, response_id))
+        reports = usages_of(usage, model)
+        await _written(partial(self._journal.report, self._attempt, reports, response_id))
 
 
 class AsyncRecorder:
@@ -110,7 +110,7 @@ class AsyncRecorder:
 
     async def record(self, usage: object, *, model: str = "", node: str = "model") -> None:
         """Add one finished response: an SDK's response, its `usage`, or either as a dict."""
-        await _written(partial(self.journal.response, node, usage_of(usage, model)))
+        await _written(partial(self.journal.response, node, usages_of(usage, model)))
 
     @asynccontextmanager
     async def step(

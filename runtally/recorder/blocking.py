@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from runtally.loop_thread import OnLoopThread, constructor
 from runtally.recorder.asynchronous import AsyncRecorder
 from runtally.recorder.journal import Attempt, Journal
-from runtally.recorder.usage import usage_of
+from runtally.recorder.usage import usages_of
 
 _INIT = constructor(AsyncRecorder)
 
@@ -21,7 +21,7 @@ class Step:
     output: str = ""
 
     def record(self, usage: object, *, model: str = "", response_id: str = "") -> None:
-        self._journal.report(self._attempt, usage_of(usage, model), response_id)
+        self._journal.report(self._attempt, usages_of(usage, model), response_id)
 
 
 class Recorder(OnLoopThread[AsyncRecorder]):
@@ -34,7 +34,7 @@ class Recorder(OnLoopThread[AsyncRecorder]):
         return self._inner.run_id
 
     def record(self, usage: object, *, model: str = "", node: str = "model") -> None:
-        self._inner.journal.response(node, usage_of(usage, model))
+        self._inner.journal.response(node, usages_of(usage, model))
 
     @contextmanager
     def step(

@@ -68,10 +68,14 @@ class Journal:
             ended.error = _described(error)
         self._write(Event(invocation_ended=ended))
 
-    def response(self, node_id: str, usage: Usage) -> None:
+    def response(self, node_id: str, usages: list[Usage]) -> None:
         # In an iteration of its own, it does not pass for a repeat of the node's earlier work.
         event = Attempt(node_id, uuid.uuid4().hex[:16], 1).event()
-        event.node_completed.usage.CopyFrom(usage)
+        if len(usages) == 1:
+            event.node_completed.usage.CopyFrom(usages[0])
+        else:
+            event.node_completed.responses.extend(usages)
+            event.node_completed.all_reported = True
         self._write(event)
 
     def start_attempt(self, node_id: str, iteration: str, spends_nothing: bool) -> Attempt:
@@ -85,10 +89,12 @@ class Journal:
         self._write(event)
         return attempt
 
-    def report(self, attempt: Attempt, usage: Usage, response_id: str) -> None:
-        usage.response_id = sendable(str(response_id)) if response_id else uuid.uuid4().hex
+    def report(self, attempt: Attempt, usages: list[Usage], response_id: str) -> None:
+        response_id = sendable(str(response_id)) if response_id else uuid.uuid4().hex
+        for number, usage in enumerate(usages):
+            usage.response_id = f"{response_id}:{number}" if number else response_id
         event = attempt.event()
-        event.usage_reported.responses.append(usage)
+        event.usage_reported.responses.extend(usages)
         self._write(event)
 
     def end_attempt(self, attempt: Attempt, output: object, error: BaseException | None) -> None:

@@ -31,13 +31,6 @@ _PAID_TOOLS = (
 )
 
 
-def usage_of(reported: object, model: str = "") -> Usage:
-    """For a caller that keeps one report of a response. It is partial if there are more."""
-    usage, *others = usages_of(reported, model)
-    usage.partial |= bool(others)
-    return usage
-
-
 def usages_of(reported: object, model: str = "") -> list[Usage]:
     """From a whole response or its `usage`, as an SDK's object or a dict. None is unknown usage.
 

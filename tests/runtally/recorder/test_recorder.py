@@ -56,6 +56,19 @@ async def program(code):
     return await process.wait()
 
 
+async def test_a_compaction_inside_a_response_counts_too(ledger):
+    compaction = {"type": "compaction", "input_tokens": 5000, "output_tokens": 300}
+    counts = {"input_tokens": 100, "output_tokens": 20, "iterations": [compaction]}
+    response = {"model": "claude-haiku-4-5", "usage": counts}
+    async with AsyncRecorder("r", labels={"team": "a"}) as recorder:
+        await recorder.record(response)
+        async with recorder.step("draft") as step:
+            await step.record(response, response_id="streamed")
+            await step.record(response, response_id="streamed")
+
+    assert await ledger.spend("label:team") == {"a": "10200/640 $0.0134"}
+
+
 async def test_responses_and_steps_are_each_counted_once(ledger):
     big = "é" * 3_000_000
     async with AsyncRecorder("r", workflow="w", labels={"team": "a"}) as recorder:
