@@ -1,9 +1,11 @@
 """Both services in this process, for the length of one command, over real gRPC."""
 
+import asyncio
+import os
 import re
 import tempfile
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,10 +14,9 @@ import grpc
 from accounting_service.app import open_accounting
 from executor_service.app import open_executor
 from executor_service.settings import ExecutorSettings
-from runtally.garbage import collecting_less_often
 from runtally.home_files import default_database_url, default_prices_file
+from service_kit import reserve
 from service_kit.channels import open_aio_channel
-from service_kit.environment import take_secrets
 from service_kit.home import private_dir
 from service_kit.serving import serve
 
@@ -34,16 +35,12 @@ class Embedded:
 @asynccontextmanager
 async def open_embedded(home: Path, database_url: str = "") -> AsyncIterator[Embedded]:
     """With a `database_url` both services use that database, else each has a file in `home`."""
-    take_secrets()
     private_dir(home)
+    await asyncio.to_thread(reserve.keep, home)
     accounting_url = database_url or default_database_url(home, "accounting")
     executor_url = database_url or default_database_url(home, "executor")
     settings = ExecutorSettings(executor_url, data_dir=home, embedded=True)
-    parent = None if _FIT_FOR_SOCKETS.fullmatch(tempfile.gettempdir()) else "/tmp"
-    with (
-        collecting_less_often(),
-        tempfile.TemporaryDirectory(prefix="runtally-", dir=parent) as sockets,
-    ):
+    with _folder_for_sockets() as sockets:
         # The executor sends events as it opens and as it closes, so accounting serves around it.
         async with (
             open_accounting(accounting_url, default_prices_file(home)) as accounting,
@@ -55,3 +52,13 @@ async def open_embedded(home: Path, database_url: str = "") -> AsyncIterator[Emb
         ):
             assert executor.drain
             yield Embedded(executor_channel, accounting_channel, executor.drain)
+
+
+def _folder_for_sockets() -> tempfile.TemporaryDirectory[str]:
+    usual = os.environ.get("TMPDIR", "")
+    # The last is in memory, for when the disk is full.
+    *preferred, last = filter(os.path.isdir, [usual, "/tmp", "/dev/shm"])
+    for parent in filter(_FIT_FOR_SOCKETS.fullmatch, map(os.path.abspath, preferred)):
+        with suppress(OSError):
+            return tempfile.TemporaryDirectory(prefix="runtally-", dir=parent)
+    return tempfile.TemporaryDirectory(prefix="runtally-", dir=last)

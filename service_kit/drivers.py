@@ -34,7 +34,9 @@ _END_FROZEN_SESSIONS = """
 """
 
 
-def driver_for(text: str, frozen_seconds: float) -> "SqliteDriver | PostgresDriver":
+def driver_for(
+    text: str, frozen_seconds: float, *, writes: bool = True
+) -> "SqliteDriver | PostgresDriver":
     try:
         url = make_url(text.strip())
     except (ArgumentError, ValueError):
@@ -44,7 +46,7 @@ def driver_for(text: str, frozen_seconds: float) -> "SqliteDriver | PostgresDriv
     if backend == "sqlite":
         return SqliteDriver(url)
     if backend in {"postgres", "postgresql"}:
-        return PostgresDriver(url, frozen_seconds)
+        return PostgresDriver(url, frozen_seconds, writes)
     raise InvalidArgument(f"{backend} databases are not supported; {_URL_FORMS}")
 
 
@@ -153,7 +155,7 @@ class SqliteDriver:
 class PostgresDriver:
     now = "extract(epoch from clock_timestamp())::float8"
 
-    def __init__(self, url: URL, frozen_seconds: float) -> None:
+    def __init__(self, url: URL, frozen_seconds: float, writes: bool) -> None:
         if not find_spec("psycopg"):
             raise FailedPrecondition(
                 f"PostgreSQL needs the postgres extra; run `{install_command('postgres')}`"
@@ -172,7 +174,7 @@ class PostgresDriver:
             "keepalives_interval": 2,
             "keepalives_count": 5,
             "tcp_user_timeout": 15_000,
-            "target_session_attrs": "read-write",
+            "target_session_attrs": "read-write" if writes else "any",
             **from_url,
             "autocommit": True,
         }

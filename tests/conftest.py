@@ -7,6 +7,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from service_kit import environment
+from service_kit.grpc_setup import use_grpc_settings
 from tests.support import waiting
 from tests.support.cli import Cli
 from tests.support.models import ModelServer, scrubbed_environment
@@ -42,6 +43,10 @@ def _fail_skip_in_ci(report):
         report.outcome = "failed"
         report.longrepr = f"nothing is skipped in CI: {report.longrepr[2]}"
     return report
+
+
+def pytest_sessionstart():
+    use_grpc_settings()
 
 
 @pytest.fixture(autouse=True)

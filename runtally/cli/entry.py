@@ -11,6 +11,7 @@ from runtally.cli.registry import LazyGroup
 from runtally.cli.suspension import handle_ctrl_z
 from service_kit.environment import take_secrets
 from service_kit.errors import InvalidArgument, RuntallyError
+from service_kit.grpc_setup import use_grpc_settings
 from service_kit.logs import configure_logging
 
 runtally = click.version_option(package_name="runtally", message="runtally %(version)s")(
@@ -25,6 +26,7 @@ runtally = click.version_option(package_name="runtally", message="runtally %(ver
 def run_command(arguments: list[str]) -> int:
     garbage.pause_collecting()
     take_secrets()
+    use_grpc_settings()
     prepare_streams()
     handle_ctrl_z()
     status = _run(arguments)

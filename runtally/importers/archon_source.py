@@ -87,7 +87,7 @@ class Source:
 @contextmanager
 def open_source(location: str) -> Iterator[Source]:
     """`location` is the path of a SQLite file, or a database URL."""
-    driver = driver_for(location, _IDLE_SECONDS) if "://" in location else None
+    driver = driver_for(location, _IDLE_SECONDS, writes=False) if "://" in location else None
     failure: type[Exception] = sqlite3.Error
     try:
         if isinstance(driver, PostgresDriver):
@@ -95,7 +95,7 @@ def open_source(location: str) -> Iterator[Source]:
 
             failure, name = psycopg.Error, "the PostgreSQL database"
             # Times are read as text, whose form is otherwise the server's choice.
-            begin = f"{driver.begin_read}; SET LOCAL DateStyle = ISO"
+            begin = f"{driver.begin(write=False)}; SET LOCAL DateStyle = ISO"
             connection, placeholder = driver.connect(), "%s"
         else:
             path = driver.path if driver else typed_path(location, "DB")

@@ -62,7 +62,7 @@ class Spool:
 
     def backlog(self) -> list[tuple[str, int]]:
         """Each writer that has undelivered events, oldest first, with its last sequence."""
-        with self._transaction(self._driver.begin_read) as connection:
+        with self._transaction(write=False) as connection:
             return connection.execute(
                 "SELECT id, max(sequence) FROM writers JOIN events ON id = writer"
                 " WHERE destination = ? GROUP BY id ORDER BY writers.rowid",
@@ -70,7 +70,7 @@ class Spool:
             ).fetchall()
 
     def oldest(self, writer: str) -> Waiting | None:
-        with self._transaction(self._driver.begin_read) as connection:
+        with self._transaction(write=False) as connection:
             query = "SELECT invocation, as_sub_run FROM writers WHERE id = ?"
             found = connection.execute(query, (writer,)).fetchone()
             if found is None:
@@ -117,7 +117,7 @@ class Spool:
 
     def last_sequence(self, writer: str) -> int:
         """0 if all of the writer's events have been delivered."""
-        with self._transaction(self._driver.begin_read) as connection:
+        with self._transaction(write=False) as connection:
             query = "SELECT coalesce(max(sequence), 0) FROM events WHERE writer = ?"
             return int(connection.execute(query, (writer,)).fetchone()[0])
 
@@ -126,9 +126,9 @@ class Spool:
             self._connection.close()
 
     @contextmanager
-    def _transaction(self, begin: str = SqliteDriver.begin_write) -> Iterator[sqlite3.Connection]:
+    def _transaction(self, *, write: bool = True) -> Iterator[sqlite3.Connection]:
         with self._lock, self._explained(), self._connection as connection:
-            connection.execute(begin)
+            connection.execute(self._driver.begin(write=write))
             yield connection
 
     @contextmanager

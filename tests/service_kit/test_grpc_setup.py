@@ -6,6 +6,8 @@ SCRIPT = """
 import concurrent.futures, os, subprocess
 import grpc  # first, as an import sorter has it
 from service_kit.channels import open_channel
+from service_kit.grpc_setup import use_grpc_settings
+use_grpc_settings()
 channel = open_channel("unix:socket")
 print("GRPC_ENABLE_FORK_SUPPORT" in os.environ)
 server = grpc.server(concurrent.futures.ThreadPoolExecutor(1))

@@ -7,11 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from executor_service.functions import quick_calls
 from executor_service.graph.outcomes import Completed, Failed, Skipped
 from service_kit.errors import InvalidArgument
 from tests.support.steps import RecordingAttempt, load_node, run_node
-from tests.support.waiting import PATIENCE_SECONDS, eventually
+from tests.support.waiting import eventually
 
 SYNC_AND_ASYNC = pytest.mark.parametrize("define", ["def", "async def"])
 
@@ -134,11 +133,8 @@ async def test_a_blocked_function_holds_up_neither_the_loop_nor_its_stop(tmp_pat
     await eventually(lambda: attempt.reports)
 
 
-async def test_a_chain_uses_one_thread_and_parallel_nodes_one_each(tmp_path, monkeypatch):
-    with monkeypatch.context() as patch:
-        # A thread that a busy machine wakes late would have its call handed to another.
-        patch.setattr(quick_calls, "_PATIENCE_SECONDS", PATIENCE_SECONDS)
-        threads = {await call("return threading.get_ident()", tmp_path) for _ in range(20)}
+async def test_a_chain_uses_one_thread_and_parallel_nodes_one_each(tmp_path):
+    threads = {await call("return threading.get_ident()", tmp_path) for _ in range(20)}
     assert len(threads) == 1
     (tmp_path / "meet.py").write_text(
         "import threading\nbarrier = threading.Barrier(50)\ndef run(): return barrier.wait(60)"
