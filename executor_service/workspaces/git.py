@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from subprocess import DEVNULL, PIPE
 
-from executor_service.processes.environment import inherited_environment
+from service_kit.environment import SECRET_VARIABLES
 from service_kit.errors import FailedPrecondition
 
 _CREDENTIALS = re.compile(r"(?<=://)[^/@\s]+@")
@@ -23,6 +23,7 @@ class GitFailed(FailedPrecondition):
 
 async def git(directory: Path | str, *arguments: str, config: Sequence[str] = ()) -> str:
     """`config` holds settings for this command alone, as NAME=VALUE."""
+    inherited = {name: value for name, value in os.environ.items() if name not in SECRET_VARIABLES}
     try:
         process = await asyncio.create_subprocess_exec(
             "git",
@@ -33,7 +34,7 @@ async def git(directory: Path | str, *arguments: str, config: Sequence[str] = ()
             stdin=DEVNULL,
             stdout=PIPE,
             stderr=PIPE,
-            env={**inherited_environment(), "GIT_TERMINAL_PROMPT": "0", "GIT_OPTIONAL_LOCKS": "0"},
+            env={**inherited, "GIT_TERMINAL_PROMPT": "0", "GIT_OPTIONAL_LOCKS": "0"},
             start_new_session=True,
         )
     except FileNotFoundError:
