@@ -4,6 +4,7 @@ import os
 import pty
 import shlex
 import signal
+import sqlite3
 import subprocess
 import sys
 import threading
@@ -106,6 +107,9 @@ def test_ctrl_z_suspends_the_nodes_and_their_time_limits(cli, shell):
     wait_until(lambda: is_stopped(command))
     # A shell that has just forked waits for its stopped child, and shows as asleep.
     assert all(any(map(is_stopped, [each, *each.children()])) for each in processes)
+    for name in ("executor.db", "accounting.db"):
+        with closing(sqlite3.connect(cli.home / name, timeout=0)) as database:
+            database.execute("BEGIN IMMEDIATE")
     cli.write("go", "")
     time.sleep(3)
     assert all(each.is_running() for each in processes)
