@@ -677,6 +677,7 @@ class ListRecordedRunsRequest(_message.Message):
     INCLUDE_SUB_RUNS_FIELD_NUMBER: _builtins.int
     STATUS_FIELD_NUMBER: _builtins.int
     PARENT_RUN_ID_FIELD_NUMBER: _builtins.int
+    WHERE_FIELD_NUMBER: _builtins.int
     page_token: _builtins.str
     page_size: _builtins.int
     """Default 100, at most 1,000."""
@@ -690,6 +691,10 @@ class ListRecordedRunsRequest(_message.Message):
     """As in RecordedRun: "completed", "failed", "cancelled", "paused" or "pending"."""
     parent_run_id: _builtins.str
     """Only this run's direct sub-runs."""
+    @_builtins.property
+    def where(self) -> _containers.RepeatedCompositeFieldContainer[_spend_pb2.Filter]:
+        """As in GetSpendRequest, for the keys "workflow", "project", "user", "source" and "label:KEY"."""
+
     def __init__(
         self,
         *,
@@ -702,10 +707,11 @@ class ListRecordedRunsRequest(_message.Message):
         include_sub_runs: _builtins.bool = ...,
         status: _builtins.str = ...,
         parent_run_id: _builtins.str = ...,
+        where: _abc.Iterable[_spend_pb2.Filter] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["include_sub_runs", b"include_sub_runs", "label_key", b"label_key", "label_value", b"label_value", "page_size", b"page_size", "page_token", b"page_token", "parent_run_id", b"parent_run_id", "run_id_prefix", b"run_id_prefix", "status", b"status", "workflow", b"workflow"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["include_sub_runs", b"include_sub_runs", "label_key", b"label_key", "label_value", b"label_value", "page_size", b"page_size", "page_token", b"page_token", "parent_run_id", b"parent_run_id", "run_id_prefix", b"run_id_prefix", "status", b"status", "where", b"where", "workflow", b"workflow"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -770,6 +776,9 @@ class RecordedRun(_message.Message):
     STARTED_AT_FIELD_NUMBER: _builtins.int
     UPDATED_AT_FIELD_NUMBER: _builtins.int
     USAGE_FIELD_NUMBER: _builtins.int
+    SOURCE_FIELD_NUMBER: _builtins.int
+    PROJECT_FIELD_NUMBER: _builtins.int
+    USER_FIELD_NUMBER: _builtins.int
     run_id: _builtins.str
     workflow: _builtins.str
     """Fields 2 to 4 are from its earliest invocation_started."""
@@ -779,6 +788,9 @@ class RecordedRun(_message.Message):
     error: _builtins.str
     invocation: _builtins.int
     """Its latest invocation."""
+    source: _builtins.str
+    project: _builtins.str
+    user: _builtins.str
     @_builtins.property
     def labels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
     @_builtins.property
@@ -804,10 +816,13 @@ class RecordedRun(_message.Message):
         started_at: _timestamp_pb2.Timestamp | None = ...,
         updated_at: _timestamp_pb2.Timestamp | None = ...,
         usage: _usage_pb2.Totals | None = ...,
+        source: _builtins.str = ...,
+        project: _builtins.str = ...,
+        user: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["started_at", b"started_at", "updated_at", b"updated_at", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "invocation", b"invocation", "labels", b"labels", "parent_run_id", b"parent_run_id", "run_id", b"run_id", "started_at", b"started_at", "status", b"status", "updated_at", b"updated_at", "usage", b"usage", "workflow", b"workflow"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "invocation", b"invocation", "labels", b"labels", "parent_run_id", b"parent_run_id", "project", b"project", "run_id", b"run_id", "source", b"source", "started_at", b"started_at", "status", b"status", "updated_at", b"updated_at", "usage", b"usage", "user", b"user", "workflow", b"workflow"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -83,14 +83,15 @@ class Event(_message.Message):
     NODE_STOPPED_FIELD_NUMBER: _builtins.int
     NODE_SKIPPED_FIELD_NUMBER: _builtins.int
     EVENT_LOST_FIELD_NUMBER: _builtins.int
+    SESSION_OBSERVED_FIELD_NUMBER: _builtins.int
     run_id: _builtins.str
-    """Chosen by the sender. Required."""
+    """Chosen by the sender. Fields 1 to 3 are required, except on session_observed."""
     invocation: _builtins.int
     """Numbered from 1 within the run."""
     sequence: _builtins.int
     """Numbered from 1 within the invocation, without gaps. A gap makes the run's totals incomplete."""
     node_id: _builtins.str
-    """Required, except on invocation_started, invocation_ended and event_lost."""
+    """Required, except on invocation_started, invocation_ended, event_lost and session_observed."""
     attempt: _builtins.int
     """Numbered from 1 within the invocation, node and iteration. If left at 0, the node's events are
     read in sequence order, and each end (completed, failed, stopped) closes one attempt.
@@ -123,6 +124,8 @@ class Event(_message.Message):
     def node_skipped(self) -> Global___NodeSkipped: ...
     @_builtins.property
     def event_lost(self) -> Global___EventLost: ...
+    @_builtins.property
+    def session_observed(self) -> Global___SessionObserved: ...
     def __init__(
         self,
         *,
@@ -143,12 +146,13 @@ class Event(_message.Message):
         node_stopped: Global___NodeStopped | None = ...,
         node_skipped: Global___NodeSkipped | None = ...,
         event_lost: Global___EventLost | None = ...,
+        session_observed: Global___SessionObserved | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["event_lost", b"event_lost", "invocation_ended", b"invocation_ended", "invocation_started", b"invocation_started", "node_completed", b"node_completed", "node_failed", b"node_failed", "node_skipped", b"node_skipped", "node_started", b"node_started", "node_stopped", b"node_stopped", "output_chunk", b"output_chunk", "payload", b"payload", "time", b"time", "usage_reported", b"usage_reported"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["event_lost", b"event_lost", "invocation_ended", b"invocation_ended", "invocation_started", b"invocation_started", "node_completed", b"node_completed", "node_failed", b"node_failed", "node_skipped", b"node_skipped", "node_started", b"node_started", "node_stopped", b"node_stopped", "output_chunk", b"output_chunk", "payload", b"payload", "session_observed", b"session_observed", "time", b"time", "usage_reported", b"usage_reported"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "event_lost", b"event_lost", "invocation", b"invocation", "invocation_ended", b"invocation_ended", "invocation_started", b"invocation_started", "iteration", b"iteration", "node_completed", b"node_completed", "node_failed", b"node_failed", "node_id", b"node_id", "node_skipped", b"node_skipped", "node_started", b"node_started", "node_stopped", b"node_stopped", "output_chunk", b"output_chunk", "payload", b"payload", "run_id", b"run_id", "sequence", b"sequence", "time", b"time", "usage_reported", b"usage_reported"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "event_lost", b"event_lost", "invocation", b"invocation", "invocation_ended", b"invocation_ended", "invocation_started", b"invocation_started", "iteration", b"iteration", "node_completed", b"node_completed", "node_failed", b"node_failed", "node_id", b"node_id", "node_skipped", b"node_skipped", "node_started", b"node_started", "node_stopped", b"node_stopped", "output_chunk", b"output_chunk", "payload", b"payload", "run_id", b"run_id", "sequence", b"sequence", "session_observed", b"session_observed", "time", b"time", "usage_reported", b"usage_reported"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_payload: _TypeAlias = _typing.Literal["invocation_started", "invocation_ended", "node_started", "usage_reported", "output_chunk", "node_completed", "node_failed", "node_stopped", "node_skipped", "event_lost"]  # noqa: Y015
+    _WhichOneofReturnType_payload: _TypeAlias = _typing.Literal["invocation_started", "invocation_ended", "node_started", "usage_reported", "output_chunk", "node_completed", "node_failed", "node_stopped", "node_skipped", "event_lost", "session_observed"]  # noqa: Y015
     _WhichOneofArgType_payload: _TypeAlias = _typing.Literal["payload", b"payload"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_payload) -> _WhichOneofReturnType_payload | None: ...
 
@@ -184,6 +188,8 @@ class Usage(_message.Message):
     SPEED_FIELD_NUMBER: _builtins.int
     INFERENCE_GEO_FIELD_NUMBER: _builtins.int
     UNBILLED_FIELD_NUMBER: _builtins.int
+    ALIASES_FIELD_NUMBER: _builtins.int
+    SESSION_ID_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     input_tokens: _builtins.float
     """All input, including cache reads and writes."""
@@ -202,6 +208,9 @@ class Usage(_message.Message):
     """Names the response within its attempt. A later report with the same id replaces an earlier
     one; reports are never added to each other. Without an id, the position in the event's list
     names the response.
+
+    A provider's id names it everywhere, so that it counts once whoever reports it: "msg_", "req_"
+    or "resp_" and 8 or more characters, or "chatcmpl-" or "gen-" and 20 or more.
     """
     partial: _builtins.bool
     """The response had not finished, or was cut off, so its counts are a lower bound."""
@@ -227,9 +236,17 @@ class Usage(_message.Message):
     inference_geo: _builtins.str
     unbilled: _builtins.bool
     """The provider does not charge for this response, as for some refusals. Its tokens still count."""
+    session_id: _builtins.str
+    """The session that made it, if not its attempt's own, as for a Codex subagent's thread."""
     @_builtins.property
     def time(self) -> _timestamp_pb2.Timestamp:
         """When the response began, which decides its price and its day. Defaults to the event's time."""
+
+    @_builtins.property
+    def aliases(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Its other ids, such as Claude's "req_..." beside "msg_...". They join the reports of one
+        session. The first 4 are kept.
+        """
 
     def __init__(
         self,
@@ -253,10 +270,12 @@ class Usage(_message.Message):
         speed: _builtins.str = ...,
         inference_geo: _builtins.str = ...,
         unbilled: _builtins.bool = ...,
+        aliases: _abc.Iterable[_builtins.str] | None = ...,
+        session_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_cache_read_tokens", b"_cache_read_tokens", "_cache_write_1h_tokens", b"_cache_write_1h_tokens", "_cache_write_tokens", b"_cache_write_tokens", "_cost_usd", b"_cost_usd", "_input_tokens", b"_input_tokens", "_output_tokens", b"_output_tokens", "_reasoning_tokens", b"_reasoning_tokens", "cache_read_tokens", b"cache_read_tokens", "cache_write_1h_tokens", b"cache_write_1h_tokens", "cache_write_tokens", b"cache_write_tokens", "cost_usd", b"cost_usd", "input_tokens", b"input_tokens", "output_tokens", b"output_tokens", "reasoning_tokens", b"reasoning_tokens", "time", b"time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cache_read_tokens", b"_cache_read_tokens", "_cache_write_1h_tokens", b"_cache_write_1h_tokens", "_cache_write_tokens", b"_cache_write_tokens", "_cost_usd", b"_cost_usd", "_input_tokens", b"_input_tokens", "_output_tokens", b"_output_tokens", "_reasoning_tokens", b"_reasoning_tokens", "cache_read_tokens", b"cache_read_tokens", "cache_write_1h_tokens", b"cache_write_1h_tokens", "cache_write_tokens", b"cache_write_tokens", "cost_usd", b"cost_usd", "inference_geo", b"inference_geo", "input_tokens", b"input_tokens", "model", b"model", "model_assumed", b"model_assumed", "other_fees", b"other_fees", "output_tokens", b"output_tokens", "partial", b"partial", "reasoning_tokens", b"reasoning_tokens", "remainder", b"remainder", "response_id", b"response_id", "seller", b"seller", "service_tier", b"service_tier", "speed", b"speed", "time", b"time", "unbilled", b"unbilled"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cache_read_tokens", b"_cache_read_tokens", "_cache_write_1h_tokens", b"_cache_write_1h_tokens", "_cache_write_tokens", b"_cache_write_tokens", "_cost_usd", b"_cost_usd", "_input_tokens", b"_input_tokens", "_output_tokens", b"_output_tokens", "_reasoning_tokens", b"_reasoning_tokens", "aliases", b"aliases", "cache_read_tokens", b"cache_read_tokens", "cache_write_1h_tokens", b"cache_write_1h_tokens", "cache_write_tokens", b"cache_write_tokens", "cost_usd", b"cost_usd", "inference_geo", b"inference_geo", "input_tokens", b"input_tokens", "model", b"model", "model_assumed", b"model_assumed", "other_fees", b"other_fees", "output_tokens", b"output_tokens", "partial", b"partial", "reasoning_tokens", b"reasoning_tokens", "remainder", b"remainder", "response_id", b"response_id", "seller", b"seller", "service_tier", b"service_tier", "session_id", b"session_id", "speed", b"speed", "time", b"time", "unbilled", b"unbilled"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__cache_read_tokens: _TypeAlias = _typing.Literal["cache_read_tokens"]  # noqa: Y015
     _WhichOneofArgType__cache_read_tokens: _TypeAlias = _typing.Literal["_cache_read_tokens", b"_cache_read_tokens"]  # noqa: Y015
@@ -292,7 +311,7 @@ Global___Usage: _TypeAlias = Usage  # noqa: Y015
 @_typing.final
 class InvocationStarted(_message.Message):
     """A run started, was resumed or was taken over. Optional for other orchestrators. A run's earliest
-    one gives its workflow, labels and parent. A sub-run has only the labels that it states.
+    one gives its workflow, labels, parent and fields 7 to 9. A sub-run has only the labels that it states.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -323,6 +342,9 @@ class InvocationStarted(_message.Message):
     PARENT_NODE_ID_FIELD_NUMBER: _builtins.int
     CAUSE_FIELD_NUMBER: _builtins.int
     WILL_END_FIELD_NUMBER: _builtins.int
+    SOURCE_FIELD_NUMBER: _builtins.int
+    PROJECT_FIELD_NUMBER: _builtins.int
+    USER_FIELD_NUMBER: _builtins.int
     workflow: _builtins.str
     parent_run_id: _builtins.str
     """Set on a sub-run. The parent's totals include this run's."""
@@ -333,6 +355,11 @@ class InvocationStarted(_message.Message):
     """The sender will close this invocation with an invocation_ended. Until that arrives the run's
     totals are a lower bound, so a sender that dies with events undelivered leaves no exact total.
     """
+    source: _builtins.str
+    """"runtally", "recorder" or "archon". If empty, `cause` decides, and the default is "recorder"."""
+    project: _builtins.str
+    """The project's folder, and the person whose spend this is."""
+    user: _builtins.str
     @_builtins.property
     def labels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """For grouping spend, and for standing budgets."""
@@ -346,14 +373,187 @@ class InvocationStarted(_message.Message):
         parent_node_id: _builtins.str = ...,
         cause: _builtins.str = ...,
         will_end: _builtins.bool = ...,
+        source: _builtins.str = ...,
+        project: _builtins.str = ...,
+        user: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cause", b"cause", "labels", b"labels", "parent_node_id", b"parent_node_id", "parent_run_id", b"parent_run_id", "will_end", b"will_end", "workflow", b"workflow"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cause", b"cause", "labels", b"labels", "parent_node_id", b"parent_node_id", "parent_run_id", b"parent_run_id", "project", b"project", "source", b"source", "user", b"user", "will_end", b"will_end", "workflow", b"workflow"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___InvocationStarted: _TypeAlias = InvocationStarted  # noqa: Y015
+
+@_typing.final
+class SessionObserved(_message.Message):
+    """Part of an agent's session, as its log or its telemetry shows it.
+
+    The sender keeps no count: it leaves the event's run_id, invocation and sequence unset, and
+    accounting files the event under the run "session:SESSION_ID". Such events may overlap and come
+    in any order. One that adds nothing is a DUPLICATE. The event's `time` is required, and its
+    node_id names a subagent that shares the session's id; the default is "main".
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class LabelsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    SESSION_ID_FIELD_NUMBER: _builtins.int
+    SOURCE_FIELD_NUMBER: _builtins.int
+    TELEMETRY_FIELD_NUMBER: _builtins.int
+    PARENT_SESSION_ID_FIELD_NUMBER: _builtins.int
+    PROJECT_FIELD_NUMBER: _builtins.int
+    USER_FIELD_NUMBER: _builtins.int
+    WORKFLOW_FIELD_NUMBER: _builtins.int
+    LABELS_FIELD_NUMBER: _builtins.int
+    RESPONSES_FIELD_NUMBER: _builtins.int
+    GAPS_FIELD_NUMBER: _builtins.int
+    CLOSED_GAPS_FIELD_NUMBER: _builtins.int
+    LIMITS_FIELD_NUMBER: _builtins.int
+    session_id: _builtins.str
+    """Required. At most 240 bytes."""
+    source: _builtins.str
+    """Required: the program, "claude-code" or "codex", or "otlp" for any other."""
+    telemetry: _builtins.bool
+    """It comes from telemetry. Where a log differs, the log is believed."""
+    parent_session_id: _builtins.str
+    """Fields 4 to 8 describe the run. For each, and each label, the earliest value given stands.
+    Makes it a sub-run: for a subagent that has a session of its own, and not for a fork.
+    """
+    project: _builtins.str
+    user: _builtins.str
+    workflow: _builtins.str
+    """Default: the source."""
+    @_builtins.property
+    def labels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
+    @_builtins.property
+    def responses(self) -> _containers.RepeatedCompositeFieldContainer[Global___Usage]:
+        """Each needs a response_id that is the same whenever it is sent. Of several reports of one
+        response the fullest counts. Of a `remainder`, the latest counts, and then the smallest.
+        """
+
+    @_builtins.property
+    def gaps(self) -> _containers.RepeatedCompositeFieldContainer[Global___Gap]:
+        """The session is a lower bound while any gap is open."""
+
+    @_builtins.property
+    def closed_gaps(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The ids of gaps that turned out to hide nothing. A gap that is closed stays closed."""
+
+    @_builtins.property
+    def limits(self) -> _containers.RepeatedCompositeFieldContainer[Global___LimitReading]: ...
+    def __init__(
+        self,
+        *,
+        session_id: _builtins.str = ...,
+        source: _builtins.str = ...,
+        telemetry: _builtins.bool = ...,
+        parent_session_id: _builtins.str = ...,
+        project: _builtins.str = ...,
+        user: _builtins.str = ...,
+        workflow: _builtins.str = ...,
+        labels: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        responses: _abc.Iterable[Global___Usage] | None = ...,
+        gaps: _abc.Iterable[Global___Gap] | None = ...,
+        closed_gaps: _abc.Iterable[_builtins.str] | None = ...,
+        limits: _abc.Iterable[Global___LimitReading] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["closed_gaps", b"closed_gaps", "gaps", b"gaps", "labels", b"labels", "limits", b"limits", "parent_session_id", b"parent_session_id", "project", b"project", "responses", b"responses", "session_id", b"session_id", "source", b"source", "telemetry", b"telemetry", "user", b"user", "workflow", b"workflow"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SessionObserved: _TypeAlias = SessionObserved  # noqa: Y015
+
+@_typing.final
+class Gap(_message.Message):
+    """A place in a session where usage may be missing, such as a request with no answer."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    TIME_FIELD_NUMBER: _builtins.int
+    REASON_FIELD_NUMBER: _builtins.int
+    id: _builtins.str
+    """Names it within the session."""
+    reason: _builtins.str
+    """For people."""
+    @_builtins.property
+    def time(self) -> _timestamp_pb2.Timestamp:
+        """Defaults to the event's time."""
+
+    def __init__(
+        self,
+        *,
+        id: _builtins.str = ...,
+        time: _timestamp_pb2.Timestamp | None = ...,
+        reason: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["time", b"time"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "reason", b"reason", "time", b"time"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Gap: _TypeAlias = Gap  # noqa: Y015
+
+@_typing.final
+class LimitReading(_message.Message):
+    """How much of a subscription's limit was used at one moment."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    TIME_FIELD_NUMBER: _builtins.int
+    USED_PERCENT_FIELD_NUMBER: _builtins.int
+    WINDOW_MINUTES_FIELD_NUMBER: _builtins.int
+    RESETS_AT_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """Such as "primary" or "five_hour"."""
+    used_percent: _builtins.float
+    window_minutes: _builtins.int
+    @_builtins.property
+    def time(self) -> _timestamp_pb2.Timestamp:
+        """Defaults to the event's time."""
+
+    @_builtins.property
+    def resets_at(self) -> _timestamp_pb2.Timestamp: ...
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        time: _timestamp_pb2.Timestamp | None = ...,
+        used_percent: _builtins.float = ...,
+        window_minutes: _builtins.int = ...,
+        resets_at: _timestamp_pb2.Timestamp | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["resets_at", b"resets_at", "time", b"time"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "resets_at", b"resets_at", "time", b"time", "used_percent", b"used_percent", "window_minutes", b"window_minutes"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___LimitReading: _TypeAlias = LimitReading  # noqa: Y015
 
 @_typing.final
 class EventLost(_message.Message):

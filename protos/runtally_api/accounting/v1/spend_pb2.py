@@ -23,34 +23,63 @@ _sym_db = _symbol_database.Default()
 
 
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
+from runtally_api.accounting.v1 import events_pb2 as runtally__api_dot_accounting_dot_v1_dot_events__pb2
 from runtally_api.accounting.v1 import usage_pb2 as runtally__api_dot_accounting_dot_v1_dot_usage__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n&runtally_api/accounting/v1/spend.proto\x12\x1aruntally_api.accounting.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a&runtally_api/accounting/v1/usage.proto\"\xdc\x01\n\x05Waste\x12\x32\n\x06\x66\x61iled\x18\x01 \x01(\x0b\x32\".runtally_api.accounting.v1.Totals\x12\x36\n\nsuperseded\x18\x02 \x01(\x0b\x32\".runtally_api.accounting.v1.Totals\x12\x34\n\x08repeated\x18\x03 \x01(\x0b\x32\".runtally_api.accounting.v1.Totals\x12\x31\n\x05total\x18\x04 \x01(\x0b\x32\".runtally_api.accounting.v1.Totals\"u\n\x0fGetSpendRequest\x12\n\n\x02\x62y\x18\x01 \x01(\t\x12\r\n\x05since\x18\x02 \x01(\t\x12\r\n\x05until\x18\x03 \x01(\t\x12\x11\n\ttime_zone\x18\x04 \x01(\t\x12\x12\n\npage_token\x18\x05 \x01(\t\x12\x11\n\tpage_size\x18\x06 \x01(\r\"\xd6\x01\n\x10GetSpendResponse\x12\x32\n\x04rows\x18\x01 \x03(\x0b\x32$.runtally_api.accounting.v1.SpendRow\x12\x31\n\x05total\x18\x02 \x01(\x0b\x32\".runtally_api.accounting.v1.Totals\x12\x30\n\x05waste\x18\x03 \x01(\x0b\x32!.runtally_api.accounting.v1.Waste\x12\x10\n\x08unpriced\x18\x04 \x03(\t\x12\x17\n\x0fnext_page_token\x18\x05 \x01(\t\"|\n\x08SpendRow\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x31\n\x05usage\x18\x02 \x01(\x0b\x32\".runtally_api.accounting.v1.Totals\x12\x30\n\x05waste\x18\x03 \x01(\x0b\x32!.runtally_api.accounting.v1.Waste\"q\n\x0eRepriceRequest\x12\r\n\x05since\x18\x01 \x01(\t\x12\r\n\x05until\x18\x02 \x01(\t\x12\x11\n\ttime_zone\x18\x03 \x01(\t\x12\r\n\x05model\x18\x04 \x01(\t\x12\x0e\n\x06reason\x18\x05 \x01(\t\x12\x0f\n\x07\x64ry_run\x18\x06 \x01(\x08\"K\n\x0fRepriceResponse\x12\x38\n\trepricing\x18\x01 \x01(\x0b\x32%.runtally_api.accounting.v1.Repricing\"\xac\x01\n\tRepricing\x12(\n\x04time\x18\x01 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12;\n\x07request\x18\x02 \x01(\x0b\x32*.runtally_api.accounting.v1.RepriceRequest\x12\x38\n\x07\x63hanges\x18\x03 \x03(\x0b\x32\'.runtally_api.accounting.v1.PriceChange\"\xca\x01\n\x0bPriceChange\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0f\n\x07reports\x18\x02 \x01(\x04\x12\x19\n\x0cold_cost_usd\x18\x03 \x01(\tH\x00\x88\x01\x01\x12\x19\n\x0cnew_cost_usd\x18\x04 \x01(\tH\x01\x88\x01\x01\x12\r\n\x05price\x18\x05 \x01(\t\x12\x19\n\x11old_cost_complete\x18\x06 \x01(\x08\x12\x19\n\x11new_cost_complete\x18\x07 \x01(\x08\x42\x0f\n\r_old_cost_usdB\x0f\n\r_new_cost_usd\">\n\x15ListRepricingsRequest\x12\x12\n\npage_token\x18\x01 \x01(\t\x12\x11\n\tpage_size\x18\x02 \x01(\r\"l\n\x16ListRepricingsResponse\x12\x39\n\nrepricings\x18\x01 \x03(\x0b\x32%.runtally_api.accounting.v1.Repricing\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\tb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n&runtally_api/accounting/v1/spend.proto\x12\x1aruntally_api.accounting.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\'runtally_api/accounting/v1/events.proto\x1a&runtally_api/accounting/v1/usage.proto\"\xdc\x01\n\x05Waste\x12\x32\n\x06\x66\x61iled\x18\x01 \x01(\x0b\x32\".runtally_api.accounting.v1.Totals\x12\x36\n\nsuperseded\x18\x02 \x01(\x0b\x32\".runtally_api.accounting.v1.Totals\x12\x34\n\x08repeated\x18\x03 \x01(\x0b\x32\".runtally_api.accounting.v1.Totals\x12\x31\n\x05total\x18\x04 \x01(\x0b\x32\".runtally_api.accounting.v1.Totals\"\xd4\x01\n\x0fGetSpendRequest\x12\n\n\x02\x62y\x18\x01 \x01(\t\x12\r\n\x05since\x18\x02 \x01(\t\x12\r\n\x05until\x18\x03 \x01(\t\x12\x11\n\ttime_zone\x18\x04 \x01(\t\x12\x12\n\npage_token\x18\x05 \x01(\t\x12\x11\n\tpage_size\x18\x06 \x01(\r\x12\x10\n\x08group_by\x18\x07 \x03(\t\x12\x31\n\x05where\x18\x08 \x03(\x0b\x32\".runtally_api.accounting.v1.Filter\x12\x18\n\x10include_sub_runs\x18\t \x01(\x08\"$\n\x06\x46ilter\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t\"\xd6\x01\n\x10GetSpendResponse\x12\x32\n\x04rows\x18\x01 \x03(\x0b\x32$.runtally_api.accounting.v1.SpendRow\x12\x31\n\x05total\x18\x02 \x01(\x0b\x32\".runtally_api.accounting.v1.Totals\x12\x30\n\x05waste\x18\x03 \x01(\x0b\x32!.runtally_api.accounting.v1.Waste\x12\x10\n\x08unpriced\x18\x04 \x03(\t\x12\x17\n\x0fnext_page_token\x18\x05 \x01(\t\"\xbd\x01\n\x08SpendRow\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x31\n\x05usage\x18\x02 \x01(\x0b\x32\".runtally_api.accounting.v1.Totals\x12\x30\n\x05waste\x18\x03 \x01(\x0b\x32!.runtally_api.accounting.v1.Waste\x12\x0c\n\x04keys\x18\x04 \x03(\t\x12\x31\n\x05where\x18\x05 \x03(\x0b\x32\".runtally_api.accounting.v1.Filter\"\x13\n\x11ListLimitsRequest\"S\n\x12ListLimitsResponse\x12=\n\x06limits\x18\x01 \x03(\x0b\x32-.runtally_api.accounting.v1.SubscriptionLimit\"l\n\x11SubscriptionLimit\x12\x0e\n\x06source\x18\x01 \x01(\t\x12\x0c\n\x04user\x18\x02 \x01(\t\x12\x39\n\x07reading\x18\x03 \x01(\x0b\x32(.runtally_api.accounting.v1.LimitReading\"0\n\x0eVoidRunRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x0e\n\x06reason\x18\x02 \x01(\t\"G\n\x0fVoidRunResponse\x12\x34\n\x07voiding\x18\x01 \x01(\x0b\x32#.runtally_api.accounting.v1.Voiding\"\x86\x01\n\x07Voiding\x12(\n\x04time\x18\x01 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0e\n\x06run_id\x18\x02 \x01(\t\x12\x0e\n\x06reason\x18\x03 \x01(\t\x12\x31\n\x05usage\x18\x04 \x01(\x0b\x32\".runtally_api.accounting.v1.Totals\"<\n\x13ListVoidingsRequest\x12\x12\n\npage_token\x18\x01 \x01(\t\x12\x11\n\tpage_size\x18\x02 \x01(\r\"f\n\x14ListVoidingsResponse\x12\x35\n\x08voidings\x18\x01 \x03(\x0b\x32#.runtally_api.accounting.v1.Voiding\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"\x15\n\x13VerifyLedgerRequest\"H\n\x14VerifyLedgerResponse\x12\x30\n\x05\x61udit\x18\x01 \x01(\x0b\x32!.runtally_api.accounting.v1.Audit\"\x16\n\x14RebuildLedgerRequest\"I\n\x15RebuildLedgerResponse\x12\x30\n\x05\x61udit\x18\x01 \x01(\x0b\x32!.runtally_api.accounting.v1.Audit\"T\n\x05\x41udit\x12\x0c\n\x04runs\x18\x01 \x01(\x04\x12\x0e\n\x06\x65vents\x18\x02 \x01(\x04\x12\x18\n\x10\x64ifference_count\x18\x03 \x01(\x04\x12\x13\n\x0b\x64ifferences\x18\x04 \x03(\t\"q\n\x0eRepriceRequest\x12\r\n\x05since\x18\x01 \x01(\t\x12\r\n\x05until\x18\x02 \x01(\t\x12\x11\n\ttime_zone\x18\x03 \x01(\t\x12\r\n\x05model\x18\x04 \x01(\t\x12\x0e\n\x06reason\x18\x05 \x01(\t\x12\x0f\n\x07\x64ry_run\x18\x06 \x01(\x08\"K\n\x0fRepriceResponse\x12\x38\n\trepricing\x18\x01 \x01(\x0b\x32%.runtally_api.accounting.v1.Repricing\"\xac\x01\n\tRepricing\x12(\n\x04time\x18\x01 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12;\n\x07request\x18\x02 \x01(\x0b\x32*.runtally_api.accounting.v1.RepriceRequest\x12\x38\n\x07\x63hanges\x18\x03 \x03(\x0b\x32\'.runtally_api.accounting.v1.PriceChange\"\xca\x01\n\x0bPriceChange\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0f\n\x07reports\x18\x02 \x01(\x04\x12\x19\n\x0cold_cost_usd\x18\x03 \x01(\tH\x00\x88\x01\x01\x12\x19\n\x0cnew_cost_usd\x18\x04 \x01(\tH\x01\x88\x01\x01\x12\r\n\x05price\x18\x05 \x01(\t\x12\x19\n\x11old_cost_complete\x18\x06 \x01(\x08\x12\x19\n\x11new_cost_complete\x18\x07 \x01(\x08\x42\x0f\n\r_old_cost_usdB\x0f\n\r_new_cost_usd\">\n\x15ListRepricingsRequest\x12\x12\n\npage_token\x18\x01 \x01(\t\x12\x11\n\tpage_size\x18\x02 \x01(\r\"l\n\x16ListRepricingsResponse\x12\x39\n\nrepricings\x18\x01 \x03(\x0b\x32%.runtally_api.accounting.v1.Repricing\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\tb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'runtally_api.accounting.v1.spend_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_WASTE']._serialized_start=144
-  _globals['_WASTE']._serialized_end=364
-  _globals['_GETSPENDREQUEST']._serialized_start=366
-  _globals['_GETSPENDREQUEST']._serialized_end=483
-  _globals['_GETSPENDRESPONSE']._serialized_start=486
-  _globals['_GETSPENDRESPONSE']._serialized_end=700
-  _globals['_SPENDROW']._serialized_start=702
-  _globals['_SPENDROW']._serialized_end=826
-  _globals['_REPRICEREQUEST']._serialized_start=828
-  _globals['_REPRICEREQUEST']._serialized_end=941
-  _globals['_REPRICERESPONSE']._serialized_start=943
-  _globals['_REPRICERESPONSE']._serialized_end=1018
-  _globals['_REPRICING']._serialized_start=1021
-  _globals['_REPRICING']._serialized_end=1193
-  _globals['_PRICECHANGE']._serialized_start=1196
-  _globals['_PRICECHANGE']._serialized_end=1398
-  _globals['_LISTREPRICINGSREQUEST']._serialized_start=1400
-  _globals['_LISTREPRICINGSREQUEST']._serialized_end=1462
-  _globals['_LISTREPRICINGSRESPONSE']._serialized_start=1464
-  _globals['_LISTREPRICINGSRESPONSE']._serialized_end=1572
+  _globals['_WASTE']._serialized_start=185
+  _globals['_WASTE']._serialized_end=405
+  _globals['_GETSPENDREQUEST']._serialized_start=408
+  _globals['_GETSPENDREQUEST']._serialized_end=620
+  _globals['_FILTER']._serialized_start=622
+  _globals['_FILTER']._serialized_end=658
+  _globals['_GETSPENDRESPONSE']._serialized_start=661
+  _globals['_GETSPENDRESPONSE']._serialized_end=875
+  _globals['_SPENDROW']._serialized_start=878
+  _globals['_SPENDROW']._serialized_end=1067
+  _globals['_LISTLIMITSREQUEST']._serialized_start=1069
+  _globals['_LISTLIMITSREQUEST']._serialized_end=1088
+  _globals['_LISTLIMITSRESPONSE']._serialized_start=1090
+  _globals['_LISTLIMITSRESPONSE']._serialized_end=1173
+  _globals['_SUBSCRIPTIONLIMIT']._serialized_start=1175
+  _globals['_SUBSCRIPTIONLIMIT']._serialized_end=1283
+  _globals['_VOIDRUNREQUEST']._serialized_start=1285
+  _globals['_VOIDRUNREQUEST']._serialized_end=1333
+  _globals['_VOIDRUNRESPONSE']._serialized_start=1335
+  _globals['_VOIDRUNRESPONSE']._serialized_end=1406
+  _globals['_VOIDING']._serialized_start=1409
+  _globals['_VOIDING']._serialized_end=1543
+  _globals['_LISTVOIDINGSREQUEST']._serialized_start=1545
+  _globals['_LISTVOIDINGSREQUEST']._serialized_end=1605
+  _globals['_LISTVOIDINGSRESPONSE']._serialized_start=1607
+  _globals['_LISTVOIDINGSRESPONSE']._serialized_end=1709
+  _globals['_VERIFYLEDGERREQUEST']._serialized_start=1711
+  _globals['_VERIFYLEDGERREQUEST']._serialized_end=1732
+  _globals['_VERIFYLEDGERRESPONSE']._serialized_start=1734
+  _globals['_VERIFYLEDGERRESPONSE']._serialized_end=1806
+  _globals['_REBUILDLEDGERREQUEST']._serialized_start=1808
+  _globals['_REBUILDLEDGERREQUEST']._serialized_end=1830
+  _globals['_REBUILDLEDGERRESPONSE']._serialized_start=1832
+  _globals['_REBUILDLEDGERRESPONSE']._serialized_end=1905
+  _globals['_AUDIT']._serialized_start=1907
+  _globals['_AUDIT']._serialized_end=1991
+  _globals['_REPRICEREQUEST']._serialized_start=1993
+  _globals['_REPRICEREQUEST']._serialized_end=2106
+  _globals['_REPRICERESPONSE']._serialized_start=2108
+  _globals['_REPRICERESPONSE']._serialized_end=2183
+  _globals['_REPRICING']._serialized_start=2186
+  _globals['_REPRICING']._serialized_end=2358
+  _globals['_PRICECHANGE']._serialized_start=2361
+  _globals['_PRICECHANGE']._serialized_end=2563
+  _globals['_LISTREPRICINGSREQUEST']._serialized_start=2565
+  _globals['_LISTREPRICINGSREQUEST']._serialized_end=2627
+  _globals['_LISTREPRICINGSRESPONSE']._serialized_start=2629
+  _globals['_LISTREPRICINGSRESPONSE']._serialized_end=2737
 # @@protoc_insertion_point(module_scope)
