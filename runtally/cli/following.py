@@ -122,7 +122,7 @@ async def _telling_start(
     point = ""
     async for update in updates:
         if not point and (point := starting_point(update.run)):
-            tell(one_line(f"Starting from {point}"))
+            tell(one_line(f"Started from {point}"))
         yield update
 
 
