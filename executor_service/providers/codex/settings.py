@@ -53,7 +53,20 @@ def thread_settings(request: Request, user: Json) -> Json:
     unnamed = {name: {"enabled": False} for name in config.get("mcp_servers") or ()}
     named = {name: _mcp_server(server) for name, server in request.mcp_servers().items()}
     overrides["mcp_servers"] = unnamed | named
+    overrides["model_providers"] = {
+        name: {"request_max_retries": 0}
+        for name, provider in (config.get("model_providers") or {}).items()
+        if _would_retry_silently(name, provider)
+    }
     return settings
+
+
+def _would_retry_silently(name: str, provider: Json) -> bool:
+    """Codex announces only its retries of a stream, so those should be the only ones.
+
+    A built-in provider does not take the setting.
+    """
+    return provider.get("request_max_retries") is None and not name.startswith("amazon-bedrock")
 
 
 def _mcp_server(server: Json) -> Json:

@@ -60,6 +60,23 @@ async def test_unreachable_server_is_announced_and_given_up_on(ask, config, mode
     assert any(text.startswith("trying again: Connection failed") for text in attempt.activities)
 
 
+async def test_request_that_is_accepted_and_never_answered_makes_a_lower_bound(
+    ask, model_server, monkeypatch
+):
+    deliver = stand_in.Handler.deliver
+
+    def hang_up_once(handler, *_response):
+        handler.close_connection = True
+        monkeypatch.setattr(stand_in.Handler, "deliver", deliver)
+
+    monkeypatch.setattr(stand_in.Handler, "deliver", hang_up_once)
+
+    attempt = await ask("codex", directive())
+
+    assert attempt.outcome.output == "ok" and len(model_server.requests()) == 2
+    assert not attempt.exact
+
+
 async def test_refusal_after_a_tool_call_is_not_an_answer(ask, monkeypatch):
     name, render = stand_in.APIS["/v1/responses"]
 

@@ -1,10 +1,11 @@
-"""A budget sees what an agent's subagent spends while it runs."""
+"""What the real agents spend is priced rightly, and held to a budget."""
 
 from decimal import Decimal
+from pathlib import Path
 
 import pytest
 
-from tests.support.runs import stops, write_workflow
+from tests.support.runs import states, stops, write_workflow
 
 
 # Each of the subagent's 21 responses costs $0.18, nearly all of it for output.
@@ -25,3 +26,15 @@ def test_a_subagent_is_stopped_within_two_responses(
     assert stops(failed) == [("a", "stopped", "budget")]
     assert 3 <= len(model_server.requests(".sub")) <= 5
     assert Decimal("0.54") <= Decimal(failed["usage"]["cost_usd"]) <= Decimal("0.90")
+
+
+def test_codexs_fast_tier_has_its_own_price(cli, model_server, scrubbed_env):
+    config = Path(scrubbed_env["HOME"], ".codex", "config.toml")
+    config.write_text(f'service_tier = "fast"\n{config.read_text()}')
+    node = {"id": "a", "prompt": "[[model in=100000 out=10000]]"}
+    write_workflow(cli, "w", node, provider="codex", model="gpt-5.5")
+
+    run = cli.json("run", "w")
+
+    assert states(run) == {"a": "completed"}
+    assert Decimal(run["usage"]["cost_usd"]) == 2 and run["usage"]["cost_complete"]
