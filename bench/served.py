@@ -84,7 +84,7 @@ async def _watched(watchers: int, client: AsyncClient) -> float:
 
 async def _cancel(models: ModelServer, client: AsyncClient) -> float:
     tag = str(time.time_ns())
-    run = await client.start(_claude(f"tag={tag} hang=1"))
+    run = await client.start(_claude(f"tag={tag} hang=1"), empty=True)
     await eventually(lambda: models.in_state("hanging", tag))
     began = time.perf_counter()
     await client.cancel(run.run_id, wait=True)
@@ -93,5 +93,5 @@ async def _cancel(models: ModelServer, client: AsyncClient) -> float:
 
 async def _overshoot(client: AsyncClient) -> float:
     files = _claude("in=5000 out=1000 tools=49 delay_ms=250")
-    run = await client.start(files, max_cost_usd="0.10", wait=True)
+    run = await client.start(files, max_cost_usd="0.10", wait=True, empty=True)
     return float(Decimal(run.metadata.usage.cost_usd))

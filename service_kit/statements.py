@@ -20,9 +20,11 @@ from sqlalchemy import (
     bindparam,
     cast,
     column,
+    delete,
     func,
     select,
     true,
+    tuple_,
 )
 
 Row = Mapping[str, object]
@@ -76,6 +78,12 @@ def insert_all(table: Table, given: Subquery, insert: Insert) -> Any:
 def inserting_new(table: Table) -> Template:
     """Inserts the rows of which no key is taken."""
     return Template(table.c, lambda *parts: insert_all(table, *parts).on_conflict_do_nothing())
+
+
+def deleting(table: Table) -> Template:
+    """Deletes the rows with the given primary keys."""
+    key = table.primary_key
+    return Template(key, lambda given, _: delete(table).where(tuple_(*key).in_(select(given))))
 
 
 class Statement(NamedTuple):

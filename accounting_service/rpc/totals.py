@@ -10,13 +10,14 @@ from accounting_service.ledger.periods import to_timestamp
 from accounting_service.ledger.runs import (
     Run,
     children_by_parent,
+    has_gap,
     missing_events,
     started_at,
     tree_of,
     usage_of,
 )
 from accounting_service.ledger.sums import Fate, to_totals
-from accounting_service.store import runs
+from accounting_service.store import events, runs
 from runtally_api.accounting.v1 import accounting_pb2 as pb
 from runtally_api.accounting.v1.usage_pb2 import ExpectedEvents
 from service_kit.errors import InvalidArgument, NotFound
@@ -85,13 +86,16 @@ def find_lost_events(
     if len(acknowledged) > MAX_BATCH:
         raise InvalidArgument(f"ask about {MAX_BATCH} invocations at most, not {len(acknowledged)}")
     stored = runs.load(connection, {check_run_id(each.run_id) for each in acknowledged})
-    response = pb.FindLostEventsResponse()
+    # Only an invocation that ends too early, or has a gap, can lack the event.
+    doubtful = {}
     for each in acknowledged:
-        invocation = stored.get(each.run_id, Run()).invocations.get(each.invocation)
+        run = stored.get(each.run_id, Run())
+        invocation = run.invocations.get(each.invocation)
         last = invocation.last_sequence if invocation else 0
-        if last < each.last_sequence:
-            response.stored.add(run_id=each.run_id, invocation=each.invocation, last_sequence=last)
-    return response
+        if last < each.last_sequence or has_gap(run, each.invocation):
+            doubtful[each.run_id, each.invocation, each.last_sequence] = each
+    found = events.find(connection, doubtful)
+    return pb.FindLostEventsResponse(lost=[doubtful[key] for key in doubtful if key not in found])
 
 
 def list_runs(

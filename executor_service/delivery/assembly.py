@@ -1,13 +1,14 @@
 """Puts together the parts that take events to disk and on to accounting."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 
 import grpc
 
 from executor_service.delivery.journal import Appender, Journal
 from executor_service.delivery.ledger import Ledger
+from executor_service.delivery.losses import LossCheck
 from executor_service.delivery.patience import Outage
 from executor_service.delivery.run_writer import RunWriter
 from executor_service.delivery.shipper import Shipper
@@ -21,6 +22,7 @@ from service_kit.metrics import Gauge
 DEPTH = Gauge("runtally_outbox_events", "Events that accounting has not acknowledged.")
 AGE = Gauge("runtally_outbox_oldest_seconds", "The age of the oldest of those events.")
 
+_OPENING_SECONDS = 30.0
 # How long a closing executor tries to reach accounting, and then its database.
 _PARTING_SECONDS = 3.0
 
@@ -49,17 +51,24 @@ async def open_delivery(
     stream = EventStream(for_events)
     delivery = Delivery(database, accounting, stream)
     shipper = delivery.shipper
+    losses = LossCheck(database, accounting, shipper)
     DEPTH.track(shipper.waiting_events)
     AGE.track(shipper.longest_wait_seconds)
     async with AsyncExitStack() as stack:
-        for part in (delivery.appender, delivery.writer, stream):
-            stack.push_async_callback(part.close)
-        for loop in (shipper.run, shipper.keep_tidy):
+        for close in (delivery.appender.close, delivery.writer.close, stream.aclose):
+            stack.push_async_callback(close)
+        for loop in (shipper.run, shipper.keep_tidy, losses.run):
             await stack.enter_async_context(in_background(loop))
+        # Before anyone reads a total. If it fails, the background task tries again.
+        await _try(losses.check, _OPENING_SECONDS)
         try:
             yield delivery
         finally:
-            for step in (shipper.flush, shipper.tidy):
-                with suppress(TimeoutError, RuntallyError):
-                    async with asyncio.timeout(_PARTING_SECONDS):
-                        await step()
+            await _try(shipper.flush, _PARTING_SECONDS)
+            await _try(shipper.tidy, _PARTING_SECONDS)
+
+
+async def _try(step: Callable[[], Awaitable[None]], seconds: float) -> None:
+    with suppress(TimeoutError, RuntallyError):
+        async with asyncio.timeout(seconds):
+            await step()

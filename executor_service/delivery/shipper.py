@@ -15,12 +15,6 @@ from runtally_api.accounting.v1.accounting_pb2 import RecordEventsRequest
 from runtally_api.accounting.v1.events_pb2 import Event
 from service_kit.crash_points import crash_point
 from service_kit.errors import RuntallyError
-from service_kit.logs import get_logger
-from service_kit.metrics import Counter
-
-log = get_logger(__name__)
-
-REFUSED = Counter("runtally_outbox_refused_total", "Events that accounting refused.")
 
 # Above this, no node starts until accounting has caught up.
 MAX_BACKLOG_BYTES = 64 * 1024 * 1024
@@ -93,7 +87,7 @@ class Shipper:
             if not self._queue:
                 self._arrived.clear()
                 if not await is_set_within(self._arrived, _IDLE_STREAM_SECONDS):
-                    await self._stream.close()
+                    await self._stream.aclose()
                     await self._arrived.wait()
             if not self._progress.waiters and self._backlog_bytes < _REQUEST_BYTES:
                 self._hurry.clear()
@@ -137,17 +131,12 @@ class Shipper:
         crash_point("executor.ack.before_delete")
         if reasons := refusals(response):
             events = RecordEventsRequest.FromString(request).events
-            await self._set_aside([(events[index], why) for index, why in reasons.items()])
+            refused = [(events[index], why) for index, why in reasons.items()]
+            self.has_set_aside = True
+            set_aside = partial(self._outbox.set_aside, refused)
+            await self._storage.retry_until_available(set_aside, RuntallyError)
         for _ in batches:
             self._acknowledged.append(self._queue.popleft()._replace(events=b""))
         self._backlog_bytes -= size
         self._untidy.set()
         self._progress.advance(len(batches))
-
-    async def _set_aside(self, refused: Sequence[tuple[Event, str]]) -> None:
-        self.has_set_aside = True
-        write = partial(self._outbox.set_aside, refused)
-        await self._storage.retry_until_available(write, RuntallyError)
-        REFUSED.inc(len(refused))
-        for event, reason in refused:
-            log.error("event_set_aside", run=event.run_id, node=event.node_id, reason=reason)

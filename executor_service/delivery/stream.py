@@ -43,7 +43,7 @@ class EventStream:
         """Returns the acknowledgement, or raises a RuntallyError."""
         now = asyncio.get_running_loop().time()
         if now - self._opened_at > _MAX_AGE_SECONDS:
-            await self.close()
+            await self.aclose()
         if self._call is not None:
             try:
                 return await self._exchange(request)
@@ -52,7 +52,7 @@ class EventStream:
         self._call, self._opened_at = self._open(), now
         return await self._exchange(request)
 
-    async def close(self) -> None:
+    async def aclose(self) -> None:
         call, self._call = self._call, None
         if call is not None and not call.done():
             await call.done_writing()

@@ -1,5 +1,6 @@
 """Frees the space that old runs take. What they spent stays in the ledger."""
 
+import asyncio
 import math
 import time
 from pathlib import Path
@@ -11,6 +12,7 @@ from executor_service.store import retention, runs
 from executor_service.workspaces import cleaning
 from executor_service.workspaces.model import Workspace
 from runtally_api.executor.v1 import executor_pb2 as api
+from service_kit import reserve
 from service_kit.database import Database
 from service_kit.errors import FailedPrecondition, InvalidArgument
 from service_kit.paging import decode_page_token, encode_page_token
@@ -28,6 +30,7 @@ async def prune_runs(
         if request.dry_run:
             response.pruned_runs += len(run_ids)
             continue
+        await asyncio.to_thread(reserve.release, data_dir)
         await ledger.prune_outputs(run_ids)
         done = []
         for run_id in run_ids:

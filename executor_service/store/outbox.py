@@ -11,20 +11,25 @@ from sqlalchemy import (
     Connection,
     Subquery,
     column,
-    delete,
     exists,
     func,
     select,
     tuple_,
 )
 
-from executor_service.store.tables import outbox, runs, set_aside, shipped
+from executor_service.store.tables import outbox, receipts, runs, set_aside, shipped
 from runtally_api.accounting.v1.accounting_pb2 import RecordEventsRequest
 from runtally_api.accounting.v1.events_pb2 import Event
 from runtally_api.accounting.v1.usage_pb2 import ExpectedEvents
 from service_kit import bulk
 from service_kit.database import Database
-from service_kit.statements import Insert, Template, insert_all
+from service_kit.logs import get_logger
+from service_kit.metrics import Counter
+from service_kit.statements import Insert, Template, deleting, insert_all
+
+log = get_logger(__name__)
+
+REFUSED = Counter("runtally_outbox_refused_total", "Events that accounting refused.")
 
 _PAGE_BYTES = 1024 * 1024
 _KEY = (outbox.c.run_id, outbox.c.invocation, outbox.c.last_sequence)
@@ -90,8 +95,10 @@ def _note_shipped(given: Subquery, insert: Insert) -> Any:
     )
 
 
-def _delete(given: Subquery, _insert: Insert) -> Any:
-    return delete(outbox).where(tuple_(*_KEY).in_(select(given)))
+def _note_receipt(given: Subquery, insert: Insert) -> Any:
+    was_refused = exists().where(*[each == given.c[each.key] for each in set_aside.primary_key])
+    rows = select(given).where(~was_refused)
+    return insert(receipts).from_select(receipts.c.keys(), rows).on_conflict_do_nothing()
 
 
 # Stores batches and returns their keys. One that `needs_run` is stored only while its invocation
@@ -100,7 +107,8 @@ APPEND = Template([*outbox.c, column("needs_run", Boolean)], _append)
 # Follows a claim in its transaction. If another claim won, that one has stored the first event.
 OPEN_INVOCATION = Template(outbox.c, _open)
 _NOTE_SHIPPED = Template(shipped.c, _note_shipped)
-_DELETE = Template(_KEY, _delete)
+_NOTE_RECEIPT = Template(receipts.c, _note_receipt)
+_DELETE = deleting(outbox)
 
 
 class OutboxTable:
@@ -124,10 +132,18 @@ class OutboxTable:
             page = await self._database.read(_first_page, is_later, *conditions)
 
     async def remove(self, batches: Sequence[EventBatch]) -> None:
-        """Also remembers how far each invocation got."""
+        """Also remembers how far each invocation got, and in which order they were acknowledged."""
         rows = [batch._asdict() for batch in sorted(set(batches))]
         furthest = list({(row["run_id"], row["invocation"]): row for row in rows}.values())
-        await self._database.commit([_NOTE_SHIPPED.of(furthest), _DELETE.of(rows)])
+        now = time.time()
+        times = {batch.run_id: now + index * 1e-6 for index, batch in enumerate(batches)}
+        receipts = [
+            dict(row, sequence=row["last_sequence"], acknowledged_at=times[row["run_id"]])
+            for row in furthest
+        ]
+        await self._database.commit(
+            [_NOTE_SHIPPED.of(furthest), _NOTE_RECEIPT.of(receipts), _DELETE.of(rows)]
+        )
 
     async def set_aside(self, refused: Sequence[tuple[Event, str]]) -> None:
         rows = [
@@ -135,6 +151,9 @@ class OutboxTable:
             for event, reason in refused
         ]
         await self._database.write(bulk.write_rows, set_aside, rows, "skip")
+        REFUSED.inc(len(refused))
+        for event, reason in refused:
+            log.error("event_set_aside", run=event.run_id, node=event.node_id, reason=reason)
 
 
 def _first_page(connection: Connection, *conditions: ColumnElement[bool]) -> list[EventBatch]:

@@ -12,12 +12,15 @@ from hashlib import sha256
 from pathlib import Path
 from typing import Self
 
-from runtally.client.connections import open_services, service_addresses
+import grpc
+
+from runtally.client.connections import service_addresses
 from runtally.recorder.delivery import Courier
 from runtally.recorder.journal import Attempt, Journal
 from runtally.recorder.spool import Spool
 from runtally.recorder.usage import usages_of
 from service_kit.addresses import TcpAddress, is_unix_socket
+from service_kit.channels import open_aio_channel
 from service_kit.environment import variable
 from service_kit.errors import FailedPrecondition
 from service_kit.home import home_dir
@@ -69,7 +72,7 @@ class AsyncRecorder:
         if addresses and not is_unix_socket(addresses["accounting"]):
             for part in addresses["accounting"].split(","):
                 TcpAddress.parse(part)
-        self._connect = partial(open_services, addresses, token, self._home, None)
+        self._connect = partial(_channel_to, addresses.get("accounting"), token, self._home)
         # Hashed, because a database URL may hold a password.
         ledger = addresses.get("accounting") or variable("RUNTALLY_DB")
         self._destination = sha256(os.fsencode(ledger)).hexdigest()
@@ -137,6 +140,20 @@ class AsyncRecorder:
             await self._courier.stop()
         finally:
             self._spool.close()
+
+
+@asynccontextmanager
+async def _channel_to(
+    address: str | None, token: str, home: Path
+) -> AsyncIterator[grpc.aio.Channel]:
+    if address:
+        async with open_aio_channel(address, token=token) as channel:
+            yield channel
+    else:
+        from runtally.embedded import open_embedded
+
+        async with open_embedded(home, variable("RUNTALLY_DB")) as embedded:
+            yield embedded.accounting
 
 
 async def _written(write: partial[None]) -> None:

@@ -1,25 +1,32 @@
-"""Moves events from the spool to accounting, and keeps trying while accounting is down."""
+"""Has the executor's shipper deliver the spool, once each writer has an invocation number."""
 
 from __future__ import annotations
 
 import asyncio
 import warnings
-from collections.abc import Callable
-from contextlib import AbstractAsyncContextManager, suppress
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import AbstractAsyncContextManager, aclosing, suppress
 from typing import TYPE_CHECKING
 
-from runtally.client.connections import Services
+import grpc
+
+from executor_service.delivery.patience import Outage, is_set_within
+from executor_service.delivery.shipper import Shipper
+from executor_service.delivery.stream import EventStream
+from executor_service.store.outbox import EventBatch
 from runtally.recorder.journal import CAUSE
 from runtally.recorder.sending import send
 from runtally.recorder.spool import Spool, Waiting
 from runtally_api.accounting.v1.accounting_pb2 import ListEventsRequest
+from runtally_api.accounting.v1.accounting_pb2_grpc import AccountingServiceStub
+from runtally_api.accounting.v1.events_pb2 import Event
+from service_kit.background import in_background
 from service_kit.channels import rpc_errors
 from service_kit.errors import NotFound, RuntallyError, Unavailable
 
 if TYPE_CHECKING:
     from runtally_api.accounting.v1.accounting_pb2_grpc import AccountingServiceAsyncStub
 
-_RETRY_SECONDS = 0.5
 _LOOKUP_SECONDS = 30
 _LAST_SEQUENCE = 2**32 - 1
 
@@ -31,13 +38,19 @@ class Courier:
         self,
         spool: Spool,
         writer: str,
-        connect: Callable[[], AbstractAsyncContextManager[Services]],
+        connect: Callable[[], AbstractAsyncContextManager[grpc.aio.Channel]],
     ) -> None:
         self._spool, self._writer, self._connect = spool, writer, connect
         self._written = asyncio.Event()
         self._flushes: list[asyncio.Event] = []
-        self.last_error = "accounting has not answered"
-        self._task = asyncio.create_task(self._run())
+        self._outage = Outage("delivery", quiet=True)
+        self._task = asyncio.create_task(
+            self._outage.retry_until_available(self._run, RuntallyError)
+        )
+
+    @property
+    def last_error(self) -> str:
+        return self._outage.reason or "accounting has not answered"
 
     def wake(self) -> None:
         self._written.set()
@@ -46,8 +59,7 @@ class Courier:
         delivered = asyncio.Event()
         self._flushes.append(delivered)
         self.wake()
-        with suppress(TimeoutError):
-            await asyncio.wait_for(delivered.wait(), timeout)
+        await is_set_within(delivered, timeout)
         self._flushes.remove(delivered)
         return delivered.is_set()
 
@@ -58,45 +70,55 @@ class Courier:
             self._task.result()
 
     async def _run(self) -> None:
-        while True:
-            try:
-                async with self._connect() as services:
-                    for writer, last_sequence in await asyncio.to_thread(self._spool.backlog):
-                        await self._deliver(services.accounting, writer, last_sequence)
-                    await self._follow(services.accounting)
-            except RuntallyError as error:
-                self.last_error = str(error)
-                await asyncio.sleep(_RETRY_SECONDS)
+        async with self._connect() as channel, aclosing(EventStream(channel)) as stream:
+            outbox = _SpoolOutbox(self._spool, AccountingServiceStub(channel))
+            shipper = Shipper(outbox, stream, self._outage, self._outage)
+            async with in_background(shipper.run):
+                writers = await asyncio.to_thread(self._spool.backlog)
+                while True:
+                    self._written.clear()
+                    # A flush that is asked for from here on may concern events not read yet.
+                    flushes = list(self._flushes)
+                    for writer in dict.fromkeys([*writers, self._writer]):
+                        await shipper.ship_stored(writer)
+                        await shipper.tidy()
+                    writers = []
+                    for delivered in flushes:
+                        delivered.set()
+                    await self._written.wait()
 
-    async def _follow(self, accounting: AccountingServiceAsyncStub) -> None:
-        while True:
-            self._written.clear()
-            # A flush that is asked for from here on may concern events that are not read yet.
-            flushes = list(self._flushes)
-            last_sequence = await asyncio.to_thread(self._spool.last_sequence, self._writer)
-            await self._deliver(accounting, self._writer, last_sequence)
-            for delivered in flushes:
-                delivered.set()
-            await self._written.wait()
 
-    async def _deliver(
-        self, accounting: AccountingServiceAsyncStub, writer: str, last_sequence: int
-    ) -> None:
-        while waiting := await asyncio.to_thread(self._spool.oldest, writer):
-            if waiting.events[0].sequence > last_sequence:
+class _SpoolOutbox:
+    """The spool as a shipper uses it. Its batches go by the id of their writer, not of a run."""
+
+    def __init__(self, spool: Spool, accounting: AccountingServiceAsyncStub) -> None:
+        self._spool, self._accounting = spool, accounting
+
+    async def stored(self, run_id: str | None, before: float) -> AsyncIterator[list[EventBatch]]:
+        writer, after = run_id or "", 0
+        # A writer that is alive may never stop adding events.
+        last_sequence = await asyncio.to_thread(self._spool.last_sequence, writer)
+        while after < last_sequence:
+            waiting = await asyncio.to_thread(self._spool.oldest, writer, after)
+            if waiting is None:
                 return
             if waiting.events[0].sequence == 1:
-                await self._claim_invocation(accounting, waiting)
-                continue
-            for reason in await send(accounting, waiting.events):
-                warnings.warn(f"accounting refused an event: {reason}", stacklevel=1)
-            await asyncio.to_thread(self._spool.remove, writer, waiting.events[-1].sequence)
+                await self._claim_invocation(waiting)
+            else:
+                yield [EventBatch.of(waiting.events)._replace(run_id=writer)]
+                after = waiting.events[-1].sequence
 
-    async def _claim_invocation(
-        self, accounting: AccountingServiceAsyncStub, waiting: Waiting
-    ) -> None:
+    async def remove(self, batches: Sequence[EventBatch]) -> None:
+        for batch in batches:
+            await asyncio.to_thread(self._spool.remove, batch.run_id, batch.last_sequence)
+
+    async def set_aside(self, refused: Sequence[tuple[Event, str]]) -> None:
+        for _, reason in refused:
+            warnings.warn(f"accounting refused an event: {reason}", stacklevel=1)
+
+    async def _claim_invocation(self, waiting: Waiting) -> None:
         """A writer owns the number under which its first event is stored, and waits until then."""
-        first = waiting.events[0]
+        first, accounting = waiting.events[0], self._accounting
         refusals = await send(accounting, [first]) if waiting.invocation else []
         if waiting.invocation and not refusals:
             await asyncio.to_thread(self._spool.remove, waiting.writer, 1)

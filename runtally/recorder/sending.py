@@ -6,10 +6,9 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from executor_service.delivery.events import leading_chunks, write_end
+from executor_service.delivery.stream import refusals
 from executor_service.graph.outcomes import Completed
 from runtally_api.accounting.v1.accounting_pb2 import (
-    VERDICT_DUPLICATE,
-    VERDICT_STORED,
     RecordEventsRequest,
 )
 from runtally_api.accounting.v1.events_pb2 import Event, OutputChunk
@@ -42,9 +41,4 @@ async def send(accounting: AccountingServiceAsyncStub, batch: Sequence[Event]) -
         responses = [response async for response in stream]
     if not responses:
         raise Unavailable("accounting ended the stream without acknowledging the events")
-    problems = {problem.index: problem.message for problem in responses[0].problems}
-    return [
-        problems.get(index, "it was refused")
-        for index, verdict in enumerate(responses[0].verdicts)
-        if verdict not in (VERDICT_STORED, VERDICT_DUPLICATE)
-    ]
+    return list(refusals(responses[0]).values())

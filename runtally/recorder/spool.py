@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from hashlib import sha256
+from itertools import islice
 from pathlib import Path
 
 from sqlalchemy import URL
@@ -60,25 +61,25 @@ class Spool:
             if events[-1].HasField("invocation_ended"):
                 connection.execute("UPDATE writers SET ended = 1 WHERE id = ?", (writer,))
 
-    def backlog(self) -> list[tuple[str, int]]:
-        """Each writer that has undelivered events, oldest first, with its last sequence."""
+    def backlog(self) -> list[str]:
+        """The writers that have undelivered events, oldest first."""
         with self._transaction(write=False) as connection:
-            return connection.execute(
-                "SELECT id, max(sequence) FROM writers JOIN events ON id = writer"
-                " WHERE destination = ? GROUP BY id ORDER BY writers.rowid",
-                (self._destination,),
-            ).fetchall()
+            query = (
+                "SELECT id FROM writers WHERE destination = ?"
+                " AND EXISTS (SELECT 1 FROM events WHERE writer = id) ORDER BY rowid"
+            )
+            return [writer for (writer,) in connection.execute(query, (self._destination,))]
 
-    def oldest(self, writer: str) -> Waiting | None:
+    def oldest(self, writer: str, after: int) -> Waiting | None:
         with self._transaction(write=False) as connection:
             query = "SELECT invocation, as_sub_run FROM writers WHERE id = ?"
             found = connection.execute(query, (writer,)).fetchone()
             if found is None:
                 return None
             waiting, size = Waiting(writer, found[0], []), 0
-            query = "SELECT body FROM events WHERE writer = ? ORDER BY sequence LIMIT ?"
-            with closing(connection.execute(query, (writer, BATCH_EVENTS))) as rows:
-                for (body,) in rows:
+            query = "SELECT body FROM events WHERE writer = ? AND sequence > ? ORDER BY sequence"
+            with closing(connection.execute(query, (writer, after))) as rows:
+                for (body,) in islice(rows, BATCH_EVENTS):
                     waiting.events.append(Event.FromString(body))
                     waiting.events[-1].invocation = waiting.invocation
                     if found[1]:

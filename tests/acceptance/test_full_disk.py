@@ -117,3 +117,15 @@ def test_a_served_run_waits_for_room_and_ends_with_exact_totals(cli, disk, wait_
 
     assert figures(run.finish(0).json["metadata"]["usage"]) == (100, 10, True)
     assert [times(cli, name) for name in "abc"] == [1, 1, 1]
+
+
+def test_runs_can_be_listed_shown_and_pruned_on_a_full_disk(cli, disk):
+    cli.env |= {"RUNTALLY_HOME": str(disk.path / "home"), "TMPDIR": str(disk.path)}
+    write_workflow(cli, "w", bash("a", spend(40, 4), "yes | head -c 500000"))
+    cli("run", "w")
+    disk.fill()
+    for listing in [cli.spawn("runs", "--json") for _ in range(2)]:
+        assert [run["status"] for run in listing.finish().json] == ["completed"]
+    assert figures(cli.json("show", "last")["usage"]) == (40, 4, True)
+    assert cli.json("prune", "--older-than", 0)["pruned_runs"] == 1
+    assert figures(cli.json("run", "w")["usage"]) == (40, 4, True)

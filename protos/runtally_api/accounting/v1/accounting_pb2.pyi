@@ -125,21 +125,19 @@ Global___FindLostEventsRequest: _TypeAlias = FindLostEventsRequest  # noqa: Y015
 class FindLostEventsResponse(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
-    STORED_FIELD_NUMBER: _builtins.int
+    LOST_FIELD_NUMBER: _builtins.int
     @_builtins.property
-    def stored(self) -> _containers.RepeatedCompositeFieldContainer[_usage_pb2.ExpectedEvents]:
-        """Those invocations of which the ledger has less, each with the last sequence that it does have.
-        That is 0 if it has none.
-        """
+    def lost(self) -> _containers.RepeatedCompositeFieldContainer[_usage_pb2.ExpectedEvents]:
+        """Those of them whose last event the ledger does not have. An event_lost counts as that event."""
 
     def __init__(
         self,
         *,
-        stored: _abc.Iterable[_usage_pb2.ExpectedEvents] | None = ...,
+        lost: _abc.Iterable[_usage_pb2.ExpectedEvents] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["stored", b"stored"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["lost", b"lost"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
