@@ -13,7 +13,6 @@ from tests.support.programs import require_program
 from tests.support.runs import bash, figures, once, spend, tally, times, write_workflow
 from tests.support.waiting import free_port, wait_until
 
-
 UNKNOWN = (None, None, False)
 
 
