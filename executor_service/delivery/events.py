@@ -96,4 +96,6 @@ def recorded(record: usage_pb2.NodeRecord, output: str, earlier: Recorded | None
         outcome = Stopped(_FROM_WIRE[record.stop_reason], record.error)
     elif record.state == usage_pb2.NODE_STATE_SKIPPED:
         outcome = Skipped(record.error)
-    return Recorded(outcome, record.invocation, _note_in(record), record.not_sent, earlier)
+    return Recorded(
+        outcome, record.invocation, _note_in(record), record.not_sent, earlier, record.session_id
+    )

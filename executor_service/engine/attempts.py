@@ -12,7 +12,7 @@ from pathlib import Path
 from executor_service.engine.folders import RunFolders
 from executor_service.engine.node_events import NodeEvents
 from executor_service.engine.stopping import Stoppable
-from executor_service.graph.model import Work
+from executor_service.graph.model import Continuation, Work
 from executor_service.graph.outcomes import Completed, Failed, Stopped, StopReason
 from executor_service.graph.recovery import AttemptNote
 from executor_service.graph.text import sendable
@@ -48,7 +48,11 @@ class LiveAttempt:
         folders: RunFolders,
         watchdog: Watchdog,
         on_usage: Callable[[], None],
+        continues: Continuation | None = None,
+        is_winding_down: Callable[[], bool] = bool,
     ) -> None:
+        self.continues = continues
+        self._is_winding_down = is_winding_down
         self.events = events
         self.work = work
         self.block = block
@@ -66,7 +70,7 @@ class LiveAttempt:
         self._transcript: Transcript | None = None
         self._session_id = self._written_session_id = self._activity = ""
         self.sent = self.has_counts = self._short = self._ended = False
-        self._finished = False
+        self._finished = self._between_responses = False
         self._running_seconds = self._idle_seconds = 0.0
         self._unwritten_seconds = _ACTIVITY_SECONDS
 
@@ -90,6 +94,17 @@ class LiveAttempt:
     @property
     def stopped(self) -> bool:
         return self.block.stopped is not None
+
+    @property
+    def is_winding_down(self) -> bool:
+        return self._is_winding_down()
+
+    @property
+    def session_id(self) -> str:
+        return self._session_id or (self.continues.session_id if self.continues else "")
+
+    def mark_between_responses(self) -> None:
+        self._between_responses = True
 
     def mark_sent(self) -> None:
         self.sent = True
@@ -163,12 +178,13 @@ class LiveAttempt:
         if self._short and not (self.work.provider or self._reports or self._counts):
             # Accounting takes a script with no report at all to have spent nothing.
             self._reports.append(Usage(response_id="unreported"))
+        is_stop = isinstance(outcome, Stopped)
         self.events.record_end(
             outcome,
             note,
             sent=self.sent,
             responses=self._take_reports(),
-            all_reported=not self._short,
+            all_reported=not self._short and (self._between_responses or not is_stop),
             session_id=self._session_id,
         )
 

@@ -1,4 +1,4 @@
-"""What people ask of runs: start, resume, decide, cancel, and wait for the end."""
+"""What people ask of runs: start, resume, decide, signal, cancel, and wait for the end."""
 
 import asyncio
 import time
@@ -17,12 +17,12 @@ from executor_service.engine.invocation import HeldRuns
 from executor_service.engine.loading import Loaded, WorkflowCache
 from executor_service.engine.restoring import lost_events_reason
 from executor_service.graph.model import Budget
-from executor_service.lifecycle.happenings import Answered, CancelAsked, HolderLost, Resumed
-from executor_service.lifecycle.run import UNDER_WAY, Request, Run, Status
-from executor_service.lifecycle.table import advance
+from executor_service.lifecycle.happenings import Answered, CancelAsked, HolderLost, Resumed, Woken
+from executor_service.lifecycle.run import FINAL, UNDER_WAY, Request, Run, Status
+from executor_service.lifecycle.table import advance, is_due
 from executor_service.providers import check_available
 from executor_service.settings import ExecutorSettings
-from executor_service.store import retention, runs
+from executor_service.store import retention, runs, signals
 from executor_service.store.files import Files
 from executor_service.workspaces.model import Origin
 from executor_service.workspaces.preparing import check_checkout, check_request, place_without_git
@@ -30,6 +30,7 @@ from service_kit.database import Database
 from service_kit.errors import AlreadyExists, FailedPrecondition, ResourceExhausted, Unavailable
 
 _POLL_SECONDS = 0.5
+_WOKEN_AT_ONCE = 200
 
 
 @dataclass(frozen=True, slots=True)
@@ -101,9 +102,10 @@ class RunControl:
         return run, warnings
 
     async def resume(
-        self, run: Run, budget: Budget, reload: tuple[Files, str] | None, force: bool
+        self, run: Run, budget: Budget, reload: tuple[Files, str] | None, force: bool, fresh: bool
     ) -> tuple[Run, Sequence[str]]:
-        resumed = Resumed(run.request, run.files_digest, holder_is_gone=await self._is_orphan(run))
+        is_orphan = await self._is_orphan(run)
+        resumed = Resumed(run.request, run.files_digest, holder_is_gone=is_orphan)
         advance(run, resumed, time.time())  # A refusal comes before any other error.
         new_files, source = reload or (run.files_digest, "")
         override = overridden(run.request.budget_override, budget)
@@ -115,7 +117,7 @@ class RunControl:
         workflow, files = await self._load(new_files, request)
         missing = await self._missing_events(run, accepted=force)
         request = replace(request, budget=overridden(workflow.budget, override))
-        resumed = Resumed(request, files.digest, missing if force else None, resumed.holder_is_gone)
+        resumed = Resumed(request, files.digest, missing if force else None, is_orphan, fresh)
         return await self._go_on(run, resumed, files), workflow.warnings if reload else ()
 
     async def decide(self, asked: Run, gate_id: str, decision: str, comment: str, by: str) -> Run:
@@ -128,6 +130,23 @@ class RunControl:
         advance(run, answered, time.time())  # A refusal comes before any other error.
         await self._missing_events(run, accepted=False)
         return await self._go_on(run, answered, None)
+
+    async def signal(self, run: Run, event: str, payload: str) -> Run:
+        top = await self._database.read(runs.find, run.root_id)
+        if top.status in FINAL:
+            raise FailedPrecondition(f"run {top.id} is {top.status}, and waits for nothing")
+        await self._database.write(signals.deliver, top.id, event, payload, time.time())
+        top = await self._database.read(runs.find, top.id)
+        # Without a server, a command that waits for the run has the first right to wake it.
+        woken = await self.wake(top) if self._settings.shares_runs else []
+        return woken[0] if woken else top
+
+    async def wake(self, only: Run | None) -> list[Run]:
+        """Go on with the runs whose time or event has come. Returns those that this call woke."""
+        now = time.time()
+        found = [only] if only else await self._database.read(runs.due, now, _WOKEN_AT_ONCE)
+        waking = [self._dispatcher.apply(run, Woken()) for run in found if is_due(run, now)]
+        return [run for run in await asyncio.gather(*waking) if run]
 
     async def cancel(self, run: Run, abandon: bool) -> Run:
         while run.status is not Status.CANCELLED:

@@ -12,7 +12,7 @@ from executor_service.delivery.ledger import Snapshot
 from executor_service.engine.folders import RunFolders
 from executor_service.engine.invocation import Invocation
 from executor_service.engine.loading import Loaded, WorkflowCache
-from executor_service.engine.restoring import reason_to_hold, report_usage_files
+from executor_service.engine.restoring import History, reason_to_hold, report_usage_files
 from executor_service.engine.run_context import LiveRunContext
 from executor_service.engine.run_store import RunStore
 from executor_service.engine.stopping import Stoppable
@@ -50,11 +50,15 @@ class Execution:
         self, invocation: Invocation, limits: Limits, drive: Drive
     ) -> Verdict | Paused | Cancelled:
         folders = RunFolders(self._settings.data_dir, invocation.run.id)
-        snapshot, loaded = Snapshot({}), None
+        read = partial(self._delivery.ledger.snapshot, invocation.run)
+        patiently = self._delivery.accounting.retry_until_available
+        history, loaded = History(invocation, partial(patiently, read, RuntallyError)), None
         self._supervision.lease.check()
         if invocation.number > 1:
-            with Stoppable(invocation.ownership):
-                snapshot = await self._restore(invocation, folders)
+            await history.load()
+            await report_usage_files(invocation, history.snapshot, folders)
+            if hold := reason_to_hold(invocation, history.snapshot):
+                invocation.hold_nodes(hold)
         if invocation.nodes.stopped:
             return NOT_STARTED
         async with AsyncExitStack() as until_the_end:
@@ -62,28 +66,30 @@ class Execution:
                 loaded = await self._prepare_workspace(invocation, limits, until_the_end)
             if loaded is None or invocation.nodes.stopped:
                 return NOT_STARTED
-            return await self._walk(invocation, loaded, snapshot, folders, limits, drive)
+            return await self._walk(invocation, loaded, history, folders, limits, drive)
 
     async def _walk(
         self,
         invocation: Invocation,
         loaded: Loaded,
-        snapshot: Snapshot,
+        history: History,
         folders: RunFolders,
         limits: Limits,
         drive: Drive,
     ) -> Verdict | Paused | Cancelled:
         run, top, workflow, store = invocation.run, invocation.top, loaded.workflow, self._store
-        variables = await asyncio.to_thread(_check_disk, invocation, workflow, snapshot, folders)
+        check = partial(_check_disk, invocation, workflow, history.snapshot, folders)
+        variables = await asyncio.to_thread(check)
         hide_variables({**variables, **workflow.settings.env})
         imports = self._settings.imports_project_code
         context = LiveRunContext(run, top.run, *loaded, folders, store, variables, imports)
         at_once = run.request.max_parallel or workflow.max_parallel
         tools = WalkTools(
             invocation,
-            snapshot.records,
+            history,
             WorkRunner(invocation, self._supervision, limits.budgets, context, at_once),
             SubRuns(invocation, limits, store, self._workflows, drive),
+            store,
             folders,
         )
         ended = await Walk(tools, workflow.graph, invocation.nodes, Step(context, {}, {})).run()
@@ -92,14 +98,6 @@ class Execution:
         evidence = folders.root / "artifacts" / "evidence.json"
         is_missing = workflow.evidence_required and not await asyncio.to_thread(evidence.exists)
         return verdict_of(workflow, ended, str(evidence) if is_missing else "")
-
-    async def _restore(self, invocation: Invocation, folders: RunFolders) -> Snapshot:
-        read = partial(self._delivery.ledger.snapshot, invocation.run)
-        snapshot = await self._delivery.accounting.retry_until_available(read, RuntallyError)
-        await report_usage_files(invocation, snapshot, folders)
-        if hold := reason_to_hold(invocation, snapshot):
-            invocation.hold_nodes(hold)
-        return snapshot
 
     async def _prepare_workspace(
         self, invocation: Invocation, limits: Limits, until: AsyncExitStack
@@ -129,7 +127,7 @@ def _check_disk(
         records = snapshot.records.items()
         completed = [node for (node, _), was in records if isinstance(was.outcome, Completed)]
         check_nothing_lost(invocation.workspace, folders.root / "artifacts", workflow, completed)
-    return read_variables(invocation.top.run.request.workspace, invocation.top.workspace)
+    return read_variables(invocation.top.run.request.workspace)
 
 
 async def _is_over(store: RunStore, run_id: str) -> bool:

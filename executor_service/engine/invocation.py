@@ -53,6 +53,8 @@ class Invocation:
         self.has_history = run.invocation > 1
         # The run as it ended, or None if this executor let go of it first.
         self.done: asyncio.Future[Run | None] = asyncio.get_running_loop().create_future()
+        # When one of the events that its tree of runs waits for was last signalled.
+        self.signalled_at: float | None = None
         self._held = held
         self._answer = run.resume_state.answer
         self._waits: list[str] = []
@@ -72,6 +74,10 @@ class Invocation:
     @property
     def may_start_nodes(self) -> bool:
         return not (self.hold or self._held.draining)
+
+    @property
+    def is_winding_down(self) -> bool:
+        return self._held.is_handing_over
 
     @property
     def top(self) -> Invocation:

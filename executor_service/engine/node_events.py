@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 
 from executor_service.delivery.events import leading_chunks, write_end, write_note
 from executor_service.delivery.journal import Journal
-from executor_service.graph.model import Node, Work
+from executor_service.graph.model import Continuation, Node, Work
 from executor_service.graph.outcomes import Completed, Failed, Skipped, Stopped
 from executor_service.graph.recovery import AttemptNote
-from runtally_api.accounting.v1.events_pb2 import Event, NodeStopped, Usage
+from runtally_api.accounting.v1.events_pb2 import Event, Usage
 from service_kit.masking import conceal
 
 _RESPONSES_PER_EVENT = 500
@@ -28,7 +28,8 @@ class NodeEvents:
     def invocation(self) -> int:
         return self.journal.invocation
 
-    def record_start(self, node: Node, note: AttemptNote) -> None:
+    def record_start(self, node: Node, note: AttemptNote, way: Continuation | str = "") -> None:
+        """`way` is the work that the attempt goes on with, or why it does not."""
         self.attempt += 1
         event = self._event(self.attempt)
         started = event.node_started
@@ -38,7 +39,12 @@ class NodeEvents:
             started.spends_nothing = True
         elif node.action.provider:
             started.provider, started.model = node.action.provider, node.action.model
+        if isinstance(way, Continuation):
+            started.continues_session = way.session_id
         self.journal.add(event)
+        if way:
+            how = f"starting afresh: {way}" if isinstance(way, str) else "continuing its session"
+            self.record_usage(self.attempt, (), activity=how)
 
     def record_usage(
         self,
@@ -83,8 +89,7 @@ class NodeEvents:
         end.responses.extend(responses)
         if session_id:
             end.session_id = session_id
-        if not isinstance(end, NodeStopped):
-            end.all_reported = all_reported
+        end.all_reported = all_reported
         self.journal.add(event)
 
     def record_unstarted(self, outcome: Failed | Stopped | Skipped, note: AttemptNote) -> None:

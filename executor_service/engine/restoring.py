@@ -1,18 +1,44 @@
 """What an invocation takes over from those before it."""
 
 import asyncio
+from collections.abc import Awaitable, Callable
 from functools import partial
 
 from executor_service.delivery.ledger import Snapshot
 from executor_service.engine.folders import RunFolders
 from executor_service.engine.invocation import Invocation
 from executor_service.engine.node_events import NodeEvents
+from executor_service.engine.stopping import Stoppable
 from executor_service.graph.outcomes import Paused, PauseKind
 from executor_service.graph.recovery import needs_a_person
 from executor_service.lifecycle.run import Run
 from executor_service.processes.usage_file import read_usage_file
 
 _NODES_NAMED = 5
+
+
+class History:
+    """What has been recorded of a run's nodes, by ledger id and iteration."""
+
+    def __init__(self, invocation: Invocation, read: Callable[[], Awaitable[Snapshot]]) -> None:
+        self.snapshot = Snapshot({})
+        self._invocation = invocation
+        self._read = read
+        # The attempts that this invocation made of the nodes that paused in it.
+        self._attempts: dict[tuple[str, str], int] = {}
+
+    async def load(self) -> None:
+        """Needed again before a node that has paused is visited again."""
+        with Stoppable(self._invocation.ownership):
+            await self._invocation.journal.commit()
+            self.snapshot = await self._read()
+
+    def events_of(self, node_id: str, iteration: str) -> NodeEvents:
+        attempts = self._attempts.get((node_id, iteration), 0)
+        return NodeEvents(self._invocation.journal, node_id, iteration, attempts)
+
+    def note_pause(self, events: NodeEvents) -> None:
+        self._attempts[events.node_id, events.iteration] = events.attempt
 
 
 def lost_events_reason(run: Run, missing_events: int) -> str | None:

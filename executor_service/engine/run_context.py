@@ -41,6 +41,7 @@ class LiveRunContext:
         self.base_branch = run.workspace.base_branch
         project = top.request.workspace.directory
         self.import_directory = Path(project) if imports_project_code and project else None
+        self.may_lose_context = top.resume_state.fresh_resume > 0
         self._workspace = run.workspace
         self._state_key = state_key(top.request.workspace, top.workspace, top.workflow)
         self._files = files

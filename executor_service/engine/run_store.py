@@ -9,10 +9,12 @@ from sqlalchemy import Connection
 
 from executor_service.delivery.assembly import Delivery
 from executor_service.delivery.run_writer import Change
+from executor_service.graph.model import Signal
 from executor_service.graph.outcomes import Completed
 from executor_service.lifecycle.happenings import Claimed, Happening, HolderLost
 from executor_service.lifecycle.run import Run, Status
 from executor_service.lifecycle.table import advance
+from executor_service.store import signals
 from service_kit.database import Database
 from service_kit.errors import RuntallyError
 
@@ -44,6 +46,12 @@ class RunStore:
     async def next_invocation(self, run: Run) -> int:
         ask = partial(self._delivery.ledger.next_invocation, run)
         return await self._delivery.accounting.retry_until_available(ask, RuntallyError)
+
+    async def expect_signal(
+        self, root_id: str, wait: str, event: str, deadline: float
+    ) -> Signal | None:
+        found = await self.write(signals.expect, self._database, root_id, wait, event, deadline)
+        return Signal(*found) if found else None
 
     async def result_of(self, run: Run) -> Completed | None:
         read = partial(self._delivery.ledger.result_of, run)

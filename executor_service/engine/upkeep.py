@@ -12,7 +12,7 @@ from executor_service.engine.invocation import INTERRUPTED, HeldRuns
 from executor_service.engine.lease import Lease
 from executor_service.engine.presence import EMBEDDED, Presence
 from executor_service.graph.outcomes import Paused, Stopped, StopReason
-from executor_service.lifecycle.happenings import HolderLost
+from executor_service.lifecycle.happenings import HolderLost, Woken
 from executor_service.lifecycle.run import Run, Status
 from executor_service.lifecycle.table import advance
 from executor_service.store import leases, runs
@@ -122,14 +122,16 @@ class Upkeep:
         if before := dict(self._held.by_id):
             stored = await self._database.read(runs.holdings, list(before))
             for run_id, invocation in before.items():
-                number, cancel_requested = stored.get(run_id, (0, False))
-                if number != invocation.number:
+                row = stored.get(run_id)
+                if row is None or row.invocation != invocation.number:
                     invocation.yield_to_new_holder()
-                elif cancel_requested:
+                elif row.cancel_requested:
                     invocation.cancel()
+                else:
+                    invocation.signalled_at = row.signalled_at
 
     async def _waiting_runs(self) -> list[Run]:
-        """As many runs as there is room for, out of the queue and from lost executors."""
+        """As many runs as there is room for, queued, from lost executors, or due."""
         held, holder, dispatcher = self._held, self._lease.holder, self._dispatcher
         if held.draining or not held.slots.free:
             return []
@@ -139,6 +141,7 @@ class Upkeep:
         found, now = await database.read(runs.claimable, database, holder, EMBEDDED, room)
         if not self._lease.others_may_have_lapsed(asked_at, now):
             found = [run for run in found if run.holder in (None, holder)]
+        found += await database.read(runs.due, time.time(), room)
         found = [run for run in found if not dispatcher.has_in_hand(run.id)][:room]
         dispatcher.backlog = bool(found)
         return found
@@ -160,6 +163,8 @@ class Upkeep:
         return not all(isinstance(claimed, BaseException) for claimed in claims)
 
     def _claim(self, run: Run, number: int, hold: Paused | None = None) -> Awaitable[Run | None]:
-        is_held = run.status is Status.RUNNING
-        pending = advance(run, HolderLost(), time.time())[0] if is_held else run
+        pending = run
+        if run.status is not Status.PENDING:
+            happening = HolderLost() if run.status is Status.RUNNING else Woken()
+            pending, _ = advance(run, happening, time.time())
         return self._dispatcher.claim(Change(run, pending), number, takes_slot=not hold, hold=hold)

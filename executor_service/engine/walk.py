@@ -2,22 +2,27 @@
 
 import asyncio
 import dataclasses
+import time
 from collections import ChainMap
 from collections.abc import Iterator, Mapping, MutableMapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import count
 from typing import cast
 
 from msgspec.structs import replace
 
 from executor_service.delivery.events import brief
+from executor_service.delivery.patience import is_set_within
 from executor_service.engine.folders import RunFolders
 from executor_service.engine.invocation import Invocation
 from executor_service.engine.node_events import NodeEvents
-from executor_service.engine.stopping import StopScope
+from executor_service.engine.restoring import History
+from executor_service.engine.run_store import RunStore
+from executor_service.engine.stopping import Stoppable, StopScope
 from executor_service.engine.sub_runs import SubRuns
-from executor_service.engine.work import WorkRunner, failure_from
+from executor_service.engine.work import Beginning, WorkRunner, failure_from
 from executor_service.graph import recovery
 from executor_service.graph.fingerprints import Fingerprints, short_hash
 from executor_service.graph.joins import is_triggered, most_urgent
@@ -28,6 +33,8 @@ from executor_service.graph.model import (
     Decision,
     Graph,
     Node,
+    Question,
+    Signal,
     Step,
     Supersede,
     Workflow,
@@ -58,6 +65,7 @@ log = get_logger(__name__)
 # Restoring or skipping nodes never waits, so a long run of them has to give other tasks a turn.
 _NODES_PER_TURN = 500
 _GATE_CHARACTERS = 200_000
+_SIGNAL_SECONDS = 0.25
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,10 +73,10 @@ class WalkTools:
     """What the walks of one invocation share: that of its graph, and those of loops' bodies."""
 
     invocation: Invocation
-    # What earlier invocations recorded, by ledger id and iteration.
-    records: Mapping[tuple[str, str], Recorded]
+    history: History
     work: WorkRunner
     sub_runs: SubRuns
+    store: RunStore
     folders: RunFolders
     visits: Iterator[int] = field(default_factory=lambda: count(1))
 
@@ -94,7 +102,11 @@ class Walk:
         if outer.outcomes:
             visible = ChainMap(self._outcomes, cast("MutableMapping[str, Ended]", outer.outcomes))
         self._step = Step(outer.run, visible, outer.variables)
-        self._unfinished: list[Paused | Cancelled] = []
+        self._unfinished: dict[str, Paused | Cancelled] = {}
+        self._busy_paths = 0
+        self._all_idle = asyncio.Event()
+        # For each node that waits, the time of the latest signal that it has looked at.
+        self._seen_signals: dict[str, float | None] = {}
         # By the id of a check, the nodes that it can supersede.
         self._checked: dict[str, list[tuple[Node, Supersede]]] = {}
         self._superseded: dict[str, Stopped] = {}
@@ -113,33 +125,63 @@ class Walk:
             self._schedule.release_held()
             await self._run_ready()
         if self._unfinished:
-            return most_urgent(self._unfinished)
+            return most_urgent(list(self._unfinished.values()))
         return NOT_STARTED if len(self._outcomes) < len(self._graph.nodes) else self._outcomes
 
     async def _run_ready(self) -> None:
         async with asyncio.TaskGroup() as tasks:
+            self._busy_paths = 1
             await self._follow(tasks)
 
     async def _follow(self, tasks: asyncio.TaskGroup, node: Node | None = None) -> None:
         """Go down one path in one task, so that a node's end and the next start share a commit."""
-        while not self._scope.stopped:
-            if node:
-                await self._visit(node)
-                if next(self._tools.visits) % _NODES_PER_TURN == 0:
-                    await asyncio.sleep(0)
-            ready = self._schedule.take_ready()
-            if not ready:
-                return
-            node = ready[0]
-            for other in ready[1:]:
-                tasks.create_task(self._follow(tasks, other))
+        try:
+            while not self._scope.stopped:
+                if node:
+                    await self._visit(node)
+                    if node.id in self._unfinished and await self._comes_due(node):
+                        continue
+                    if next(self._tools.visits) % _NODES_PER_TURN == 0:
+                        await asyncio.sleep(0)
+                ready = self._schedule.take_ready()
+                if not ready:
+                    return
+                node = ready[0]
+                self._busy_paths += len(ready) - 1
+                for other in ready[1:]:
+                    tasks.create_task(self._follow(tasks, other))
+        finally:
+            self._count_idle()
+
+    async def _comes_due(self, node: Node) -> bool:
+        """Stay with a node that waits for a time or an event, for as long as others are at work."""
+        pause, top = self._unfinished[node.id], self._tools.invocation.top
+        if not (isinstance(pause, Paused) and pause.until):
+            return False
+        seen = self._seen_signals.get(node.id)
+        self._count_idle()
+        while pause.until > time.time() and top.signalled_at == seen and self._busy_paths:
+            await is_set_within(self._all_idle, min(pause.until - time.time(), _SIGNAL_SECONDS))
+        is_due = pause.until <= time.time() or top.signalled_at != seen
+        self._busy_paths += 1
+        self._all_idle.clear()
+        if is_due:
+            self._seen_signals[node.id] = top.signalled_at
+            del self._unfinished[node.id]
+            await self._tools.history.load()
+        return is_due
+
+    def _count_idle(self) -> None:
+        self._busy_paths -= 1
+        if not self._busy_paths:
+            self._all_idle.set()
 
     async def _visit(self, node: Node) -> None:
         record, fingerprint = self._record_of(node), self._fingerprints.of(node)
         if restored := self._standing(record, node, fingerprint):
             self._end(node, restored)
             return
-        events = NodeEvents(self._tools.invocation.journal, node.ledger_id, self._iteration)
+        events = self._tools.history.events_of(node.ledger_id, self._iteration)
         outcome: Outcome | None
         if outcome := self._reason_not_to_start(node):
             events.record_unstarted(outcome, AttemptNote(fingerprint))
@@ -150,7 +192,8 @@ class Walk:
         else:
             outcome = await self._run_in_scope(node, events, fingerprint, record)
         if isinstance(outcome, Paused | Cancelled):
-            self._unfinished.append(outcome)
+            self._unfinished[node.id] = outcome
+            self._tools.history.note_pause(events)
             return
         if node.output_type and isinstance(outcome, Completed):
             write = self._tools.folders.write_typed_output
@@ -188,10 +231,12 @@ class Walk:
         try:
             if isinstance(node.action, Control):
                 note = AttemptNote(fingerprint, above=self._fingerprints.above(node))
-                round_ = recovery.round_to_go_on(record, node, note) or str(events.invocation)
-                director = _Director(tools, events, self._step, scope, replace(note, round=round_))
-                return await director.direct(node, node.action)
-            outcome = await tools.work.run(node, events, self._step, scope, fingerprint)
+                begun = recovery.round_to_go_on(record, node, note)
+                round_ = begun.round if begun else str(events.invocation)
+                note = replace(note, round=round_, since=(begun and begun.since) or time.time())
+                return await _Director(tools, node, events, self._step, scope, note).direct()
+            begin = Beginning(fingerprint, record, partial(self._fingerprints.inputs, node))
+            outcome = await tools.work.run(node, events, self._step, scope, begin)
             if isinstance(outcome, Paused) and scope.stopped and not self._scope.stopped:
                 events.record_unstarted(scope.stopped, AttemptNote(fingerprint))
                 return scope.stopped
@@ -202,7 +247,7 @@ class Walk:
 
     def _end(self, node: Node, outcome: Ended) -> None:
         if isinstance(outcome, Stopped) and self._scope.stopped:
-            self._unfinished.append(NOT_STARTED)
+            self._unfinished[node.id] = NOT_STARTED
             return
         self._outcomes[node.id] = outcome
         self._fingerprints.end(node, outcome)
@@ -225,7 +270,7 @@ class Walk:
             return failed
 
     def _record_of(self, node: Node) -> Recorded | None:
-        return self._tools.records.get((node.ledger_id, self._iteration))
+        return self._tools.history.snapshot.records.get((node.ledger_id, self._iteration))
 
 
 @dataclass(frozen=True, slots=True)
@@ -233,6 +278,7 @@ class _Director:
     """Implements `Director` for one Control node."""
 
     tools: WalkTools
+    node: Node
     events: NodeEvents
     step: Step
     scope: StopScope
@@ -242,8 +288,20 @@ class _Director:
     def _in_round(self) -> str:
         return f"{self.note.fingerprint}:{self.note.round}"
 
-    async def direct(self, node: Node, control: Control) -> Outcome:
-        self.events.record_start(node, self.note)
+    @property
+    def began_at(self) -> float:
+        return self.note.since
+
+    @property
+    def inputs_text(self) -> str:
+        above = (self.step.outcomes[name] for name in self.node.depends_on)
+        outputs = (each.output.strip() for each in above if isinstance(each, Completed))
+        return "\n\n".join(filter(None, outputs))
+
+    async def direct(self) -> Outcome:
+        control = self.node.action
+        assert isinstance(control, Control)
+        self.events.record_start(self.node, self.note)
         outcome: Outcome
         try:
             outcome = await control.run(self.step, self)
@@ -266,14 +324,35 @@ class _Director:
         path = f"{self.events.iteration}.{iteration}".lstrip(".")
         return await Walk(self.tools, body, self.scope, step, path, self._in_round).run()
 
-    def ask(self, message: str, decisions: tuple[str, ...]) -> Decision | Paused:
+    async def wait(self, until: float, event: str = "") -> Paused | Signal | None:
+        run, node_id = self.tools.invocation.run, self.events.node_id
+        # Read first, since a signal may be delivered until the last moment.
+        is_over = time.time() >= until
+        if event:
+            wait = short_hash(run.id, node_id, self.events.iteration, self._in_round)
+            with Stoppable(self.scope):
+                if signal := await self.tools.store.expect_signal(run.root_id, wait, event, until):
+                    return signal
+        if is_over and not self.scope.stopped:
+            return None
+        subject = f"waits for the event {event}" if event else "waits for its time"
+        return Paused(f"node {node_id} {subject}", PauseKind.WAIT, until=until)
+
+    def ask(self, question: Question) -> Decision | Paused | Failed:
         invocation, node_id = self.tools.invocation, self.events.node_id
-        message = brief(message, _GATE_CHARACTERS)
+        message = brief(question.message, _GATE_CHARACTERS)
+        reply = self.inputs_text if question.reply is None else question.reply.strip()
+        reply = "" if reply in question.message else brief(reply, _GATE_CHARACTERS)
         asked = (invocation.run.id, node_id, self.events.iteration, message)
-        gate = Gate(*asked, decisions, short_hash(*asked, *decisions, self._in_round)[:12])
-        return invocation.take_answer(gate) or Paused(
-            f"node {node_id} waits for a decision: {gate.message}", PauseKind.GATE, gate
-        )
+        gate_id = short_hash(*asked, reply, *question.decisions, self._in_round)[:12]
+        deadline = self.began_at + question.timeout_ms / 1000 if question.timeout_ms else None
+        gate = Gate(*asked, question.decisions, gate_id, reply, question.several, deadline)
+        if answer := invocation.take_answer(gate):
+            return answer
+        if deadline and time.time() >= deadline:
+            return Failed(f"nobody answered within {question.timeout_ms:.0f} ms", exhausted=True)
+        reason = f"node {node_id} waits for a decision: {message}"
+        return Paused(reason, PauseKind.GATE, gate, deadline)
 
     async def load_child(self, workflow: str) -> Workflow:
         return await self.tools.sub_runs.load(workflow)

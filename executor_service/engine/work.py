@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -15,16 +16,22 @@ from executor_service.engine.lease import Lease
 from executor_service.engine.node_events import NodeEvents
 from executor_service.engine.run_context import LiveRunContext
 from executor_service.engine.stopping import Stoppable, StopScope
-from executor_service.graph.model import Node, Step, Work
+from executor_service.graph.continuing import SESSION_IS_GONE, how_to_begin, time_to_try_again
+from executor_service.graph.failures import FailureKind
+from executor_service.graph.fingerprints import short_hash
+from executor_service.graph.model import Continuation, Node, Step, Work
 from executor_service.graph.outcomes import (
     NOT_STARTED,
     Completed,
+    Ended,
     Failed,
     Paused,
+    PauseKind,
     Stopped,
     StopReason,
+    failure_of,
 )
-from executor_service.graph.recovery import AttemptNote
+from executor_service.graph.recovery import AttemptNote, Recorded
 from executor_service.graph.retries import retry_delay_seconds
 from executor_service.processes.trees import end_processes
 from executor_service.processes.watchdog import Watchdog
@@ -55,6 +62,16 @@ class Supervision:
     shipper: Shipper
 
 
+@dataclass(frozen=True, slots=True)
+class Beginning:
+    """What a walk knows of a node that it is about to run."""
+
+    fingerprint: str
+    record: Recorded | None
+    # Gives a hash of the results that it needs.
+    inputs: Callable[[], str]
+
+
 class WorkRunner:
     def __init__(
         self,
@@ -71,25 +88,59 @@ class WorkRunner:
         self._parallel = asyncio.Semaphore(max_parallel)
 
     async def run(
-        self, node: Node, events: NodeEvents, step: Step, scope: StopScope, fingerprint: str
+        self, node: Node, events: NodeEvents, step: Step, scope: StopScope, begin: Beginning
     ) -> _Tried | Paused:
-        """Returns Paused if the run, or the scope, does not let the next attempt begin."""
-        work = node.action
+        """Returns Paused if the next attempt may not begin now."""
+        work, recovery = node.action, self._invocation.run.resume_state.recovery
         assert isinstance(work, Work)
-        note = AttemptNote(fingerprint, ask_first=not node.rerun_uncertain)
-        while tried := await self._try(node, work, events, step, scope, note):
+        note = AttemptNote(begin.fingerprint, ask_first=not node.rerun_uncertain)
+        if work.asks:
+            with suppress(RuntallyError):  # The attempt fails with the same error.
+                note = replace(note, call=short_hash(begin.inputs(), work.asks(step)))
+        record = begin.record
+        if record and record.note.retry_at and record.invocation >= recovery.resumed_in:
+            if record.note.retry_at > time.time() and record.outcome:
+                return _provider_pause(events, record.outcome, record.note.retry_at)
+            note = replace(note, since=record.note.since)
+        last, tries = record and record.last_sent, 0
+        way = how_to_begin(last, note.call, recovery) if work.asks else ""
+        while tried := await self._try(node, work, events, step, scope, note, way):
             attempt, outcome = tried
+            is_lost = isinstance(outcome, Failed) and outcome.kind is FailureKind.SESSION_LOST
+            if is_lost and attempt.continues:
+                attempt.end(outcome, replace(note, will_retry=True))
+                way = SESSION_IS_GONE
+                continue
+            tries, now = tries + 1, time.time()
+            if attempt.has_counts or not note.since:
+                note = replace(note, since=now)
             delay = retry_delay_seconds(
-                work.retry, events.attempt, outcome, time.time(), is_model_call=bool(work.provider)
+                work.retry, tries, outcome, now, is_model_call=bool(work.provider)
             )
             if delay is None:
-                attempt.end(outcome, note)
-                return outcome
+                return self._end(attempt, outcome, note)
             attempt.end(outcome, replace(note, will_retry=True))
             events.record_usage(attempt.number, (), activity=f"trying again in {delay:.0f} s")
+            if work.asks and attempt.sent:
+                last = Recorded(outcome, events.invocation, note, session_id=attempt.session_id)
+                way = how_to_begin(last, note.call, recovery)
             with Stoppable(scope):
                 await asyncio.sleep(delay)
         return NOT_STARTED
+
+    def _end(self, attempt: LiveAttempt, outcome: _Tried, note: AttemptNote) -> _Tried | Paused:
+        work = attempt.work
+        if isinstance(outcome, Stopped) and outcome.reason is StopReason.SHUTDOWN:
+            # A model call was stopped in good order, so another executor may go on with it.
+            attempt.end(outcome, replace(note, ask_first=note.ask_first and not work.provider))
+            return NOT_STARTED
+        if isinstance(outcome, Failed) and (
+            at := time_to_try_again(outcome, work.retry, note.since, time.time())
+        ):
+            attempt.end(outcome, replace(note, will_retry=True, retry_at=at))
+            return _provider_pause(attempt.events, outcome, at)
+        attempt.end(outcome, note)
+        return outcome
 
     async def _try(
         self,
@@ -99,6 +150,7 @@ class WorkRunner:
         step: Step,
         scope: StopScope,
         note: AttemptNote,
+        way: Continuation | str,
     ) -> tuple[LiveAttempt, _Tried] | None:
         invocation, supervision = self._invocation, self._supervision
         if scope.stopped or not invocation.may_start_nodes:
@@ -110,7 +162,7 @@ class WorkRunner:
                 if work.provider or supervision.shipper.is_full:
                     await self._get_ready(work)
                 if invocation.may_start_nodes and not block.stopped:
-                    events.record_start(node, note)
+                    events.record_start(node, note, way)
                     attempt = LiveAttempt(
                         events,
                         work,
@@ -118,6 +170,8 @@ class WorkRunner:
                         self._context.folders,
                         supervision.watchdog,
                         self._budgets.usage_changed,
+                        way if isinstance(way, Continuation) else None,
+                        lambda: invocation.is_winding_down,
                     )
                     outcome = await self._perform(node, attempt, step)
                     # After a freeze, the watchdog's doing is not the node's failure.
@@ -170,3 +224,8 @@ def _outlives_stop(outcome: _Tried | None, work: Work, block: Stoppable) -> bool
         return False
     superseded = block.stopped is not None and block.stopped.reason is StopReason.SUPERSEDED
     return not block.interrupted or (bool(work.provider) and not superseded)
+
+
+def _provider_pause(events: NodeEvents, failure: Ended, until: float) -> Paused:
+    reason = f"node {events.node_id} waits for its provider: {failure_of(failure)}"
+    return Paused(reason, PauseKind.QUOTA, until=until)

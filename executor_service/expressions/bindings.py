@@ -18,7 +18,7 @@ from executor_service.expressions.templates import Template, parse_template
 from service_kit.errors import InvalidArgument
 
 if TYPE_CHECKING:
-    from executor_service.graph.contexts import Step
+    from executor_service.graph.model import Step
 
 _NO_FALLBACK = object()
 

@@ -24,7 +24,7 @@ from service_kit.errors import FailedPrecondition, InvalidArgument
 
 if TYPE_CHECKING:
     from executor_service.expressions.scope import Scope
-    from executor_service.graph.contexts import Step
+    from executor_service.graph.model import Step
 
 _COMPARISON = re.compile(
     r"""\s*(?P<subject>\$[\w.-]+)

@@ -11,7 +11,7 @@ from executor_service.expressions.scope import variable_text
 
 if TYPE_CHECKING:
     from executor_service.expressions.scope import Scope
-    from executor_service.graph.contexts import Step
+    from executor_service.graph.model import Step
 
 _VARIABLES = ("ARTIFACTS_DIR", "STATE_DIR", "WORKFLOW_ID", *MESSAGE_VARIABLES, *STEP_VARIABLES)
 

@@ -22,7 +22,7 @@ from executor_service.graph.outcomes import Completed, Ended, counts_as_skipped,
 from service_kit.errors import FailedPrecondition
 
 if TYPE_CHECKING:
-    from executor_service.graph.contexts import RunContext, Step
+    from executor_service.graph.model import RunContext, Step
 
 
 class UnresolvedReference(FailedPrecondition):

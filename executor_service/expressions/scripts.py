@@ -17,7 +17,7 @@ from executor_service.expressions.references import (
 
 if TYPE_CHECKING:
     from executor_service.expressions.scope import Scope
-    from executor_service.graph.contexts import Step
+    from executor_service.graph.model import Step
 
 # Only comments that fill a line, since another `#` could be text in an f-string that nests quotes.
 _PYTHON_STRING_OR_COMMENT = re.compile(

@@ -16,7 +16,7 @@ from service_kit.errors import InvalidArgument
 if TYPE_CHECKING:
     from executor_service.expressions.scope import Scope
     from executor_service.expressions.shell_flow import Flow
-    from executor_service.graph.contexts import Step
+    from executor_service.graph.model import Step
 
 # By its name, or by a name that the script computes.
 _READS_A_GIVEN_VARIABLE = re.compile(

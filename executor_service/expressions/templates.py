@@ -14,7 +14,7 @@ from executor_service.expressions.references import (
 
 if TYPE_CHECKING:
     from executor_service.expressions.scope import Scope
-    from executor_service.graph.contexts import Step
+    from executor_service.graph.model import Step
 
 
 @dataclass(frozen=True, slots=True)

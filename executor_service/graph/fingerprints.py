@@ -36,6 +36,11 @@ class Fingerprints:
         made_from = [self._lineage[name] + self._results[name] for name in needs]
         return short_hash(self._salt, *made_from)
 
+    def inputs(self, node: Node) -> str:
+        """Only what the nodes that it needs gave, however often they have failed."""
+        results = [self._results[name].partition(" ")[0] for name in node.depends_on + node.reads]
+        return short_hash(self._salt, *results)
+
     def end(self, node: Node, outcome: Ended) -> None:
         if isinstance(outcome, Completed):
             result = short_hash(outcome.output)

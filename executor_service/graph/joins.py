@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from executor_service.graph.model import TriggerRule, Workflow
 from executor_service.graph.outcomes import (
@@ -81,4 +81,5 @@ def most_urgent(unfinished: Sequence[Paused | Cancelled]) -> Paused | Cancelled:
     pauses = [each for each in unfinished if isinstance(each, Paused)]
     if len(pauses) < len(unfinished):
         return next(each for each in unfinished if isinstance(each, Cancelled))
-    return min(pauses, key=lambda pause: (list(PauseKind).index(pause.kind), pause is NOT_STARTED))
+    first = min(pauses, key=lambda pause: (list(PauseKind).index(pause.kind), pause == NOT_STARTED))
+    return replace(first, until=min((pause.until for pause in pauses if pause.until), default=None))

@@ -12,7 +12,15 @@ from enum import StrEnum
 from pathlib import Path
 from typing import Protocol
 
-from executor_service.graph.outcomes import Cancelled, Completed, Ended, Failed, Outcome, Paused
+from executor_service.graph.outcomes import (
+    Cancelled,
+    Completed,
+    Ended,
+    Failed,
+    Outcome,
+    Paused,
+    Stopped,
+)
 from runtally_api.accounting.v1.events_pb2 import Usage
 
 
@@ -28,6 +36,8 @@ class Retry:
     extra_attempts: int = 0
     delay_ms: int = 3000
     on_all_errors: bool = False
+    # Once these tries are used up, the run pauses for a provider that is busy, and tries on.
+    waits_out_outages: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,7 +48,7 @@ class Work:
     ending the attempt's processes. A RuntallyError from `run` fails the attempt with its message.
     """
 
-    run: Callable[[Step, Attempt], Awaitable[Completed | Failed]]
+    run: Callable[[Step, Attempt], Awaitable[Completed | Failed | Stopped]]
     retry: Retry = Retry()
     timeout_ms: float | None = None
     idle_timeout_ms: float | None = None
@@ -47,6 +57,8 @@ class Work:
     model: str = ""
     # Reserved against the run's budgets, and the call is stopped when it has cost this much.
     max_cost_usd: Decimal | None = None
+    # Set on a call that can be continued. It gives what the call asks, to tell if that changed.
+    asks: Callable[[Step], str] | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -175,6 +187,10 @@ class RunContext(Protocol):
     def files_dir(self) -> Path:
         """Holds the run's copy of the workflow's files, under their paths in the bundle."""
 
+    @property
+    def may_lose_context(self) -> bool:
+        """A person has resumed with `fresh`, so a node whose session is gone starts without it."""
+
     async def load_session(self, key: str) -> str:
         """The session kept under `key` by an earlier run of this workflow in this project."""
 
@@ -192,6 +208,16 @@ class Step:
     variables: Mapping[str, object]
 
 
+@dataclass(frozen=True, slots=True)
+class Continuation:
+    """The session in which an earlier attempt left its work unfinished."""
+
+    session_id: str
+    # What ended that attempt, and whether it was an error rather than a stop.
+    cause: str
+    failed: bool = False
+
+
 class Attempt(Protocol):
     """One try of a Work node. Its methods never block, and are safe to call from any thread."""
 
@@ -205,6 +231,17 @@ class Attempt(Protocol):
 
     @property
     def stopped(self) -> bool: ...
+
+    @property
+    def continues(self) -> Continuation | None:
+        """If that session is gone, fail with SESSION_LOST, and a fresh attempt follows at once."""
+
+    @property
+    def is_winding_down(self) -> bool:
+        """The executor is shutting down. An agent should return Stopped before its next request."""
+
+    def mark_between_responses(self) -> None:
+        """Say that a stop found no response in flight, so that what was reported is all."""
 
     def mark_sent(self) -> None:
         """Say that tokens may be spent from here on. Until then the attempt is `not_sent`."""
@@ -225,6 +262,23 @@ class Attempt(Protocol):
 
     def log(self, text: str) -> None:
         """Add to the transcript."""
+
+
+@dataclass(frozen=True, slots=True)
+class Question:
+    message: str
+    decisions: tuple[str, ...]
+    several: bool = False
+    # The output that it asks about. By default, that of the nodes that its node depends on.
+    reply: str | None = None
+    timeout_ms: float | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Signal:
+    # JSON, or empty.
+    payload: str
+    at: float
 
 
 @dataclass(frozen=True, slots=True)
@@ -263,8 +317,19 @@ class Director(Protocol):
         One iteration may run several bodies, if their nodes differ in `ledger_id`.
         """
 
-    def ask(self, message: str, decisions: tuple[str, ...]) -> Decision | Paused:
-        """Open a gate, or take the answer to it.
+    @property
+    def began_at(self) -> float:
+        """When the node began, whatever pauses there have been since."""
+
+    @property
+    def inputs_text(self) -> str:
+        """The outputs of the nodes that it depends on."""
+
+    async def wait(self, until: float, event: str = "") -> Paused | Signal | None:
+        """Paused until that time, or until the event is signalled. None once the time has come."""
+
+    def ask(self, question: Question) -> Decision | Paused | Failed:
+        """Open a gate, or take the answer to it. It fails once its time is up.
 
         An answer is given once. To keep it across later pauses, ask from a body's node that
         completes with the answer as its output.

@@ -58,11 +58,17 @@ class Gate:
     iteration: str
     message: str
     decisions: tuple[str, ...]
-    # Covers the fields above, and what the gate's node was made from.
+    # Names the question. It covers what is shown, and what the gate's node was made from.
     id: str = ""
+    # The output that it asks about.
+    reply: str = ""
+    # An answer may be several decisions, with commas between them.
+    several: bool = False
+    deadline: float | None = None
 
-    def asks_the_same_as(self, other: "Gate") -> bool:
-        return replace(self, id="") == replace(other, id="")
+    def asks_the_same_as(self, now: "Gate") -> bool:
+        # Gates of format 1 showed no reply.
+        return now == replace(self, id=now.id, reply=self.reply or now.reply, deadline=now.deadline)
 
 
 class PauseKind(StrEnum):
@@ -71,6 +77,9 @@ class PauseKind(StrEnum):
     GATE = "gate"
     # Work may have had effects, or results are lost. Only a person can say to go on.
     UNCERTAIN = "uncertain"
+    # A provider's limit is used up, or it is overloaded.
+    QUOTA = "quota"
+    WAIT = "wait"
     INTERRUPTED = "interrupted"
 
 
@@ -81,6 +90,8 @@ class Paused:
     reason: str
     kind: PauseKind
     gate: Gate | None = None
+    # When to go on unasked, in seconds since 1970.
+    until: float | None = None
 
 
 NOT_STARTED = Paused("it was not started", PauseKind.INTERRUPTED)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from msgspec import Struct
 
 from executor_service.graph.model import Control, Node, Work
-from executor_service.graph.outcomes import Completed, Ended, Stopped, StopReason
+from executor_service.graph.outcomes import Completed, Ended, Skipped, Stopped, StopReason
 
 # Stops that say nothing about the node itself: it was in flight, and may have had effects.
 INTERRUPTIONS = (StopReason.SHUTDOWN, StopReason.CANCELLED, StopReason.LEASE_LOST)
@@ -25,6 +25,12 @@ class AttemptNote(Struct, frozen=True, omit_defaults=True):
     round: str = ""
     # Of a Control node: like the fingerprint, but without the node's own definition.
     above: str = ""
+    # Of a call that can be continued: a hash of its prompt and inputs.
+    call: str = ""
+    # When a Control node's round began, or since when a call's provider has been refusing it.
+    since: float = 0.0
+    # When a call that waits for its provider is to be tried again.
+    retry_at: float = 0.0
 
 
 class Recorded(Struct, frozen=True):
@@ -36,6 +42,11 @@ class Recorded(Struct, frozen=True):
     not_sent: bool = False
     # If this attempt was skipped or not sent, the latest one that really ran.
     earlier: Recorded | None = None
+    session_id: str = ""
+
+    @property
+    def last_sent(self) -> Recorded | None:
+        return self.earlier if self.not_sent or isinstance(self.outcome, Skipped) else self
 
     @property
     def was_in_flight(self) -> bool:
@@ -54,6 +65,8 @@ class Recovery(Struct, frozen=True):
     retried_in: int = 0
     # It was resumed or a gate was answered: failed scripts run again.
     refreshed_in: int = 0
+    # A person resumed it with `fresh`: earlier calls are not continued.
+    afresh_in: int = 0
 
 
 def still_stands(
@@ -83,13 +96,12 @@ def was_superseded(record: Recorded | None) -> bool:
     return isinstance(outcome, Stopped) and outcome.reason is StopReason.SUPERSEDED
 
 
-def round_to_go_on(record: Recorded | None, node: Node, now: AttemptNote) -> str:
-    """The round that a Control node goes on with, or "" if it begins a new one."""
+def round_to_go_on(record: Recorded | None, node: Node, now: AttemptNote) -> AttemptNote | None:
+    """The note of the round that a Control node goes on with, or None if it begins a new one."""
     assert isinstance(node.action, Control)
-    record = record and (record.earlier or record)
+    record = record and record.last_sent
     if record is None or (isinstance(record.outcome, Completed) and node.always_run):
-        return ""
-    if record.note.fingerprint == now.fingerprint:
-        return record.note.round
-    only_edited = record.note.above == now.above
-    return record.note.round if only_edited and node.action.survives_edits else ""
+        return None
+    note = record.note
+    only_edited = note.above == now.above and node.action.survives_edits
+    return note if note.round and (note.fingerprint == now.fingerprint or only_edited) else None

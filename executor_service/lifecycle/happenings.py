@@ -18,6 +18,8 @@ class Resumed:
     accepted_missing: int | None = None
     # It is marked as running, but its executor is gone.
     holder_is_gone: bool = False
+    # Unfinished calls start again, instead of going on in their sessions.
+    fresh: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,6 +30,11 @@ class Answered:
     by: str
     # Whether an answer without a `gate_id` is taken for any question, or only for the first.
     trusts_order: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Woken:
+    """The time or event that the run waits for has come."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,7 +78,7 @@ class Finished:
     hand_over: bool = False
 
 
-Happening = Resumed | Answered | CancelAsked | HolderLost | Entered | Claimed | Finished
+Happening = Resumed | Answered | Woken | CancelAsked | HolderLost | Entered | Claimed | Finished
 
 
 class Effect(Enum):

@@ -32,6 +32,7 @@ class Cause(StrEnum):
     DECISION = "decision"
     TAKEOVER = "takeover"
     CANCEL = "cancel"
+    WAKE = "wake"
 
 
 class Request(Struct, frozen=True, omit_defaults=True):
@@ -80,6 +81,8 @@ class ResumeState(Struct, frozen=True, omit_defaults=True):
     recovery: Recovery = Recovery()
     # How often a person has resumed the top-level run. A sub-run catches up when it is entered.
     resumes: int = 0
+    # The number of the latest of those resumes that asked for fresh calls.
+    fresh_resume: int = 0
     # A person has accepted, with `force`, that results are lost, and that this many events are.
     forced: bool = False
     accepted_missing: int = 0
@@ -128,3 +131,7 @@ class Run(Struct, frozen=True, kw_only=True):
     updated_at: float
     # Its place in the queue: the earliest goes first.
     queued_at: float = 0.0
+    # When a paused run goes on by itself.
+    wake_at: float | None = None
+    # When an event that it waits for was signalled, if that was after its latest claim.
+    signalled_at: float | None = None

@@ -11,7 +11,6 @@ from msgspec.structs import asdict, replace
 
 from executor_service.graph.joins import Verdict
 from executor_service.graph.outcomes import Cancelled, Paused, PauseKind, StopReason
-from executor_service.graph.recovery import Recovery
 from executor_service.lifecycle.happenings import (
     Answered,
     CancelAsked,
@@ -22,6 +21,7 @@ from executor_service.lifecycle.happenings import (
     Happening,
     HolderLost,
     Resumed,
+    Woken,
 )
 from executor_service.lifecycle.run import Answer, Cause, Ending, PastAnswer, Run, Status
 from service_kit.errors import FailedPrecondition, InvalidArgument
@@ -31,6 +31,8 @@ COMPLETED, FAILED, CANCELLED = Status.COMPLETED, Status.FAILED, Status.CANCELLED
 
 WAS_CANCELLED = "the run was cancelled"
 
+# After these a run never goes on by itself, whatever else it waits for.
+_FOR_A_PERSON = (PauseKind.UNCERTAIN, PauseKind.INTERRUPTED)
 _CLOSE_BOOKS = (Effect.RECORD_END, Effect.FETCH_TOTALS)
 
 
@@ -51,6 +53,7 @@ TABLE = (
     Transition(HolderLost, (RUNNING,), PENDING, (Effect.DISPATCH,)),
     Transition(Resumed, (PAUSED, FAILED, RUNNING), PENDING, (Effect.DISPATCH,)),
     Transition(Answered, (PAUSED,), PENDING, (Effect.DISPATCH,)),
+    Transition(Woken, (PAUSED,), PENDING, (Effect.DISPATCH,)),
     Transition(CancelAsked, (RUNNING,), RUNNING, (Effect.STOP_NODES,)),
     Transition(CancelAsked, (PENDING, PAUSED, FAILED), PENDING, (Effect.DISPATCH_AT_ONCE,)),
     # A sub-run that has completed is entered again only if its workflow was edited.
@@ -132,6 +135,7 @@ def _pending(run: Run, queued_at: float, **state: Any) -> Run:
         ending=Ending(),
         resume_state=replace(run.resume_state, **state),
         queued_at=queued_at,
+        wake_at=None,
     )
 
 
@@ -142,9 +146,8 @@ def _claimed(run: Run, claim: Claimed, now: float) -> Run:
         moved = [name for name, number in asdict(state.recovery).items() if number == expected]
         recovery = replace(state.recovery, **dict.fromkeys(moved, claim.invocation))
         state = replace(state, recovery=recovery)
-    return replace(
-        run, status=RUNNING, invocation=claim.invocation, holder=claim.holder, resume_state=state
-    )
+    run = replace(run, resume_state=state, signalled_at=None)
+    return replace(run, status=RUNNING, invocation=claim.invocation, holder=claim.holder)
 
 
 def _finished(run: Run, finished: Finished, now: float) -> Run:
@@ -155,6 +158,8 @@ def _finished(run: Run, finished: Finished, now: float) -> Run:
     state = replace(run.resume_state, answer=None)
     if ending.gate and ending.gate.id != state.last_gate_id:
         state = replace(state, questions=state.questions + 1, last_gate_id=ending.gate.id)
+    if isinstance(finished.result, Paused) and ending.pause not in (None, *_FOR_A_PERSON):
+        run = replace(run, wake_at=finished.result.until)
     return replace(run, status=status, holder=None, resume_state=state, ending=ending)
 
 
@@ -171,13 +176,17 @@ def _resumed(run: Run, resumed: Resumed, now: float) -> Run:
     if resumed.accepted_missing is not None:
         state = replace(run.resume_state, forced=True, accepted_missing=resumed.accepted_missing)
         run = replace(run, resume_state=state)
-    return _tried_again(run, run.resume_state.resumes + 1, now)
+    return _tried_again(run, run.resume_state.resumes + 1, resumed.fresh, now)
 
 
-def _tried_again(run: Run, resumes: int, now: float) -> Run:
-    coming = run.invocation + 1
-    retried_in = coming if run.status is FAILED else run.resume_state.recovery.retried_in
-    recovery = Recovery(resumed_in=coming, retried_in=retried_in, refreshed_in=coming)
+def _tried_again(run: Run, resumes: int, fresh: bool, now: float) -> Run:
+    coming, state = run.invocation + 1, run.resume_state
+    recovery = replace(state.recovery, resumed_in=coming, refreshed_in=coming)
+    if run.status is FAILED:
+        recovery = replace(recovery, retried_in=coming)
+    if fresh:
+        recovery = replace(recovery, afresh_in=coming)
+        run = replace(run, resume_state=replace(state, fresh_resume=resumes))
     run = replace(run, cancel_requested=False)
     return _pending(run, now, cause=Cause.RESUME, recovery=recovery, resumes=resumes)
 
@@ -193,7 +202,10 @@ def _answered(run: Run, answered: Answered, now: float) -> Run:
             f"this answer {problem}; `runtally show {run.id}` shows what {gate.node_id} asks now, "
             f"and `--gate {gate.id}` answers that"
         )
-    if answered.decision not in gate.decisions:
+    if gate.deadline and now >= gate.deadline:
+        raise FailedPrecondition(f"the time to answer {gate.node_id} has run out")
+    chosen = answered.decision.split(",") if gate.several else [answered.decision]
+    if len(set(chosen) & set(gate.decisions)) < len(chosen):
         raise InvalidArgument(
             f"the gate {gate.node_id} takes {', '.join(gate.decisions)}, "
             f"not {answered.decision[:80]!r}"
@@ -208,6 +220,16 @@ def _after_answer(run: Run, answer: Answer | None, now: float) -> Run:
     return _pending(run, now, cause=Cause.DECISION, recovery=recovery, answer=answer)
 
 
+def is_due(run: Run, now: float) -> bool:
+    return run.wake_at is not None and (run.wake_at <= now or run.signalled_at is not None)
+
+
+def _woken(run: Run, _: Woken, now: float) -> Run:
+    if run.parent_id or not is_due(run, now):
+        raise FailedPrecondition(f"run {run.id} is not due")
+    return _pending(run, now, cause=Cause.WAKE)
+
+
 def _cancel_asked(run: Run, asked: CancelAsked, now: float) -> Run:
     if run.status is FAILED and not asked.abandon:
         raise FailedPrecondition(
@@ -220,10 +242,11 @@ def _cancel_asked(run: Run, asked: CancelAsked, now: float) -> Run:
 def _entered(child: Run, entered: Entered, now: float) -> Run:
     child = replace(child, request=entered.request, files_digest=entered.files_digest)
     if entered.top.resumes > child.resume_state.resumes:
-        return _tried_again(child, entered.top.resumes, now)
+        fresh = entered.top.fresh_resume > child.resume_state.resumes
+        return _tried_again(child, entered.top.resumes, fresh, now)
     if entered.top.cause is Cause.DECISION:
         return _after_answer(child, None, now)
-    return _pending(child, now, cause=Cause.TAKEOVER)
+    return _pending(child, now, cause=Cause.WAKE if child.wake_at else Cause.TAKEOVER)
 
 
 _CHANGES: dict[type[Happening], Callable[[Run, Any, float], Run]] = {
@@ -232,6 +255,7 @@ _CHANGES: dict[type[Happening], Callable[[Run, Any, float], Run]] = {
     HolderLost: _holder_lost,
     Resumed: _resumed,
     Answered: _answered,
+    Woken: _woken,
     CancelAsked: _cancel_asked,
     Entered: _entered,
 }

@@ -27,6 +27,18 @@ def upgrade() -> None:
         sa.Column("acknowledged_at", sa.Double, nullable=False),
         sqlite_with_rowid=False,
     )
+    for column, index in (("wake_at", "wake"), ("signalled_at", "signalled")):
+        op.add_column(_RUNS, sa.Column(column, sa.Double))
+        op.create_index(f"executor_runs_{index}", _RUNS, [column])
+    op.create_table(
+        "executor_signals",
+        sa.Column("root_id", sa.Text, primary_key=True),
+        sa.Column("wait", sa.Text, primary_key=True),
+        sa.Column("event", sa.Text, nullable=False),
+        sa.Column("deadline", sa.Double, nullable=False),
+        sa.Column("payload", sa.Text),
+        sa.Column("signalled_at", sa.Double),
+    )
     _fill_in_runs()
 
 

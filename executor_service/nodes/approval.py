@@ -7,8 +7,7 @@ from msgspec.structs import replace
 
 from executor_service.expressions.references import REJECTION_REASON
 from executor_service.expressions.templates import parse_template
-from executor_service.graph.contexts import Decision, Director, Step
-from executor_service.graph.model import Control
+from executor_service.graph.model import Control, Decision, Director, Step
 from executor_service.graph.outcomes import Completed, Outcome
 from executor_service.nodes import gates
 from executor_service.nodes.keys import KEBAB_CASE, Milliseconds, Text
@@ -39,6 +38,7 @@ class GateKeys(Struct, kw_only=True):
     capture_response: bool = False
     on_reject: ReworkKeys | None = None
     decisions: tuple[DecisionKeys, ...] | None = None
+    deadline_ms: Milliseconds | None = None
 
 
 class ApprovalKeys(ModelKeys, kw_only=True):
@@ -52,8 +52,8 @@ def build(keys: ApprovalKeys, site: Site) -> Control:
     _refuse_idle_limits(keys, site)
     message = site.reads(parse_template(gate.message, site.scope))
     if gate.decisions is not None:
-        return gates.ask(message, _decision_ids(gate))
-    question = gates.ask(message)
+        return gates.ask(message, _decision_ids(gate), gate.deadline_ms)
+    question = gates.ask(message, timeout_ms=gate.deadline_ms)
     if gate.on_reject:
         return _with_rework(keys, gate.on_reject, question, site)
 
@@ -69,7 +69,7 @@ def build(keys: ApprovalKeys, site: Site) -> Control:
 def _refuse_idle_limits(keys: ApprovalKeys, site: Site) -> None:
     if keys.timeout:
         site.refuse_ignored(
-            "an approval waits for ever, so it takes no `timeout`; "
+            "an approval takes no `timeout`; to limit the wait, give it `deadline_ms`, and "
             "to limit the call after a rejection, put it in `on_reject`"
         )
     unset = ModelKeys(id=keys.id)
@@ -100,8 +100,11 @@ def _with_rework(keys: ApprovalKeys, rework: ReworkKeys, question: Control, site
     fix = site.helper(":on_reject", "prompt", call.work(call.make, MODEL_RETRY))
 
     async def run(_: Step, director: Director) -> Outcome:
-        attempt = 1
-        while isinstance(answer := await gates.run_helper(director, gate, attempt, {}), Completed):
+        attempt, about = 1, {gates.ASKED_ABOUT: director.inputs_text}
+        while True:
+            answer = await gates.run_helper(director, gate, attempt, about)
+            if not isinstance(answer, Completed):
+                return answer
             decision = gates.decision_in(answer)
             if decision.decision == gates.APPROVE or attempt == rework.max_attempts:
                 return _verdict(keys, decision)
@@ -109,8 +112,7 @@ def _with_rework(keys: ApprovalKeys, rework: ReworkKeys, question: Control, site
             fixed = await gates.run_helper(director, fix, attempt, reason)
             if not isinstance(fixed, Completed):
                 return fixed
-            attempt += 1
-        return answer
+            attempt, about = attempt + 1, {gates.ASKED_ABOUT: fixed.output}
 
     return Control(run)
 

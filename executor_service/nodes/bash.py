@@ -12,7 +12,7 @@ from executor_service.processes.commands import bash_command
 from executor_service.processes.running import Finished, run_command
 
 if TYPE_CHECKING:
-    from executor_service.graph.contexts import Attempt, Step
+    from executor_service.graph.model import Attempt, Step
     from executor_service.graph.outcomes import Completed, Failed
 
 DEFAULT_TIMEOUT_MS = 120_000

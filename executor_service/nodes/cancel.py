@@ -1,8 +1,7 @@
 """`cancel`: ends the run."""
 
 from executor_service.expressions.templates import parse_template
-from executor_service.graph.contexts import Director, Step
-from executor_service.graph.model import Control
+from executor_service.graph.model import Control, Director, Step
 from executor_service.graph.outcomes import Cancelled
 from executor_service.nodes.keys import NodeKeys, Text
 from executor_service.nodes.kind import NodeKind, Site

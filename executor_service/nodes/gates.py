@@ -1,10 +1,12 @@
 """A question to a person, asked from a body so that its answer is recorded."""
 
+from collections.abc import Mapping
+from typing import cast
+
 import msgspec
 
 from executor_service.expressions.templates import Template
-from executor_service.graph.contexts import Decision, Director, Step
-from executor_service.graph.model import Control, Graph
+from executor_service.graph.model import Control, Decision, Director, Graph, Question, Step
 from executor_service.graph.outcomes import (
     Cancelled,
     Completed,
@@ -15,17 +17,24 @@ from executor_service.graph.outcomes import (
 
 APPROVE = "approve"
 REJECT = "reject"
+# The key in `Step.variables` under which a gate in a body is given the output that it asks about.
+ASKED_ABOUT = "asked about"
 
 # What a control node hands up as it is, instead of going on.
 Halt = Failed | Paused | Cancelled
 
 
-def ask(message: Template, decisions: tuple[str, ...] = (APPROVE, REJECT)) -> Control:
+def ask(
+    message: Template,
+    decisions: tuple[str, ...] = (APPROVE, REJECT),
+    timeout_ms: float | None = None,
+) -> Control:
     """Completes with {"decision": ..., "text": ...}."""
 
-    async def run(step: Step, director: Director) -> Completed | Paused:
-        answer = director.ask(message.render(step), decisions)
-        if isinstance(answer, Paused):
+    async def run(step: Step, director: Director) -> Completed | Paused | Failed:
+        reply = cast("str | None", step.variables.get(ASKED_ABOUT))
+        answer = director.ask(Question(message.render(step), decisions, False, reply, timeout_ms))
+        if not isinstance(answer, Decision):
             return answer
         output = msgspec.json.encode({"decision": answer.decision, "text": answer.comment})
         return Completed(output.decode(), structured=True)
@@ -47,7 +56,7 @@ def rejection(node_id: str, decision: Decision) -> Cancelled:
 
 
 async def run_helper(
-    director: Director, helper: Graph, iteration: int, variables: dict[str, object]
+    director: Director, helper: Graph, iteration: int, variables: Mapping[str, object]
 ) -> Completed | Halt:
     """Run a body of one node."""
     outcomes = await director.run_body(helper, iteration, variables)

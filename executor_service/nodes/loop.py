@@ -1,8 +1,7 @@
 """`loop`: repeats one agent call."""
 
 from executor_service.expressions.templates import Template, parse_template
-from executor_service.graph.contexts import Attempt, Director, Step
-from executor_service.graph.model import Control, Retry
+from executor_service.graph.model import Attempt, Control, Director, Retry, Step
 from executor_service.graph.outcomes import Completed, Failed
 from executor_service.nodes import gates
 from executor_service.nodes.keys import Text
@@ -38,7 +37,7 @@ def build(keys: LoopKeys, site: Site) -> Control:
     async def make_call(step: Step, attempt: Attempt) -> Completed | Failed:
         return await call.make(step, attempt, str(step.variables[_SESSION_ID]))
 
-    body = site.helper("", "loop", call.work(make_call, Retry()))
+    body = site.helper("", "loop", call.work(make_call, Retry(waits_out_outages=True)))
 
     async def iterate(
         _: Step, director: Director, number: int, last: Iteration, variables: dict[str, object]

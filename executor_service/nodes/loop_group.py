@@ -7,9 +7,8 @@ from typing import Annotated, Any
 from msgspec import Meta
 
 from executor_service.expressions.references import LOOP_PREV, LOOP_PREV_OUTPUT
-from executor_service.graph.contexts import Director, Step
 from executor_service.graph.joins import first_result
-from executor_service.graph.model import Control
+from executor_service.graph.model import Control, Director, Step
 from executor_service.graph.outcomes import Failed, failure_of
 from executor_service.nodes import gates
 from executor_service.nodes.keys import NodeKeys, Text

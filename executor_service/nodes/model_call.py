@@ -17,7 +17,7 @@ from executor_service.nodes.schemas import check_schema
 from executor_service.nodes.sessions import latest_session
 from service_kit.errors import InvalidArgument
 
-MODEL_RETRY = Retry(extra_attempts=2)
+MODEL_RETRY = Retry(extra_attempts=2, waits_out_outages=True)
 
 
 def model_needs(keys: ModelKeys, command: str | None = None) -> Iterator[Need]:

@@ -18,6 +18,7 @@ KIND_NAMES = (
     "loop_group",
     "prompt",
     "script",
+    "wait",
     "workflow",
 )
 

@@ -14,8 +14,7 @@ from msgspec.structs import replace
 from executor_service.expressions.json_values import json_in
 from executor_service.expressions.references import LOOP_PREV_OUTPUT, LOOP_USER_INPUT
 from executor_service.expressions.templates import parse_template
-from executor_service.graph.contexts import Attempt, Director, Step
-from executor_service.graph.model import Control, Work
+from executor_service.graph.model import Attempt, Control, Director, Step, Work
 from executor_service.graph.outcomes import Completed, Ended, Failed, Outcome
 from executor_service.nodes import gates
 from executor_service.nodes.bash import DEFAULT_TIMEOUT_MS, read_shell, run_shell
@@ -98,7 +97,8 @@ class Repetition:
             if finished and (not self._gate or number > 1 or keys.signal_completes):
                 return last.result
             if self._gate and (finished or number < keys.max_iterations):
-                answer = await gates.run_helper(director, self._gate, number, variables)
+                about = variables | {gates.ASKED_ABOUT: last.result.output}
+                answer = await gates.run_helper(director, self._gate, number, about)
                 if not isinstance(answer, Completed):
                     return answer
                 decision = gates.decision_in(answer)

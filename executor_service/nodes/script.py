@@ -20,7 +20,7 @@ from executor_service.processes.running import run_command
 
 if TYPE_CHECKING:
     from executor_service.expressions.scope import Scope
-    from executor_service.graph.contexts import Attempt, Step
+    from executor_service.graph.model import Attempt, Step
     from executor_service.graph.outcomes import Completed, Failed
 
 _SIGN_OF_CODE = re.compile(r"""[\n `;(){}&|<>$"']""")

@@ -11,9 +11,9 @@ from msgspec import Meta, Struct
 from executor_service.expressions.bindings import items_of, parse_binding
 from executor_service.expressions.json_values import compact_json, text_of
 from executor_service.expressions.templates import parse_template
-from executor_service.graph.contexts import ChildEnded, ChildRequest, Director, Step
-from executor_service.graph.model import Control
-from executor_service.graph.outcomes import Completed, Failed, Outcome, Paused
+from executor_service.graph.joins import most_urgent
+from executor_service.graph.model import ChildEnded, ChildRequest, Control, Director, Step
+from executor_service.graph.outcomes import Completed, Failed, Outcome, Paused, PauseKind
 from executor_service.nodes.inputs import check_input_names, parse_with
 from executor_service.nodes.keys import MAX_FAN_OUT_ITEMS, NodeKeys, Text
 from executor_service.nodes.kind import Need, NodeKind, Site
@@ -103,7 +103,7 @@ async def _fan_out(
                 # No child ran, so this is the node's own failure under any join.
                 results[index] = Failed(f"the child for item {index + 1} did not start: {error}")
                 return
-            if isinstance(result, Paused) and result.gate is None:
+            if isinstance(result, Paused) and result.kind not in (PauseKind.GATE, PauseKind.WAIT):
                 return
 
     async with asyncio.TaskGroup() as workers:
@@ -114,10 +114,9 @@ async def _fan_out(
 
 def _join(keys: FanOutKeys, results: Sequence[ChildEnded | Paused | Failed]) -> Outcome:
     children = [result for result in results if isinstance(result, ChildEnded)]
-    for result in results:
-        # Not a person's gate but a shutdown or a crash, which pauses the parent too.
-        if isinstance(result, Paused) and result.gate is None:
-            return result
+    # Any pause but a person's gate pauses the parent too.
+    if pauses := [each for each in results if isinstance(each, Paused) and each.gate is None]:
+        return most_urgent(pauses)
     for result in results:
         if isinstance(result, Failed):
             return result

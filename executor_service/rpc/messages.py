@@ -1,16 +1,19 @@
 """Between the contract's messages and the executor's values, with the limits on requests."""
 
+import time
 from hashlib import sha256
 from typing import Any
 from urllib.parse import unquote
 
 import grpc
+import msgspec
 
 from executor_service.engine.budgets import budget_from, limit_from
 from executor_service.engine.control import Caller
 from executor_service.graph.fingerprints import short_hash
 from executor_service.graph.model import Budget, Work, Workflow
 from executor_service.lifecycle.run import Request, Run, Status
+from executor_service.lifecycle.table import is_due
 from executor_service.store.files import Files
 from executor_service.workspaces.model import WorkspaceRequest
 from runtally_api.executor.v1 import executor_pb2 as api
@@ -19,6 +22,7 @@ from service_kit.errors import InvalidArgument
 MAX_LABELS = 32
 MAX_LABEL_CHARACTERS = 200
 MAX_PARALLEL = 1000
+MAX_PAYLOAD_BYTES = 256 * 1024
 _MAX_HEADER_CHARACTERS = 600
 
 STATUS_TO_WIRE = {status: getattr(api, f"RUN_STATUS_{status.name}") for status in Status}
@@ -79,6 +83,18 @@ def request_from(message: api.StartRunRequest) -> Request:
     )
 
 
+def signal_from(message: api.SignalRunRequest) -> tuple[str, str]:
+    """The event, and its payload on one line."""
+    if not message.event or "\0" in message.event:
+        raise InvalidArgument("`event` must name the event")
+    if len(message.payload.encode()) > MAX_PAYLOAD_BYTES:
+        raise InvalidArgument(f"a signal's payload may have {MAX_PAYLOAD_BYTES // 1024} KiB")
+    try:
+        return message.event, message.payload and msgspec.json.format(message.payload, indent=-1)
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise InvalidArgument(f"the payload is not JSON: {error}") from None
+
+
 def idempotency_key(message: api.StartRunRequest) -> str | None:
     return sha256(message.idempotency_key.encode()).hexdigest() if message.idempotency_key else None
 
@@ -116,7 +132,9 @@ def run_message(run: Run) -> api.Run:
             message.started_from.ref = workspace.start_ref
             message.started_from.commit = workspace.start_commit
     if run.status is Status.PAUSED:
-        message.pause.reason = ending.pause or ""
+        message.pause.reason, message.pause.due = ending.pause or "", is_due(run, time.time())
+        if run.wake_at:
+            message.pause.until.FromMilliseconds(int(run.wake_at * 1000))
     for past in run.answers:
         answer = message.answers.add(gate_id=past.gate_id, node_id=past.node_id, by=past.by)
         answer.decision, answer.comment = past.decision, past.comment
@@ -132,8 +150,12 @@ def run_message(run: Run) -> api.Run:
                 message=gate.message,
                 decisions=gate.decisions,
                 gate_id=gate.id,
+                reply=gate.reply,
+                several=gate.several,
             )
         )
+        if gate.deadline:
+            message.gate.deadline.FromMilliseconds(int(gate.deadline * 1000))
     return message
 
 

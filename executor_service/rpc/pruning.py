@@ -52,7 +52,7 @@ class Pruner:
             return False
         kept = ids & await self._database.read(retention.kept_sessions)
         # The run's variables may say where the agents keep their files.
-        env = await asyncio.to_thread(read_variables, run.request.workspace, run.workspace)
+        env = await asyncio.to_thread(read_variables, run.request.workspace)
         with suppress(InvalidArgument):  # A later version may refuse the workflow.
             loaded = await self._workflows.load(run.files_digest, run.request)
             env |= loaded.workflow.settings.env

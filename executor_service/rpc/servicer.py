@@ -28,7 +28,7 @@ from service_kit.service import Role
 ROLES = {
     **dict.fromkeys(["GetRun", "ListRuns", "WatchRun", "ReadLogs"], Role.READ),
     **dict.fromkeys(["StartRun", "ResumeRun", "CancelRun", "DecideApproval"], Role.OPERATE),
-    **dict.fromkeys(["PruneRuns", "CleanWorkspaces"], Role.OPERATE),
+    **dict.fromkeys(["SignalRun", "WakeRuns", "PruneRuns", "CleanWorkspaces"], Role.OPERATE),
 }
 
 
@@ -63,7 +63,9 @@ class ExecutorServicer:
         if request.HasField("reload"):
             reload = messages.files_from(request.reload), request.reload.workflow
         budget, run = budget_from(request.budget), await self._find(request.run_id, context)
-        run, warnings = await self._control.resume(run, budget, reload, request.force)
+        run, warnings = await self._control.resume(
+            run, budget, reload, request.force, request.fresh
+        )
         return api.ResumeRunResponse(run=await self._answer(run, request.wait), warnings=warnings)
 
     async def CancelRun(self, request: api.CancelRunRequest, context: Any) -> api.CancelRunResponse:
@@ -77,6 +79,15 @@ class ExecutorServicer:
         answer = (request.gate_id, request.decision, request.comment)
         run = await self._control.decide(asked, *answer, by)
         return api.DecideApprovalResponse(run=await self._answer(run, request.wait))
+
+    async def SignalRun(self, request: api.SignalRunRequest, context: Any) -> api.SignalRunResponse:
+        run = await self._find(request.run_id, context)
+        run = await self._control.signal(run, *messages.signal_from(request))
+        return api.SignalRunResponse(run=run_message(run))
+
+    async def WakeRuns(self, request: api.WakeRunsRequest, context: Any) -> api.WakeRunsResponse:
+        only = await self._find(request.run_id, context) if request.run_id else None
+        return api.WakeRunsResponse(runs=map(run_message, await self._control.wake(only)))
 
     async def GetRun(self, request: api.GetRunRequest, context: Any) -> api.GetRunResponse:
         run = await self._find(request.run_id, context)

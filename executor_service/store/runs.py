@@ -1,7 +1,7 @@
 """Finding runs."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import msgspec
@@ -28,6 +28,12 @@ _BY_ID = _SELECT.where(_runs.c.id == bindparam("run_id"))
 _IS_TOP_LEVEL = _runs.c.parent_id.is_(None)
 # Without it PostgreSQL does not see that its index has the top-level runs in order, and sorts them.
 _BY_PARENT = _runs.c.parent_id.desc()
+# Each goes by one index, however many runs wait. Only a paused run has a `wake_at`.
+_WAITING = _SELECT.where(_runs.c.id == _runs.c.root_id).limit(bindparam("limit"))
+_DUE = (
+    _WAITING.where(_runs.c.wake_at <= bindparam("now")).order_by(_runs.c.wake_at),
+    _WAITING.where(_runs.c.signalled_at > 0, func.coalesce(_runs.c.wake_at, 0) > 0),
+)
 
 
 def _from_row(row: Row[Any]) -> Run:
@@ -134,11 +140,20 @@ def holders(connection: Connection, prefix: str) -> list[str]:
     return sorted(connection.scalars(query.where(_runs.c.holder.startswith(prefix))))
 
 
-def holdings(connection: Connection, run_ids: list[str]) -> Mapping[str, tuple[int, bool]]:
-    """The invocation of each run, and whether it is to be cancelled."""
-    query = select(_runs.c.id, _runs.c.invocation, _runs.c.cancel_requested)
+def holdings(connection: Connection, run_ids: list[str]) -> dict[str, Row[Any]]:
+    """What others may have changed of the runs that this executor holds."""
+    query = select(*_runs.c["id", "invocation", "cancel_requested", "signalled_at"])
     rows = connection.execute(query.where(bulk.is_one_of(connection, _runs.c.id, run_ids)))
-    return {run_id: (invocation, cancel) for run_id, invocation, cancel in rows}
+    return {row.id: row for row in rows}
+
+
+def due(connection: Connection, now: float, limit: int) -> list[Run]:
+    """Top-level runs whose time or event has come."""
+    found: dict[str, Run] = {}
+    for query in _DUE:
+        rows = connection.execute(query, {"now": now, "limit": limit})
+        found |= {run.id: run for run in map(_from_row, rows)}
+    return list(found.values())[:limit]
 
 
 def claimable(

@@ -45,12 +45,16 @@ runs = Table(
     Column("created_at", Double, nullable=False),
     Column("updated_at", Double, nullable=False),
     Column("queued_at", Double, nullable=False, server_default="0"),
+    Column("wake_at", Double),
+    Column("signalled_at", Double),
     Column("pruned", Boolean, nullable=False),
     Column("cleaned", Boolean, nullable=False),
     Index("executor_runs_id", "id", unique=True),
     Index("executor_runs_idempotency_key", "idempotency_key", unique=True),
     Index("executor_runs_parent", "parent_id", "number"),
     Index("executor_runs_project", "project", "number"),
+    Index("executor_runs_wake", "wake_at"),
+    Index("executor_runs_signalled", "signalled_at"),
     Index("executor_runs_status", "status", "number"),
 )
 
@@ -122,4 +126,16 @@ sessions = Table(
     metadata,
     Column("key", Text, primary_key=True),
     Column("session_id", Text, nullable=False),
+)
+
+# A row for each time that a `wait` node has waited for an event, by top-level run.
+signals = Table(
+    "executor_signals",
+    metadata,
+    Column("root_id", Text, primary_key=True),
+    Column("wait", Text, primary_key=True),
+    Column("event", Text, nullable=False),
+    Column("deadline", Double, nullable=False),
+    Column("payload", Text),
+    Column("signalled_at", Double),
 )

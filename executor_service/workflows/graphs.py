@@ -14,14 +14,15 @@ from executor_service.expressions.environment import input_variable
 from executor_service.expressions.references import InputReference, OutputReference, find_mentions
 from executor_service.expressions.scope import Scope
 from executor_service.expressions.templates import Template, parse_template
-from executor_service.graph.contexts import Attempt, Step
 from executor_service.graph.fingerprints import short_hash
 from executor_service.graph.joins import is_triggered
 from executor_service.graph.model import (
+    Attempt,
     Condition,
     Control,
     Graph,
     Node,
+    Step,
     Supersede,
     TriggerRule,
     Work,

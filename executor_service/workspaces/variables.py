@@ -5,15 +5,15 @@ import os
 from pathlib import Path
 
 from executor_service.workspaces.git import in_main_checkout
-from executor_service.workspaces.model import Workspace, WorkspaceRequest
+from executor_service.workspaces.model import WorkspaceRequest
 from service_kit.environment import SECRET_VARIABLES
 from service_kit.errors import FailedPrecondition
 from service_kit.home import typed_path
 from service_kit.masking import hide_variables
 
 
-def read_variables(request: WorkspaceRequest, place: Workspace) -> dict[str, str]:
-    """Give it those of the top-level run. The project's files win over the user's."""
+def read_variables(request: WorkspaceRequest) -> dict[str, str]:
+    """Give it the top-level run's request. The project's files win over the user's."""
     folders = [typed_path(os.environ.get("ARCHON_HOME") or "~/.archon", "ARCHON_HOME")]
     # A clone's files are left alone: they may be a stranger's, and variables can run code.
     if request.directory:

@@ -6,8 +6,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 from executor_service.expressions.scope import Producer, Scope
-from executor_service.graph.contexts import Step
-from executor_service.graph.model import ProjectSettings
+from executor_service.graph.model import ProjectSettings, Step
 from executor_service.graph.outcomes import Completed
 from executor_service.workflows.loader import load_workflow
 
@@ -42,7 +41,8 @@ class RecordingAttempt:
     def __init__(self, mark=None):
         self.process_mark = mark or {"RUNTALLY_MARK_TEST": uuid.uuid4().hex}
         self.usage_file = Path("/dev/null")
-        self.stopped = False
+        self.stopped = self.is_winding_down = False
+        self.continues = None
         self.sent = self.short = False
         self.reports = []
         self.activities = []

@@ -230,8 +230,7 @@ def test_a_missing_folder_is_lost_only_if_it_was_made(tmp_path):
 def variables_of(project, content):
     (project / ".archon").mkdir()
     (project / ".archon/.env").write_bytes(content)
-    place = Workspace(WorkspaceKind.SHARED, str(project))
-    return read_variables(WorkspaceRequest(str(project)), place)
+    return read_variables(WorkspaceRequest(str(project)))
 
 
 def test_an_env_file_is_read_as_people_save_it(repository):
@@ -251,9 +250,9 @@ def test_a_bad_line_of_an_env_file_is_named_but_not_shown(repository):
         variables_of(repository, b'A=1\n\nKEY="secret\n')
 
 
-def test_the_password_of_a_git_url_is_masked(tmp_path):
+def test_the_password_of_a_git_url_is_masked():
     url = "https://ada:a-long-password@example.invalid/code.git"
-    read_variables(WorkspaceRequest(git_url=url), Workspace(WorkspaceKind.CLONE, str(tmp_path)))
+    read_variables(WorkspaceRequest(git_url=url))
     assert "a-long-password" not in mask(f"origin {url} (fetch)")
 
 

@@ -820,8 +820,9 @@ Global___NodeFailed: _TypeAlias = NodeFailed  # noqa: Y015
 
 @_typing.final
 class NodeStopped(_message.Message):
-    """An attempt was stopped, and its answer is never used. Unless it was not sent, what it reported
-    counts as a lower bound. Fields 3 to 7 are as in NodeFailed.
+    """An attempt was stopped, and its answer is never used. What it reported counts as a lower bound,
+    unless it was not sent, or was stopped between responses and says `all_reported`. Fields 3 to 7
+    are as in NodeFailed.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -829,6 +830,7 @@ class NodeStopped(_message.Message):
     REASON_FIELD_NUMBER: _builtins.int
     DETAIL_FIELD_NUMBER: _builtins.int
     RESPONSES_FIELD_NUMBER: _builtins.int
+    ALL_REPORTED_FIELD_NUMBER: _builtins.int
     SESSION_ID_FIELD_NUMBER: _builtins.int
     FINGERPRINT_FIELD_NUMBER: _builtins.int
     NOT_SENT_FIELD_NUMBER: _builtins.int
@@ -836,6 +838,7 @@ class NodeStopped(_message.Message):
     reason: Global___StopReason.ValueType
     detail: _builtins.str
     """For people, such as "timed out after 400 ms"."""
+    all_reported: _builtins.bool
     session_id: _builtins.str
     fingerprint: _builtins.str
     not_sent: _builtins.bool
@@ -849,6 +852,7 @@ class NodeStopped(_message.Message):
         reason: Global___StopReason.ValueType = ...,
         detail: _builtins.str = ...,
         responses: _abc.Iterable[Global___Usage] | None = ...,
+        all_reported: _builtins.bool = ...,
         session_id: _builtins.str = ...,
         fingerprint: _builtins.str = ...,
         not_sent: _builtins.bool = ...,
@@ -856,7 +860,7 @@ class NodeStopped(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["detail", b"detail", "fingerprint", b"fingerprint", "not_sent", b"not_sent", "reason", b"reason", "responses", b"responses", "resume_state", b"resume_state", "session_id", b"session_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["all_reported", b"all_reported", "detail", b"detail", "fingerprint", b"fingerprint", "not_sent", b"not_sent", "reason", b"reason", "responses", b"responses", "resume_state", b"resume_state", "session_id", b"session_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

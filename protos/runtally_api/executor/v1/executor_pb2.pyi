@@ -34,7 +34,7 @@ class _RunStatusEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_RunStatus.V
     """Waiting for a free executor."""
     RUN_STATUS_RUNNING: _RunStatus.ValueType  # 2
     RUN_STATUS_PAUSED: _RunStatus.ValueType  # 3
-    """At a gate, interrupted, or recovered with a node in flight. It can be resumed."""
+    """See `Run.pause`. It can be resumed."""
     RUN_STATUS_COMPLETED: _RunStatus.ValueType  # 4
     RUN_STATUS_FAILED: _RunStatus.ValueType  # 5
     """It can be resumed."""
@@ -47,7 +47,7 @@ RUN_STATUS_PENDING: RunStatus.ValueType  # 1
 """Waiting for a free executor."""
 RUN_STATUS_RUNNING: RunStatus.ValueType  # 2
 RUN_STATUS_PAUSED: RunStatus.ValueType  # 3
-"""At a gate, interrupted, or recovered with a node in flight. It can be resumed."""
+"""See `Run.pause`. It can be resumed."""
 RUN_STATUS_COMPLETED: RunStatus.ValueType  # 4
 RUN_STATUS_FAILED: RunStatus.ValueType  # 5
 """It can be resumed."""
@@ -215,8 +215,11 @@ class Pause(_message.Message):
 
     REASON_FIELD_NUMBER: _builtins.int
     UNTIL_FIELD_NUMBER: _builtins.int
+    DUE_FIELD_NUMBER: _builtins.int
     reason: _builtins.str
     """"gate", "wait", "quota", "interrupted" or "uncertain"."""
+    due: _builtins.bool
+    """That time has come, or the event that it waits for has, so WakeRuns would go on with it."""
     @_builtins.property
     def until(self) -> _timestamp_pb2.Timestamp:
         """When it goes on by itself. Unset if it waits for a person."""
@@ -226,10 +229,11 @@ class Pause(_message.Message):
         *,
         reason: _builtins.str = ...,
         until: _timestamp_pb2.Timestamp | None = ...,
+        due: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["until", b"until"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["reason", b"reason", "until", b"until"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["due", b"due", "reason", b"reason", "until", b"until"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -311,6 +315,9 @@ class Gate(_message.Message):
     MESSAGE_FIELD_NUMBER: _builtins.int
     DECISIONS_FIELD_NUMBER: _builtins.int
     GATE_ID_FIELD_NUMBER: _builtins.int
+    REPLY_FIELD_NUMBER: _builtins.int
+    SEVERAL_FIELD_NUMBER: _builtins.int
+    DEADLINE_FIELD_NUMBER: _builtins.int
     run_id: _builtins.str
     """The run that asks: this one, or one of its sub-runs."""
     node_id: _builtins.str
@@ -318,9 +325,17 @@ class Gate(_message.Message):
     message: _builtins.str
     gate_id: _builtins.str
     """Names this question. It changes with the question's text, and with what the gate depends on."""
+    reply: _builtins.str
+    """The output that it asks about, unless `message` holds that."""
+    several: _builtins.bool
+    """An answer may be several of the `decisions`, with commas between them."""
     @_builtins.property
     def decisions(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The answers that DecideApproval takes."""
+
+    @_builtins.property
+    def deadline(self) -> _timestamp_pb2.Timestamp:
+        """If nobody has answered by then, its node fails."""
 
     def __init__(
         self,
@@ -331,10 +346,13 @@ class Gate(_message.Message):
         message: _builtins.str = ...,
         decisions: _abc.Iterable[_builtins.str] | None = ...,
         gate_id: _builtins.str = ...,
+        reply: _builtins.str = ...,
+        several: _builtins.bool = ...,
+        deadline: _timestamp_pb2.Timestamp | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["deadline", b"deadline"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["decisions", b"decisions", "gate_id", b"gate_id", "iteration", b"iteration", "message", b"message", "node_id", b"node_id", "run_id", b"run_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["deadline", b"deadline", "decisions", b"decisions", "gate_id", b"gate_id", "iteration", b"iteration", "message", b"message", "node_id", b"node_id", "reply", b"reply", "run_id", b"run_id", "several", b"several"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -610,11 +628,16 @@ class ResumeRunRequest(_message.Message):
     RELOAD_FIELD_NUMBER: _builtins.int
     FORCE_FIELD_NUMBER: _builtins.int
     WAIT_FIELD_NUMBER: _builtins.int
+    FRESH_FIELD_NUMBER: _builtins.int
     run_id: _builtins.str
     force: _builtins.bool
     """Go on although accounting has lost events, and pay again for the nodes that they recorded."""
     wait: _builtins.bool
     """Answer only when the run has ended or paused."""
+    fresh: _builtins.bool
+    """Start unfinished agent calls again, instead of continuing their sessions, and go on without
+    any earlier conversation that is gone.
+    """
     @_builtins.property
     def budget(self) -> _budgets_pb2.Limit:
         """Each part that is set replaces the run's. What was spent still counts."""
@@ -631,10 +654,11 @@ class ResumeRunRequest(_message.Message):
         reload: Global___WorkflowFiles | None = ...,
         force: _builtins.bool = ...,
         wait: _builtins.bool = ...,
+        fresh: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["budget", b"budget", "reload", b"reload"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["budget", b"budget", "force", b"force", "reload", b"reload", "run_id", b"run_id", "wait", b"wait"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["budget", b"budget", "force", b"force", "fresh", b"fresh", "reload", b"reload", "run_id", b"run_id", "wait", b"wait"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -769,6 +793,96 @@ class DecideApprovalResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___DecideApprovalResponse: _TypeAlias = DecideApprovalResponse  # noqa: Y015
+
+@_typing.final
+class SignalRunRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RUN_ID_FIELD_NUMBER: _builtins.int
+    EVENT_FIELD_NUMBER: _builtins.int
+    PAYLOAD_FIELD_NUMBER: _builtins.int
+    run_id: _builtins.str
+    event: _builtins.str
+    payload: _builtins.str
+    """Optional JSON of up to 256 KiB. The node's output has it as `payload`."""
+    def __init__(
+        self,
+        *,
+        run_id: _builtins.str = ...,
+        event: _builtins.str = ...,
+        payload: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["event", b"event", "payload", b"payload", "run_id", b"run_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SignalRunRequest: _TypeAlias = SignalRunRequest  # noqa: Y015
+
+@_typing.final
+class SignalRunResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RUN_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def run(self) -> Global___Run:
+        """The top-level run."""
+
+    def __init__(
+        self,
+        *,
+        run: Global___Run | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["run", b"run"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["run", b"run"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SignalRunResponse: _TypeAlias = SignalRunResponse  # noqa: Y015
+
+@_typing.final
+class WakeRunsRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RUN_ID_FIELD_NUMBER: _builtins.int
+    run_id: _builtins.str
+    """Default: any run, up to 200 in one call."""
+    def __init__(
+        self,
+        *,
+        run_id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["run_id", b"run_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___WakeRunsRequest: _TypeAlias = WakeRunsRequest  # noqa: Y015
+
+@_typing.final
+class WakeRunsResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RUNS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def runs(self) -> _containers.RepeatedCompositeFieldContainer[Global___Run]:
+        """Those that this call woke."""
+
+    def __init__(
+        self,
+        *,
+        runs: _abc.Iterable[Global___Run] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["runs", b"runs"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___WakeRunsResponse: _TypeAlias = WakeRunsResponse  # noqa: Y015
 
 @_typing.final
 class GetRunRequest(_message.Message):

@@ -63,6 +63,16 @@ class ExecutorServiceStub:
                 request_serializer=runtally__api_dot_executor_dot_v1_dot_executor__pb2.DecideApprovalRequest.SerializeToString,
                 response_deserializer=runtally__api_dot_executor_dot_v1_dot_executor__pb2.DecideApprovalResponse.FromString,
                 _registered_method=True)
+        self.SignalRun = channel.unary_unary(
+                '/runtally_api.executor.v1.ExecutorService/SignalRun',
+                request_serializer=runtally__api_dot_executor_dot_v1_dot_executor__pb2.SignalRunRequest.SerializeToString,
+                response_deserializer=runtally__api_dot_executor_dot_v1_dot_executor__pb2.SignalRunResponse.FromString,
+                _registered_method=True)
+        self.WakeRuns = channel.unary_unary(
+                '/runtally_api.executor.v1.ExecutorService/WakeRuns',
+                request_serializer=runtally__api_dot_executor_dot_v1_dot_executor__pb2.WakeRunsRequest.SerializeToString,
+                response_deserializer=runtally__api_dot_executor_dot_v1_dot_executor__pb2.WakeRunsResponse.FromString,
+                _registered_method=True)
         self.GetRun = channel.unary_unary(
                 '/runtally_api.executor.v1.ExecutorService/GetRun',
                 request_serializer=runtally__api_dot_executor_dot_v1_dot_executor__pb2.GetRunRequest.SerializeToString,
@@ -143,6 +153,22 @@ class ExecutorServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def SignalRun(self, request, context):
+        """Gives an event to the `wait` nodes of a run and its sub-runs that wait for it. A server then
+        goes on with the run. FAILED_PRECONDITION if none waits for it, as when it was sent before.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def WakeRuns(self, request, context):
+        """Goes on with paused runs whose time or event has come, which a server also does unasked.
+        Safe to retry.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def GetRun(self, request, context):
         """Returns a run and its usage so far.
         """
@@ -211,6 +237,16 @@ def add_ExecutorServiceServicer_to_server(servicer, server):
                     servicer.DecideApproval,
                     request_deserializer=runtally__api_dot_executor_dot_v1_dot_executor__pb2.DecideApprovalRequest.FromString,
                     response_serializer=runtally__api_dot_executor_dot_v1_dot_executor__pb2.DecideApprovalResponse.SerializeToString,
+            ),
+            'SignalRun': grpc.unary_unary_rpc_method_handler(
+                    servicer.SignalRun,
+                    request_deserializer=runtally__api_dot_executor_dot_v1_dot_executor__pb2.SignalRunRequest.FromString,
+                    response_serializer=runtally__api_dot_executor_dot_v1_dot_executor__pb2.SignalRunResponse.SerializeToString,
+            ),
+            'WakeRuns': grpc.unary_unary_rpc_method_handler(
+                    servicer.WakeRuns,
+                    request_deserializer=runtally__api_dot_executor_dot_v1_dot_executor__pb2.WakeRunsRequest.FromString,
+                    response_serializer=runtally__api_dot_executor_dot_v1_dot_executor__pb2.WakeRunsResponse.SerializeToString,
             ),
             'GetRun': grpc.unary_unary_rpc_method_handler(
                     servicer.GetRun,
@@ -360,6 +396,60 @@ class ExecutorService:
             '/runtally_api.executor.v1.ExecutorService/DecideApproval',
             runtally__api_dot_executor_dot_v1_dot_executor__pb2.DecideApprovalRequest.SerializeToString,
             runtally__api_dot_executor_dot_v1_dot_executor__pb2.DecideApprovalResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SignalRun(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/runtally_api.executor.v1.ExecutorService/SignalRun',
+            runtally__api_dot_executor_dot_v1_dot_executor__pb2.SignalRunRequest.SerializeToString,
+            runtally__api_dot_executor_dot_v1_dot_executor__pb2.SignalRunResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def WakeRuns(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/runtally_api.executor.v1.ExecutorService/WakeRuns',
+            runtally__api_dot_executor_dot_v1_dot_executor__pb2.WakeRunsRequest.SerializeToString,
+            runtally__api_dot_executor_dot_v1_dot_executor__pb2.WakeRunsResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -62,6 +62,14 @@ class ExecutorServiceStub:
     FAILED_PRECONDITION if no gate is open, or `gate_id` is missing or names another question;
     INVALID_ARGUMENT if the gate has no such decision.
     """
+    SignalRun: _grpc.UnaryUnaryMultiCallable[_executor_pb2.SignalRunRequest, _executor_pb2.SignalRunResponse]
+    """Gives an event to the `wait` nodes of a run and its sub-runs that wait for it. A server then
+    goes on with the run. FAILED_PRECONDITION if none waits for it, as when it was sent before.
+    """
+    WakeRuns: _grpc.UnaryUnaryMultiCallable[_executor_pb2.WakeRunsRequest, _executor_pb2.WakeRunsResponse]
+    """Goes on with paused runs whose time or event has come, which a server also does unasked.
+    Safe to retry.
+    """
     GetRun: _grpc.UnaryUnaryMultiCallable[_executor_pb2.GetRunRequest, _executor_pb2.GetRunResponse]
     """Returns a run and its usage so far."""
     ListRuns: _grpc.UnaryUnaryMultiCallable[_executor_pb2.ListRunsRequest, _executor_pb2.ListRunsResponse]
@@ -115,6 +123,14 @@ class ExecutorServiceAsyncStub(ExecutorServiceStub):
     """Answers the gate that a run is paused at, and continues the run.
     FAILED_PRECONDITION if no gate is open, or `gate_id` is missing or names another question;
     INVALID_ARGUMENT if the gate has no such decision.
+    """
+    SignalRun: _aio.UnaryUnaryMultiCallable[_executor_pb2.SignalRunRequest, _executor_pb2.SignalRunResponse]  # type: ignore[assignment]
+    """Gives an event to the `wait` nodes of a run and its sub-runs that wait for it. A server then
+    goes on with the run. FAILED_PRECONDITION if none waits for it, as when it was sent before.
+    """
+    WakeRuns: _aio.UnaryUnaryMultiCallable[_executor_pb2.WakeRunsRequest, _executor_pb2.WakeRunsResponse]  # type: ignore[assignment]
+    """Goes on with paused runs whose time or event has come, which a server also does unasked.
+    Safe to retry.
     """
     GetRun: _aio.UnaryUnaryMultiCallable[_executor_pb2.GetRunRequest, _executor_pb2.GetRunResponse]  # type: ignore[assignment]
     """Returns a run and its usage so far."""
@@ -190,6 +206,26 @@ class ExecutorServiceServicer(metaclass=_abc_1.ABCMeta):
         """Answers the gate that a run is paused at, and continues the run.
         FAILED_PRECONDITION if no gate is open, or `gate_id` is missing or names another question;
         INVALID_ARGUMENT if the gate has no such decision.
+        """
+
+    @_abc_1.abstractmethod
+    def SignalRun(
+        self,
+        request: _executor_pb2.SignalRunRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_executor_pb2.SignalRunResponse, _abc.Awaitable[_executor_pb2.SignalRunResponse]]:
+        """Gives an event to the `wait` nodes of a run and its sub-runs that wait for it. A server then
+        goes on with the run. FAILED_PRECONDITION if none waits for it, as when it was sent before.
+        """
+
+    @_abc_1.abstractmethod
+    def WakeRuns(
+        self,
+        request: _executor_pb2.WakeRunsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_executor_pb2.WakeRunsResponse, _abc.Awaitable[_executor_pb2.WakeRunsResponse]]:
+        """Goes on with paused runs whose time or event has come, which a server also does unasked.
+        Safe to retry.
         """
 
     @_abc_1.abstractmethod
