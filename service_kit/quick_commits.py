@@ -15,8 +15,10 @@ from service_kit.drivers import PostgresDriver, SqliteDriver, first_line
 from service_kit.statements import Returned, Statement
 from service_kit.write_gate import writing
 
-# The event loop does wait for SQLite's disk, so once commits average this they leave it for a time.
+# The event loop does wait for SQLite's disk. After a few commits in a row that took this long, they
+# go to the thread for a time.
 SLOW_DISK_SECONDS = 0.005
+SLOW_COMMITS = 5
 _SLOW_DISK_PAUSE_SECONDS = 5.0
 
 # A plan that was made while the tables were small must not go on reading all of them.
@@ -31,7 +33,7 @@ class SqliteQuickCommits:
         self._driver = driver
         self._connection: sqlite3.Connection | None = None
         self._connecting = asyncio.Lock()
-        self._average_seconds = 0.0
+        self._slow_commits = 0
         self._paused_until = 0.0
 
     async def commit(self, statements: Sequence[Statement]) -> list[Returned] | None:
@@ -67,8 +69,8 @@ class SqliteQuickCommits:
                     results[-1] += connection.execute(sql, parameters)
             began = time.monotonic()
         ended = time.monotonic()
-        self._average_seconds += (ended - began - self._average_seconds) / 8
-        if self._average_seconds > SLOW_DISK_SECONDS:
+        self._slow_commits = self._slow_commits + 1 if ended - began > SLOW_DISK_SECONDS else 0
+        if self._slow_commits >= SLOW_COMMITS:
             self._paused_until = ended + _SLOW_DISK_PAUSE_SECONDS
         return results
 

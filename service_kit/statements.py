@@ -12,9 +12,9 @@ from msgspec import json
 from sqlalchemy import (
     JSON,
     ColumnClause,
+    ColumnElement,
     Connection,
     LargeBinary,
-    Subquery,
     Table,
     Text,
     bindparam,
@@ -24,10 +24,11 @@ from sqlalchemy import (
     func,
     select,
     true,
-    tuple_,
 )
 
 Row = Mapping[str, object]
+# The values of a given row, by name, for use in a statement.
+Given = Mapping[str, ColumnElement[Any]]
 # What RETURNING gave, for all rows together.
 Returned = list[Sequence[Any]]
 # Starts an insert that has `on_conflict_do_nothing` and `on_conflict_do_update`.
@@ -47,10 +48,10 @@ def compiled_for(dialect: str, statement: Any) -> Any:
 
 
 class Template:
-    """`build` makes the statement from a subquery of the given rows, which has these columns."""
+    """`build` makes the statement for one given row, which has these columns."""
 
     def __init__(
-        self, columns: Iterable[ColumnClause[Any]], build: Callable[[Subquery, Insert], Any]
+        self, columns: Iterable[ColumnClause[Any]], build: Callable[[Given, Insert], Any]
     ) -> None:
         self._columns = list(columns)
         self._build = build
@@ -70,9 +71,9 @@ class Template:
         return self._compiled[dialect]
 
 
-def insert_all(table: Table, given: Subquery, insert: Insert) -> Any:
+def insert_all(table: Table, given: Given, insert: Insert) -> Any:
     # SQLite needs a WHERE between a SELECT and its ON CONFLICT.
-    return insert(table).from_select(given.c.keys(), select(given).where(true()))
+    return insert(table).from_select(list(given), select(*given.values()).where(true()))
 
 
 def inserting_new(table: Table) -> Template:
@@ -83,7 +84,7 @@ def inserting_new(table: Table) -> Template:
 def deleting(table: Table) -> Template:
     """Deletes the rows with the given primary keys."""
     key = table.primary_key
-    return Template(key, lambda given, _: delete(table).where(tuple_(*key).in_(select(given))))
+    return Template(key, lambda given, _: delete(table).where(*[c == given[c.key] for c in key]))
 
 
 class Statement(NamedTuple):
@@ -112,18 +113,16 @@ def run_in(connection: Connection, statements: Sequence[Statement]) -> list[Retu
     return results
 
 
-def _one_row(columns: Sequence[ColumnClause[Any]]) -> Subquery:
-    values = [bindparam(each.name, None, each.type).label(each.name) for each in columns]
-    return select(*values).subquery("given")
+def _one_row(columns: Sequence[ColumnClause[Any]]) -> Given:
+    return {each.name: bindparam(each.name, None, each.type) for each in columns}
 
 
-def _json_rows(columns: Sequence[ColumnClause[Any]]) -> Subquery:
+def _json_rows(columns: Sequence[ColumnClause[Any]]) -> Given:
     # In JSON, bytes are base64 text.
     binary = {each.name for each in columns if isinstance(each.type, LargeBinary)}
     fields = [column(each.name, Text if each.name in binary else each.type) for each in columns]
     rows = func.json_to_recordset(cast(bindparam("rows", None, Text), JSON)).table_valued(*fields)
-    values = [
-        func.decode(each, "base64").label(each.name) if each.name in binary else each
-        for each in rows.render_derived(with_types=True).c
-    ]
-    return select(*values).subquery("given")
+    return {
+        each.name: func.decode(each, "base64") if each.name in binary else each
+        for each in rows.render_derived("given", with_types=True).c
+    }

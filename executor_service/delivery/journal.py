@@ -4,6 +4,7 @@ import time
 from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
+from weakref import WeakSet
 
 from executor_service.delivery.milestones import Milestones
 from executor_service.delivery.patience import Outage
@@ -47,6 +48,7 @@ class Journal:
         self._on_fenced = on_fenced
         self._pending: deque[Event] = deque()
         self._progress = Milestones()
+        appender.open_journals.add(self)
 
     def add(self, event: Event) -> None:
         if self.holds_run or usage_only(event):
@@ -78,7 +80,8 @@ class Journal:
         before = len(self._pending)
         if stored:
             for _ in range(stored.last_sequence - self.last_sequence):
-                self._pending.popleft()
+                if self._pending.popleft().HasField("invocation_ended"):
+                    self._appender.open_journals.discard(self)
             self.last_sequence = stored.last_sequence
         else:
             self.holds_run = False
@@ -97,7 +100,9 @@ class Appender:
         self._database = database
         self._shipper = shipper
         self._outage = outage
-        self._journals = Batcher(self._append, _COMMIT_JOURNALS)
+        # Those that are likely to add more.
+        self.open_journals: WeakSet[Journal] = WeakSet()
+        self._journals = Batcher(self._append, _COMMIT_JOURNALS, callers=self.open_journals.__len__)
 
     def schedule(self, journal: Journal) -> None:
         self._journals.submit(journal)

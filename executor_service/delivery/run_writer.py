@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 from msgspec.structs import replace
-from sqlalchemy import Boolean, Subquery, case, column, update
+from sqlalchemy import Boolean, case, column, update
 
 from executor_service.delivery.events import invocation_started
 from executor_service.delivery.shipper import Shipper
@@ -18,7 +18,7 @@ from executor_service.store.outbox import OPEN_INVOCATION, EventBatch
 from executor_service.store.tables import runs
 from service_kit.batching import Batcher
 from service_kit.database import Database
-from service_kit.statements import Insert, Statement, Template, insert_all
+from service_kit.statements import Given, Insert, Statement, Template, insert_all
 
 _FIELDS = Run.__struct_fields__
 _COMPARED = ("id", "status", "invocation")
@@ -85,7 +85,7 @@ def _stored(run: Run, field: str) -> object:
     return msgspec.json.encode(value).decode() if is_nested else value
 
 
-def _create(given: Subquery, insert: Insert) -> Any:
+def _create(given: Given, insert: Insert) -> Any:
     statement = insert_all(runs, given, insert).on_conflict_do_nothing()
     return statement.returning(runs.c.id, runs.c.cancel_requested)
 
@@ -118,10 +118,10 @@ def _swap(pairs: Sequence[tuple[Run, Run]]) -> Statement:
 
 @cache
 def _swap_template(fields: tuple[str, ...]) -> Template:
-    def build(given: Subquery, _insert: Insert) -> Any:
-        unmoved = [runs.c[field] == given.c[f"old_{field}"] for field in _COMPARED]
+    def build(given: Given, _insert: Insert) -> Any:
+        unmoved = [runs.c[field] == given[f"old_{field}"] for field in _COMPARED]
         values = {
-            field: case((given.c[f"sets_{field}"], given.c[f"new_{field}"]), else_=runs.c[field])
+            field: case((given[f"sets_{field}"], given[f"new_{field}"]), else_=runs.c[field])
             for field in fields
         }
         statement = update(runs).where(*unmoved).values(values)

@@ -5,6 +5,7 @@ import time
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Sequence
 from functools import partial
+from itertools import islice
 from typing import Protocol
 
 from executor_service.delivery.milestones import Milestones
@@ -13,6 +14,7 @@ from executor_service.delivery.stream import EventStream, refusals
 from executor_service.store.outbox import EventBatch
 from runtally_api.accounting.v1.accounting_pb2 import RecordEventsRequest
 from runtally_api.accounting.v1.events_pb2 import Event
+from service_kit.batching import Gathering
 from service_kit.crash_points import crash_point
 from service_kit.errors import RuntallyError
 
@@ -51,6 +53,7 @@ class Shipper:
         self._progress = Milestones()
         self._arrived = asyncio.Event()
         self._hurry = asyncio.Event()
+        self._gathering = Gathering()
         # Without their events.
         self._acknowledged: list[EventBatch] = []
         self._tidying = asyncio.Lock()
@@ -67,12 +70,15 @@ class Shipper:
         self._backlog_bytes += len(batch.events)
         self._progress.added += 1
         self._arrived.set()
+        self._gathering.note_arrival()
 
     def flush(self) -> Awaitable[None]:
         """Resolves when accounting has answered for all batches pushed so far."""
         if self._queue:
             self._hurry.set()
-        return self._progress.caught_up()
+        shipped = self._progress.caught_up()
+        self._gathering.note_arrival()
+        return shipped
 
     async def ship_stored(self, run_id: str | None = None, min_age_seconds: float = 0) -> None:
         """Ship what the outbox holds, of one run or of all. Whoever wrote it may be dead."""
@@ -92,7 +98,16 @@ class Shipper:
             if not self._progress.waiters and self._backlog_bytes < _REQUEST_BYTES:
                 self._hurry.clear()
                 await is_set_within(self._hurry, _GATHER_SECONDS)
+            await self._let_other_runs_join()
             await self._ship_some()
+
+    async def _let_other_runs_join(self) -> None:
+        """While many runs are writing, a few large requests cost far less than many small ones."""
+        writing = len({batch.run_id for batch in islice(self._queue, 64)})
+        self._gathering.note_batch(writing)
+        await self._gathering.wait(
+            lambda: self._progress.waiters >= writing or self._backlog_bytes >= _REQUEST_BYTES
+        )
 
     async def keep_tidy(self) -> None:
         while True:

@@ -3,14 +3,17 @@
 import time
 from collections.abc import AsyncIterator, Sequence
 from functools import partial
+from itertools import groupby
+from operator import attrgetter
 from typing import Any, NamedTuple, Self
 
 from sqlalchemy import (
     Boolean,
     ColumnElement,
     Connection,
-    Subquery,
+    Integer,
     column,
+    delete,
     exists,
     func,
     select,
@@ -25,7 +28,7 @@ from service_kit import bulk
 from service_kit.database import Database
 from service_kit.logs import get_logger
 from service_kit.metrics import Counter
-from service_kit.statements import Insert, Template, deleting, insert_all
+from service_kit.statements import Given, Insert, Template, insert_all
 
 log = get_logger(__name__)
 
@@ -52,41 +55,41 @@ class EventBatch(NamedTuple):
         return cls(last.run_id, last.invocation, last.sequence, time.time(), content)
 
 
-def _insert_where(given: Subquery, insert: Insert, condition: ColumnElement[bool]) -> Any:
-    rows = select(*[given.c[name] for name in EventBatch._fields]).where(condition)
+def _insert_where(given: Given, insert: Insert, condition: ColumnElement[bool]) -> Any:
+    rows = select(*[given[name] for name in EventBatch._fields]).where(condition)
     return insert(outbox).from_select(EventBatch._fields, rows)
 
 
-def _was_stored(given: Subquery) -> ColumnElement[bool]:
+def _was_stored(given: Given) -> ColumnElement[bool]:
     waiting, gone = [
         exists().where(
-            table.c.run_id == given.c.run_id,
-            table.c.invocation == given.c.invocation,
-            table.c.last_sequence >= given.c.last_sequence,
+            table.c.run_id == given["run_id"],
+            table.c.invocation == given["invocation"],
+            table.c.last_sequence >= given["last_sequence"],
         )
         for table in (outbox.alias("waiting"), shipped)
     ]
     return waiting | gone
 
 
-def _append(given: Subquery, insert: Insert) -> Any:
-    is_current = (runs.c.invocation == given.c.invocation) & (runs.c.status == "running")
-    fence = select(is_current).where(runs.c.id == given.c.run_id).with_for_update(read=True)
+def _append(given: Given, insert: Insert) -> Any:
+    is_current = (runs.c.invocation == given["invocation"]) & (runs.c.status == "running")
+    fence = select(is_current).where(runs.c.id == given["run_id"]).with_for_update(read=True)
     # A commit whose answer was lost is made again, perhaps after a takeover. It still stands.
-    allowed = ~given.c.needs_run | fence.scalar_subquery() | _was_stored(given)
+    allowed = ~given["needs_run"] | fence.scalar_subquery() | _was_stored(given)
     statement = _insert_where(given, insert, allowed)
     again = {"events": statement.excluded.events}
     return statement.on_conflict_do_update(index_elements=_KEY, set_=again).returning(*_KEY)
 
 
-def _open(given: Subquery, insert: Insert) -> Any:
+def _open(given: Given, insert: Insert) -> Any:
     is_claimed = exists().where(
-        runs.c.id == given.c.run_id, runs.c.invocation == given.c.invocation
+        runs.c.id == given["run_id"], runs.c.invocation == given["invocation"]
     )
     return _insert_where(given, insert, is_claimed & ~_was_stored(given))
 
 
-def _note_shipped(given: Subquery, insert: Insert) -> Any:
+def _note_shipped(given: Given, insert: Insert) -> Any:
     statement = insert_all(shipped, given, insert)
     return statement.on_conflict_do_update(
         index_elements=shipped.primary_key,
@@ -95,10 +98,18 @@ def _note_shipped(given: Subquery, insert: Insert) -> Any:
     )
 
 
-def _note_receipt(given: Subquery, insert: Insert) -> Any:
-    was_refused = exists().where(*[each == given.c[each.key] for each in set_aside.primary_key])
-    rows = select(given).where(~was_refused)
+def _note_receipt(given: Given, insert: Insert) -> Any:
+    was_refused = exists().where(*[each == given[each.key] for each in set_aside.primary_key])
+    rows = select(*given.values()).where(~was_refused)
     return insert(receipts).from_select(receipts.c.keys(), rows).on_conflict_do_nothing()
+
+
+def _delete(given: Given, _insert: Insert) -> Any:
+    return delete(outbox).where(
+        outbox.c.run_id == given["run_id"],
+        outbox.c.invocation == given["invocation"],
+        outbox.c.last_sequence.between(given["first"], given["last_sequence"]),
+    )
 
 
 # Stores batches and returns their keys. One that `needs_run` is stored only while its invocation
@@ -108,7 +119,7 @@ APPEND = Template([*outbox.c, column("needs_run", Boolean)], _append)
 OPEN_INVOCATION = Template(outbox.c, _open)
 _NOTE_SHIPPED = Template(shipped.c, _note_shipped)
 _NOTE_RECEIPT = Template(receipts.c, _note_receipt)
-_DELETE = deleting(outbox)
+_DELETE = Template([*_KEY, column("first", Integer)], _delete)
 
 
 class OutboxTable:
@@ -133,16 +144,16 @@ class OutboxTable:
 
     async def remove(self, batches: Sequence[EventBatch]) -> None:
         """Also remembers how far each invocation got, and in which order they were acknowledged."""
-        rows = [batch._asdict() for batch in sorted(set(batches))]
-        furthest = list({(row["run_id"], row["invocation"]): row for row in rows}.values())
-        now = time.time()
+        now, rows = time.time(), []
         times = {batch.run_id: now + index * 1e-6 for index, batch in enumerate(batches)}
-        receipts = [
-            dict(row, sequence=row["last_sequence"], acknowledged_at=times[row["run_id"]])
-            for row in furthest
-        ]
+        for _, group in groupby(sorted(batches), attrgetter("run_id", "invocation")):
+            span = list(group)
+            row = dict(span[-1]._asdict(), first=span[0].last_sequence)
+            rows.append(
+                dict(row, sequence=row["last_sequence"], acknowledged_at=times[row["run_id"]])
+            )
         await self._database.commit(
-            [_NOTE_SHIPPED.of(furthest), _NOTE_RECEIPT.of(receipts), _DELETE.of(rows)]
+            [each.of(rows) for each in (_NOTE_SHIPPED, _NOTE_RECEIPT, _DELETE)]
         )
 
     async def set_aside(self, refused: Sequence[tuple[Event, str]]) -> None:

@@ -91,7 +91,8 @@ async def test_no_write_begins_while_writes_are_paused(on_sqlite):
 
 async def test_commits_to_a_slow_disk_leave_the_event_loop(on_sqlite, monkeypatch):
     monkeypatch.setattr(quick_commits, "SLOW_DISK_SECONDS", 0)
-    await on_sqlite.commit([note("a")])
+    for _ in range(quick_commits.SLOW_COMMITS):
+        await on_sqlite.commit([note("a")])
     threads = []
 
     class Rows(list):
