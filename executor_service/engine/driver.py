@@ -98,10 +98,9 @@ class Driver:
             noted = await asyncio.to_thread(with_folders_noted, new.workspace, artifacts)
             new = replace(new, workspace=noted)
         crash_point("executor.end.before_commit")
-        # If the answer to a commit is lost, the second try finds the run ended by the first.
-        stored = await self._store.change(run, new) or await self._store.read(runs.get, run.id)
+        stored = await self._store.change(run, new)
         crash_point("executor.end.after_commit")
-        if stored is None or stored.invocation != run.invocation:
+        if stored is None:
             invocation.yield_to_new_holder()
             return None
         if new.status is not Status.PENDING:

@@ -1,7 +1,7 @@
 """Reads, claims and changes runs for an invocation, which waits out any outage."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Concatenate, ParamSpec, TypeVar
 
@@ -14,7 +14,7 @@ from executor_service.graph.outcomes import Completed
 from executor_service.lifecycle.happenings import Claimed, Happening, HolderLost
 from executor_service.lifecycle.run import Run, Status
 from executor_service.lifecycle.table import advance
-from executor_service.store import signals
+from executor_service.store import runs, signals
 from service_kit.database import Database
 from service_kit.errors import RuntallyError
 
@@ -41,7 +41,15 @@ class RunStore:
 
     async def change(self, old: Run | None, new: Run) -> Run | None:
         """The run as stored, or None if someone else changed or created it first."""
-        return await self._patiently(partial(self._delivery.writer.write, Change(old, new)))
+        if stored := await self._patiently(partial(self._delivery.writer.write, Change(old, new))):
+            return stored
+        # If the answer to a commit is lost, the second try finds the run changed by the first.
+        stored = await self.read(runs.get, new.id)
+        is_ours = stored and _what_changes(stored) == _what_changes(new)
+        return stored if is_ours else None
+
+    async def patiently(self, action: Callable[[], Awaitable[T]]) -> T:
+        return await self._patiently(action)
 
     async def next_invocation(self, run: Run) -> int:
         ask = partial(self._delivery.ledger.next_invocation, run)
@@ -68,3 +76,7 @@ class RunStore:
         for happening in (*lost, *happenings, claim):
             new, _ = advance(new, happening, time.time())
         return await self.change(child, new)
+
+
+def _what_changes(run: Run) -> tuple[object, ...]:
+    return run.status, run.invocation, run.holder, run.workspace

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from functools import partial
 from hashlib import blake2b
 from itertools import count
 
@@ -64,7 +65,8 @@ class SubRuns:
     async def load(self, name: str) -> Workflow:
         run = self._parent.run
         request = replace(run.request, source_workflow=name)
-        return (await self._workflows.load(run.files_digest, request)).workflow
+        load = partial(self._workflows.load, run.files_digest, request)
+        return (await self._store.patiently(load)).workflow
 
     async def run(
         self, events: NodeEvents, scope: StopScope, round_: str, asked: ChildRequest
