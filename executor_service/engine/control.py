@@ -14,6 +14,7 @@ from executor_service.delivery.run_writer import Change
 from executor_service.engine.budgets import overridden
 from executor_service.engine.dispatch import Dispatcher
 from executor_service.engine.invocation import HeldRuns
+from executor_service.engine.labels import run_labels
 from executor_service.engine.loading import Loaded, WorkflowCache
 from executor_service.engine.restoring import lost_events_reason
 from executor_service.graph.model import Budget
@@ -70,6 +71,7 @@ class RunControl:
         self, files: Files, request: Request, idempotency_key: str | None, caller: Caller
     ) -> tuple[Run, Sequence[str]]:
         workflow = (await self._load(files, request)).workflow
+        request = replace(request, labels=run_labels(workflow.settings.labels, request.labels))
         check_request(request.workspace, workflow)
         run_id, now = uuid.uuid4().hex, time.time()
         data_dir, asked = self._settings.data_dir, request.workspace

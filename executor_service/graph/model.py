@@ -129,6 +129,7 @@ class ProjectSettings:
     copy_files: tuple[str, ...] = ()
     init_submodules: bool = True
     docs_dir: str = "docs/"
+    labels: Mapping[str, str] = field(default_factory=dict)
     env: Mapping[str, str] = field(default_factory=dict)
 
 

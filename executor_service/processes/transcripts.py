@@ -71,16 +71,31 @@ class Transcript:
             return parts
 
 
-def read_transcripts(run_folder: Path, node_id: str) -> Iterator[ReadLogsResponse]:
-    """Those of one node, its body included, or of all; oldest first."""
-    for path in sorted(run_folder.glob("attempts/*.log")):
+class TranscriptReader:
+    """Reads the transcripts of one node, its body included, or of all; oldest first."""
+
+    def __init__(self, run_folder: Path, node_id: str) -> None:
+        self._folder = run_folder / "attempts"
+        self._node_id = node_id
+        self._bytes_read: dict[Path, int] = {}
+
+    def new_parts(self) -> Iterator[ReadLogsResponse]:
+        """What has been written since the last call."""
+        for path in sorted(self._folder.glob("*.log")):
+            if path.stat().st_size > self._bytes_read.get(path, 0):
+                yield from self._read(path)
+
+    def _read(self, path: Path) -> Iterator[ReadLogsResponse]:
         with path.open(encoding="utf-8", errors="replace", newline="") as file:
             first = file.readline()
             if not first.endswith("\n"):
-                continue
-            heading = json.loads(first)
+                return
+            heading, wanted = json.loads(first), self._node_id
             name = heading["node_id"]
-            if node_id in ("", name) or name.startswith((f"{node_id}.", f"{node_id}:")):
+            if wanted in ("", name) or name.startswith((f"{wanted}.", f"{wanted}:")):
+                if path in self._bytes_read:
+                    file.seek(self._bytes_read[path])
                 while text := file.read(_PART_CHARACTERS):
                     # Again, for a transcript written before the secret was known.
                     yield ReadLogsResponse(**heading, text=mask(text))
+                self._bytes_read[path] = file.tell()

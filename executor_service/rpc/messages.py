@@ -19,8 +19,6 @@ from executor_service.workspaces.model import WorkspaceRequest
 from runtally_api.executor.v1 import executor_pb2 as api
 from service_kit.errors import InvalidArgument
 
-MAX_LABELS = 32
-MAX_LABEL_CHARACTERS = 200
 MAX_PARALLEL = 1000
 MAX_PAYLOAD_BYTES = 256 * 1024
 _MAX_HEADER_CHARACTERS = 600
@@ -47,15 +45,6 @@ def files_from(source: api.WorkflowFiles) -> Files:
 
 
 def request_from(message: api.StartRunRequest) -> Request:
-    if len(message.labels) > MAX_LABELS:
-        raise InvalidArgument(f"a run may have {MAX_LABELS} labels, not {len(message.labels)}")
-    for key, value in message.labels.items():
-        too_long = max(len(key), len(value)) > MAX_LABEL_CHARACTERS
-        if not key or too_long or "\0" in key + value:
-            raise InvalidArgument(
-                f"label {key[:40]!r} needs a name, and name and value may each have "
-                f"{MAX_LABEL_CHARACTERS} characters of text"
-            )
     if message.max_parallel > MAX_PARALLEL:
         raise InvalidArgument(
             f"max_parallel is {message.max_parallel}; the limit is {MAX_PARALLEL}"

@@ -1,6 +1,8 @@
 """The RPCs of ExecutorService. Their meaning is described in executor.proto."""
 
 import asyncio
+import os
+import time
 from collections.abc import AsyncIterator
 from contextlib import suppress
 from pathlib import Path
@@ -13,8 +15,8 @@ from executor_service.engine.control import RunControl
 from executor_service.engine.folders import RunFolders
 from executor_service.engine.invocation import HeldRuns
 from executor_service.engine.loading import WorkflowCache
-from executor_service.lifecycle.run import Run
-from executor_service.processes.transcripts import read_transcripts
+from executor_service.lifecycle.run import UNDER_WAY, Run
+from executor_service.processes.transcripts import TranscriptReader
 from executor_service.rpc import housekeeping, messages
 from executor_service.rpc.messages import run_message
 from executor_service.rpc.watching import Watching
@@ -30,6 +32,7 @@ ROLES = {
     **dict.fromkeys(["StartRun", "ResumeRun", "CancelRun", "DecideApproval"], Role.OPERATE),
     **dict.fromkeys(["SignalRun", "WakeRuns", "PruneRuns", "CleanWorkspaces"], Role.OPERATE),
 }
+_FOLLOW_SECONDS = 0.25
 
 
 class ExecutorServicer:
@@ -97,6 +100,9 @@ class ExecutorServicer:
             source_workflow=run.request.source_workflow,
             source_directory=run.request.workspace.directory,
         )
+        artifacts = RunFolders(self._data_dir, run.id).root / "artifacts"
+        if await asyncio.to_thread(os.path.isdir, artifacts):
+            response.run.artifacts_directory = str(artifacts)
         # A run stays readable even if a later version refuses its workflow.
         with suppress(InvalidArgument):
             loaded = await self._workflows.load(run.files_digest, run.request)
@@ -121,6 +127,8 @@ class ExecutorServicer:
             workflow=request.workflow,
             parent_id=parent.id if parent else None,
             include_sub_runs=request.include_sub_runs,
+            waiting=request.waiting,
+            due_at=time.time() if request.due else None,
             before=position[0] if position else None,
             limit=size + 1,
         )
@@ -141,9 +149,16 @@ class ExecutorServicer:
         self, request: api.ReadLogsRequest, context: Any
     ) -> AsyncIterator[api.ReadLogsResponse]:
         run = await self._find(request.run_id, context)
-        parts = read_transcripts(RunFolders(self._data_dir, run.id).root, request.node_id)
-        while part := await asyncio.to_thread(next, parts, None):
-            yield part
+        reader = TranscriptReader(RunFolders(self._data_dir, run.id).root, request.node_id)
+        while True:
+            parts = reader.new_parts()
+            while part := await asyncio.to_thread(next, parts, None):
+                yield part
+            goes_on = run.status in UNDER_WAY or (run.wake_at and not run.ending.gate)
+            if not (request.follow and goes_on):
+                return
+            await asyncio.sleep(_FOLLOW_SECONDS)
+            run = await self._find(run.id, context)
 
     async def PruneRuns(self, request: api.PruneRunsRequest, _: object) -> api.PruneRunsResponse:
         return await housekeeping.prune_runs(self._database, self._ledger, self._data_dir, request)

@@ -26,6 +26,10 @@ _DECODERS: dict[str, Callable[[Any], object]] = {
 _SELECT = select(*[_runs.c[name] for name in _FIELDS])
 _BY_ID = _SELECT.where(_runs.c.id == bindparam("run_id"))
 _IS_TOP_LEVEL = _runs.c.parent_id.is_(None)
+# Inside a JSON string these quotes would be escaped, so no error's text can match.
+_NEEDS_A_PERSON = (_runs.c.status == Status.PAUSED) & (
+    _runs.c.wake_at.is_(None) | _runs.c.ending.contains('"gate":{')
+)
 # Without it PostgreSQL does not see that its index has the top-level runs in order, and sorts them.
 _BY_PARENT = _runs.c.parent_id.desc()
 # Each goes by one index, however many runs wait. Only a paused run has a `wake_at`.
@@ -107,6 +111,8 @@ def newest(
     workflow: str,
     parent_id: str | None,
     include_sub_runs: bool,
+    waiting: bool,
+    due_at: float | None,
     before: int | None,
     limit: int,
 ) -> dict[int, Run]:
@@ -116,6 +122,11 @@ def newest(
         query = query.where(_runs.c.status == status)
     if workflow:
         query = query.where(_runs.c.workflow == workflow)
+    if waiting:
+        query = query.where(_NEEDS_A_PERSON)
+    if due_at is not None:
+        is_signalled = _runs.c.signalled_at.is_not(None) & _runs.c.wake_at.is_not(None)
+        query = query.where((_runs.c.wake_at <= due_at) | is_signalled)
     if parent_id or not include_sub_runs:
         query = query.where(_runs.c.parent_id == parent_id).order_by(_BY_PARENT)
     query = query.order_by(_runs.c.number.desc())

@@ -72,6 +72,7 @@ class Config(_Section, kw_only=True, frozen=True):
     commands: _Commands = _Commands()
     container: _Container = _Container()
     env: dict[str, str | int | float | bool] = {}
+    labels: dict[str, str | int | float | bool] = {}
     search_path: str | tuple[str, ...] = ()
     # What `read_config` found. They travel in a run's copy, which lacks the original files.
     warnings: tuple[str, ...] = ()
@@ -82,11 +83,16 @@ class Config(_Section, kw_only=True, frozen=True):
             copy_files=listed(self.worktree.copyFiles),
             init_submodules=self.worktree.initSubmodules is not False,
             docs_dir=self.docs.path.strip() or "docs/",
-            env={
-                name: value if isinstance(value, str) else msgspec.json.encode(value).decode()
-                for name, value in self.env.items()
-            },
+            labels=_as_text(self.labels),
+            env=_as_text(self.env),
         )
+
+
+def _as_text(values: Mapping[str, object]) -> dict[str, str]:
+    return {
+        name: value if isinstance(value, str) else msgspec.json.encode(value).decode()
+        for name, value in values.items()
+    }
 
 
 def listed(entries: str | tuple[str, ...]) -> tuple[str, ...]:

@@ -100,6 +100,7 @@ class Run(_message.Message):
     PAUSE_FIELD_NUMBER: _builtins.int
     ANSWERS_FIELD_NUMBER: _builtins.int
     MESSAGE_FIELD_NUMBER: _builtins.int
+    ARTIFACTS_DIRECTORY_FIELD_NUMBER: _builtins.int
     run_id: _builtins.str
     workflow: _builtins.str
     status: Global___RunStatus.ValueType
@@ -122,6 +123,8 @@ class Run(_message.Message):
     project: _builtins.str
     message: _builtins.str
     """$ARGUMENTS."""
+    artifacts_directory: _builtins.str
+    """$ARTIFACTS_DIR, on the executor's machine. Only GetRun sets it, and only if the folder exists."""
     @_builtins.property
     def metadata(self) -> Global___RunMetadata:
         """Accounting's totals, stored when the run last ended or paused."""
@@ -177,10 +180,11 @@ class Run(_message.Message):
         pause: Global___Pause | None = ...,
         answers: _abc.Iterable[Global___Answer] | None = ...,
         message: _builtins.str = ...,
+        artifacts_directory: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["budget", b"budget", "created_at", b"created_at", "gate", b"gate", "metadata", b"metadata", "pause", b"pause", "started_from", b"started_from", "updated_at", b"updated_at"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["answers", b"answers", "branch", b"branch", "budget", b"budget", "created_at", b"created_at", "directory", b"directory", "error", b"error", "gate", b"gate", "invocation", b"invocation", "labels", b"labels", "message", b"message", "metadata", b"metadata", "outcome", b"outcome", "owner", b"owner", "parent_run_id", b"parent_run_id", "pause", b"pause", "project", b"project", "result_node_id", b"result_node_id", "run_id", b"run_id", "started_from", b"started_from", "status", b"status", "updated_at", b"updated_at", "workflow", b"workflow"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["answers", b"answers", "artifacts_directory", b"artifacts_directory", "branch", b"branch", "budget", b"budget", "created_at", b"created_at", "directory", b"directory", "error", b"error", "gate", b"gate", "invocation", b"invocation", "labels", b"labels", "message", b"message", "metadata", b"metadata", "outcome", b"outcome", "owner", b"owner", "parent_run_id", b"parent_run_id", "pause", b"pause", "project", b"project", "result_node_id", b"result_node_id", "run_id", b"run_id", "started_from", b"started_from", "status", b"status", "updated_at", b"updated_at", "workflow", b"workflow"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -561,7 +565,7 @@ class StartRunRequest(_message.Message):
     @_builtins.property
     def labels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """For grouping spend, and for standing budgets. Sub-runs inherit them. At most 32, with keys and
-        values of up to 200 characters.
+        values of up to 200 characters. The `labels` of the config in `source` are added to them.
         """
 
     @_builtins.property
@@ -964,6 +968,8 @@ class ListRunsRequest(_message.Message):
     INCLUDE_SUB_RUNS_FIELD_NUMBER: _builtins.int
     PAGE_TOKEN_FIELD_NUMBER: _builtins.int
     PAGE_SIZE_FIELD_NUMBER: _builtins.int
+    WAITING_FIELD_NUMBER: _builtins.int
+    DUE_FIELD_NUMBER: _builtins.int
     status: Global___RunStatus.ValueType
     """Default: any."""
     workflow: _builtins.str
@@ -974,6 +980,10 @@ class ListRunsRequest(_message.Message):
     page_token: _builtins.str
     page_size: _builtins.int
     """Default 100, at most 1,000."""
+    waiting: _builtins.bool
+    """Only paused runs that need a person: those at a gate, and those with no `pause.until`."""
+    due: _builtins.bool
+    """Only runs with `pause.due`."""
     def __init__(
         self,
         *,
@@ -983,10 +993,12 @@ class ListRunsRequest(_message.Message):
         include_sub_runs: _builtins.bool = ...,
         page_token: _builtins.str = ...,
         page_size: _builtins.int = ...,
+        waiting: _builtins.bool = ...,
+        due: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["include_sub_runs", b"include_sub_runs", "page_size", b"page_size", "page_token", b"page_token", "parent_run_id", b"parent_run_id", "status", b"status", "workflow", b"workflow"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["due", b"due", "include_sub_runs", b"include_sub_runs", "page_size", b"page_size", "page_token", b"page_token", "parent_run_id", b"parent_run_id", "status", b"status", "waiting", b"waiting", "workflow", b"workflow"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1085,18 +1097,22 @@ class ReadLogsRequest(_message.Message):
 
     RUN_ID_FIELD_NUMBER: _builtins.int
     NODE_ID_FIELD_NUMBER: _builtins.int
+    FOLLOW_FIELD_NUMBER: _builtins.int
     run_id: _builtins.str
     node_id: _builtins.str
     """Default: every node."""
+    follow: _builtins.bool
+    """Also stream what is written from now on, until the run ends or needs a person."""
     def __init__(
         self,
         *,
         run_id: _builtins.str = ...,
         node_id: _builtins.str = ...,
+        follow: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["node_id", b"node_id", "run_id", b"run_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["follow", b"follow", "node_id", b"node_id", "run_id", b"run_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
