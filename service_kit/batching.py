@@ -18,6 +18,8 @@ Result = TypeVar("Result")
 MANY = 6
 _GAP_SECONDS = 0.001
 _GATHER_SECONDS = 0.02
+# Callers that were answered together tend to ask again within this time.
+_RETURN_SECONDS = 0.25
 
 
 class Gathering:
@@ -33,7 +35,7 @@ class Gathering:
     def note_batch(self, callers: int) -> None:
         if callers >= MANY:
             self.usual_callers = callers
-            self._until = asyncio.get_running_loop().time() + _GATHER_SECONDS
+            self._until = asyncio.get_running_loop().time() + _RETURN_SECONDS
 
     def note_arrival(self) -> None:
         self._arrivals += 1

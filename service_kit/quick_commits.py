@@ -60,14 +60,19 @@ class SqliteQuickCommits:
     def _commit(
         self, connection: sqlite3.Connection, statements: Sequence[Statement]
     ) -> list[Returned]:
+        began = time.monotonic()
         with connection:
-            connection.execute(self._driver.begin(write=True))
+            # A lone execution commits itself.
+            if sum(len(each.rows) for each in statements) > 1:
+                connection.execute(self._driver.begin(write=True))
             results: list[Returned] = []
             for statement in statements:
                 results.append([])
                 for sql, parameters in statement.executions("sqlite"):
                     results[-1] += connection.execute(sql, parameters)
-            began = time.monotonic()
+            if connection.in_transaction:
+                # So far it may have waited for other threads, which says nothing about the disk.
+                began = time.monotonic()
         ended = time.monotonic()
         self._slow_commits = self._slow_commits + 1 if ended - began > SLOW_DISK_SECONDS else 0
         if self._slow_commits >= SLOW_COMMITS:

@@ -1,5 +1,6 @@
 import asyncio
 
+from service_kit import batching
 from service_kit.batching import Batcher
 from service_kit.errors import Unavailable
 
@@ -37,3 +38,23 @@ async def test_a_batch_ends_once_its_items_are_large_enough():
 
     await asyncio.gather(*map(Batcher(echo, 4, len).submit, ["a", "bc", "defgh", "i"]))
     assert batches == [["a", "bc", "defgh"], ["i"]]
+
+
+async def test_many_callers_that_come_back_one_by_one_share_a_batch_again(monkeypatch):
+    for name in ("_GAP_SECONDS", "_GATHER_SECONDS", "_RETURN_SECONDS"):
+        monkeypatch.setattr(batching, name, 600)
+    sizes = []
+
+    async def echo(items):
+        sizes.append(len(items))
+        return items
+
+    async def come_late(item):
+        for _ in range(20 * item):
+            await asyncio.sleep(0)
+        return await batcher.submit(item)
+
+    batcher, many = Batcher(echo, 100), list(range(batching.MANY))
+    for submit in (come_late, batcher.submit, come_late):
+        assert await asyncio.gather(*map(submit, many)) == many
+    assert sizes == [*[1] * len(many), len(many), len(many)]
