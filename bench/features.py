@@ -12,14 +12,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from executor_service.store.statements import run_in
-
 from bench.ours import check
 from bench.projects import environment
 from bench.timings import print_table, rounded
 from executor_service.app import SCHEMA
+from executor_service.delivery.run_writer import creation
 from executor_service.lifecycle.run import Request, Run, Status
-from executor_service.store import runs
 from runtally.client import Client
 from runtally.home_files import default_database_url
 from service_kit.database import Database
@@ -162,7 +160,7 @@ def _listing(project: Project, size: int) -> None:
 
     async def fill(database: Database) -> None:
         await ensure_schema(database, SCHEMA)
-        await database.write(run_in, [runs.insertion(run) for run in stored])
+        await database.commit([creation(stored)])
 
     with closing(Database(project.database_url)) as database:
         asyncio.run(fill(database))

@@ -1,10 +1,11 @@
 """Reads and writes many rows in one statement.
 
 A statement for each row would cost a round trip on PostgreSQL, and on SQLite a hand-over of the
-interpreter's lock, which the executor shares in embedded mode.
+interpreter's lock, which the executor shares in embedded mode. Lists of values and look-ups are
+written as SQL, since SQLAlchemy is slow over thousands of parameters and has no planner hints.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
 from itertools import chain
 from typing import Any, Literal
@@ -23,12 +24,20 @@ from sqlalchemy import (
     func,
     literal,
     select,
+    text,
 )
+
+from service_kit.statements import compiled_for, insert_in
 
 # What happens to a stored row that has the same primary key as a written one.
 OnConflict = Literal["fail", "skip", "replace", "add", "lock"]
 
 _MAX_SQLITE_ROWS = 512
+_NEW_VALUE: dict[str, Callable[[Any, Any], Any]] = {
+    "replace": lambda _, new: new,
+    "add": lambda stored, new: stored + new,
+    "lock": lambda stored, _: stored,
+}
 
 
 def is_sqlite(connection: Connection) -> bool:
@@ -79,7 +88,9 @@ def read_rows(
     return connection.exec_driver_sql(statement, _as_json(keys)).all()
 
 
-def is_one_of(connection: Connection, column: Column[str], texts: list[str]) -> ColumnElement[bool]:
+def is_one_of(
+    connection: Connection, column: ColumnElement[str], texts: list[str]
+) -> ColumnElement[bool]:
     """Like IN, without a limit on the number of values."""
     if is_sqlite(connection):
         return column.in_(select(func.json_each(json.encode(texts).decode()).table_valued("value")))
@@ -119,13 +130,14 @@ def _select(table: Table, by: str, columns: str, sqlite: bool) -> str:
 @cache
 def _sqlite_insert(table: Table, rows: int, on_conflict: OnConflict) -> str:
     row = f"({','.join('?' * len(table.columns))})"
-    return _insert(table, f"VALUES {','.join([row] * rows)}", on_conflict)
+    return _insert("sqlite", table, f"VALUES {','.join([row] * rows)}", on_conflict)
 
 
 @cache
 def _postgres_insert(table: Table, on_conflict: OnConflict) -> str:
     values = ", ".join(_from_json(column, index) for index, column in enumerate(table.columns))
-    return _insert(table, f"SELECT {values} FROM jsonb_array_elements(%s::jsonb) item", on_conflict)
+    source = f"SELECT {values} FROM jsonb_array_elements(:rows ::jsonb) item"
+    return _insert("postgresql", table, source, on_conflict).replace("%(rows)s", "%s")
 
 
 def _from_json(column: Column[Any], index: int) -> str:
@@ -136,23 +148,15 @@ def _from_json(column: Column[Any], index: int) -> str:
     return f"(item ->> {index})"
 
 
-def _insert(table: Table, source: str, on_conflict: OnConflict) -> str:
-    statement = (
-        f"INSERT INTO {table.name} ({', '.join(column.name for column in table.columns)}) {source}"
-    )
-    if on_conflict == "fail":
-        return statement
+def _insert(dialect: str, table: Table, source: str, on_conflict: OnConflict) -> str:
+    statement = insert_in(dialect)(table).from_select(table.c, text(source).columns(*table.c))
     if on_conflict == "skip":
-        return f"{statement} ON CONFLICT DO NOTHING"
-    new_value = {
-        "replace": "excluded.{0}",
-        "add": f"{table.name}.{{0}} + excluded.{{0}}",
-        "lock": f"{table.name}.{{0}}",
-    }[on_conflict]
-    changes = ", ".join(
-        f"{column.name} = {new_value.format(column.name)}"
-        for column in table.columns
-        if not column.primary_key
-    )
-    key = ", ".join(column.name for column in table.primary_key)
-    return f"{statement} ON CONFLICT ({key}) DO UPDATE SET {changes}"
+        statement = statement.on_conflict_do_nothing()
+    elif on_conflict != "fail":
+        changes = {}
+        for stored in table.c:
+            if not stored.primary_key:
+                new = statement.excluded[stored.key]
+                changes[stored] = _NEW_VALUE[on_conflict](stored, new)
+        statement = statement.on_conflict_do_update(index_elements=table.primary_key, set_=changes)
+    return str(compiled_for(dialect, statement))

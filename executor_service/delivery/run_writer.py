@@ -63,7 +63,7 @@ class RunWriter:
         _, created, swapped, _ = await self._database.commit(
             [
                 stored_files.insertion([change.files for change in changes if change.files]),
-                _creation([change.new for change in changes if not change.old]),
+                creation([change.new for change in changes if not change.old]),
                 _swap([(change.old, change.new) for change in changes if change.old]),
                 OPEN_INVOCATION.of([batch._asdict() for batch in openings.values()]),
             ]
@@ -95,7 +95,7 @@ _FLAGS = {c.key: False for c in runs.c if c.key not in _FIELDS and isinstance(c.
 _CREATE = Template([column(key, runs.c[key].type) for key in [*_FIELDS, *_FLAGS]], _create)
 
 
-def _creation(new: Sequence[Run]) -> Statement:
+def creation(new: Sequence[Run]) -> Statement:
     """Leaves out a run whose id or idempotency key is taken."""
     # One order for all executors, so that their transactions cannot deadlock.
     ordered = sorted(new, key=lambda run: run.idempotency_key or run.id)

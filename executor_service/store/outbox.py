@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import AsyncIterator, Sequence
-from functools import partial
 from itertools import groupby
 from operator import attrgetter
 from typing import Any, NamedTuple, Self
@@ -12,6 +11,7 @@ from sqlalchemy import (
     ColumnElement,
     Connection,
     Integer,
+    Select,
     column,
     delete,
     exists,
@@ -148,10 +148,9 @@ class OutboxTable:
         times = {batch.run_id: now + index * 1e-6 for index, batch in enumerate(batches)}
         for _, group in groupby(sorted(batches), attrgetter("run_id", "invocation")):
             span = list(group)
-            row = dict(span[-1]._asdict(), first=span[0].last_sequence)
-            rows.append(
-                dict(row, sequence=row["last_sequence"], acknowledged_at=times[row["run_id"]])
-            )
+            first, last = span[0], span[-1]
+            receipt = {"sequence": last.last_sequence, "acknowledged_at": times[last.run_id]}
+            rows.append(dict(last._asdict(), first=first.last_sequence, **receipt))
         await self._database.commit(
             [each.of(rows) for each in (_NOTE_SHIPPED, _NOTE_RECEIPT, _DELETE)]
         )
@@ -178,21 +177,29 @@ def _first_page(connection: Connection, *conditions: ColumnElement[bool]) -> lis
     return [EventBatch(**row) for row in rows]
 
 
+def _rows_of(
+    connection: Connection, run_ids: Sequence[str], query: Select[*tuple[Any, ...]]
+) -> Any:
+    run_id = query.selected_columns.run_id
+    return connection.execute(query.where(bulk.is_one_of(connection, run_id, list(run_ids))))
+
+
 def runs_waiting(connection: Connection, run_ids: Sequence[str]) -> list[str]:
-    rows = bulk.read_rows(connection, outbox, "run_id", [(each,) for each in run_ids], "run_id")
-    return sorted({run_id for (run_id,) in rows})
+    return sorted(_rows_of(connection, run_ids, select(outbox.c.run_id).distinct()).scalars())
 
 
 def expected_events(connection: Connection, run_ids: Sequence[str]) -> list[ExpectedEvents]:
     """How many events each invocation of these runs has written."""
     written: dict[tuple[str, int], int] = {}
-    read = partial(bulk.read_rows, connection, by="run_id", keys=[(each,) for each in run_ids])
     for table in (shipped, outbox):
-        for run_id, invocation, last in read(table, columns="run_id, invocation, last_sequence"):
-            written[run_id, invocation] = max(last, written.get((run_id, invocation), 0))
+        for row in _rows_of(
+            connection, run_ids, select(*table.c["run_id", "invocation", "last_sequence"])
+        ):
+            key = row.run_id, row.invocation
+            written[key] = max(row.last_sequence, written.get(key, 0))
     # Another event may hold a refused one's place, so each is counted as still to come.
-    for run_id, invocation in read(set_aside, columns="run_id, invocation"):
-        written[run_id, invocation] += 1
+    for row in _rows_of(connection, run_ids, select(*set_aside.primary_key)):
+        written[row.run_id, row.invocation] = written.get((row.run_id, row.invocation), 0) + 1
     return [
         ExpectedEvents(run_id=run_id, invocation=invocation, last_sequence=last)
         for (run_id, invocation), last in written.items()

@@ -18,7 +18,7 @@ notes = Table("notes", MetaData(), Column("name", Text), Column("content", Large
 INSERT = Template(notes.c, lambda *parts: insert_all(notes, *parts).returning(notes.c.name))
 TOUCH = Template(
     [notes.c.name],
-    lambda given, _: update(notes).where(notes.c.name == given.c.name).values(name="first"),
+    lambda given, _: update(notes).where(notes.c.name == given["name"]).values(name="first"),
 ).of([{"name": "first"}])
 
 
