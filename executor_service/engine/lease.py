@@ -34,7 +34,8 @@ class Lease:
         self._trusted_until = -math.inf
         # At most how far the database's clock was ahead of ours when last seen.
         self._clock_lead = math.inf
-        self._clock_settled_at = -math.inf
+        # It may have jumped just before we began.
+        self._clock_settled_at = self._loop.time() + seconds
         self._renewing = asyncio.Lock()
         self._taken = asyncio.Event()
 
@@ -57,9 +58,10 @@ class Lease:
             await outage.retry_until_available(self._renew, RuntallyError)
 
     def others_may_have_lapsed(self, asked_at: float, database_time: float) -> bool:
-        """False for one lease after the database's clock has jumped, as when a laptop wakes.
+        """False for one lease after our start, and after the database's clock has jumped.
 
-        A jump expires the leases of healthy executors too, and they need time to renew them.
+        A jump, as when a laptop wakes, expires the leases of healthy executors too, and they need
+        time to renew them.
         """
         now = self._loop.time()
         if database_time - now > self._clock_lead + self._seconds / 4:
