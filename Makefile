@@ -12,7 +12,7 @@ PROTOC = .venv/bin/python -m grpc_tools.protoc -I protos --python_out=$(1) --grp
 PROTO_BASE ?= $(shell git describe --tags --abbrev=0 2>/dev/null \
 	|| git log -2 --format=%H -- '*.proto' | tail -n 1)
 
-.PHONY: help demo test lint format generate bench chaos check-image pins
+.PHONY: help demo test lint format generate bench chaos simulate check-image pins
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1	/p' Makefile | expand -t 13
@@ -48,6 +48,9 @@ bench: .venv/.dev ## Time runtally beside its peers
 
 chaos: .venv/.dev ## Run replicas through faults and check the books
 	.venv/bin/python -m tests.chaos $(ARGS)
+
+simulate: .venv/.dev ## Play 10,000 seeds of faults on a fake clock; ARGS="--replay SEED" shows one
+	.venv/bin/python -m tests.simulation $(ARGS)
 
 check-image: .venv/.dev ## Build the image and run a workflow from it; see docs/deploy.md
 	.venv/bin/python -m tests.deploy.check_image

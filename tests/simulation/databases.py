@@ -1,0 +1,83 @@
+"""Databases in memory. They behave like a server: work takes a while, and may fail or overtake."""
+
+import sqlite3
+from functools import cache
+
+from sqlalchemy import StaticPool, create_engine
+
+from service_kit.errors import Unavailable
+from tests.simulation.scheduler import settle
+
+_JULIAN_DAY_OF_1970 = 2440587.5
+
+
+def _in_memory():
+    return sqlite3.connect(":memory:", isolation_level=None)
+
+
+@cache
+def _connect(name):
+    """One connection serves all seeds, which keeps its compiled statements."""
+    raw = _in_memory()
+    return raw, create_engine("sqlite://", creator=lambda: raw, poolclass=StaticPool).connect()
+
+
+class MemoryDatabase:
+    def __init__(self, world, name, contents=None):
+        self.name = name
+        self.url = f"sqlite:////simulated/{name}"
+        # The processes that cannot reach it.
+        self.cut_off = []
+        self._world = world
+        self._restores = 0
+        self._raw, self._connection = _connect(name)
+        self._raw.create_function("julianday", 1, self._julian_day)
+        self.restore(contents or _in_memory())
+
+    def back_up(self):
+        copy = _in_memory()
+        self._raw.backup(copy)
+        return copy
+
+    def restore(self, copy):
+        self._restores += 1
+        copy.backup(self._raw)
+
+    def submit(self, work, name, writes):
+        """The work is done even if its caller has crashed or left by then."""
+        world, process, restores = self._world, self._world.process, self._restores
+        answer = process.create_future()
+
+        def transact():
+            if (
+                process in self.cut_off
+                or restores != self._restores
+                or world.strikes("failed transaction", name)
+            ):
+                outcome = Unavailable("the database failed")
+            else:
+                outcome = self._transact(work)
+                if writes:
+                    world.commits += 1
+                    world.note(f"{process} wrote to {self.name}: {name}")
+                    if world.strikes("lost answer to a commit", name):
+                        outcome = Unavailable("the database did not answer")
+            world.after(self._delay(), settle, answer, outcome)
+
+        world.after(self._delay(), transact)
+        return answer
+
+    def _delay(self):
+        slow = self._world.strikes("slow transaction")
+        return self._world.random.uniform(0, 0.2 if slow else 0.002)
+
+    def _transact(self, work):
+        try:
+            with self._connection.begin():
+                self._raw.execute("BEGIN")
+                return work(self._connection)
+        except Exception as error:
+            return error
+
+    def _julian_day(self, _now):
+        return (self._world.now + self._world.wall_offset) / 86400 + _JULIAN_DAY_OF_1970

@@ -1,0 +1,11 @@
+"""What the simulation checks. A finding names the rule that was broken."""
+
+TWICE = "nothing is counted twice"
+SHORT = "a total that is short says so"
+LOST = "usage is lost, or a total marked, only for a reason"
+STALE = "no result or answer is used for other inputs than its own"
+REPAID = "no valid result is paid for again"
+AT_ONCE = "no node runs twice at once"
+UNASKED = "work that a crash cut short runs again only when asked"
+ENDS = "every run ends or pauses"
+BUG = "nothing fails unexpectedly"
