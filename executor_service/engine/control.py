@@ -18,6 +18,7 @@ from executor_service.engine.labels import run_labels
 from executor_service.engine.loading import Loaded, WorkflowCache
 from executor_service.engine.restoring import lost_events_reason
 from executor_service.graph.model import Budget
+from executor_service.graph.redoing import nodes_named, with_followers
 from executor_service.lifecycle.happenings import Answered, CancelAsked, HolderLost, Resumed, Woken
 from executor_service.lifecycle.run import FINAL, UNDER_WAY, Request, Run, Status
 from executor_service.lifecycle.table import advance, is_due
@@ -28,7 +29,13 @@ from executor_service.store.files import Files
 from executor_service.workspaces.model import Origin
 from executor_service.workspaces.preparing import check_checkout, check_request, place_without_git
 from service_kit.database import Database
-from service_kit.errors import AlreadyExists, FailedPrecondition, ResourceExhausted, Unavailable
+from service_kit.errors import (
+    AlreadyExists,
+    FailedPrecondition,
+    InvalidArgument,
+    ResourceExhausted,
+    Unavailable,
+)
 
 _POLL_SECONDS = 0.5
 _WOKEN_AT_ONCE = 200
@@ -40,6 +47,18 @@ class Caller:
     project: str
     # A hash that tells this caller from others.
     key: str
+
+
+@dataclass(frozen=True, slots=True)
+class ResumeOptions:
+    """As in ResumeRunRequest. `reload` has the files, and the workflow's name among them."""
+
+    budget: Budget
+    reload: tuple[Files, str] | None
+    force: bool
+    fresh: bool
+    from_node: str
+    model: str
 
 
 class RunControl:
@@ -70,7 +89,7 @@ class RunControl:
     async def start(
         self, files: Files, request: Request, idempotency_key: str | None, caller: Caller
     ) -> tuple[Run, Sequence[str]]:
-        workflow = (await self._load(files, request)).workflow
+        workflow = (await self.load(files, request)).workflow
         request = replace(request, labels=run_labels(workflow.settings.labels, request.labels))
         check_request(request.workspace, workflow)
         run_id, now = uuid.uuid4().hex, time.time()
@@ -94,8 +113,7 @@ class RunControl:
         warnings = list(workflow.warnings)
         try:
             warnings += await check_checkout(data_dir, asked, workflow, self._is_over)
-            run = await self._dispatcher.dispatch(Change(None, new, files))
-            run = run or await self._earlier(new)
+            run = await self.create(new, files) or await self._earlier(new)
         except (ResourceExhausted, FailedPrecondition):
             # What stands in the way may be the run that the same request started.
             if (run := await self._earlier(new)) is None:
@@ -103,24 +121,39 @@ class RunControl:
         assert run
         return run, warnings
 
-    async def resume(
-        self, run: Run, budget: Budget, reload: tuple[Files, str] | None, force: bool, fresh: bool
-    ) -> tuple[Run, Sequence[str]]:
-        is_orphan = await self._is_orphan(run)
-        resumed = Resumed(run.request, run.files_digest, holder_is_gone=is_orphan)
-        advance(run, resumed, time.time())  # A refusal comes before any other error.
-        new_files, source = reload or (run.files_digest, "")
+    async def create(self, new: Run, files: Files) -> Run | None:
+        """None if its idempotency key is taken."""
+        return await self._dispatcher.dispatch(Change(None, new, files))
+
+    async def changed(
+        self, run: Run, budget: Budget, reload: tuple[Files, str] | None
+    ) -> tuple[Request, Loaded]:
+        """The run's request and workflow, with other limits or files."""
+        files, source = reload or (run.files_digest, "")
         override = overridden(run.request.budget_override, budget)
-        request = replace(
-            run.request,
-            source_workflow=source or run.request.source_workflow,
-            budget_override=override,
-        )
-        workflow, files = await self._load(new_files, request)
-        missing = await self._missing_events(run, accepted=force)
-        request = replace(request, budget=overridden(workflow.budget, override))
-        resumed = Resumed(request, files.digest, missing if force else None, is_orphan, fresh)
-        return await self._go_on(run, resumed, files), workflow.warnings if reload else ()
+        source = source or run.request.source_workflow
+        request = replace(run.request, source_workflow=source, budget_override=override)
+        loaded = await self.load(files, request)
+        return replace(request, budget=overridden(loaded.workflow.budget, override)), loaded
+
+    async def resume(self, run: Run, asked: ResumeOptions) -> tuple[Run, Sequence[str]]:
+        is_orphan = await self._is_orphan(run)
+        # A refusal comes before any other error.
+        advance(run, Resumed(run.request, run.files_digest, None, is_orphan), time.time())
+        request, (workflow, files) = await self.changed(run, asked.budget, asked.reload)
+        if asked.from_node:
+            again = with_followers(workflow.graph, nodes_named(workflow.graph, asked.from_node))
+            redone = {name: request.redone.get(name, 0) + 1 for name in sorted(again)}
+            request = replace(request, redone=request.redone | redone)
+            if asked.model:
+                models = request.node_models | dict.fromkeys(redone, asked.model)
+                await self.load(files, request := replace(request, node_models=models))
+        elif asked.model:
+            raise InvalidArgument("a resume takes another model only with a node to start from")
+        missing = await self._missing_events(run, accepted=asked.force)
+        accepted = missing if asked.force else None
+        resumed = Resumed(request, files.digest, accepted, is_orphan, asked.fresh)
+        return await self._go_on(run, resumed, files), workflow.warnings if asked.reload else ()
 
     async def decide(self, asked: Run, gate_id: str, decision: str, comment: str, by: str) -> Run:
         run = await self._database.read(runs.find, asked.root_id) if asked.parent_id else asked
@@ -190,7 +223,7 @@ class RunControl:
             run = await self._database.read(runs.find, run.id)
         return run
 
-    async def _load(self, files: Files | str, request: Request) -> Loaded:
+    async def load(self, files: Files | str, request: Request) -> Loaded:
         loaded = await self._workflows.load(files, request)
         loaded.workflow.bind_inputs(request.inputs)
         for provider in sorted(loaded.workflow.providers):

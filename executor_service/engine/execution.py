@@ -26,6 +26,7 @@ from executor_service.settings import ExecutorSettings
 from executor_service.store import retention
 from executor_service.workspaces.losses import check_nothing_lost
 from executor_service.workspaces.preparing import prepare
+from executor_service.workspaces.snapshots import SnapshotTaker
 from executor_service.workspaces.variables import read_variables
 from service_kit.errors import RuntallyError
 from service_kit.masking import hide_variables
@@ -81,18 +82,26 @@ class Execution:
         check = partial(_check_disk, invocation, workflow, history.snapshot, folders)
         variables = await asyncio.to_thread(check)
         hide_variables({**variables, **workflow.settings.env})
+        fork = run.request.fork
+        if fork and any((name, "") not in history.snapshot.records for name in fork.taken):
+            with Stoppable(invocation.nodes):
+                history.take_from(await store.snapshot_of(fork.run_id), fork)
+        store_of_trees = None if invocation.hold else folders.snapshots(run.workspace)
+        snapshots = SnapshotTaker(store_of_trees, workflow, is_top_level=run.parent_id is None)
         imports = self._settings.imports_project_code
         context = LiveRunContext(run, top.run, *loaded, folders, store, variables, imports)
         at_once = run.request.max_parallel or workflow.max_parallel
         tools = WalkTools(
             invocation,
             history,
-            WorkRunner(invocation, self._supervision, limits.budgets, context, at_once),
+            WorkRunner(invocation, self._supervision, limits.budgets, context, snapshots, at_once),
             SubRuns(invocation, limits, store, self._workflows, drive),
             store,
             folders,
+            snapshots,
         )
         ended = await Walk(tools, workflow.graph, invocation.nodes, Step(context, {}, {})).run()
+        await snapshots.finish()
         if not isinstance(ended, Mapping):
             return ended
         evidence = folders.root / "artifacts" / "evidence.json"

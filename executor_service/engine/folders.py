@@ -9,6 +9,8 @@ from pathlib import Path
 from urllib.parse import quote
 
 from executor_service.graph.fingerprints import short_hash
+from executor_service.workspaces.model import Workspace
+from executor_service.workspaces.snapshots import SnapshotStore
 from service_kit.errors import InvalidArgument
 from service_kit.home import private_dir
 
@@ -36,6 +38,11 @@ class RunFolders:
     def attempts(self) -> Path:
         """Transcripts and usage files."""
         return self._made("attempts")
+
+    def snapshots(self, workspace: Workspace | None) -> SnapshotStore | None:
+        """None outside git."""
+        checkout = workspace and workspace.checkout
+        return SnapshotStore(self.root, Path(checkout)) if checkout else None
 
     def usage_file(self, node_id: str, iteration: str, invocation: int, attempt: int) -> Path:
         return self.attempts / f"{short_hash(node_id, iteration)}-{invocation}-{attempt}.usage"

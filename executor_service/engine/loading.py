@@ -29,13 +29,8 @@ class WorkflowCache:
     async def load(self, files: Files | str, request: Request) -> Loaded:
         """`files` may be the digest of a stored copy."""
         digest = files if isinstance(files, str) else files.digest
-        key = (
-            digest,
-            request.source_workflow,
-            request.provider,
-            request.model,
-            request.first_release,
-        )
+        models = (request.provider, request.model, *request.node_models.items())
+        key = (digest, request.source_workflow, request.first_release, models)
         loaded = self._kept.pop(key, None) or await self._load(files, request)
         self._kept[key] = loaded
         while len(self._kept) > _WORKFLOWS_KEPT:

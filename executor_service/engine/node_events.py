@@ -102,8 +102,10 @@ class NodeEvents:
         else:
             self.record_end(outcome, note, sent=False)
 
-    def record_restored(self, node: Node, outcome: Completed, note: AttemptNote) -> None:
-        """An earlier result is the node's latest again, at no cost."""
+    def record_restored(
+        self, node: Node, outcome: Completed | Failed | Stopped, note: AttemptNote
+    ) -> None:
+        """The node takes an earlier result, its own or a forked run's, at no cost."""
         self.attempt += 1
         event = self._event(self.attempt)
         event.node_started.kind, event.node_started.spends_nothing = node.kind, True

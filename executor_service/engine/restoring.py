@@ -1,6 +1,7 @@
 """What an invocation takes over from those before it."""
 
 import asyncio
+import dataclasses
 from collections.abc import Awaitable, Callable
 from functools import partial
 
@@ -9,10 +10,12 @@ from executor_service.engine.folders import RunFolders
 from executor_service.engine.invocation import Invocation
 from executor_service.engine.node_events import NodeEvents
 from executor_service.engine.stopping import Stoppable
-from executor_service.graph.outcomes import Paused, PauseKind
+from executor_service.graph.outcomes import Completed, Failed, Paused, PauseKind, Skipped, Stopped
 from executor_service.graph.recovery import needs_a_person
-from executor_service.lifecycle.run import Run
+from executor_service.lifecycle.run import Fork, Run
 from executor_service.processes.usage_file import read_usage_file
+from service_kit.errors import FailedPrecondition
+from service_kit.masking import reveal
 
 _NODES_NAMED = 5
 
@@ -22,6 +25,8 @@ class History:
 
     def __init__(self, invocation: Invocation, read: Callable[[], Awaitable[Snapshot]]) -> None:
         self.snapshot = Snapshot({})
+        # In a fork: the results that it takes from the original, by node id.
+        self.taken: dict[str, Completed | Failed | Stopped] = {}
         self._invocation = invocation
         self._read = read
         # The attempts that this invocation made of the nodes that paused in it.
@@ -32,6 +37,21 @@ class History:
         with Stoppable(self._invocation.ownership):
             await self._invocation.journal.commit()
             self.snapshot = await self._read()
+
+    def take_from(self, original: Snapshot, fork: Fork) -> None:
+        for node_id, invocation in fork.taken.items():
+            record = original.records.get((node_id, ""))
+            outcome = record.outcome if record else None
+            if isinstance(outcome, Skipped) or (node_id, "") in self.snapshot.records:
+                continue
+            if isinstance(outcome, Completed):
+                text = reveal(outcome.output)
+                for old, new in fork.moved.items():
+                    text = text and text.replace(old, new)
+                outcome = None if text is None else dataclasses.replace(outcome, output=text)
+            if not (outcome and record and record.invocation == invocation):
+                raise FailedPrecondition(f"run {fork.run_id} no longer has the result of {node_id}")
+            self.taken[node_id] = outcome
 
     def events_of(self, node_id: str, iteration: str) -> NodeEvents:
         attempts = self._attempts.get((node_id, iteration), 0)

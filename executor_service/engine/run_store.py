@@ -8,6 +8,7 @@ from typing import Concatenate, ParamSpec, TypeVar
 from sqlalchemy import Connection
 
 from executor_service.delivery.assembly import Delivery
+from executor_service.delivery.ledger import Snapshot
 from executor_service.delivery.run_writer import Change
 from executor_service.graph.model import Signal
 from executor_service.graph.outcomes import Completed
@@ -60,6 +61,10 @@ class RunStore:
     ) -> Signal | None:
         found = await self.write(signals.expect, self._database, root_id, wait, event, deadline)
         return Signal(*found) if found else None
+
+    async def snapshot_of(self, run_id: str) -> Snapshot:
+        read = partial(self._delivery.ledger.snapshot, await self.read(runs.find, run_id))
+        return await self._delivery.accounting.retry_until_available(read)
 
     async def result_of(self, run: Run) -> Completed | None:
         read = partial(self._delivery.ledger.result_of, run)

@@ -64,7 +64,7 @@ class SubRuns:
 
     async def load(self, name: str) -> Workflow:
         run = self._parent.run
-        request = replace(run.request, source_workflow=name)
+        request = replace(run.request, source_workflow=name, node_models={})
         load = partial(self._workflows.load, run.files_digest, request)
         return (await self._store.patiently(load)).workflow
 
@@ -168,7 +168,7 @@ def _new_child(parent: Invocation, node_id: str, workflow: Workflow, asked: Chil
         dict(asked.inputs),
         above.request.labels,
         above.request.provider,
-        above.request.model,
+        above.request.node_models.get(node_id, above.request.model),
         above.request.max_parallel,
         sub_run_request(shared, own_worktree=asked.own_worktree),
         budget=workflow.budget,

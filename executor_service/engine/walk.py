@@ -56,6 +56,7 @@ from executor_service.graph.outcomes import (
 )
 from executor_service.graph.recovery import AttemptNote, Recorded, still_stands
 from executor_service.graph.schedule import Schedule
+from executor_service.workspaces.snapshots import SnapshotTaker
 from service_kit.errors import RuntallyError
 from service_kit.logs import get_logger
 from service_kit.masking import reveal
@@ -78,6 +79,7 @@ class WalkTools:
     sub_runs: SubRuns
     store: RunStore
     folders: RunFolders
+    snapshots: SnapshotTaker
     visits: Iterator[int] = field(default_factory=lambda: count(1))
 
 
@@ -96,7 +98,7 @@ class Walk:
         self._graph = graph
         self._scope = scope
         self._iteration = iteration
-        self._fingerprints = Fingerprints(salt, self._recovery)
+        self._fingerprints = Fingerprints(salt, self._recovery, tools.invocation.run.request.redone)
         self._outcomes: dict[str, Ended] = {}
         visible: Mapping[str, Ended] = self._outcomes
         if outer.outcomes:
@@ -185,6 +187,8 @@ class Walk:
         outcome: Outcome | None
         if outcome := self._reason_not_to_start(node):
             events.record_unstarted(outcome, AttemptNote(fingerprint))
+        elif outcome := None if record else self._tools.history.taken.get(node.ledger_id):
+            events.record_restored(node, outcome, AttemptNote(fingerprint))
         elif (earlier := record and record.earlier) and isinstance(
             outcome := self._standing(earlier, node, fingerprint), Completed
         ):
@@ -234,7 +238,9 @@ class Walk:
                 begun = recovery.round_to_go_on(record, node, note)
                 round_ = begun.round if begun else str(events.invocation)
                 note = replace(note, round=round_, since=(begun and begun.since) or time.time())
-                return await _Director(tools, node, events, self._step, scope, note).direct()
+                await tools.snapshots.before(node, self._iteration, fingerprint)
+                with tools.snapshots.during(node, self._iteration, fingerprint):
+                    return await _Director(tools, node, events, self._step, scope, note).direct()
             begin = Beginning(fingerprint, record, partial(self._fingerprints.inputs, node))
             outcome = await tools.work.run(node, events, self._step, scope, begin)
             if isinstance(outcome, Paused) and scope.stopped and not self._scope.stopped:

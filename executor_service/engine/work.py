@@ -36,6 +36,7 @@ from executor_service.graph.retries import retry_delay_seconds
 from executor_service.processes.trees import end_processes
 from executor_service.processes.watchdog import Watchdog
 from executor_service.providers import get_provider
+from executor_service.workspaces.snapshots import SnapshotTaker
 from service_kit.errors import RuntallyError
 from service_kit.logs import get_logger
 
@@ -79,12 +80,14 @@ class WorkRunner:
         supervision: Supervision,
         budgets: BudgetKeeper,
         context: LiveRunContext,
+        snapshots: SnapshotTaker,
         max_parallel: int,
     ) -> None:
         self._invocation = invocation
         self._supervision = supervision
         self._budgets = budgets
         self._context = context
+        self._snapshots = snapshots
         self._parallel = asyncio.Semaphore(max_parallel)
 
     async def run(
@@ -161,6 +164,7 @@ class WorkRunner:
             async with self._parallel, invocation.slot:
                 if work.provider or supervision.shipper.is_full:
                     await self._get_ready(work)
+                await self._snapshots.before(node, events.iteration, note.fingerprint)
                 if invocation.may_start_nodes and not block.stopped:
                     events.record_start(node, note, way)
                     attempt = LiveAttempt(
@@ -173,7 +177,8 @@ class WorkRunner:
                         way if isinstance(way, Continuation) else None,
                         lambda: invocation.is_winding_down,
                     )
-                    outcome = await self._perform(node, attempt, step)
+                    with self._snapshots.during(node, events.iteration, note.fingerprint):
+                        outcome = await self._perform(node, attempt, step)
                     # After a freeze, the watchdog's doing is not the node's failure.
                     supervision.lease.check()
         if attempt is None:

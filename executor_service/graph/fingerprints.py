@@ -1,5 +1,6 @@
 """Fingerprints tell whether a node's recorded result still applies."""
 
+from collections.abc import Mapping
 from hashlib import blake2b
 
 from executor_service.graph.model import Node
@@ -17,7 +18,8 @@ class Fingerprints:
     that runs again with the same output leaves its dependants alone.
     """
 
-    def __init__(self, salt: str, recovery: Recovery) -> None:
+    def __init__(self, salt: str, recovery: Recovery, redone: Mapping[str, int]) -> None:
+        self._redone = redone
         self._recovery = recovery
         self._salt = salt
         self._lineage: dict[str, str] = {}
@@ -28,18 +30,18 @@ class Fingerprints:
         needs = node.depends_on + node.reads
         lineage = short_hash(node.digest, *[self._lineage[name] for name in needs])
         self._lineage[node.id] = lineage
-        return short_hash(self._salt, lineage, *[self._results[name] for name in needs])
+        return short_hash(self._salt_of(node), lineage, *[self._results[name] for name in needs])
 
     def above(self, node: Node) -> str:
         """Like its fingerprint, but the same after an edit to the node itself."""
         needs = node.depends_on + node.reads
         made_from = [self._lineage[name] + self._results[name] for name in needs]
-        return short_hash(self._salt, *made_from)
+        return short_hash(self._salt_of(node), *made_from)
 
     def inputs(self, node: Node) -> str:
         """Only what the nodes that it needs gave, however often they have failed."""
         results = [self._results[name].partition(" ")[0] for name in node.depends_on + node.reads]
-        return short_hash(self._salt, *results)
+        return short_hash(self._salt_of(node), *results)
 
     def end(self, node: Node, outcome: Ended) -> None:
         if isinstance(outcome, Completed):
@@ -52,3 +54,8 @@ class Fingerprints:
         else:
             result = "skipped"
         self._results[node.id] = result
+
+    def _salt_of(self, node: Node) -> str:
+        """A node that a person has had done again matches nothing that it did before."""
+        times = self._redone.get(node.ledger_id)
+        return f"{self._salt} redone {times}" if times else self._salt

@@ -35,6 +35,17 @@ class Cause(StrEnum):
     WAKE = "wake"
 
 
+class Fork(Struct, frozen=True):
+    """Where a run was forked from."""
+
+    run_id: str
+    node: str
+    # The nodes whose results it takes, each with the invocation of the original that gave it.
+    taken: dict[str, int]
+    # The original's folders, and the fork's in their place.
+    moved: dict[str, str]
+
+
 class Request(Struct, frozen=True, omit_defaults=True):
     """What the run was asked to do."""
 
@@ -55,6 +66,10 @@ class Request(Struct, frozen=True, omit_defaults=True):
     digest: str = ""
     # It is of format 1, so its files are loaded by the rules that it was started under.
     first_release: bool = True
+    # By node id: the model that replaces `model`, and how often a person has had it done again.
+    node_models: dict[str, str] = field(default_factory=dict)
+    redone: dict[str, int] = field(default_factory=dict)
+    fork: Fork | None = None
 
 
 class Answer(Struct, frozen=True):

@@ -23,7 +23,7 @@ from executor_service.lifecycle.happenings import (
     Resumed,
     Woken,
 )
-from executor_service.lifecycle.run import Answer, Cause, Ending, PastAnswer, Run, Status
+from executor_service.lifecycle.run import FINAL, Answer, Cause, Ending, PastAnswer, Run, Status
 from service_kit.errors import FailedPrecondition, InvalidArgument
 
 PENDING, RUNNING, PAUSED = Status.PENDING, Status.RUNNING, Status.PAUSED
@@ -116,6 +116,8 @@ def diagram() -> str:
 
 def _refusal(run: Run, kind: type[Happening]) -> FailedPrecondition:
     text = _REFUSALS.get(kind, "run {id} is {status}")
+    if kind is Resumed and run.status in FINAL:
+        text += ", but `runtally fork {id} --from NODE` makes a new run of it"
     return FailedPrecondition(text.format(id=run.id, status=run.status))
 
 

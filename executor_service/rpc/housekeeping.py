@@ -6,11 +6,14 @@ import time
 from pathlib import Path
 
 from executor_service.delivery.ledger import Ledger
+from executor_service.engine.folders import RunFolders
 from executor_service.graph.text import sendable
+from executor_service.lifecycle.run import Run
 from executor_service.rpc.pruning import Pruner
 from executor_service.store import retention, runs
 from executor_service.workspaces import cleaning
 from executor_service.workspaces.model import Workspace
+from executor_service.workspaces.removing import remove_tree
 from runtally_api.executor.v1 import executor_pb2 as api
 from service_kit import reserve
 from service_kit.database import Database
@@ -49,30 +52,48 @@ async def prune_runs(
 
 
 async def clean_workspaces(
-    database: Database, request: api.CleanWorkspacesRequest
+    database: Database, data_dir: Path, request: api.CleanWorkspacesRequest, only: Run | None
 ) -> api.CleanWorkspacesResponse:
-    (after,) = decode_page_token(request.page_token, int) or (0,)
-    found = await database.read(retention.due, "cleaned", _ended_before(request), after)
     response, done = api.CleanWorkspacesResponse(), []
-    for run_id in found.values():
-        place = (await database.read(runs.find, run_id)).workspace
+    if only:
+        run_ids = await _tree_to_clean(database, only)
+    elif request.force:
+        raise InvalidArgument("`force` discards work, so it needs a `run_id`")
+    else:
+        (after,) = decode_page_token(request.page_token, int) or (0,)
+        found = await database.read(retention.due, "cleaned", _ended_before(request), after)
+        run_ids = list(found.values())
+        if len(found) == retention.RUNS_AT_ONCE:
+            response.next_page_token = encode_page_token(max(found))
+    for run_id in run_ids:
+        workspace = (await database.read(runs.find, run_id)).workspace
         kept = ""
-        if place and (folder := cleaning.removable_folder(place)):
-            kept = await _clean(place, folder, request.dry_run)
+        if workspace and (folder := cleaning.removable_folder(workspace)):
+            kept = await _clean(workspace, folder, request)
             response.workspaces.add(run_id=run_id, directory=str(folder), kept_because=kept)
         if not (kept or request.dry_run):
+            if snapshots := RunFolders(data_dir, run_id).snapshots(workspace):
+                await asyncio.to_thread(remove_tree, snapshots.folder)
             done.append(run_id)
     await database.write(retention.mark_done, "cleaned", done)
-    if len(found) == retention.RUNS_AT_ONCE:
-        response.next_page_token = encode_page_token(max(found))
     return response
 
 
-async def _clean(place: Workspace, folder: Path, dry_run: bool) -> str:
+async def _tree_to_clean(database: Database, run: Run) -> list[str]:
+    """Sub-runs first, since their worktrees may depend on their parent's clone."""
+    if not await database.read(retention.is_over, run.id):
+        raise FailedPrecondition(
+            f"run {run.root_id} can still go on, and needs its workspace; to give it up, "
+            f"`runtally cancel --abandon {run.root_id[:8]}`"
+        )
+    return (await database.read(runs.tree, run))[::-1]
+
+
+async def _clean(workspace: Workspace, folder: Path, request: api.CleanWorkspacesRequest) -> str:
     try:
-        kept = await cleaning.reason_to_keep(place, folder)
-        if not (kept or dry_run):
-            await cleaning.remove(place, folder)
+        kept = "" if request.force else await cleaning.reason_to_keep(workspace, folder)
+        if not (kept or request.dry_run):
+            await cleaning.remove(workspace, folder, request.force)
     except (FailedPrecondition, OSError) as error:
         return str(error)
     return kept

@@ -44,6 +44,12 @@ def files_from(source: api.WorkflowFiles) -> Files:
     return Files.of(source.files)
 
 
+def reload_from(message: api.ResumeRunRequest | api.ForkRunRequest) -> tuple[Files, str] | None:
+    if not message.HasField("reload"):
+        return None
+    return files_from(message.reload), message.reload.workflow
+
+
 def request_from(message: api.StartRunRequest) -> Request:
     if message.max_parallel > MAX_PARALLEL:
         raise InvalidArgument(
@@ -124,6 +130,8 @@ def run_message(run: Run) -> api.Run:
         message.pause.reason, message.pause.due = ending.pause or "", is_due(run, time.time())
         if run.wake_at:
             message.pause.until.FromMilliseconds(int(run.wake_at * 1000))
+    if fork := run.request.fork:
+        message.forked_from_run_id, message.forked_from_node_id = fork.run_id, fork.node
     for past in run.answers:
         answer = message.answers.add(gate_id=past.gate_id, node_id=past.node_id, by=past.by)
         answer.decision, answer.comment = past.decision, past.comment

@@ -11,13 +11,14 @@ from typing import Any
 from executor_service.delivery.assembly import Delivery
 from executor_service.delivery.ledger import expected_of_tree
 from executor_service.engine.budgets import budget_from
-from executor_service.engine.control import RunControl
+from executor_service.engine.control import ResumeOptions, RunControl
 from executor_service.engine.folders import RunFolders
 from executor_service.engine.invocation import HeldRuns
 from executor_service.engine.loading import WorkflowCache
 from executor_service.lifecycle.run import UNDER_WAY, Run
 from executor_service.processes.transcripts import TranscriptReader
-from executor_service.rpc import housekeeping, messages
+from executor_service.rpc import housekeeping, messages, run_files
+from executor_service.rpc.forks import Forks
 from executor_service.rpc.messages import run_message
 from executor_service.rpc.watching import Watching
 from executor_service.store import runs
@@ -28,9 +29,12 @@ from service_kit.paging import decode_page_token, fill_page, page_size
 from service_kit.service import Role
 
 ROLES = {
+    **dict.fromkeys(["ReadChanges", "ReadArtifacts"], Role.READ),
     **dict.fromkeys(["GetRun", "ListRuns", "WatchRun", "ReadLogs"], Role.READ),
     **dict.fromkeys(["StartRun", "ResumeRun", "CancelRun", "DecideApproval"], Role.OPERATE),
-    **dict.fromkeys(["SignalRun", "WakeRuns", "PruneRuns", "CleanWorkspaces"], Role.OPERATE),
+    **dict.fromkeys(
+        ["ForkRun", "SignalRun", "WakeRuns", "PruneRuns", "CleanWorkspaces"], Role.OPERATE
+    ),
 }
 _FOLLOW_SECONDS = 0.25
 
@@ -62,14 +66,24 @@ class ExecutorServicer:
         return api.StartRunResponse(run=await self._answer(run, request.wait), warnings=warnings)
 
     async def ResumeRun(self, request: api.ResumeRunRequest, context: Any) -> api.ResumeRunResponse:
-        reload = None
-        if request.HasField("reload"):
-            reload = messages.files_from(request.reload), request.reload.workflow
-        budget, run = budget_from(request.budget), await self._find(request.run_id, context)
-        run, warnings = await self._control.resume(
-            run, budget, reload, request.force, request.fresh
+        budget, reload = budget_from(request.budget), messages.reload_from(request)
+        options = ResumeOptions(
+            budget, reload, request.force, request.fresh, request.from_node, request.model
         )
+        run = await self._find(request.run_id, context)
+        run, warnings = await self._control.resume(run, options)
         return api.ResumeRunResponse(run=await self._answer(run, request.wait), warnings=warnings)
+
+    async def ForkRun(self, request: api.ForkRunRequest, context: Any) -> api.ForkRunResponse:
+        run, warnings = await Forks(self._control, self._ledger, self._data_dir).fork(
+            await self._find(request.run_id, context),
+            request.from_node,
+            request.model,
+            budget_from(request.budget),
+            messages.reload_from(request),
+            messages.caller_from(context),
+        )
+        return api.ForkRunResponse(run=await self._answer(run, request.wait), warnings=warnings)
 
     async def CancelRun(self, request: api.CancelRunRequest, context: Any) -> api.CancelRunResponse:
         run = await self._control.cancel(await self._find(request.run_id, context), request.abandon)
@@ -160,13 +174,29 @@ class ExecutorServicer:
             await asyncio.sleep(_FOLLOW_SECONDS)
             run = await self._find(run.id, context)
 
+    async def ReadChanges(
+        self, request: api.ReadChangesRequest, context: Any
+    ) -> AsyncIterator[api.ReadChangesResponse]:
+        run = await self._find(request.run_id, context)
+        async for part in run_files.read_changes(run, RunFolders(self._data_dir, run.id), request):
+            yield part
+
+    async def ReadArtifacts(
+        self, request: api.ReadArtifactsRequest, context: Any
+    ) -> AsyncIterator[api.ReadArtifactsResponse]:
+        run = await self._find(request.run_id, context)
+        parts = run_files.read_artifacts(RunFolders(self._data_dir, run.id), request)
+        while part := await asyncio.to_thread(next, parts, None):
+            yield part
+
     async def PruneRuns(self, request: api.PruneRunsRequest, _: object) -> api.PruneRunsResponse:
         return await housekeeping.prune_runs(self._database, self._ledger, self._data_dir, request)
 
     async def CleanWorkspaces(
-        self, request: api.CleanWorkspacesRequest, _: object
+        self, request: api.CleanWorkspacesRequest, context: Any
     ) -> api.CleanWorkspacesResponse:
-        return await housekeeping.clean_workspaces(self._database, request)
+        only = await self._find(request.run_id, context) if request.run_id else None
+        return await housekeeping.clean_workspaces(self._database, self._data_dir, request, only)
 
     async def _find(self, name: str, context: Any) -> Run:
         return await self._control.find(name, messages.caller_from(context))

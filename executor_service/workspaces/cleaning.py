@@ -1,13 +1,16 @@
 """Removes a finished run's workspace, but never work that exists nowhere else."""
 
 import asyncio
+from contextlib import suppress
 from pathlib import Path
 
-from executor_service.workspaces.git import current_branch, git
+from executor_service.workspaces.git import GitFailed, current_branch, git
 from executor_service.workspaces.model import Workspace, WorkspaceKind
 from executor_service.workspaces.preparing import OWN_BRANCHES
 from executor_service.workspaces.removing import remove_tree
 from executor_service.workspaces.submodules import has_submodules, has_unpushed_submodule
+
+_COMMITS_COMPARED = 200
 
 
 def removable_folder(place: Workspace) -> Path | None:
@@ -36,9 +39,42 @@ async def reason_to_keep(place: Workspace, folder: Path) -> str:
         names = {place.branch, current or place.branch, f"{OWN_BRANCHES}*"}
         others = [*(f"--exclude={name}" for name in names), "--branches", "--remotes"]
         unmerged = ["--ignore-missing", "HEAD", f"refs/heads/{place.branch}", "--not", *others]
-    if await git(folder, "rev-list", "--max-count=1", *unmerged):
+    has_own = await git(folder, "rev-list", "--max-count=1", *unmerged)
+    if has_own and not await _was_squashed(place, folder, unmerged):
         return "it has commits that are neither merged nor pushed"
     return ""
+
+
+async def _was_squashed(place: Workspace, folder: Path, unmerged: list[str]) -> bool:
+    """Whether the base branch has all that the run changed, in commits of its own."""
+    # Only what is checked out is compared, so there must be no commits elsewhere.
+    if await git(folder, "rev-list", "--max-count=1", *unmerged, "HEAD"):
+        return False
+    for base in (f"refs/heads/{place.base_branch}", f"refs/remotes/origin/{place.base_branch}"):
+        with suppress(GitFailed):  # There is no such branch.
+            listing = ("diff", "--name-only", "--no-renames", "-z")
+            changed = (await git(folder, *listing, f"{base}...HEAD", "--")).split("\0")[:-1]
+            if await _has_version_of(folder, base, changed) or await _merges_to_nothing(
+                folder, base
+            ):
+                return True
+    return False
+
+
+async def _has_version_of(folder: Path, base: str, paths: list[str]) -> bool:
+    """Some commit of `base` has these files just as the run left them."""
+    touching = ("--literal-pathspecs", "rev-list", f"--max-count={_COMMITS_COMPARED}")
+    for commit in (await git(folder, *touching, f"HEAD..{base}", "--", *paths[:100])).split():
+        differing = await git(folder, "diff", "--name-only", "--no-renames", "-z", commit, "HEAD")
+        if not set(differing.split("\0")).intersection(paths):
+            return True
+    return False
+
+
+async def _merges_to_nothing(folder: Path, base: str) -> bool:
+    """For a squash that came after others' changes to the same files."""
+    merged = await git(folder, "merge-tree", "--write-tree", base, "HEAD")
+    return merged == await git(folder, "rev-parse", f"{base}^{{tree}}")
 
 
 async def _has_linked_worktrees(repository: Path) -> bool:
@@ -46,14 +82,15 @@ async def _has_linked_worktrees(repository: Path) -> bool:
     return any("\nprunable" not in entry for entry in linked)
 
 
-async def remove(place: Workspace, folder: Path) -> None:
+async def remove(place: Workspace, folder: Path, force: bool = False) -> None:
+    """`force` discards uncommitted changes too."""
     if place.kind is not WorkspaceKind.WORKTREE:
         await asyncio.to_thread(remove_tree, folder)
         return
     repository = await git(folder, "rev-parse", "--path-format=absolute", "--git-common-dir")
     # Without --force git refuses any worktree that has submodules.
-    force = ["--force"] if has_submodules(folder) else []
-    await git(repository, "worktree", "remove", *force, str(folder))
+    how = ["--force"] if force or has_submodules(folder) else []
+    await git(repository, "worktree", "remove", *how, str(folder))
     if place.branch.startswith(OWN_BRANCHES) and await _is_unused(repository, place.branch):
         await git(repository, "branch", "-D", place.branch)
 

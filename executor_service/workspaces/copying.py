@@ -16,14 +16,14 @@ async def copy_uncommitted_changes(earlier: Path, worktree: Path) -> None:
     untracked = await git(earlier, "ls-files", "-z", "--others", "--exclude-standard")
     names = [name for name in f"{changed}\0{untracked}".split("\0") if name]
     try:
-        await asyncio.to_thread(_mirror, earlier, worktree, names)
+        await asyncio.to_thread(mirror, earlier, worktree, names)
     except OSError as error:
         raise FailedPrecondition(
             f"cannot copy the uncommitted work in {earlier}: {error}"
         ) from None
 
 
-def _mirror(earlier: Path, worktree: Path, names: Sequence[str]) -> None:
+def mirror(earlier: Path, worktree: Path, names: Sequence[str]) -> None:
     # Removals come first, since a file may have become a folder or the other way round.
     for name in names:
         if (worktree / name).is_symlink() or (worktree / name).is_file():

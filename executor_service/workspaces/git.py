@@ -4,7 +4,7 @@ import asyncio
 import os
 import re
 import signal
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from subprocess import DEVNULL, PIPE
@@ -16,12 +16,18 @@ _CREDENTIALS = re.compile(r"(?<=://)[^/@\s]+@")
 
 
 class GitFailed(FailedPrecondition):
-    def __init__(self, arguments: Sequence[str], reason: str) -> None:
+    def __init__(self, arguments: Sequence[str], reason: str, exit_status: int) -> None:
         super().__init__(f"git {arguments[0]} failed: {reason}")
         self.reason = reason
+        self.exit_status = exit_status
 
 
-async def git(directory: Path | str, *arguments: str, config: Sequence[str] = ()) -> str:
+async def git(
+    directory: Path | str,
+    *arguments: str,
+    config: Sequence[str] = (),
+    env: Mapping[str, str] | None = None,
+) -> str:
     """`config` holds settings for this command alone, as NAME=VALUE."""
     inherited = {name: value for name, value in os.environ.items() if name not in SECRET_VARIABLES}
     try:
@@ -34,7 +40,7 @@ async def git(directory: Path | str, *arguments: str, config: Sequence[str] = ()
             stdin=DEVNULL,
             stdout=PIPE,
             stderr=PIPE,
-            env={**inherited, "GIT_TERMINAL_PROMPT": "0", "GIT_OPTIONAL_LOCKS": "0"},
+            env={**inherited, "GIT_TERMINAL_PROMPT": "0", "GIT_OPTIONAL_LOCKS": "0", **(env or {})},
             start_new_session=True,
         )
     except FileNotFoundError:
@@ -48,7 +54,7 @@ async def git(directory: Path | str, *arguments: str, config: Sequence[str] = ()
         raise
     if process.returncode:
         reason = _CREDENTIALS.sub("", complaint.decode(errors="replace").strip())
-        raise GitFailed(arguments, reason)
+        raise GitFailed(arguments, reason, process.returncode)
     return os.fsdecode(output).removesuffix("\n")
 
 

@@ -87,7 +87,7 @@ def place_without_git(
         return None
     if request.directory:
         return Workspace(WorkspaceKind.SHARED, request.directory, base_branch=base)
-    folder = str(_workspaces(data_dir) / run_id)
+    folder = str(own_folder(data_dir, run_id))
     key = new_state_key(origin) if origin else ""
     return Workspace(WorkspaceKind.OWN, folder, base_branch=base, state_key=key)
 
@@ -109,7 +109,7 @@ async def prepare(
 ) -> Workspace:
     if place := place_without_git(data_dir, run_id, request, workflow):
         return place
-    folder = _workspaces(data_dir) / run_id
+    folder = own_folder(data_dir, run_id)
     slug = re.sub(r"[^A-Za-z0-9]+", "-", workflow.name).strip("-")[:40] or "run"
     branch = request.branch or f"{OWN_BRANCHES}{slug}-{run_id[:8]}"
     base = request.base_branch or workflow.settings.base_branch
@@ -159,6 +159,10 @@ async def prepare(
             await git(worktree, "update-ref", "--no-deref", "HEAD", start.commit)
     place = Workspace(WorkspaceKind.WORKTREE, str(inside), str(folder), branch, base, state_key=key)
     return _started(place, start)
+
+
+def own_folder(data_dir: Path, run_id: str) -> Path:
+    return _workspaces(data_dir) / run_id
 
 
 def _workspaces(data_dir: Path) -> Path:

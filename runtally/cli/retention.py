@@ -19,18 +19,27 @@ _dry_run_option = click.option("--dry-run", is_flag=True, help="Report, and chan
 
 
 @click.command()
+@click.argument("run_id", metavar="[RUN]", default="")
 @click.option("--older-than", type=_DAYS, default=7, show_default=True, metavar="DAYS", help=_AGE)
+@click.option("--force", is_flag=True, help="Remove RUN's even if work is lost with it.")
 @_dry_run_option
 @json_option
 @with_client
-async def clean(client: AsyncClient, older_than: float, dry_run: bool, as_json: bool) -> None:
-    """Remove the worktrees and workspaces of completed and cancelled runs.
+async def clean(
+    client: AsyncClient, run_id: str, older_than: float, force: bool, dry_run: bool, as_json: bool
+) -> int:
+    """Remove the worktree or workspace of RUN, or those of old completed and cancelled runs.
 
-    One that holds uncommitted or unmerged work is kept.
+    One that holds uncommitted or unmerged work is kept. A squash merge counts as merged.
     """
-    request = CleanWorkspacesRequest(older_than_days=older_than, dry_run=dry_run)
+    if force and not run_id:
+        raise click.UsageError("--force discards work, so it needs a RUN")
+    request = CleanWorkspacesRequest(
+        older_than_days=older_than, dry_run=dry_run, run_id=run_id, force=force
+    )
     found = await pages(client.executor.CleanWorkspaces, request)
     workspaces = [one for page in found for one in page.workspaces]
+    status = exit_status.FAILED if run_id and any(one.kept_because for one in workspaces) else 0
     if as_json:
         emit_json(
             [
@@ -42,12 +51,17 @@ async def clean(client: AsyncClient, older_than: float, dry_run: bool, as_json: 
                 for one in workspaces
             ]
         )
-        return
+        return status
     for one in workspaces:
         verb = "Kept" if one.kept_because else "Would remove" if dry_run else "Removed"
         emit(one_line(f"{verb} {one.directory}{one.kept_because and f': {one.kept_because}'}"))
-    if not workspaces:
+    if status:
+        tell("To remove it all the same, add --force.")
+    elif run_id and not workspaces:
+        emit("The run has no workspace of its own.")
+    elif not workspaces:
         emit(f"No run that ended at least {older_than:g} days ago has a workspace to remove.")
+    return status
 
 
 @click.command()

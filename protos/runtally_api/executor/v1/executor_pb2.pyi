@@ -101,6 +101,8 @@ class Run(_message.Message):
     ANSWERS_FIELD_NUMBER: _builtins.int
     MESSAGE_FIELD_NUMBER: _builtins.int
     ARTIFACTS_DIRECTORY_FIELD_NUMBER: _builtins.int
+    FORKED_FROM_RUN_ID_FIELD_NUMBER: _builtins.int
+    FORKED_FROM_NODE_ID_FIELD_NUMBER: _builtins.int
     run_id: _builtins.str
     workflow: _builtins.str
     status: Global___RunStatus.ValueType
@@ -125,6 +127,9 @@ class Run(_message.Message):
     """$ARGUMENTS."""
     artifacts_directory: _builtins.str
     """$ARTIFACTS_DIR, on the executor's machine. Only GetRun sets it, and only if the folder exists."""
+    forked_from_run_id: _builtins.str
+    """Set on a fork: the original, and the node that the fork started from."""
+    forked_from_node_id: _builtins.str
     @_builtins.property
     def metadata(self) -> Global___RunMetadata:
         """Accounting's totals, stored when the run last ended or paused."""
@@ -181,10 +186,12 @@ class Run(_message.Message):
         answers: _abc.Iterable[Global___Answer] | None = ...,
         message: _builtins.str = ...,
         artifacts_directory: _builtins.str = ...,
+        forked_from_run_id: _builtins.str = ...,
+        forked_from_node_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["budget", b"budget", "created_at", b"created_at", "gate", b"gate", "metadata", b"metadata", "pause", b"pause", "started_from", b"started_from", "updated_at", b"updated_at"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["answers", b"answers", "artifacts_directory", b"artifacts_directory", "branch", b"branch", "budget", b"budget", "created_at", b"created_at", "directory", b"directory", "error", b"error", "gate", b"gate", "invocation", b"invocation", "labels", b"labels", "message", b"message", "metadata", b"metadata", "outcome", b"outcome", "owner", b"owner", "parent_run_id", b"parent_run_id", "pause", b"pause", "project", b"project", "result_node_id", b"result_node_id", "run_id", b"run_id", "started_from", b"started_from", "status", b"status", "updated_at", b"updated_at", "workflow", b"workflow"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["answers", b"answers", "artifacts_directory", b"artifacts_directory", "branch", b"branch", "budget", b"budget", "created_at", b"created_at", "directory", b"directory", "error", b"error", "forked_from_node_id", b"forked_from_node_id", "forked_from_run_id", b"forked_from_run_id", "gate", b"gate", "invocation", b"invocation", "labels", b"labels", "message", b"message", "metadata", b"metadata", "outcome", b"outcome", "owner", b"owner", "parent_run_id", b"parent_run_id", "pause", b"pause", "project", b"project", "result_node_id", b"result_node_id", "run_id", b"run_id", "started_from", b"started_from", "status", b"status", "updated_at", b"updated_at", "workflow", b"workflow"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -633,6 +640,8 @@ class ResumeRunRequest(_message.Message):
     FORCE_FIELD_NUMBER: _builtins.int
     WAIT_FIELD_NUMBER: _builtins.int
     FRESH_FIELD_NUMBER: _builtins.int
+    FROM_NODE_FIELD_NUMBER: _builtins.int
+    MODEL_FIELD_NUMBER: _builtins.int
     run_id: _builtins.str
     force: _builtins.bool
     """Go on although accounting has lost events, and pay again for the nodes that they recorded."""
@@ -642,6 +651,10 @@ class ResumeRunRequest(_message.Message):
     """Start unfinished agent calls again, instead of continuing their sessions, and go on without
     any earlier conversation that is gone.
     """
+    from_node: _builtins.str
+    """Run this top-level node and all that follow it again, in the files as they are now."""
+    model: _builtins.str
+    """With `from_node`: the model of those nodes from now on."""
     @_builtins.property
     def budget(self) -> _budgets_pb2.Limit:
         """Each part that is set replaces the run's. What was spent still counts."""
@@ -659,10 +672,12 @@ class ResumeRunRequest(_message.Message):
         force: _builtins.bool = ...,
         wait: _builtins.bool = ...,
         fresh: _builtins.bool = ...,
+        from_node: _builtins.str = ...,
+        model: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["budget", b"budget", "reload", b"reload"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["budget", b"budget", "force", b"force", "fresh", b"fresh", "reload", b"reload", "run_id", b"run_id", "wait", b"wait"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["budget", b"budget", "force", b"force", "fresh", b"fresh", "from_node", b"from_node", "model", b"model", "reload", b"reload", "run_id", b"run_id", "wait", b"wait"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -691,6 +706,252 @@ class ResumeRunResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ResumeRunResponse: _TypeAlias = ResumeRunResponse  # noqa: Y015
+
+@_typing.final
+class ForkRunRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RUN_ID_FIELD_NUMBER: _builtins.int
+    FROM_NODE_FIELD_NUMBER: _builtins.int
+    MODEL_FIELD_NUMBER: _builtins.int
+    RELOAD_FIELD_NUMBER: _builtins.int
+    BUDGET_FIELD_NUMBER: _builtins.int
+    WAIT_FIELD_NUMBER: _builtins.int
+    run_id: _builtins.str
+    from_node: _builtins.str
+    """Required. A top-level node."""
+    model: _builtins.str
+    """The model of the nodes that the fork runs."""
+    wait: _builtins.bool
+    """Answer only when the fork has ended or paused."""
+    @_builtins.property
+    def reload(self) -> Global___WorkflowFiles:
+        """Edited files. The nodes above `from_node` must be unchanged."""
+
+    @_builtins.property
+    def budget(self) -> _budgets_pb2.Limit:
+        """Each part that is set replaces the original's. The fork starts from nothing spent."""
+
+    def __init__(
+        self,
+        *,
+        run_id: _builtins.str = ...,
+        from_node: _builtins.str = ...,
+        model: _builtins.str = ...,
+        reload: Global___WorkflowFiles | None = ...,
+        budget: _budgets_pb2.Limit | None = ...,
+        wait: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["budget", b"budget", "reload", b"reload"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["budget", b"budget", "from_node", b"from_node", "model", b"model", "reload", b"reload", "run_id", b"run_id", "wait", b"wait"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ForkRunRequest: _TypeAlias = ForkRunRequest  # noqa: Y015
+
+@_typing.final
+class ForkRunResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RUN_FIELD_NUMBER: _builtins.int
+    WARNINGS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def run(self) -> Global___Run: ...
+    @_builtins.property
+    def warnings(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        run: Global___Run | None = ...,
+        warnings: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["run", b"run"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["run", b"run", "warnings", b"warnings"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ForkRunResponse: _TypeAlias = ForkRunResponse  # noqa: Y015
+
+@_typing.final
+class ReadChangesRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RUN_ID_FIELD_NUMBER: _builtins.int
+    NODE_ID_FIELD_NUMBER: _builtins.int
+    SUMMARY_ONLY_FIELD_NUMBER: _builtins.int
+    run_id: _builtins.str
+    node_id: _builtins.str
+    """Default: the whole run."""
+    summary_only: _builtins.bool
+    """Leave out the patch."""
+    def __init__(
+        self,
+        *,
+        run_id: _builtins.str = ...,
+        node_id: _builtins.str = ...,
+        summary_only: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["node_id", b"node_id", "run_id", b"run_id", "summary_only", b"summary_only"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ReadChangesRequest: _TypeAlias = ReadChangesRequest  # noqa: Y015
+
+@_typing.final
+class ReadChangesResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SUMMARY_FIELD_NUMBER: _builtins.int
+    PATCH_FIELD_NUMBER: _builtins.int
+    patch: _builtins.bytes
+    """The next part of the patch, as `git diff` writes it."""
+    @_builtins.property
+    def summary(self) -> Global___Changes:
+        """Set in the first message."""
+
+    def __init__(
+        self,
+        *,
+        summary: Global___Changes | None = ...,
+        patch: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["summary", b"summary"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["patch", b"patch", "summary", b"summary"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ReadChangesResponse: _TypeAlias = ReadChangesResponse  # noqa: Y015
+
+@_typing.final
+class Changes(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CHANGED_FILES_FIELD_NUMBER: _builtins.int
+    ADDED_LINES_FIELD_NUMBER: _builtins.int
+    REMOVED_LINES_FIELD_NUMBER: _builtins.int
+    FILES_FIELD_NUMBER: _builtins.int
+    COMMITS_FIELD_NUMBER: _builtins.int
+    UNCOMMITTED_FILES_FIELD_NUMBER: _builtins.int
+    NODES_BESIDE_FIELD_NUMBER: _builtins.int
+    changed_files: _builtins.int
+    added_lines: _builtins.int
+    removed_lines: _builtins.int
+    uncommitted_files: _builtins.int
+    @_builtins.property
+    def files(self) -> _containers.RepeatedCompositeFieldContainer[Global___ChangedFile]:
+        """The first 10,000."""
+
+    @_builtins.property
+    def commits(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """For a whole run in a worktree or clone: its newest 100 commits, each a short id and a subject,
+        and how many files are not committed.
+        """
+
+    @_builtins.property
+    def nodes_beside(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """For a node: those that ran at the same time, whose changes cannot be told from its own."""
+
+    def __init__(
+        self,
+        *,
+        changed_files: _builtins.int = ...,
+        added_lines: _builtins.int = ...,
+        removed_lines: _builtins.int = ...,
+        files: _abc.Iterable[Global___ChangedFile] | None = ...,
+        commits: _abc.Iterable[_builtins.str] | None = ...,
+        uncommitted_files: _builtins.int = ...,
+        nodes_beside: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["added_lines", b"added_lines", "changed_files", b"changed_files", "commits", b"commits", "files", b"files", "nodes_beside", b"nodes_beside", "removed_lines", b"removed_lines", "uncommitted_files", b"uncommitted_files"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Changes: _TypeAlias = Changes  # noqa: Y015
+
+@_typing.final
+class ChangedFile(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PATH_FIELD_NUMBER: _builtins.int
+    ADDED_LINES_FIELD_NUMBER: _builtins.int
+    REMOVED_LINES_FIELD_NUMBER: _builtins.int
+    path: _builtins.str
+    added_lines: _builtins.int
+    removed_lines: _builtins.int
+    def __init__(
+        self,
+        *,
+        path: _builtins.str = ...,
+        added_lines: _builtins.int = ...,
+        removed_lines: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["added_lines", b"added_lines", "path", b"path", "removed_lines", b"removed_lines"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ChangedFile: _TypeAlias = ChangedFile  # noqa: Y015
+
+@_typing.final
+class ReadArtifactsRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RUN_ID_FIELD_NUMBER: _builtins.int
+    PATH_FIELD_NUMBER: _builtins.int
+    NAMES_ONLY_FIELD_NUMBER: _builtins.int
+    run_id: _builtins.str
+    path: _builtins.str
+    """A file or folder in $ARTIFACTS_DIR. Default: all. NOT_FOUND if it has no file."""
+    names_only: _builtins.bool
+    def __init__(
+        self,
+        *,
+        run_id: _builtins.str = ...,
+        path: _builtins.str = ...,
+        names_only: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["names_only", b"names_only", "path", b"path", "run_id", b"run_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ReadArtifactsRequest: _TypeAlias = ReadArtifactsRequest  # noqa: Y015
+
+@_typing.final
+class ReadArtifactsResponse(_message.Message):
+    """Either the start of a file, or the next part of it."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PATH_FIELD_NUMBER: _builtins.int
+    SIZE_BYTES_FIELD_NUMBER: _builtins.int
+    CONTENT_FIELD_NUMBER: _builtins.int
+    path: _builtins.str
+    size_bytes: _builtins.int
+    content: _builtins.bytes
+    def __init__(
+        self,
+        *,
+        path: _builtins.str = ...,
+        size_bytes: _builtins.int = ...,
+        content: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["content", b"content", "path", b"path", "size_bytes", b"size_bytes"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ReadArtifactsResponse: _TypeAlias = ReadArtifactsResponse  # noqa: Y015
 
 @_typing.final
 class CancelRunRequest(_message.Message):
@@ -1211,22 +1472,30 @@ class CleanWorkspacesRequest(_message.Message):
     OLDER_THAN_DAYS_FIELD_NUMBER: _builtins.int
     DRY_RUN_FIELD_NUMBER: _builtins.int
     PAGE_TOKEN_FIELD_NUMBER: _builtins.int
+    RUN_ID_FIELD_NUMBER: _builtins.int
+    FORCE_FIELD_NUMBER: _builtins.int
     older_than_days: _builtins.float
-    """Runs that ended at least this long ago. Required."""
+    """Runs that ended at least this long ago. Required without `run_id`."""
     dry_run: _builtins.bool
     """Report and change nothing."""
     page_token: _builtins.str
     """The next_page_token of the previous call. One call looks at 200 runs."""
+    run_id: _builtins.str
+    """Only this run and its sub-runs. FAILED_PRECONDITION if it can still go on."""
+    force: _builtins.bool
+    """With `run_id`: remove them even if work is lost."""
     def __init__(
         self,
         *,
         older_than_days: _builtins.float | None = ...,
         dry_run: _builtins.bool = ...,
         page_token: _builtins.str = ...,
+        run_id: _builtins.str = ...,
+        force: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_older_than_days", b"_older_than_days", "older_than_days", b"older_than_days"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_older_than_days", b"_older_than_days", "dry_run", b"dry_run", "older_than_days", b"older_than_days", "page_token", b"page_token"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_older_than_days", b"_older_than_days", "dry_run", b"dry_run", "force", b"force", "older_than_days", b"older_than_days", "page_token", b"page_token", "run_id", b"run_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__older_than_days: _TypeAlias = _typing.Literal["older_than_days"]  # noqa: Y015
     _WhichOneofArgType__older_than_days: _TypeAlias = _typing.Literal["_older_than_days", b"_older_than_days"]  # noqa: Y015

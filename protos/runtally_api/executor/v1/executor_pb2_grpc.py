@@ -53,6 +53,11 @@ class ExecutorServiceStub:
                 request_serializer=runtally__api_dot_executor_dot_v1_dot_executor__pb2.ResumeRunRequest.SerializeToString,
                 response_deserializer=runtally__api_dot_executor_dot_v1_dot_executor__pb2.ResumeRunResponse.FromString,
                 _registered_method=True)
+        self.ForkRun = channel.unary_unary(
+                '/runtally_api.executor.v1.ExecutorService/ForkRun',
+                request_serializer=runtally__api_dot_executor_dot_v1_dot_executor__pb2.ForkRunRequest.SerializeToString,
+                response_deserializer=runtally__api_dot_executor_dot_v1_dot_executor__pb2.ForkRunResponse.FromString,
+                _registered_method=True)
         self.CancelRun = channel.unary_unary(
                 '/runtally_api.executor.v1.ExecutorService/CancelRun',
                 request_serializer=runtally__api_dot_executor_dot_v1_dot_executor__pb2.CancelRunRequest.SerializeToString,
@@ -93,6 +98,16 @@ class ExecutorServiceStub:
                 request_serializer=runtally__api_dot_executor_dot_v1_dot_executor__pb2.ReadLogsRequest.SerializeToString,
                 response_deserializer=runtally__api_dot_executor_dot_v1_dot_executor__pb2.ReadLogsResponse.FromString,
                 _registered_method=True)
+        self.ReadChanges = channel.unary_stream(
+                '/runtally_api.executor.v1.ExecutorService/ReadChanges',
+                request_serializer=runtally__api_dot_executor_dot_v1_dot_executor__pb2.ReadChangesRequest.SerializeToString,
+                response_deserializer=runtally__api_dot_executor_dot_v1_dot_executor__pb2.ReadChangesResponse.FromString,
+                _registered_method=True)
+        self.ReadArtifacts = channel.unary_stream(
+                '/runtally_api.executor.v1.ExecutorService/ReadArtifacts',
+                request_serializer=runtally__api_dot_executor_dot_v1_dot_executor__pb2.ReadArtifactsRequest.SerializeToString,
+                response_deserializer=runtally__api_dot_executor_dot_v1_dot_executor__pb2.ReadArtifactsResponse.FromString,
+                _registered_method=True)
         self.PruneRuns = channel.unary_unary(
                 '/runtally_api.executor.v1.ExecutorService/PruneRuns',
                 request_serializer=runtally__api_dot_executor_dot_v1_dot_executor__pb2.PruneRunsRequest.SerializeToString,
@@ -131,6 +146,15 @@ class ExecutorServiceServicer:
         """Continues a failed or paused run; completed nodes are restored, not run again. Of several
         simultaneous calls one proceeds. FAILED_PRECONDITION if the run has another status, or if
         accounting has lost some of its events and `force` is not set.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ForkRun(self, request, context):
+        """Makes a new run from any run. It takes the results above a node at no cost, and the files and
+        session as they were when that node began. The original is untouched. Not safe to retry.
+        FAILED_PRECONDITION if the node never began, or the run was pruned or cleaned.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -198,6 +222,21 @@ class ExecutorServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ReadChanges(self, request, context):
+        """Streams what a run, or one of its nodes, changed in its git checkout: a summary, then a patch.
+        FAILED_PRECONDITION outside git; NOT_FOUND if there is no snapshot.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ReadArtifacts(self, request, context):
+        """Streams the files in a run's $ARTIFACTS_DIR. Links are left out.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def PruneRuns(self, request, context):
         """Removes the outputs, transcripts, artifacts and agent sessions of old completed and cancelled
         runs, and keeps their totals. Runs that can be resumed, and their sub-runs, are spared, as are
@@ -227,6 +266,11 @@ def add_ExecutorServiceServicer_to_server(servicer, server):
                     servicer.ResumeRun,
                     request_deserializer=runtally__api_dot_executor_dot_v1_dot_executor__pb2.ResumeRunRequest.FromString,
                     response_serializer=runtally__api_dot_executor_dot_v1_dot_executor__pb2.ResumeRunResponse.SerializeToString,
+            ),
+            'ForkRun': grpc.unary_unary_rpc_method_handler(
+                    servicer.ForkRun,
+                    request_deserializer=runtally__api_dot_executor_dot_v1_dot_executor__pb2.ForkRunRequest.FromString,
+                    response_serializer=runtally__api_dot_executor_dot_v1_dot_executor__pb2.ForkRunResponse.SerializeToString,
             ),
             'CancelRun': grpc.unary_unary_rpc_method_handler(
                     servicer.CancelRun,
@@ -267,6 +311,16 @@ def add_ExecutorServiceServicer_to_server(servicer, server):
                     servicer.ReadLogs,
                     request_deserializer=runtally__api_dot_executor_dot_v1_dot_executor__pb2.ReadLogsRequest.FromString,
                     response_serializer=runtally__api_dot_executor_dot_v1_dot_executor__pb2.ReadLogsResponse.SerializeToString,
+            ),
+            'ReadChanges': grpc.unary_stream_rpc_method_handler(
+                    servicer.ReadChanges,
+                    request_deserializer=runtally__api_dot_executor_dot_v1_dot_executor__pb2.ReadChangesRequest.FromString,
+                    response_serializer=runtally__api_dot_executor_dot_v1_dot_executor__pb2.ReadChangesResponse.SerializeToString,
+            ),
+            'ReadArtifacts': grpc.unary_stream_rpc_method_handler(
+                    servicer.ReadArtifacts,
+                    request_deserializer=runtally__api_dot_executor_dot_v1_dot_executor__pb2.ReadArtifactsRequest.FromString,
+                    response_serializer=runtally__api_dot_executor_dot_v1_dot_executor__pb2.ReadArtifactsResponse.SerializeToString,
             ),
             'PruneRuns': grpc.unary_unary_rpc_method_handler(
                     servicer.PruneRuns,
@@ -342,6 +396,33 @@ class ExecutorService:
             '/runtally_api.executor.v1.ExecutorService/ResumeRun',
             runtally__api_dot_executor_dot_v1_dot_executor__pb2.ResumeRunRequest.SerializeToString,
             runtally__api_dot_executor_dot_v1_dot_executor__pb2.ResumeRunResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ForkRun(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/runtally_api.executor.v1.ExecutorService/ForkRun',
+            runtally__api_dot_executor_dot_v1_dot_executor__pb2.ForkRunRequest.SerializeToString,
+            runtally__api_dot_executor_dot_v1_dot_executor__pb2.ForkRunResponse.FromString,
             options,
             channel_credentials,
             insecure,
@@ -558,6 +639,60 @@ class ExecutorService:
             '/runtally_api.executor.v1.ExecutorService/ReadLogs',
             runtally__api_dot_executor_dot_v1_dot_executor__pb2.ReadLogsRequest.SerializeToString,
             runtally__api_dot_executor_dot_v1_dot_executor__pb2.ReadLogsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ReadChanges(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/runtally_api.executor.v1.ExecutorService/ReadChanges',
+            runtally__api_dot_executor_dot_v1_dot_executor__pb2.ReadChangesRequest.SerializeToString,
+            runtally__api_dot_executor_dot_v1_dot_executor__pb2.ReadChangesResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ReadArtifacts(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/runtally_api.executor.v1.ExecutorService/ReadArtifacts',
+            runtally__api_dot_executor_dot_v1_dot_executor__pb2.ReadArtifactsRequest.SerializeToString,
+            runtally__api_dot_executor_dot_v1_dot_executor__pb2.ReadArtifactsResponse.FromString,
             options,
             channel_credentials,
             insecure,

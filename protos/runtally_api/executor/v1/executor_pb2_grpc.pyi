@@ -53,6 +53,11 @@ class ExecutorServiceStub:
     simultaneous calls one proceeds. FAILED_PRECONDITION if the run has another status, or if
     accounting has lost some of its events and `force` is not set.
     """
+    ForkRun: _grpc.UnaryUnaryMultiCallable[_executor_pb2.ForkRunRequest, _executor_pb2.ForkRunResponse]
+    """Makes a new run from any run. It takes the results above a node at no cost, and the files and
+    session as they were when that node began. The original is untouched. Not safe to retry.
+    FAILED_PRECONDITION if the node never began, or the run was pruned or cleaned.
+    """
     CancelRun: _grpc.UnaryUnaryMultiCallable[_executor_pb2.CancelRunRequest, _executor_pb2.CancelRunResponse]
     """Stops a pending, running or paused run and its sub-runs for good, and keeps their usage.
     Safe to retry. FAILED_PRECONDITION if the run has completed or failed.
@@ -80,6 +85,12 @@ class ExecutorServiceStub:
     """
     ReadLogs: _grpc.UnaryStreamMultiCallable[_executor_pb2.ReadLogsRequest, _executor_pb2.ReadLogsResponse]
     """Streams the transcripts of a run's nodes: what agents said and did, and what scripts printed."""
+    ReadChanges: _grpc.UnaryStreamMultiCallable[_executor_pb2.ReadChangesRequest, _executor_pb2.ReadChangesResponse]
+    """Streams what a run, or one of its nodes, changed in its git checkout: a summary, then a patch.
+    FAILED_PRECONDITION outside git; NOT_FOUND if there is no snapshot.
+    """
+    ReadArtifacts: _grpc.UnaryStreamMultiCallable[_executor_pb2.ReadArtifactsRequest, _executor_pb2.ReadArtifactsResponse]
+    """Streams the files in a run's $ARTIFACTS_DIR. Links are left out."""
     PruneRuns: _grpc.UnaryUnaryMultiCallable[_executor_pb2.PruneRunsRequest, _executor_pb2.PruneRunsResponse]
     """Removes the outputs, transcripts, artifacts and agent sessions of old completed and cancelled
     runs, and keeps their totals. Runs that can be resumed, and their sub-runs, are spared, as are
@@ -115,6 +126,11 @@ class ExecutorServiceAsyncStub(ExecutorServiceStub):
     simultaneous calls one proceeds. FAILED_PRECONDITION if the run has another status, or if
     accounting has lost some of its events and `force` is not set.
     """
+    ForkRun: _aio.UnaryUnaryMultiCallable[_executor_pb2.ForkRunRequest, _executor_pb2.ForkRunResponse]  # type: ignore[assignment]
+    """Makes a new run from any run. It takes the results above a node at no cost, and the files and
+    session as they were when that node began. The original is untouched. Not safe to retry.
+    FAILED_PRECONDITION if the node never began, or the run was pruned or cleaned.
+    """
     CancelRun: _aio.UnaryUnaryMultiCallable[_executor_pb2.CancelRunRequest, _executor_pb2.CancelRunResponse]  # type: ignore[assignment]
     """Stops a pending, running or paused run and its sub-runs for good, and keeps their usage.
     Safe to retry. FAILED_PRECONDITION if the run has completed or failed.
@@ -142,6 +158,12 @@ class ExecutorServiceAsyncStub(ExecutorServiceStub):
     """
     ReadLogs: _aio.UnaryStreamMultiCallable[_executor_pb2.ReadLogsRequest, _executor_pb2.ReadLogsResponse]  # type: ignore[assignment]
     """Streams the transcripts of a run's nodes: what agents said and did, and what scripts printed."""
+    ReadChanges: _aio.UnaryStreamMultiCallable[_executor_pb2.ReadChangesRequest, _executor_pb2.ReadChangesResponse]  # type: ignore[assignment]
+    """Streams what a run, or one of its nodes, changed in its git checkout: a summary, then a patch.
+    FAILED_PRECONDITION outside git; NOT_FOUND if there is no snapshot.
+    """
+    ReadArtifacts: _aio.UnaryStreamMultiCallable[_executor_pb2.ReadArtifactsRequest, _executor_pb2.ReadArtifactsResponse]  # type: ignore[assignment]
+    """Streams the files in a run's $ARTIFACTS_DIR. Links are left out."""
     PruneRuns: _aio.UnaryUnaryMultiCallable[_executor_pb2.PruneRunsRequest, _executor_pb2.PruneRunsResponse]  # type: ignore[assignment]
     """Removes the outputs, transcripts, artifacts and agent sessions of old completed and cancelled
     runs, and keeps their totals. Runs that can be resumed, and their sub-runs, are spared, as are
@@ -185,6 +207,17 @@ class ExecutorServiceServicer(metaclass=_abc_1.ABCMeta):
         """Continues a failed or paused run; completed nodes are restored, not run again. Of several
         simultaneous calls one proceeds. FAILED_PRECONDITION if the run has another status, or if
         accounting has lost some of its events and `force` is not set.
+        """
+
+    @_abc_1.abstractmethod
+    def ForkRun(
+        self,
+        request: _executor_pb2.ForkRunRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_executor_pb2.ForkRunResponse, _abc.Awaitable[_executor_pb2.ForkRunResponse]]:
+        """Makes a new run from any run. It takes the results above a node at no cost, and the files and
+        session as they were when that node began. The original is untouched. Not safe to retry.
+        FAILED_PRECONDITION if the node never began, or the run was pruned or cleaned.
         """
 
     @_abc_1.abstractmethod
@@ -261,6 +294,24 @@ class ExecutorServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_executor_pb2.ReadLogsResponse], _abc.AsyncIterator[_executor_pb2.ReadLogsResponse]]:
         """Streams the transcripts of a run's nodes: what agents said and did, and what scripts printed."""
+
+    @_abc_1.abstractmethod
+    def ReadChanges(
+        self,
+        request: _executor_pb2.ReadChangesRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_executor_pb2.ReadChangesResponse], _abc.AsyncIterator[_executor_pb2.ReadChangesResponse]]:
+        """Streams what a run, or one of its nodes, changed in its git checkout: a summary, then a patch.
+        FAILED_PRECONDITION outside git; NOT_FOUND if there is no snapshot.
+        """
+
+    @_abc_1.abstractmethod
+    def ReadArtifacts(
+        self,
+        request: _executor_pb2.ReadArtifactsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_executor_pb2.ReadArtifactsResponse], _abc.AsyncIterator[_executor_pb2.ReadArtifactsResponse]]:
+        """Streams the files in a run's $ARTIFACTS_DIR. Links are left out."""
 
     @_abc_1.abstractmethod
     def PruneRuns(

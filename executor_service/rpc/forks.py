@@ -1,0 +1,155 @@
+"""ForkRun: a new run that takes another's results above a node, and its files as of that node."""
+
+import asyncio
+import time
+import uuid
+from collections.abc import Mapping
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from executor_service.delivery.ledger import Ledger
+from executor_service.engine.control import Caller, RunControl
+from executor_service.engine.folders import RunFolders
+from executor_service.graph.model import Budget, Graph, Workflow
+from executor_service.graph.outcomes import Skipped
+from executor_service.graph.recovery import Recorded
+from executor_service.graph.redoing import nodes_named, with_ancestors, with_followers
+from executor_service.lifecycle.run import Fork, Run
+from executor_service.store.files import Files
+from executor_service.workspaces import forking
+from executor_service.workspaces.changes import marks_of
+from executor_service.workspaces.model import Workspace, WorkspaceKind
+from executor_service.workspaces.snapshots import Mark, SnapshotStore
+from service_kit.errors import FailedPrecondition, InvalidArgument
+
+
+class Forks:
+    def __init__(self, control: RunControl, ledger: Ledger, data_dir: Path) -> None:
+        self._control = control
+        self._ledger = ledger
+        self._data_dir = data_dir
+
+    async def fork(
+        self,
+        original: Run,
+        node: str,
+        model: str,
+        budget: Budget,
+        reload: tuple[Files, str] | None,
+        caller: Caller,
+    ) -> tuple[Run, list[str]]:
+        if original.parent_id:
+            raise FailedPrecondition(f"run {original.id} is a sub-run; fork {original.root_id}")
+        if not node:
+            raise InvalidArgument("name the node that the fork starts from")
+        _, before = await self._control.changed(original, Budget(), None)
+        request, (workflow, files) = await self._control.changed(original, budget, reload)
+        starts = nodes_named(workflow.graph, node)
+        snapshot = await self._ledger.snapshot(original)
+        records = {name: was for (name, loop), was in snapshot.records.items() if not loop}
+        store = self._store_of(original)
+        marks = await asyncio.to_thread(store.marks) if store else []
+        began = [own[0] for name in starts if (own := marks_of(marks, name))]
+        if snapshot.pruned or (store and not began) or not _has_begun(records, starts):
+            raise FailedPrecondition(
+                f"run {original.id} has no record of how node {node} began: it did not run in "
+                "that run, or `prune` or `clean` has removed it"
+            )
+        start = min(began, key=lambda mark: mark.at, default=None)
+        taken = _results_to_take(
+            before.workflow.graph, workflow.graph, starts, records, marks, start
+        )
+        again = [name for name in workflow.graph.nodes if name not in taken]
+        request = replace(request, redone={}, digest="")
+        if model:
+            request = replace(
+                request, node_models=request.node_models | dict.fromkeys(again, model)
+            )
+            workflow = (await self._control.load(files, request)).workflow
+
+        run_id, now = uuid.uuid4().hex, time.time()
+        workspace, warnings = await self._make_workspace(run_id, original, start, workflow)
+        assert original.workspace
+        moved = {
+            str(self._folders(original.id).root): str(self._folders(run_id).root),
+            original.workspace.checkout or original.workspace.directory: workspace.checkout
+            or workspace.directory,
+        }
+        moved = {old: new for old, new in moved.items() if old != new}
+        run = Run(
+            id=run_id,
+            root_id=run_id,
+            workflow=workflow.name,
+            files_digest=files.digest,
+            owner=caller.user,
+            project=caller.project,
+            caller_key=caller.key,
+            request=replace(request, fork=Fork(original.id, node, taken, moved)),
+            workspace=workspace,
+            created_at=now,
+            updated_at=now,
+            queued_at=now,
+        )
+        stored = await self._control.create(run, files)
+        assert stored
+        return stored, [*(workflow.warnings if reload else ()), *warnings]
+
+    async def _make_workspace(
+        self, run_id: str, original: Run, start: Mark | None, workflow: Workflow
+    ) -> tuple[Workspace, list[str]]:
+        source, store = original.workspace, self._store_of(original)
+        assert source
+        artifacts = self._folders(run_id).root / "artifacts"
+        if store and start:
+            workspace = await forking.fork_checkout(
+                self._data_dir, run_id, source, store, start.snapshot, workflow
+            )
+            await forking.restore_artifacts(store, start.snapshot, artifacts)
+            return workspace, []
+        copy = (self._folders(original.id).root / "artifacts", artifacts)
+        workspace = await asyncio.to_thread(
+            forking.fork_without_git, self._data_dir, run_id, source, copy
+        )
+        how = "a copy of its files" if source.kind is WorkspaceKind.OWN else "the same directory"
+        return workspace, [f"the run is not in a git checkout, so the fork gets {how} as it is now"]
+
+    def _folders(self, run_id: str) -> RunFolders:
+        return RunFolders(self._data_dir, run_id)
+
+    def _store_of(self, run: Run) -> SnapshotStore | None:
+        return self._folders(run.id).snapshots(run.workspace)
+
+
+def _has_begun(records: Mapping[str, Recorded], names: list[str]) -> bool:
+    return any(name in records and not isinstance(records[name].outcome, Skipped) for name in names)
+
+
+def _results_to_take(
+    before: Graph,
+    graph: Graph,
+    starts: list[str],
+    records: Mapping[str, Recorded],
+    marks: list[Mark],
+    start: Mark | None,
+) -> dict[str, int]:
+    """The nodes that the fork does not run, each with the invocation of its result."""
+    above = with_ancestors(graph, starts) - set(starts)
+    edited = {
+        name
+        for name, node in graph.nodes.items()
+        if name not in before.nodes or before.nodes[name].digest != node.digest
+    }
+    if edited_above := sorted(above & edited):
+        raise FailedPrecondition(f"node {edited_above[0]} was edited too; fork from that node")
+    again = {*starts, *edited}
+    for name in graph.nodes.keys() - above:
+        # A node on another branch is taken only if the fork's files hold all that it did.
+        own = marks_of(marks, name)
+        had_ended = start is None or bool(own and own[-1].at <= start.at)
+        changed_nothing = len({(mark.snapshot.tree, mark.snapshot.artifacts) for mark in own}) < 2
+        if not (had_ended or changed_nothing):
+            again.add(name)
+    again |= {name for name in graph.nodes if name not in records or records[name].was_in_flight}
+    again = with_followers(graph, again)
+    return {name: records[name].invocation for name in graph.nodes if name not in again}
