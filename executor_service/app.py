@@ -28,6 +28,9 @@ from executor_service.engine.upkeep import Upkeep
 from executor_service.engine.work import Supervision
 from executor_service.graph.fingerprints import short_hash
 from executor_service.graph.outcomes import Stopped, StopReason
+from executor_service.graph.targets import Target
+from executor_service.lifecycle.run import Run
+from executor_service.notices.assembly import open_notifier
 from executor_service.processes.watchdog import Watchdog
 from executor_service.rpc.servicer import ROLES, ExecutorServicer
 from executor_service.settings import ExecutorSettings
@@ -83,7 +86,11 @@ async def open_executor(
         supervision = Supervision(watchdog, AttemptTimer(), lease, delivery.shipper)
         execution = Execution(settings, store, delivery, workflows, supervision)
         max_queued = settings.max_queued if settings.shares_runs else None
-        driver = Driver(execution, store, delivery, held, settings.data_dir)
+        targets_of, held_runs = partial(_targets_of, workflows), partial(_runs_in, held)
+        notifier = await stack.enter_async_context(
+            open_notifier(settings, database, delivery, accounting, targets_of, held_runs)
+        )
+        driver = Driver(execution, store, delivery, held, notifier, settings.data_dir)
         dispatcher = Dispatcher(database, delivery, driver, held, lease, max_queued)
         is_alive = partial(_is_alive, database, presence)
         control = RunControl(
@@ -121,6 +128,14 @@ def _chores(
         partial(upkeep.watch_other_commands, presence),
         partial(upkeep.give_up_when_stuck, settings.lease_seconds / 2),
     ]
+
+
+async def _targets_of(workflows: WorkflowCache, run: Run) -> tuple[Target, ...]:
+    return (await workflows.load(run.files_digest, run.request)).workflow.settings.notify
+
+
+def _runs_in(held: HeldRuns) -> list[Run]:
+    return [invocation.run for invocation in held.by_id.values()]
 
 
 def _open_database(stack: AsyncExitStack, settings: ExecutorSettings) -> Database:

@@ -23,6 +23,7 @@ from executor_service.graph.outcomes import NOT_STARTED, Completed, StopReason
 from executor_service.lifecycle.happenings import CancelAsked, Effect, Finished
 from executor_service.lifecycle.run import FINAL, Run, Status
 from executor_service.lifecycle.table import advance
+from executor_service.notices.notifier import Notifier
 from executor_service.store import runs
 from executor_service.workspaces.losses import with_folders_noted
 from runtally_api.accounting.v1.events_pb2 import Event, InvocationEnded
@@ -48,8 +49,10 @@ class Driver:
         store: RunStore,
         delivery: Delivery,
         held: HeldRuns,
+        notifier: Notifier,
         data_dir: Path,
     ) -> None:
+        self._notifier = notifier
         self._data_dir = data_dir
         self._execution = execution
         self._store = store
@@ -83,6 +86,7 @@ class Driver:
     async def _finish(self, invocation: Invocation, run: Run, finished: Finished) -> Run | None:
         new, effects = advance(run, finished, time.time())
         new = replace(new, ending=replace(new.ending, error=brief(new.ending.error)))
+        notice_id = None
         for effect in effects:
             match effect:
                 case Effect.CLOSE_SUB_RUNS | Effect.CANCEL_SUB_RUNS if invocation.has_history:
@@ -93,6 +97,8 @@ class Driver:
                     await invocation.journal.commit()
                 case Effect.FETCH_TOTALS:
                     new = replace(new, totals=await self._totals(invocation))
+                case Effect.NOTIFY:
+                    notice_id = await self._notifier.prepare(new)
         if new.workspace and new.status not in FINAL:
             artifacts = RunFolders(self._data_dir, run.id).root / "artifacts"
             noted = await asyncio.to_thread(with_folders_noted, new.workspace, artifacts)
@@ -103,6 +109,8 @@ class Driver:
         if stored is None:
             invocation.yield_to_new_holder()
             return None
+        if notice_id:
+            await self._notifier.release(notice_id)
         if new.status is not Status.PENDING:
             ENDED.inc(status=new.status)
             log.info("run_ended", run=run.id, workflow=run.workflow, status=new.status)

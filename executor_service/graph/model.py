@@ -21,6 +21,7 @@ from executor_service.graph.outcomes import (
     Paused,
     Stopped,
 )
+from executor_service.graph.targets import Target
 from runtally_api.accounting.v1.events_pb2 import Usage
 
 
@@ -129,6 +130,7 @@ class ProjectSettings:
     copy_files: tuple[str, ...] = ()
     init_submodules: bool = True
     docs_dir: str = "docs/"
+    notify: tuple[Target, ...] = ()
     labels: Mapping[str, str] = field(default_factory=dict)
     env: Mapping[str, str] = field(default_factory=dict)
 

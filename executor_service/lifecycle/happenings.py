@@ -82,7 +82,7 @@ Happening = Resumed | Answered | Woken | CancelAsked | HolderLost | Entered | Cl
 
 
 class Effect(Enum):
-    """The first four come before the changed run is stored, in this order. The rest come after."""
+    """The first five come before the changed run is stored, in this order. The rest come after."""
 
     # Close the books of the sub-runs that a lost executor left running.
     CLOSE_SUB_RUNS = auto()
@@ -91,6 +91,8 @@ class Effect(Enum):
     RECORD_END = auto()
     # Wait until accounting holds all events, and store its totals with the run.
     FETCH_TOTALS = auto()
+    # Store a notice for the targets of `notify:`, which goes out once the run is stored too.
+    NOTIFY = auto()
     # Claim the run at once if there is room, or else leave it in the queue.
     DISPATCH = auto()
     # Claim it even if there is no room, since it will start no node.

@@ -39,6 +39,21 @@ def upgrade() -> None:
         sa.Column("payload", sa.Text),
         sa.Column("signalled_at", sa.Double),
     )
+    op.create_table(
+        "executor_notices",
+        sa.Column("id", sa.Text, primary_key=True),
+        sa.Column("target", sa.Text, primary_key=True),
+        sa.Column("senders", sa.Text, nullable=False),
+        sa.Column("run_id", sa.Text, nullable=False),
+        sa.Column("invocation", sa.Integer),
+        sa.Column("status", sa.Text),
+        sa.Column("created_at", sa.Double, nullable=False),
+        sa.Column("tries", sa.Integer, nullable=False),
+        sa.Column("due_at", sa.Double),
+        sa.Column("letter", sa.LargeBinary),
+    )
+    op.create_index("executor_notices_due", "executor_notices", ["senders", "due_at"])
+    op.create_index("executor_notices_created", "executor_notices", ["created_at"])
     _fill_in_runs()
 
 

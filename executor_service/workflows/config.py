@@ -7,6 +7,7 @@ import msgspec
 from msgspec import Struct
 
 from executor_service.graph.model import ProjectSettings
+from executor_service.graph.targets import Target
 from executor_service.nodes.keys import Text
 from executor_service.nodes.model_keys import Effort, SettingSources, Thinking, WebSearchMode
 from executor_service.workflows.guards import is_guard
@@ -73,6 +74,7 @@ class Config(_Section, kw_only=True, frozen=True):
     container: _Container = _Container()
     env: dict[str, str | int | float | bool] = {}
     labels: dict[str, str | int | float | bool] = {}
+    notify: tuple[Target, ...] = ()
     search_path: str | tuple[str, ...] = ()
     # What `read_config` found. They travel in a run's copy, which lacks the original files.
     warnings: tuple[str, ...] = ()
@@ -82,6 +84,7 @@ class Config(_Section, kw_only=True, frozen=True):
             base_branch=self.worktree.baseBranch.strip(),
             copy_files=listed(self.worktree.copyFiles),
             init_submodules=self.worktree.initSubmodules is not False,
+            notify=tuple(dict.fromkeys(self.notify)),
             docs_dir=self.docs.path.strip() or "docs/",
             labels=_as_text(self.labels),
             env=_as_text(self.env),
@@ -108,6 +111,8 @@ def read_config(file: str, text: str, first_release: bool = False) -> Config:
     for key in ("tiers", "aliases"):
         for name, preset in _entries(raw.get(key)):
             _report_unknown_keys(preset, Preset, location.at(key, name), problems)
+    for index, target in enumerate(raw["notify"] if isinstance(raw.get("notify"), list) else ()):
+        _report_unknown_keys(target, Target, location.at("notify", index), problems)
     for name, assistant in _entries(raw.get("assistants")):
         raw["assistants"][name] = _sound_assistant(
             assistant, location.at("assistants", name), problems
@@ -159,7 +164,7 @@ def merge_configs(strongest_first: Iterable[Config]) -> Config:
     merged: dict[str, Any] = {}
     for config in strongest_first:
         for key, value in msgspec.to_builtins(config).items():
-            if key == "warnings":
+            if key in ("warnings", "notify"):
                 merged[key] = (*merged.get(key, ()), *value)
             elif key == "assistants":
                 stronger = merged.setdefault(key, {})

@@ -59,6 +59,11 @@ def collect_files(workflow: str, project: Path) -> WorkflowFiles:
     return WorkflowFiles(workflow=key, files=_copy(bundle, key))
 
 
+def project_config(project: Path) -> Config:
+    """The project's config together with the user's."""
+    return _Disk(project).config
+
+
 def list_workflows(project: Path, *, provider: str = "", model: str = "") -> list[Listed]:
     """Every workflow that can be run by name, or why it cannot."""
     disk = _Disk(project)

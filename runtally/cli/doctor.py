@@ -3,13 +3,15 @@
 import asyncio
 import shutil
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from typing import Literal
 
 import click
 
+from executor_service.notices import addresses, checking
 from executor_service.providers import PROVIDERS, find_login
-from executor_service.workflows.discovery import list_workflows
+from executor_service.workflows.discovery import list_workflows, project_config
 from executor_service.workflows.loader import load_workflow
 from runtally.cli import exit_status
 from runtally.cli.options import db_option, json_option
@@ -45,7 +47,7 @@ class Finding:
 @json_option
 @db_option
 def doctor(as_json: bool, db: str | None) -> int:
-    """Check the services, programs, logins and workflows. Spends nothing.
+    """Check the services, programs, logins, workflows and `notify:`. Spends and sends nothing.
 
     Exit status 1 if something that is needed is missing.
     """
@@ -64,7 +66,13 @@ async def _examine(db: str | None) -> list[Finding]:
         return [await _service(name, db) for name in ("executor", "accounting")] + workflows
     # One at a time, since each imports an SDK and the SDKs share modules.
     providers = [await asyncio.to_thread(_provider, name, needed) for name in PROVIDERS]
-    return [await _service("executor", db), *map(_program, _PROGRAMS), *providers, *workflows]
+    return [
+        await _service("executor", db),
+        *map(_program, _PROGRAMS),
+        *providers,
+        *workflows,
+        *_targets(),
+    ]
 
 
 async def _service(name: str, db: str | None) -> Finding:
@@ -109,6 +117,19 @@ def _provider(name: str, needed: Collection[str]) -> Finding:
     except RuntallyError as error:
         missing = str(error)
     return Finding(name, "problem" if name in needed else "absent", missing)
+
+
+def _targets() -> list[Finding]:
+    project, findings = project_root(), []
+    # `_workflows` reports a config that cannot be read.
+    with suppress(RuntallyError):
+        for target in project_config(project).settings().notify:
+            subject = f"notify {addresses.name_of(target)}"
+            try:
+                findings.append(Finding(subject, "ok", checking.check(target, str(project))))
+            except RuntallyError as error:
+                findings.append(Finding(subject, "problem", str(error)))
+    return findings
 
 
 def _workflows() -> tuple[list[Finding], set[str]]:
