@@ -2,24 +2,26 @@
 
 import re
 import shlex
-from datetime import UTC
+import time
 from decimal import Decimal
 
 import click
-from google.protobuf.timestamp_pb2 import Timestamp
 
 from runtally.cli.output import emit, emit_json
 from runtally.client import AsyncClient, is_active
+from runtally.client.waiting import Claim, Waiter
 from runtally.reports import figures
 from runtally.reports.gather import gather_run, read_output
 from runtally.reports.plain_text import aligned, one_line, printable
 from runtally.reports.run_json import run_json
-from runtally.reports.run_view import RunView, starting_point
+from runtally.reports.run_times import local_time, seconds, seconds_taken
+from runtally.reports.run_view import RunView, short_id, starting_point
 from runtally.reports.summary import run_summary
 from runtally_api.accounting.v1.events_pb2 import STOP_REASON_BUDGET
-from runtally_api.executor.v1.executor_pb2 import Run
+from runtally_api.executor.v1.executor_pb2 import Gate, Run
 
 _LONGEST_RESULT = 6000
+_TO_THE_SECOND = "%b %d %H:%M:%S"
 _HAS_PASSWORD = re.compile(r"://[^/]*:.*@|password", re.IGNORECASE)
 
 
@@ -32,16 +34,24 @@ async def print_run(client: AsyncClient, run_id: str, as_json: bool) -> None:
     result = ""
     if view.status == "completed" and (node := view.nodes.get(view.run.result_node_id)):
         result = await read_output(client.accounting, view.run.run_id, node.record)
-    emit(printable(describe(view, result)))
+    is_seen_to = not client.embedded or Waiter(client, view.run.run_id, Claim.WATCHER).has_company()
+    emit(printable(describe(view, result, is_seen_to)))
 
 
-def describe(view: RunView, result: str) -> str:
+def describe(view: RunView, result: str, is_seen_to: bool) -> str:
+    """`is_seen_to` says that a server or another process will wake the run when it is due."""
     # The cause goes last, where the eye lands, instead of at the top of the summary.
     cause, view.run.error = view.run.error, ""
     summary = run_summary(view)
     view.run.error = cause
     run = view.run
-    sections = [_result(run, result), [summary], _facts(run), _answers(run), _way_on(view)]
+    sections = [
+        _result(run, result),
+        [summary],
+        _facts(run),
+        _answers(run),
+        _way_on(view, is_seen_to),
+    ]
     return "\n\n".join("\n".join(lines) for lines in sections if lines)
 
 
@@ -51,6 +61,33 @@ def still_running(run: Run) -> list[str]:
         f"Watch it:   {_command('watch', run)}",
         f"Cancel it:  {_command('cancel', run)}",
     ]
+
+
+def waiting_lines(run: Run) -> list[str]:
+    left = figures.duration(max(0.0, seconds(run.pause.until) - time.time()))
+    until = local_time(run.pause.until, _TO_THE_SECOND)
+    return [
+        f"Waiting until {until} ({left}): {one_line(run.error, 300)}",
+        *_how_to_signal(run),
+        "Ctrl-C leaves the run paused.",
+    ]
+
+
+def question_lines(gate: Gate) -> list[str]:
+    lines = [gate.reply, ""] if gate.reply else []
+    lines += [f"{gate.node_id} asks:", gate.message]
+    if gate.HasField("deadline"):
+        lines.append(f"It fails unless answered by {local_time(gate.deadline, _TO_THE_SECOND)}.")
+    return lines
+
+
+def takes_only_text(gate: Gate) -> bool:
+    return list(gate.decisions) == ["approve"] and not gate.several
+
+
+def _how_to_signal(run: Run) -> list[str]:
+    event = run.error.partition(" waits for the event ")[2] if run.pause.reason == "wait" else ""
+    return [f"Send the event with: {_command('signal', run, one_line(event))}"] if event else []
 
 
 def _result(run: Run, result: str) -> list[str]:
@@ -65,12 +102,15 @@ def _facts(run: Run) -> list[str]:
     rows = [
         ("Message", one_line(run.message, 80)),
         ("Outcome", run.outcome),
+        ("Started", local_time(run.created_at)),
+        ("Duration", figures.duration(seconds_taken(run, time.time()))),
         ("Pause", run.pause.reason + until),
         ("Started by", run.owner),
         ("Project", "" if run.project == run.directory else run.project),
         ("Started from", starting_point(run)),
         (directory, run.directory),
         ("Branch", run.branch),
+        ("Artifacts", run.artifacts_directory),
     ]
     return aligned([row for row in rows if row[1]])
 
@@ -83,21 +123,42 @@ def _answers(run: Run) -> list[str]:
     return ["Answers", *(f"  {line}" for line in aligned(rows))] if rows else []
 
 
-def local_time(time: Timestamp) -> str:
-    return time.ToDatetime(UTC).astimezone().strftime("%b %d %H:%M")
-
-
-def _way_on(view: RunView) -> list[str]:
+def _way_on(view: RunView, is_seen_to: bool) -> list[str]:
     run = view.run
     if is_active(run) and view.executed:
         return still_running(run)
+    waking = _how_it_wakes(run, is_seen_to) if run.pause.HasField("until") else []
     if view.status == "paused" and run.HasField("gate"):
-        answers = (f"  {_answer(run, decision)}" for decision in run.gate.decisions)
-        return [f"{run.gate.node_id} asks:", run.gate.message, "", "Answer with one of:", *answers]
+        waits_for_more = waking and run.pause.until != run.gate.deadline
+        other_wait = [*waking, ""] if waits_for_more else []
+        return [*other_wait, *question_lines(run.gate), "", *_how_to_answer(run)]
+    if waking:
+        return [f"Cause: {run.error}", *_how_to_signal(run), *waking]
     lines = [f"Cause: {run.error}"] if run.error else []
     if view.status in ("failed", "paused") and view.executed:
         lines.append(f"Resume with: {_command('resume', run)}{_higher_limits(view)}")
     return lines
+
+
+def _how_it_wakes(run: Run, is_seen_to: bool) -> list[str]:
+    when = "now" if run.pause.due else f"at {local_time(run.pause.until, _TO_THE_SECOND)}"
+    if is_seen_to:
+        return [f"It goes on by itself {when}.", f"Watch it: {_command('watch', run)}"]
+    return [
+        f"It is due {when}, and nothing waits for it. `runtally resume --due` then goes on.",
+        f"Or wait in the background: {_command('resume', run, '--detach')}",
+        f"Or wait here: {_command('resume', run)}",
+    ]
+
+
+def _how_to_answer(run: Run) -> list[str]:
+    gate = run.gate
+    if takes_only_text(gate):
+        return ["Answer with:", f"  {_answer(run, 'approve')} YOUR_ANSWER"]
+    if gate.several:
+        choices = f"Answer with one or more of {', '.join(gate.decisions)}, such as:"
+        return [choices, f"  {_answer(run, ','.join(gate.decisions[:2]))}"]
+    return ["Answer with one of:", *(f"  {_answer(run, one)}" for one in gate.decisions)]
 
 
 def _higher_limits(view: RunView) -> str:
@@ -123,7 +184,7 @@ def _answer(run: Run, decision: str) -> str:
 
 
 def _command(name: str, run: Run, *arguments: str) -> str:
-    words = ["runtally", name, run.run_id, *arguments]
+    words = ["runtally", name, short_id(run.run_id), *arguments]
     if url := click.get_current_context().params.get("db"):
         words += ["--db", "THE_SAME_URL" if _HAS_PASSWORD.search(url) else url]
     return shlex.join(words)

@@ -25,6 +25,7 @@ _MARKS = {
     "completed": ("✓", "green"),
     "failed": ("✗", "red"),
     "retrying": ("↻", "yellow"),
+    "waiting": ("○", "yellow"),
     "stopped": ("■", "yellow"),
     "superseded": ("■", "dim"),
     "skipped": ("-", "dim"),
@@ -76,8 +77,10 @@ def _row(node: NodeProgress, now: float, label_width: int) -> Text:
     elapsed = node.elapsed(now)
     took = "" if elapsed is None else _clock(elapsed)
     note = one_line(node.note[:1000])
-    if node.state in ("skipped", "superseded", "stopped"):
-        note = f"{node.state}: {note}"
+    if node.state in ("skipped", "superseded", "stopped", "waiting"):
+        note = f"{node.state}: {note}" if note else node.state
+    elif node.beginning not in ("", node.note):
+        note = f"{one_line(node.beginning)}; {note}"
     return Text.assemble(
         "  ",
         (mark, style),

@@ -5,15 +5,15 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from heapq import nsmallest
 
-from google.protobuf.timestamp_pb2 import Timestamp
-
-from runtally.reports.run_view import STOP_REASONS, top_level_id
+from runtally.reports.run_times import seconds
+from runtally.reports.run_view import STOP_REASONS, top_level_id, waits_for_provider
 from runtally_api.accounting.v1.events_pb2 import Event
 from runtally_api.accounting.v1.usage_pb2 import Totals
 from runtally_api.executor.v1.executor_pb2 import Run, WatchRunResponse
 
-_URGENCY = {"running": 0, "retrying": 0, "failed": 1, "stopped": 1, "pending": 3}
+_URGENCY = {"running": 0, "retrying": 0, "waiting": 0, "failed": 1, "stopped": 1, "pending": 3}
 _ENDED_QUIETLY = 2
+_BEGINNINGS = ("continuing its session", "starting afresh")
 
 
 @dataclass(slots=True)
@@ -26,6 +26,8 @@ class NodeProgress:
     attempt: int = 0
     # What it is doing, or why it ended as it did.
     note: str = ""
+    # Whether the attempt continues a session or starts afresh, if there was one.
+    beginning: str = ""
     started_at: float = 0.0
     ended_at: float = 0.0
 
@@ -53,6 +55,11 @@ class Progress:
             self.usage = update.usage
         self.waiting_for = update.waiting_for
 
+    def apply_update(self, update: WatchRunResponse) -> None:
+        self.apply_header(update)
+        for event in update.events:
+            self.apply(event)
+
     def apply(self, event: Event) -> NodeProgress | None:
         """Returns the node, if the event changed what is shown of it."""
         kind, at = event.WhichOneof("payload"), seconds(event.time)
@@ -72,12 +79,15 @@ class Progress:
             if node.state != "running":
                 return None
             node.note = activity
+            if activity.startswith(_BEGINNINGS):
+                node.beginning = activity
             return node
         if node.state != "running" or node.iteration != event.iteration:
             node.started_at = 0.0
         node.iteration, node.attempt, node.ended_at = event.iteration, event.attempt, at
         node.state, node.note = _state_and_note(event)
-        if kind == "node_started":
+        node.beginning = ""
+        if node.state == "running":
             node.started_at, node.ended_at = at, 0.0
         return node
 
@@ -113,16 +123,15 @@ class Progress:
                 self.nodes[node_id] = NodeProgress(node_id, node.position)
 
 
-def seconds(time: Timestamp) -> float:
-    return time.seconds + time.nanos / 1e9
-
-
 def _state_and_note(event: Event) -> tuple[str, str]:
     match event.WhichOneof("payload"):
+        case "node_started" if event.node_started.kind in ("wait", "approval"):
+            return "waiting", ""
         case "node_started":
             return "running", f"{event.node_started.provider} {event.node_started.model}".strip()
         case "node_failed":
-            return "failed", event.node_failed.error
+            waits = waits_for_provider(event.node_failed.resume_state)
+            return "waiting" if waits else "failed", event.node_failed.error
         case "node_skipped":
             return "skipped", event.node_skipped.reason
         case "node_stopped":

@@ -1,34 +1,31 @@
 """The commands that look at runs and change nothing."""
 
-import re
 from collections.abc import Iterable
 from contextlib import suppress
 from datetime import UTC
 
 import click
 
-from runtally.cli.endings import local_time, print_run
+from runtally.cli.endings import print_run
 from runtally.cli.options import json_option, run_argument, with_client, with_executed_run
 from runtally.cli.output import emit, emit_json, tell, warn
 from runtally.cli.progress import Progress
-from runtally.client import AsyncClient, is_active, status_name
-from runtally.reports import figures
+from runtally.client import AsyncClient
 from runtally.reports.gather import pages, whole_run_id
 from runtally.reports.plain_text import aligned, one_line
 from runtally.reports.run_json import run_header_json
 from runtally.reports.run_lists import update_totals, with_recorded_runs
+from runtally.reports.run_table import run_table
 from runtally.reports.run_view import RUN_STATUSES, top_level_id
 from runtally_api.accounting.v1.accounting_pb2 import (
     ListEventsRequest,
     ListRecordedRunsRequest,
     StoredEvent,
 )
+from runtally_api.accounting.v1.usage_pb2 import Totals
 from runtally_api.executor.v1.executor_pb2 import ReadLogsRequest, ReadLogsResponse, Run
 from service_kit.errors import NotFound, Unavailable
 from service_kit.statuses import rpc_errors
-
-# The start of one of our own ids is enough to name a run.
-_SHORTENED = re.compile(r"^([0-9a-f]{12})[0-9a-f]{20}$")
 
 
 @click.command()
@@ -42,6 +39,7 @@ async def show(client: AsyncClient, run_id: str, as_json: bool) -> None:
 
 @click.command()
 @click.option("--status", type=click.Choice(list(RUN_STATUSES.values())), help="Only these runs.")
+@click.option("--waiting", is_flag=True, help="Only paused runs that need a person.")
 @click.option("--workflow", default="", metavar="NAME", help="Only runs of this workflow.")
 @click.option("--parent", default="", metavar="RUN", help="The sub-runs of this run.")
 @click.option("--all", "sub_runs", is_flag=True, help="Sub-runs too; their parents count them.")
@@ -53,6 +51,7 @@ async def show(client: AsyncClient, run_id: str, as_json: bool) -> None:
 async def runs(
     client: AsyncClient,
     status: str | None,
+    waiting: bool,
     workflow: str,
     parent: str,
     sub_runs: bool,
@@ -67,14 +66,13 @@ async def runs(
         parent_run_id=parent and await _whole_id(client, parent),
         include_sub_runs=sub_runs,
     )
-    found = await _all_runs(client, filters, limit + 1)
+    found, so_far = await _all_runs(client, filters, waiting, limit + 1)
     if as_json:
         emit_json([run_header_json(run) for run in found[:limit]])
     elif found:
-        header = ("RUN", "WORKFLOW", "STATUS", "STARTED", "COST", "")
-        emit("\n".join(aligned([header, *map(_run_row, found[:limit])], right={4})))
+        emit(run_table(found[:limit], so_far))
     else:
-        tell("No runs.")
+        tell("No run needs a person." if waiting else "No runs.")
     if len(found) > limit:
         tell(f"These are the newest {limit:,}; --limit shows more.")
 
@@ -97,19 +95,25 @@ async def output(client: AsyncClient, run_id: str, node: str) -> None:
 @click.command()
 @run_argument
 @click.argument("node", default="")
+@click.option("-f", "--follow", is_flag=True, help="Go on until the run ends or needs a person.")
 @json_option
 @with_executed_run
-async def logs(client: AsyncClient, run_id: str, node: str, as_json: bool) -> None:
+async def logs(client: AsyncClient, run_id: str, node: str, follow: bool, as_json: bool) -> None:
     """Print what the agents of RUN said and did, and what its scripts printed."""
     attempts: dict[str, ReadLogsResponse] = {}
     texts: dict[str, list[str]] = {}
-    line_end = ""
-    async for part in client.executor.ReadLogs(ReadLogsRequest(run_id=run_id, node_id=node)):
+    line_end = last_heading = ""
+    if node and follow:
+        await _check_node(client, run_id, node)
+    request = ReadLogsRequest(run_id=run_id, node_id=node, follow=follow)
+    async for part in client.executor.ReadLogs(request):
         heading = _attempt_heading(part)
         if as_json:
             texts.setdefault(heading, []).append(part.text)
         else:
-            emit(part.text if heading in attempts else f"{line_end}{heading}\n{part.text}", end="")
+            above = "" if heading == last_heading else f"{line_end}{heading}\n"
+            emit(above + part.text, end="")
+            last_heading = heading
             line_end = "" if part.text.endswith("\n") else "\n"
         attempts.setdefault(heading, part)
     if node and not attempts:
@@ -142,24 +146,29 @@ async def events(client: AsyncClient, run_id: str, as_json: bool) -> None:
         emit("\n".join(aligned(_event_rows(stored))))
 
 
-async def _all_runs(client: AsyncClient, filters: ListRecordedRunsRequest, limit: int) -> list[Run]:
-    """The executor's runs, and those that were imported or recorded by other orchestrators."""
+async def _all_runs(
+    client: AsyncClient, filters: ListRecordedRunsRequest, waiting: bool, limit: int
+) -> tuple[list[Run], dict[str, Totals]]:
+    """The executor's runs and the imported or recorded ones, and the totals of those that run."""
     executor, found = client.services.optional_executor, []
-    if executor:
+    if executor or waiting:
         with suppress(NotFound):  # The parent may be one that only accounting knows.
             found = await client.list(
                 status=filters.status,
                 workflow=filters.workflow,
                 parent_run_id=filters.parent_run_id,
                 include_sub_runs=filters.include_sub_runs,
+                waiting=waiting,
                 limit=limit,
             )
     if not client.services.has_accounting:
-        return found
+        return found, {}
     try:
         with rpc_errors():
-            await update_totals(client.accounting, found)
-            return await with_recorded_runs(executor, client.accounting, found, filters, limit)
+            so_far = await update_totals(client.accounting, found)
+            if not waiting:
+                found = await with_recorded_runs(executor, client.accounting, found, filters, limit)
+            return found, so_far
     except Unavailable as error:
         if executor is None:
             raise
@@ -167,20 +176,7 @@ async def _all_runs(client: AsyncClient, filters: ListRecordedRunsRequest, limit
             "recorded and imported runs are left out, and costs are as each run stored them: "
             f"{client.services.explain(error)}"
         )
-        return found
-
-
-def _run_row(run: Run) -> tuple[str, ...]:
-    # What was stored at an earlier pause says nothing of a run that has gone on since.
-    usage = run.metadata.usage if run.metadata.HasField("usage") and not is_active(run) else None
-    spent = ("", "") if usage is None else (figures.cost(usage), figures.mark(usage))
-    return (
-        _SHORTENED.sub(r"\1", run.run_id),
-        one_line(run.workflow, 20),
-        status_name(run) + (" (outcome failed)" if run.outcome == "failed" else ""),
-        local_time(run.created_at),
-        *spent,
-    )
+        return found, {}
 
 
 def _attempt_heading(part: ReadLogsResponse) -> str:

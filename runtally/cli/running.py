@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ import click
 
 from runtally.cli import exit_status
 from runtally.cli.endings import print_run
-from runtally.cli.following import Manner, follow, leave, print_followed, see_through
+from runtally.cli.following import Follower, Manner, leave, print_followed, see_through
 from runtally.cli.interrupts import interruptions
 from runtally.cli.options import (
     budget_options,
@@ -26,28 +27,29 @@ from runtally.cli.output import reserve_stdout, tell
 from runtally.client import AsyncClient, budget_limit, is_active, status_name
 from runtally.client.connections import service_addresses
 from runtally.client.projects import project_root, read_workflow
+from runtally.client.waiting import Claim
 from runtally_api.executor.v1.executor_pb2 import GetRunResponse, Workspace
 from service_kit.errors import FailedPrecondition
 
+_no_wait_option = click.option(
+    "--no-wait", is_flag=True, help="Leave when the run pauses for a time, an event or a quota."
+)
+
 
 def _manner_options(command: Callable[..., Any]) -> Callable[..., Any]:
-    detach = click.option("--detach", is_flag=True, help="Leave the run to a running executor.")
+    detach = click.option("--detach", is_flag=True, help="Return, and let the run go on.")
     quiet = click.option("-q", "--quiet", is_flag=True, help="Show no progress.")
-    return detach(quiet(json_option(command)))
+    return detach(_no_wait_option(quiet(json_option(command))))
 
 
-def _prepare(as_json: bool, quiet: bool, detach: bool) -> Manner:
+def _prepare(as_json: bool, quiet: bool, detach: bool, no_wait: bool) -> Manner:
     """Refuse what would fail only after the run had been set going."""
-    addresses = service_addresses()
-    if detach and "executor" not in addresses:
-        raise FailedPrecondition(
-            "--detach needs a running executor: start `runtally serve accounting` and `runtally "
-            "serve executor`, and set RUNTALLY_ACCOUNTING and RUNTALLY_EXECUTOR"
-        )
-    if len(addresses) == 1:
+    if detach and no_wait:
+        raise click.UsageError("a detached run is seen through its waits; leave out --no-wait")
+    if len(service_addresses()) == 1:
         raise FailedPrecondition("set both RUNTALLY_EXECUTOR and RUNTALLY_ACCOUNTING, or neither")
     reserve_stdout()
-    return Manner(as_json, quiet, detach)
+    return Manner(as_json, quiet, detach, no_wait)
 
 
 @click.command()
@@ -148,9 +150,10 @@ def run(
     )
 
     async def start(client: AsyncClient) -> int:
-        starting = client.start(
-            files,
-            " ".join(message),
+        starting = partial(
+            AsyncClient.start,
+            workflow=files,
+            message=" ".join(message),
             inputs=inputs,
             labels=labels,
             max_cost_usd=max_cost,
@@ -191,7 +194,8 @@ def _ask_where_to_start(current_branch: str, base_branch: str) -> Workspace:
 
 
 @click.command()
-@run_argument
+@click.argument("run_id", metavar="RUN", default="")
+@click.option("--due", is_flag=True, help="Instead of RUN: all whose time or event has come.")
 @budget_options
 @click.option("--reload", is_flag=True, help="Take the edited files, and run again what changed.")
 @click.option(
@@ -202,16 +206,19 @@ def _ask_where_to_start(current_branch: str, base_branch: str) -> Workspace:
     help="Reload from this file, if it has moved or is outside the project.",
 )
 @click.option("--force", is_flag=True, help="Go on although accounting has lost events.")
+@click.option("--fresh", is_flag=True, help="Start unfinished agent calls again, in new sessions.")
 @_manner_options
 @with_executed_run
 async def resume(
     client: AsyncClient,
     run_id: str,
+    due: bool,
     max_cost: str | None,
     max_tokens: int | None,
     reload: bool,
     workflow: str,
     force: bool,
+    fresh: bool,
     **manner_options: bool,
 ) -> int:
     """Continue a failed or paused run. Completed nodes are restored, not run again.
@@ -219,13 +226,27 @@ async def resume(
     A new limit replaces the run's, and what was spent still counts against it.
     """
     manner = _prepare(**manner_options)
+    if due == bool(run_id):
+        raise click.UsageError("give either RUN or --due")
+    if due:
+        if reload or workflow or force or fresh or budget_limit(max_cost, max_tokens):
+            raise click.UsageError("--due changes nothing about the runs; give RUN for that")
+        from runtally.cli.due_runs import resume_due
+
+        return await resume_due(client, manner)
     files = None
     if reload or workflow:
         found = await client.get(run_id)
         run_id = found.run.run_id
         files = read_workflow(*_origin(found, workflow, client.embedded))
-    resuming = client.resume(
-        run_id, max_cost_usd=max_cost, max_tokens=max_tokens, reload=files, force=force
+    resuming = partial(
+        AsyncClient.resume,
+        run_id=run_id,
+        max_cost_usd=max_cost,
+        max_tokens=max_tokens,
+        reload=files,
+        force=force,
+        fresh=fresh,
     )
     return await see_through(client, resuming, manner)
 
@@ -250,7 +271,13 @@ def _decision_command(fixed_decision: str, description: str) -> click.Command:
         **manner_options: bool,
     ) -> int:
         manner = _prepare(**manner_options)
-        deciding = client.decide(run_id, decision, " ".join(comment), gate_id=gate_id)
+        deciding = partial(
+            AsyncClient.decide,
+            run_id=run_id,
+            decision=",".join(part.strip() for part in decision.split(",")),
+            comment=" ".join(comment),
+            gate_id=gate_id,
+        )
         return await see_through(client, deciding, manner)
 
     gate_option = click.option(
@@ -270,6 +297,21 @@ decide = _decision_command("", "Give the gate that RUN is paused at one of its d
 
 @click.command()
 @run_argument
+@click.argument("event")
+@click.argument("payload", default="", metavar="[JSON]")
+@_manner_options
+@with_executed_run
+async def signal(
+    client: AsyncClient, run_id: str, event: str, payload: str, **manner_options: bool
+) -> int:
+    """Send EVENT to the `wait` nodes of RUN, and follow it on. JSON becomes their `payload`."""
+    manner = _prepare(**manner_options)
+    signalling = partial(AsyncClient.signal, run_id=run_id, event=event, payload=payload)
+    return await see_through(client, signalling, manner, Claim.PASSER_BY)
+
+
+@click.command()
+@run_argument
 @click.option("--abandon", is_flag=True, help="Cancel a failed run too, so that it can be pruned.")
 @json_option
 @with_executed_run
@@ -282,17 +324,25 @@ async def cancel(client: AsyncClient, run_id: str, abandon: bool, as_json: bool)
 @click.command()
 @run_argument
 @click.option("--exit-status", "as_status", is_flag=True, help="Exit as `run` would, not with 0.")
+@_no_wait_option
 @json_option
 @with_executed_run
-async def watch(client: AsyncClient, run_id: str, as_status: bool, as_json: bool) -> int:
-    """Follow RUN until it ends or pauses. Ctrl-C leaves it going."""
-    watched = (await client.get(run_id)).run
-    if is_active(watched):
-        with interruptions() as interrupted:
-            watched = await follow(client, watched, interrupted, quiet=False, ours=False)
+async def watch(
+    client: AsyncClient, run_id: str, as_status: bool, no_wait: bool, as_json: bool
+) -> int:
+    """Follow RUN until it ends or needs a person. Ctrl-C leaves it going.
+
+    With no servers, a run that is due goes on in this command if no other waits for it.
+    """
+    reserve_stdout()
+    watched, manner = (await client.get(run_id)).run, Manner(as_json, no_wait=no_wait)
+    with interruptions() as interrupted:
+        watched = await Follower(client, watched, manner, Claim.WATCHER, interrupted).follow()
     if is_active(watched):
         return await leave(client, watched, as_json)
     await print_followed(client, watched, as_json)
+    if interrupted.is_set():
+        return exit_status.INTERRUPTED
     return (
         exit_status.of_run(status_name(watched), watched.outcome) if as_status else exit_status.OK
     )

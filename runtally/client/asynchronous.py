@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import warnings
-from collections.abc import AsyncGenerator, Callable, Mapping
+from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from contextlib import AsyncExitStack, suppress
 from functools import partial
 from pathlib import Path
@@ -15,10 +15,12 @@ from runtally.client.connections import Patience, Services, open_services, servi
 from runtally.client.projects import StrPath, project_root, read_workflow
 from runtally.client.remote_work import check_agents_have_code, unsent_variables
 from runtally.client.values import Dollars, budget_limit, is_active, message_of, status_number
+from runtally.client.waiting import AFTER_EVERY_EVENT, Claim, Waiter, goes_on_by_itself
 from runtally.reports.gather import each_page, whole_run_id
 from runtally_api.accounting.v1 import accounting_pb2
 from runtally_api.executor.v1 import executor_pb2 as pb
 from service_kit.channels import rpc_errors
+from service_kit.environment import variable
 from service_kit.errors import FailedPrecondition, InvalidArgument, NotFound, Unavailable
 from service_kit.home import home_dir
 
@@ -26,7 +28,6 @@ if TYPE_CHECKING:
     from runtally_api.accounting.v1.accounting_pb2_grpc import AccountingServiceAsyncStub
     from runtally_api.executor.v1.executor_pb2_grpc import ExecutorServiceAsyncStub
 
-_AFTER_EVERY_EVENT = (2**31 - 1, 0)
 _LARGEST_PAGE = 1000
 
 
@@ -47,9 +48,10 @@ class AsyncClient:
         database_url: str | None = None,
         on_warning: Callable[[str], None] = warnings.warn,
     ) -> None:
-        state = Path(home).absolute() if home else home_dir()
+        self.home = Path(home).absolute() if home else home_dir()
+        self.database_url = database_url or variable("RUNTALLY_DB")
         self._open = partial(
-            open_services, service_addresses(executor, accounting), token, state, database_url
+            open_services, service_addresses(executor, accounting), token, self.home, database_url
         )
         self._on_warning = on_warning
         self._exit = AsyncExitStack()
@@ -148,15 +150,20 @@ class AsyncClient:
         max_tokens: int | None = None,
         reload: pb.WorkflowFiles | None = None,
         force: bool = False,
+        fresh: bool = False,
         wait: bool = False,
     ) -> pb.Run:
-        """Continue a failed or paused run. `reload` takes edited files from `read_workflow`."""
+        """Continue a failed or paused run. `reload` takes edited files from `read_workflow`.
+
+        With `fresh`, unfinished agent calls start again instead of continuing their sessions.
+        """
         request = message_of(
             pb.ResumeRunRequest,
             run_id=run_id,
             budget=budget_limit(max_cost_usd, max_tokens),
             reload=reload,
             force=force,
+            fresh=fresh,
             # A broken ResumeRun cannot be sent again, but a broken watch can.
             wait=wait and self.embedded,
         )
@@ -191,20 +198,45 @@ class AsyncClient:
             response = await self.executor.DecideApproval(request)
         return await self._settle(response.run, wait)
 
+    async def signal(
+        self, run_id: str, event: str, payload: str = "", *, wait: bool = False
+    ) -> pb.Run:
+        """Send an event, with a payload in JSON, and return the top-level run as it goes on.
+
+        An embedded run goes on in a process that already waits for it, or else in this one.
+        """
+        request = message_of(pb.SignalRunRequest, run_id=run_id, event=event, payload=payload)
+        with rpc_errors():
+            run = (await self.executor.SignalRun(request)).run
+        if run.pause.due:
+            run = await Waiter(self, run.run_id, Claim.PASSER_BY).wait_out(run)
+        return await self._settle(run, wait)
+
+    async def wake(self, run_id: str = "") -> Sequence[pb.Run]:
+        """Go on with this run if it is due, or with up to 200 that are. Returns those it woke."""
+        request = message_of(pb.WakeRunsRequest, run_id=run_id)
+        with rpc_errors():
+            return (await self.executor.WakeRuns(request)).runs
+
     async def cancel(self, run_id: str, *, abandon: bool = False, wait: bool = False) -> pb.Run:
         """Stop a run for good. With `abandon`, a failed run is cancelled too."""
         request = message_of(pb.CancelRunRequest, run_id=run_id, abandon=abandon, wait=wait)
         with rpc_errors():
             return (await self.executor.CancelRun(request)).run
 
-    async def wait(self, run_id: str) -> pb.Run:
-        """Return the run once it has ended or paused."""
-        runs = [
-            update.run
-            async for update in self.watch(run_id, after=_AFTER_EVERY_EVENT)
-            if update.HasField("run")
-        ]
-        return runs[-1]
+    async def wait(self, run_id: str, *, through_waits: bool = False) -> pb.Run:
+        """Return the run once it has ended or paused.
+
+        With `through_waits`, stay through each pause that needs no person, and wake the run.
+        """
+        if not through_waits:
+            updates = self.watch(run_id, after=AFTER_EVERY_EVENT)
+            return [update.run async for update in updates if update.HasField("run")][-1]
+        run = (await self.get(run_id)).run
+        with Waiter(self, run.run_id, Claim.STARTER) as waiter:
+            while goes_on_by_itself(run := await self.wait(run.run_id)):
+                await waiter.wait_out(run)
+        return run
 
     async def watch(
         self, run_id: str, *, after: tuple[int, int] = (0, 0)
@@ -275,15 +307,19 @@ class AsyncClient:
         workflow: str = "",
         parent_run_id: str = "",
         include_sub_runs: bool = False,
+        waiting: bool = False,
+        due: bool = False,
         limit: int = 100,
     ) -> list[pb.Run]:
-        """Up to `limit` runs, newest first."""
+        """Up to `limit` runs, newest first. Those that are `waiting` need a person."""
         request = message_of(
             pb.ListRunsRequest,
             status=status_number(status or "unspecified"),
             workflow=workflow,
             parent_run_id=parent_run_id,
             include_sub_runs=include_sub_runs,
+            waiting=waiting,
+            due=due,
             page_size=max(1, min(limit, _LARGEST_PAGE)),
         )
         runs: list[pb.Run] = []

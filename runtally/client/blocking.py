@@ -29,6 +29,8 @@ class Client(OnLoopThread[AsyncClient]):
     start = _blocking(AsyncClient.start)
     resume = _blocking(AsyncClient.resume)
     decide = _blocking(AsyncClient.decide)
+    signal = _blocking(AsyncClient.signal)
+    wake = _blocking(AsyncClient.wake)
     cancel = _blocking(AsyncClient.cancel)
     wait = _blocking(AsyncClient.wait)
     get = _blocking(AsyncClient.get)

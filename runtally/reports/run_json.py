@@ -26,6 +26,7 @@ def run_json(view: RunView) -> Json:
     return run_header_json(view.run) | {
         "usage": totals_json(view.usage),
         "completed_usage": totals_json(view.completed_usage),
+        "artifacts_directory": view.run.artifacts_directory or None,
         "missing_events": view.missing_events,
         "unpriced": list(view.breakdown.unpriced),
         "nodes": {node_id: _node_json(node) for node_id, node in view.nodes.items()},
@@ -80,6 +81,9 @@ def run_header_json(run: Run) -> Json:
             "node": gate.node_id,
             "message": gate.message,
             "decisions": list(gate.decisions),
+            "reply": gate.reply or None,
+            "several": gate.several,
+            "deadline": time_json(gate.deadline),
         }
         if run.HasField("gate")
         else None,

@@ -13,7 +13,7 @@ from runtally_api.accounting.v1.accounting_pb2 import (
     ListRecordedRunsRequest,
 )
 from runtally_api.accounting.v1.usage_pb2 import Totals
-from runtally_api.executor.v1.executor_pb2 import GetRunRequest, Run
+from runtally_api.executor.v1.executor_pb2 import RUN_STATUS_RUNNING, GetRunRequest, Run
 from service_kit.errors import InvalidArgument, NotFound
 from service_kit.statuses import rpc_errors
 
@@ -24,19 +24,29 @@ if TYPE_CHECKING:
 _RUNS_IN_A_BATCH = 1000
 
 
-async def update_totals(accounting: AccountingServiceAsyncStub, runs: Sequence[Run]) -> None:
-    """Replace the totals that the executor stored, which a repricing since has outdated."""
-    stored = [run for run in runs if run.metadata.HasField("usage")]
-    for start in range(0, len(stored), _RUNS_IN_A_BATCH):
-        batch, request = stored[start : start + _RUNS_IN_A_BATCH], BatchGetRunUsageRequest()
+async def update_totals(
+    accounting: AccountingServiceAsyncStub, runs: Sequence[Run]
+) -> dict[str, Totals]:
+    """Replace the totals that the executor stored, which a repricing since has outdated.
+
+    Returns the totals so far of the runs that are running.
+    """
+    begun = [r for r in runs if r.metadata.HasField("usage") or r.status == RUN_STATUS_RUNNING]
+    so_far = {}
+    for start in range(0, len(begun), _RUNS_IN_A_BATCH):
+        batch, request = begun[start : start + _RUNS_IN_A_BATCH], BatchGetRunUsageRequest()
         for run in batch:
             # With an event expected, a run that the ledger has lost does not fail the whole batch.
             expected = request.requests.add(run_id=run.run_id).expected
             expected.add(run_id=run.run_id, invocation=1, last_sequence=1)
         answers = (await accounting.BatchGetRunUsage(request)).responses
         for run, current in zip(batch, answers, strict=True):
-            _update(run.metadata.usage, current.usage)
-            _update(run.metadata.completed_usage, current.completed_usage)
+            if run.status == RUN_STATUS_RUNNING:
+                so_far[run.run_id] = current.usage
+            else:
+                _update(run.metadata.usage, current.usage)
+                _update(run.metadata.completed_usage, current.completed_usage)
+    return so_far
 
 
 def _update(stored: Totals, current: Totals) -> None:

@@ -39,9 +39,10 @@ STOPPED_STATES: dict[int, str] = {
     events_pb2.STOP_REASON_BUDGET: "failed",
 }
 # They make no call of their own, so a cancel leaves nothing uncertain about them.
-_ENDED_BY_A_CANCEL = ("cancel", "approval", "loop_group", "workflow")
+_ENDED_BY_A_CANCEL = ("cancel", "approval", "wait", "loop_group", "workflow")
 _UNFINISHED = (executor_pb2.RUN_STATUS_RUNNING, executor_pb2.RUN_STATUS_PAUSED)
 _INNER_SEPARATOR = re.compile("[.:]")
+_OUR_ID = re.compile("[0-9a-f]{32}")
 
 
 @dataclass(slots=True)
@@ -102,6 +103,16 @@ def recorded_run(recorded: RecordedRun) -> Run:
     if recorded.HasField("usage"):
         run.metadata.usage.CopyFrom(recorded.usage)
     return run
+
+
+def short_id(run_id: str) -> str:
+    """The start of one of our own ids is enough to name a run."""
+    return run_id[:12] if _OUR_ID.fullmatch(run_id) else run_id
+
+
+def waits_for_provider(resume_state: str) -> bool:
+    """The executor's note on a failed attempt says when its provider is to be asked again."""
+    return '"retry_at":' in resume_state
 
 
 def starting_point(run: Run) -> str:
@@ -183,6 +194,8 @@ def _node_state(run: Run, node: GraphNode, record: NodeRecord) -> str:
     )
     if not record.state or skipped_before:
         return "pending"
+    if run.status in _UNFINISHED and waits_for_provider(record.resume_state):
+        return "waiting"
     # The end of one iteration is not the end of a workflow's loop.
     if not (record.iteration and node.kind in ("loop", "loop_group")):
         if record.state in _ENDED_STATES:
@@ -192,6 +205,9 @@ def _node_state(run: Run, node: GraphNode, record: NodeRecord) -> str:
             return STOPPED_STATES.get(record.stop_reason, interrupted)
     if run.status == executor_pb2.RUN_STATUS_PAUSED and _waits_at_gate(run, node):
         return "paused"
+    # Before such a pause every call has ended, so a node that is unfinished holds a wait.
+    if run.pause.reason in ("wait", "quota") or (node.kind == "wait" and run.status in _UNFINISHED):
+        return "waiting"
     if node.kind in _ENDED_BY_A_CANCEL and run.status == executor_pb2.RUN_STATUS_CANCELLED:
         return "cancelled"
     live = run.status in (executor_pb2.RUN_STATUS_RUNNING, executor_pb2.RUN_STATUS_UNSPECIFIED)

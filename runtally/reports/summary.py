@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from runtally.reports import figures
 from runtally.reports.plain_text import aligned, one_line, printable
+from runtally.reports.run_times import seconds_by_node
 from runtally.reports.run_view import (
     NOTHING_SPENT,
     NodeView,
@@ -50,17 +51,19 @@ def run_caveats(view: RunView) -> list[str]:
 def _nodes(view: RunView) -> list[str]:
     nodes = list(view.nodes.values())
     shown = nodes
+    took = {node_id: figures.duration(s) for node_id, s in seconds_by_node(view).items()}
     if len(nodes) > _MOST_ROWS:
         shown = sorted(nodes, key=_interest, reverse=True)[: _MOST_ROWS // 2]
     rows = [
         (
             node.node.node_id,
             node.state_in_words,
+            took.get(node.node.node_id, ""),
             "" if node.usage == NOTHING_SPENT else figures.usage_line(node.usage),
         )
         for node in shown
     ]
-    lines = aligned(rows)
+    lines = aligned(rows, right={2}) if took else aligned([(*row[:2], row[3]) for row in rows])
     if len(shown) < len(nodes):
         states = Counter(node.state for node in nodes)
         counts = ", ".join(f"{count:,} {state}" for state, count in states.most_common())

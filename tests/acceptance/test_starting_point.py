@@ -97,7 +97,7 @@ def test_remote_runs_keep_to_their_caller_and_project(cli, tmp_path, model_serve
 
     gate_id = mine["gate"]["id"]
     assert (mine["message"], mine["pause"]) == ("ship it", {"reason": "gate", "until": None})
-    assert f"runtally approve {mine['run_id']} --gate {gate_id}" in cli("show", "last").stdout
+    assert f"runtally approve {mine['run_id'][:12]} --gate {gate_id}" in cli("show", "last").stdout
     cli("approve", "last", "--gate", "another", status=2)
     done = cli.json("approve", "last", "fine", "--gate", gate_id)
     (answer,) = done["answers"]

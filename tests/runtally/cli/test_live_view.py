@@ -118,3 +118,16 @@ def test_a_node_that_waits_to_be_retried_says_so():
     waits = {"usage_reported": {"activity": "retrying in 30 s"}}
     lines = drawn(["a"], ("a", STARTED), ("a", failed), ("a", waits))
     assert "↻" in lines[1] and "retrying in 30 s (overloaded)" in lines[1]
+
+
+def test_waits_and_the_way_a_call_began_stay_in_view():
+    lines = drawn(
+        ["a", "b", "c"],
+        ("a", STARTED),
+        ("a", {"usage_reported": {"activity": "continuing its session"}}),
+        ("a", {"usage_reported": {"activity": "Edit x.py"}}),
+        ("b", {"node_started": {"kind": "wait"}}),
+        ("c", {"node_failed": {"error": "used up", "resume_state": '{"retry_at":5.0}'}}),
+    )
+    assert lines[1].endswith("continuing its session; Edit x.py")
+    assert lines[2].endswith("waiting") and lines[3].endswith("waiting: used up")

@@ -9,7 +9,8 @@ def test_runs_are_listed_newest_first_within_80_columns(cli):
     failed, fine = cli.json("run", name, status=1), cli.json("run", "fine")
     assert [run["run_id"] for run in cli.json("runs")] == [fine["run_id"], failed["run_id"]]
     assert "--limit" in cli("runs", "--limit", 1).stderr
-    _, row = cli("runs", "--status", "failed").stdout.splitlines()
+    _, row, details = cli("runs", "--status", "failed").stdout.splitlines()
+    assert details == "  in project"
     assert len(row) <= 80
     assert row.endswith("PARTIAL")
     assert cli.json("show", row.split()[0])["run_id"] == failed["run_id"]

@@ -53,7 +53,7 @@ def test_ctrl_c_leaves_a_remote_run_going_and_a_watch_outlives_the_executor(cli)
     starter.interrupt()
     left = starter.finish(130)
     assert left.json["status"] == "running"
-    assert f"runtally watch {left.json['run_id']}" in left.stderr
+    assert f"runtally watch {left.json['run_id'][:12]}\n" in left.stderr
 
     watcher = cli.spawn("watch", "last", "--json")
     watcher.wait_for("held: running")
