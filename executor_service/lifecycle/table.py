@@ -34,6 +34,7 @@ WAS_CANCELLED = "the run was cancelled"
 # After these a run never goes on by itself, whatever else it waits for.
 _FOR_A_PERSON = (PauseKind.UNCERTAIN, PauseKind.INTERRUPTED)
 _CLOSE_BOOKS = (Effect.RECORD_END, Effect.FETCH_TOTALS)
+_REPORT = (*_CLOSE_BOOKS, Effect.NOTIFY)
 
 
 class Transition(NamedTuple):
@@ -45,10 +46,10 @@ class Transition(NamedTuple):
 
 TABLE = (
     Transition(Claimed, (PENDING,), RUNNING, (Effect.DRIVE,)),
-    Transition(Finished, (RUNNING,), COMPLETED, (Effect.CANCEL_SUB_RUNS, *_CLOSE_BOOKS)),
+    Transition(Finished, (RUNNING,), COMPLETED, (Effect.CANCEL_SUB_RUNS, *_REPORT)),
     Transition(Finished, (RUNNING,), CANCELLED, (Effect.CANCEL_SUB_RUNS, *_CLOSE_BOOKS)),
-    Transition(Finished, (RUNNING,), FAILED, (Effect.CLOSE_SUB_RUNS, *_CLOSE_BOOKS)),
-    Transition(Finished, (RUNNING,), PAUSED, (Effect.CLOSE_SUB_RUNS, *_CLOSE_BOOKS)),
+    Transition(Finished, (RUNNING,), FAILED, (Effect.CLOSE_SUB_RUNS, *_REPORT)),
+    Transition(Finished, (RUNNING,), PAUSED, (Effect.CLOSE_SUB_RUNS, *_REPORT)),
     Transition(Finished, (RUNNING,), PENDING, (Effect.RECORD_END,)),
     Transition(HolderLost, (RUNNING,), PENDING, (Effect.DISPATCH,)),
     Transition(Resumed, (PAUSED, FAILED, RUNNING), PENDING, (Effect.DISPATCH,)),
