@@ -1,0 +1,1 @@
+"""Receives OpenTelemetry (OTLP), and turns the usage in it into events."""
