@@ -9,6 +9,7 @@ SECTIONS: dict[str, list[tuple[str, str, str]]] = {
     "Run workflows": [
         ("run", "running:run", "Run a workflow."),
         ("resume", "running:resume", "Continue a failed or paused run."),
+        ("fork", "running:fork", "Start a new run from one node of another."),
         ("approve", "running:approve", "Approve the gate that a run is paused at."),
         ("reject", "running:reject", "Reject the gate that a run is paused at."),
         ("decide", "running:decide", "Give a gate any of its decisions."),
@@ -21,6 +22,8 @@ SECTIONS: dict[str, list[tuple[str, str, str]]] = {
         ("watch", "running:watch", "Follow a run until it ends or needs a person."),
         ("output", "reading:output", "Print a run's result, or one node's output."),
         ("logs", "reading:logs", "Print the transcripts of a run's nodes."),
+        ("diff", "run_files:diff", "Print what a run or a node changed."),
+        ("artifacts", "run_files:artifacts", "List, print or copy a run's artifacts."),
         ("events", "reading:events", "List the events in a run's ledger."),
     ],
     "Account for usage": [

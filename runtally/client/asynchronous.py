@@ -151,11 +151,14 @@ class AsyncClient:
         reload: pb.WorkflowFiles | None = None,
         force: bool = False,
         fresh: bool = False,
+        from_node: str = "",
+        model: str = "",
         wait: bool = False,
     ) -> pb.Run:
         """Continue a failed or paused run. `reload` takes edited files from `read_workflow`.
 
         With `fresh`, unfinished agent calls start again instead of continuing their sessions.
+        `from_node` runs that node and all that follow it again, with `model` if one is given.
         """
         request = message_of(
             pb.ResumeRunRequest,
@@ -164,11 +167,39 @@ class AsyncClient:
             reload=reload,
             force=force,
             fresh=fresh,
+            from_node=from_node,
+            model=model,
             # A broken ResumeRun cannot be sent again, but a broken watch can.
             wait=wait and self.embedded,
         )
         with rpc_errors():
             response = await self.executor.ResumeRun(request)
+        for warning in response.warnings:
+            self._on_warning(warning)
+        return await self._settle(response.run, wait)
+
+    async def fork(
+        self,
+        run_id: str,
+        from_node: str,
+        *,
+        model: str = "",
+        max_cost_usd: Dollars | None = None,
+        max_tokens: int | None = None,
+        reload: pb.WorkflowFiles | None = None,
+        wait: bool = False,
+    ) -> pb.Run:
+        """Start a new run at `from_node`, with this run's results and files as of that node."""
+        request = message_of(
+            pb.ForkRunRequest,
+            run_id=run_id,
+            from_node=from_node,
+            model=model,
+            budget=budget_limit(max_cost_usd, max_tokens),
+            reload=reload,
+        )
+        with rpc_errors():
+            response = await self.executor.ForkRun(request)
         for warning in response.warnings:
             self._on_warning(warning)
         return await self._settle(response.run, wait)
@@ -299,6 +330,13 @@ class AsyncClient:
         request = message_of(accounting_pb2.ReadOutputRequest, run_id=run.run_id, node_id=node_id)
         with rpc_errors():
             return "".join([part.text async for part in self.accounting.ReadOutput(request)])
+
+    async def diff(self, run_id: str, node_id: str = "") -> str:
+        """What a run, or one of its nodes, changed in its checkout, as a git patch."""
+        request = message_of(pb.ReadChangesRequest, run_id=run_id, node_id=node_id)
+        with rpc_errors():
+            parts = [part.patch async for part in self.executor.ReadChanges(request)]
+        return b"".join(parts).decode(errors="replace")
 
     async def list(
         self,

@@ -28,6 +28,7 @@ class Client(OnLoopThread[AsyncClient]):
     __init__ = constructor(AsyncClient)
     start = _blocking(AsyncClient.start)
     resume = _blocking(AsyncClient.resume)
+    fork = _blocking(AsyncClient.fork)
     decide = _blocking(AsyncClient.decide)
     signal = _blocking(AsyncClient.signal)
     wake = _blocking(AsyncClient.wake)
@@ -36,6 +37,7 @@ class Client(OnLoopThread[AsyncClient]):
     get = _blocking(AsyncClient.get)
     usage = _blocking(AsyncClient.usage)
     output = _blocking(AsyncClient.output)
+    diff = _blocking(AsyncClient.diff)
     list = _blocking(AsyncClient.list)
 
     def watch(self, run_id: str, *, after: tuple[int, int] = (0, 0)) -> Iterator[WatchRunResponse]:
