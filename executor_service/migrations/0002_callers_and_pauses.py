@@ -44,6 +44,7 @@ def upgrade() -> None:
         sa.Column("id", sa.Text, primary_key=True),
         sa.Column("target", sa.Text, primary_key=True),
         sa.Column("senders", sa.Text, nullable=False),
+        sa.Column("variables", sa.Text, nullable=False),
         sa.Column("run_id", sa.Text, nullable=False),
         sa.Column("invocation", sa.Integer),
         sa.Column("status", sa.Text),

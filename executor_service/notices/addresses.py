@@ -8,6 +8,7 @@ from pathlib import Path
 from string import Template
 from typing import NamedTuple
 
+from executor_service.graph.fingerprints import short_hash
 from executor_service.graph.targets import Target
 from executor_service.processes.environment import inherited_environment
 from executor_service.workspaces.model import WorkspaceRequest
@@ -52,6 +53,21 @@ def hide_secrets(target: Target, environment: Mapping[str, str]) -> None:
         hide(template.safe_substitute(environment))
         for name in template.get_identifiers():
             hide(environment.get(name, "").strip())
+
+
+def variables_mark(target: Target) -> str:
+    """The variables that the target takes from this process: their names, and a hash of them."""
+    named = Template(f"{target.url} {target.secret} {target.command}").get_identifiers()
+    # A command's shell sets PWD itself.
+    return _mark([name for name in named if name in os.environ and name != "PWD"])
+
+
+def has_variables(mark: str) -> bool:
+    return mark == _mark(mark.split()[:-1])
+
+
+def _mark(names: list[str]) -> str:
+    return " ".join([*names, short_hash(*[os.environ.get(name, "") for name in names])])
 
 
 def name_of(target: Target) -> str:

@@ -15,7 +15,7 @@ from executor_service.graph.fingerprints import short_hash
 from executor_service.lifecycle.run import Run
 from executor_service.notices.courier import start_courier
 from executor_service.notices.notifier import Notifier, TargetsOf
-from executor_service.notices.outbox import Outbox
+from executor_service.notices.outbox import SERVERS, Outbox
 from executor_service.notices.sending import Sender
 from executor_service.settings import ExecutorSettings
 from service_kit.background import in_background
@@ -120,7 +120,7 @@ def _chosen_wait() -> int | None:
 
 def _senders(settings: ExecutorSettings, database: Database) -> str:
     if not settings.embedded:
-        return "servers"
+        return SERVERS
     # A SQLite file may move, as it does between the containers of a scheduled job.
     machine = "" if database.is_sqlite else short_hash(os.uname().nodename, str(settings.data_dir))
     return f"commands {machine}".strip()

@@ -13,6 +13,7 @@ import threading
 from contextlib import closing
 from pathlib import Path
 
+from executor_service.graph.fingerprints import short_hash
 from executor_service.notices.outbox import Outbox
 from executor_service.notices.sending import Sender, python_running
 from executor_service.settings import ExecutorSettings
@@ -66,7 +67,9 @@ async def _deliver(database: Database, outbox: Outbox, data_dir: Path) -> None:
     seconds = await _send_due(sender)
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
     while seconds is not None:
-        lock = open_lock(data_dir / "locks" / "courier")
+        # Whoever holds this lock has the same variables, and so can send the same notices.
+        shared = short_hash(*await database.read(outbox.variables_shared))
+        lock = open_lock(data_dir / "locks" / f"courier-{shared}")
         if not try_lock(lock):
             return
         while seconds is not None:

@@ -30,10 +30,12 @@ from sqlalchemy import (
 from executor_service.graph.fingerprints import short_hash
 from executor_service.graph.targets import Target
 from executor_service.lifecycle.run import Run
+from executor_service.notices.addresses import has_variables, variables_mark
 from executor_service.notices.wording import Notice
 from executor_service.store.tables import metadata, runs
 from service_kit.database import Database
 
+SERVERS = "servers"
 GIVE_UP_SECONDS = 24 * 3600
 LONGEST_DELAY_SECONDS = 300
 # Longer than any budget's period.
@@ -45,8 +47,9 @@ notices = Table(
     Column("id", Text, primary_key=True),
     # A hash of the target.
     Column("target", Text, primary_key=True),
-    # Who may send it. See `Outbox`.
+    # These two say who may send it. See `Outbox`.
     Column("senders", Text, nullable=False),
+    Column("variables", Text, nullable=False),
     Column("run_id", Text, nullable=False),
     # While it is held back: the invocation that must have ended, and in which status.
     Column("invocation", Integer),
@@ -84,12 +87,15 @@ class Taken(NamedTuple):
 class Outbox:
     """Several kinds of sender can share a database. Each sees only its own notices, since a
     command must run on the machine, and as the user, that ran the run.
+
+    An embedded command also sees only those whose variables it has too, with the same values.
+    Its $WEBHOOK may be another project's.
     """
 
     def __init__(self, database: Database, senders: str) -> None:
         self._database = database
         self._senders = senders
-        self._waiting = (_c.senders == senders) & _c.due_at.is_not(None) & _IS_TRUE
+        self._is_open = (_c.senders == senders) & _c.due_at.is_not(None) & _IS_TRUE
 
     def add(self, connection: Connection, letters: Sequence[Letter], ended: Run | None) -> None:
         """Held back until the run is stored as `ended`, if that is given."""
@@ -98,6 +104,7 @@ class Outbox:
             notice, target = letter.notice, letter.target
             values = {
                 "senders": self._senders,
+                "variables": "" if self._senders == SERVERS else variables_mark(target),
                 "run_id": notice.run_id,
                 "invocation": ended and ended.invocation,
                 "status": ended and ended.status,
@@ -119,10 +126,19 @@ class Outbox:
         """The run's status is stored. From now on its notice goes out even if the run goes on."""
         connection.execute(update(notices).where(_c.id == notice_id).values(invocation=None))
 
+    def variables_shared(self, connection: Connection) -> list[str]:
+        """The `variables` of the waiting notices that this process may send."""
+        marks = connection.scalars(select(_c.variables).distinct().where(self._is_open))
+        return sorted(mark for mark in marks if not mark or has_variables(mark))
+
+    def _waiting(self, connection: Connection, busy: Collection[str]) -> ColumnElement[bool]:
+        is_ours = _c.variables.in_(self.variables_shared(connection))
+        return self._is_open & is_ours & _c.target.not_in(busy)
+
     def seconds_until_due(self, connection: Connection, busy: Collection[str] = ()) -> float | None:
         """None if nothing waits, other than for the `busy` targets."""
         query = select(func.min(_c.due_at) - self._database.now)
-        query = query.where(self._waiting, _c.target.not_in(busy))
+        query = query.where(self._waiting(connection, busy))
         seconds: float | None = connection.scalar(query)
         return seconds
 
@@ -131,7 +147,7 @@ class Outbox:
         now = self._database.now
         query = (
             select(_c.id, _c.target, _c.tries, _c.letter)
-            .where(self._waiting, _c.due_at <= now, _c.target.not_in(busy))
+            .where(self._waiting(connection, busy), _c.due_at <= now)
             .order_by(_c.created_at, _c.due_at)
             .limit(1)
             .with_for_update(skip_locked=True, of=notices)
@@ -151,8 +167,8 @@ class Outbox:
     def postpone(self, connection: Connection, taken: Taken) -> bool:
         """False if it has been tried for too long, and is given up instead."""
         now, delay = self._database.now, min(2**taken.tries, LONGEST_DELAY_SECONDS)
-        is_open = _c.due_at.is_not(None) & (_c.created_at > now - GIVE_UP_SECONDS)
-        change = update(notices).where(_row_of(taken), is_open).values(due_at=now + delay)
+        may_go_on = _c.due_at.is_not(None) & (_c.created_at > now - GIVE_UP_SECONDS)
+        change = update(notices).where(_row_of(taken), may_go_on).values(due_at=now + delay)
         if connection.execute(change).rowcount:
             return True
         self.close(connection, taken)

@@ -88,9 +88,13 @@ def test_a_target_that_hangs_or_is_down_holds_up_nothing_and_gets_the_same_id_la
 @pytest.mark.parametrize(("point", "news"), [("before", "paused"), ("after", "completed")])
 def test_after_a_crash_the_next_command_sends_what_is_true(cli, hook, point, news):
     write_workflow(cli, "w", bash("a", "true"))
-    notify(cli, {"url": hook.url})
+    notify(cli, {"url": "$HOOK"})
+    cli.env["HOOK"] = hook.url
     crash = {"RUNTALLY_CRASH_AT": f"executor.end.{point}_commit"}
     cli("run", "w", env=crash, status=-signal.SIGKILL)
+    if point == "after":
+        cli("runs", env=PATIENT | {"HOOK": f"{hook.url}/of-another-project"})
+        assert not hook.requests
     assert cli.json("show", "last", env=PATIENT, status=None)["status"] == news
     assert events(hook) == [news]
 
