@@ -6,6 +6,7 @@ from contextlib import asynccontextmanager, closing
 from pathlib import Path
 
 from accounting_service.prices.source import PriceSource
+from accounting_service.rpc.audits import clear_backlog
 from accounting_service.rpc.servicer import ROLES, Accounting
 from accounting_service.store import runs
 from accounting_service.store.tables import metadata
@@ -14,7 +15,7 @@ from service_kit.database import Database
 from service_kit.migrations import Schema, ensure_schema
 from service_kit.service import Service
 
-SCHEMA = Schema("accounting", metadata, Path(__file__).parent / "migrations", head="0001")
+SCHEMA = Schema("accounting", metadata, Path(__file__).parent / "migrations", head="0002")
 
 
 def _microseconds_now() -> int:
@@ -28,6 +29,7 @@ async def open_accounting(
     prices = PriceSource(prices_file)
     with closing(Database(database_url)) as database:
         await ensure_schema(database, SCHEMA)
+        await clear_backlog(database)
         accounting = Accounting(database, prices, clock)
 
         async def check_ready() -> None:

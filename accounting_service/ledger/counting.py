@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from msgspec import Struct
 from msgspec.structs import replace
 
-from accounting_service.ledger.nodes import Attempt, Outcome, result_of
+from accounting_service.ledger.nodes import SESSION, Attempt, Outcome, result_of
 from accounting_service.ledger.reports import Report
 from accounting_service.ledger.sums import UNKNOWN, Fate, Sum, total_of
 from runtally_api.accounting.v1 import events_pb2 as events
@@ -27,32 +27,46 @@ _NOT_SENT = Figure(usage.CALL_STATE_NOT_SENT, Fate.OPEN)
 
 
 def count(attempt: Attempt, last_closed_invocation: int) -> Figure:
-    start, end, aggregate = attempt.start, attempt.end, attempt.aggregate
-    if start.spends_nothing:
+    end = attempt.end
+    if attempt.start.spends_nothing:
         return _NO_CALL
-    lines = [*attempt.merged, *attempt.responses.values()]
-    if not lines and aggregate is None:
+    if not has_usage(attempt):
         if end.outcome is Outcome.SKIPPED:
             return _NO_CALL
         if end.not_sent:
             return _NOT_SENT
 
     state, fate = _state(attempt, last_closed_invocation), _fate(attempt, last_closed_invocation)
+    lines, exact, disagreement = reported(attempt)
+    figure = Figure(
+        state, fate, lines if attempt.settled is None else attempt.settled, disagreement
+    )
+    return figure if exact else as_lower_bound(attempt, figure)
+
+
+def has_usage(attempt: Attempt) -> bool:
+    return bool(attempt.responses or attempt.merged or attempt.aggregate or attempt.settled)
+
+
+def reported(attempt: Attempt) -> tuple[list[Report], bool, str]:
+    """What its own events say: its lines, whether those are all, and any disagreement in them."""
+    end, aggregate = attempt.end, attempt.aggregate
+    lines = [*attempt.merged, *attempt.responses.values()]
     exact = end.outcome is Outcome.COMPLETED or end.outcome is Outcome.FAILED
+    if end.outcome is Outcome.STOPPED:
+        exact = end.all_reported
     disagreement = ""
     if aggregate is not None and aggregate.amount.reports:
         lines, disagreement = _reconcile(aggregate, lines)
         exact = exact and not aggregate.amount.short
     elif aggregate is not None:
         lines, exact = lines or [aggregate], False
-    elif lines:
+    elif lines or attempt.start.kind == SESSION:
         exact = exact and end.all_reported
-    elif start.provider:
+    elif attempt.start.provider:
         # A refusal bills nothing, but an answer always costs something.
-        exact = end.outcome is Outcome.FAILED and end.all_reported
-
-    figure = Figure(state, fate, lines, disagreement)
-    return figure if exact else as_lower_bound(attempt, figure)
+        exact = end.outcome is not Outcome.COMPLETED and end.all_reported
+    return lines, exact, disagreement
 
 
 def amount_of(figure: Figure) -> Sum:
@@ -60,7 +74,8 @@ def amount_of(figure: Figure) -> Sum:
 
 
 def as_lower_bound(attempt: Attempt, figure: Figure) -> Figure:
-    lines = [_with_short(line, 1) for line in figure.lines]
+    # Once for each report, so that it makes no difference how the lines were added up.
+    lines = [_with_short(line, line.amount.short + line.amount.reports) for line in figure.lines]
     unknown = Report("", attempt.start.model, attempt.started_at, UNKNOWN)
     return replace(figure, lines=lines or [unknown])
 

@@ -16,12 +16,16 @@ from service_kit.errors import InvalidArgument
 MAX_EVENT_BYTES = 4 * 2**20 - 2**16
 MAX_LABELS = 64
 MAX_NOTES = 20
+MAX_SESSION_ID_BYTES = 240
+SESSION_RUN_PREFIX = "session:"
 
 ABSURD_TIME = "the event's time is not in the years 1970 to 9998, so its arrival is used"
 
-_ABOUT_THE_RUN = frozenset({"invocation_started", "invocation_ended", "event_lost"})
+_ABOUT_THE_RUN = frozenset(
+    {"invocation_started", "invocation_ended", "event_lost", "session_observed"}
+)
 _WITH_AGGREGATE = frozenset({"node_completed", "node_failed"})
-_WITH_RESPONSES = _WITH_AGGREGATE | {"node_stopped", "usage_reported"}
+_WITH_RESPONSES = _WITH_AGGREGATE | {"node_stopped", "usage_reported", "session_observed"}
 
 
 class Entry(Struct, gc=False):
@@ -41,11 +45,15 @@ class Entry(Struct, gc=False):
     absurd_time: bool = False
     # Set once its output is pruned: the digest of the event as it was.
     digest: bytes | None = None
+    # Set on a session_observed only: the node that its responses count under.
+    agent: str = ""
 
 
 def admit(event: Event, arrival: int) -> Entry:
     """Raises InvalidArgument for an event that cannot be stored."""
     entry = entry_of(event, arrival, event.SerializeToString())
+    if entry.agent:
+        _admit_observed(event, entry)
     check_run_id(entry.run_id)
     if not entry.invocation or not entry.sequence:
         raise InvalidArgument("invocation and sequence are required, and are numbered from 1")
@@ -71,11 +79,29 @@ def admit(event: Event, arrival: int) -> Entry:
     return entry
 
 
+def _admit_observed(event: Event, entry: Entry) -> None:
+    """Its sequence is a placeholder until it is stored."""
+    observed = entry.payload
+    if entry.run_id or entry.invocation or entry.sequence:
+        raise InvalidArgument("leave run_id, invocation and sequence unset on a session_observed")
+    check_id("session_id", observed.session_id, MAX_SESSION_ID_BYTES)
+    check_id("parent_session_id", observed.parent_session_id, MAX_SESSION_ID_BYTES, required=False)
+    check_id("source", observed.source, MAX_RUN_ID_BYTES)
+    check_node(entry.agent, "")
+    if not event.HasField("time") or read_time(event.time) is None:
+        raise InvalidArgument("a session_observed needs a time in the years 1970 to 9998")
+    if len(observed.labels) > MAX_LABELS:
+        raise InvalidArgument(f"a run may have at most {MAX_LABELS} labels")
+    if not all(usage.response_id for usage in observed.responses):
+        raise InvalidArgument("each response of a session_observed needs a response_id")
+    entry.run_id, entry.invocation, entry.sequence = SESSION_RUN_PREFIX + observed.session_id, 1, 1
+
+
 def entry_of(event: Event, time: int, body: bytes) -> Entry:
     kind = event.WhichOneof("payload")
     if kind is None:
         raise InvalidArgument("the event has no payload, such as node_completed")
-    return Entry(
+    entry = Entry(
         event.run_id,
         event.invocation,
         event.sequence,
@@ -87,6 +113,9 @@ def entry_of(event: Event, time: int, body: bytes) -> Entry:
         time,
         body,
     )
+    if kind == "session_observed":
+        entry.agent = event.node_id or "main"
+    return entry
 
 
 def reports_in(entry: Entry) -> Sequence[Report]:

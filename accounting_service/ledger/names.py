@@ -1,5 +1,7 @@
 """Limits on the text that the ledger keys its tables by."""
 
+from hashlib import blake2b
+
 from service_kit.errors import InvalidArgument
 
 MAX_RUN_ID_BYTES = 256
@@ -32,3 +34,8 @@ def check_node(node_id: str, iteration: str) -> None:
 def tidy_name(name: str) -> str:
     """A model, workflow or label in a form that both databases can index."""
     return name[:MAX_NAME_LENGTH].replace("\0", "\N{REPLACEMENT CHARACTER}")
+
+
+def number_of(name: str) -> int:
+    """A 64-bit stand-in for a name of any length."""
+    return int.from_bytes(blake2b(name.encode(), digest_size=8).digest(), signed=True)

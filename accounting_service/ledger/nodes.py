@@ -15,16 +15,19 @@ from accounting_service.ledger.entries import MAX_NOTES, Entry
 from accounting_service.ledger.names import tidy_name
 from accounting_service.ledger.periods import QUARTER
 from accounting_service.ledger.reports import AGGREGATE, Report
-from accounting_service.ledger.sums import Fate, Stored, Sum, add_to, without_zeros
-from accounting_service.ledger.terms import Terms
+from accounting_service.ledger.sums import NOTHING, Fate, Stored, Sum, total_of
 from runtally_api.accounting.v1.events_pb2 import STOP_REASON_SUPERSEDED
 
 # A node keeps this much of an error, or of any other text. Its event has all of it.
 MAX_TEXT_LENGTH = 2**16
 # An output up to this size is copied to its node, so that a snapshot need not fetch the event.
 COPIED_OUTPUT_BYTES = 512
+# The kind of the call that stands for an agent of an observed session.
+SESSION = "observed session"
 
 Position = tuple[int, int]
+# run_id, node_id, iteration
+NodeKey = tuple[str, str, str]
 # A time, and the position that breaks ties.
 StartOrder = tuple[int, int, int]
 
@@ -98,6 +101,10 @@ class Attempt(Stored):
     output_pruned: bool = False
     # Set if a later attempt went on in its session: the result of that attempt.
     continued: Result | None = None
+    # Every session that it has named.
+    sessions: tuple[str, ...] = ()
+    # Set where others report its responses too: what counts here, in place of its own reports.
+    settled: list[Report] | None = None
 
 
 class Node(Stored):
@@ -110,6 +117,8 @@ class Node(Stored):
     # How many pages of old attempts are stored apart, and the latest attempt on them.
     old_pages: int = 0
     last_old: Position = (0, 0)
+    # It shares a response or a session, so it is settled again with each event.
+    shared: bool = False
 
 
 def start_order(attempt: Attempt) -> StartOrder:
@@ -218,8 +227,14 @@ def _take_entry(node: Node, entry: Entry) -> None:
         _end(attempt, End(Outcome.SKIPPED, entry.sequence, entry.time, text=reason))
     else:
         attempt.session_id = payload.session_id[:MAX_TEXT_LENGTH] or attempt.session_id
+        _note_session(attempt, tidy_name(payload.session_id))
         if kind != "usage_reported":
             _end(attempt, _end_of(entry))
+
+
+def _note_session(attempt: Attempt, session_id: str) -> None:
+    if session_id and session_id not in attempt.sessions:
+        attempt.sessions += (session_id,)
 
 
 def _attempt_for(node: Node, entry: Entry) -> Attempt:
@@ -252,6 +267,8 @@ def _find(node: Node, wanted: Position) -> tuple[int, Attempt | None]:
 def _take_report(attempt: Attempt, report: Report, entry: Entry) -> None:
     if report.problem and len(attempt.notes) < MAX_NOTES and report.problem not in attempt.notes:
         attempt.notes += (report.problem,)
+    if report.session_id:
+        _note_session(attempt, report.session_id)
     is_aggregate = report.response_id == AGGREGATE
     earlier = attempt.aggregate if is_aggregate else attempt.responses.get(report.response_id)
     if earlier is not None and earlier.amount.reports:
@@ -292,6 +309,7 @@ def _end_of(entry: Entry) -> End:
         end.outcome = Outcome.STOPPED
         end.text = payload.detail[:MAX_TEXT_LENGTH]
         end.stop_reason = payload.reason
+        end.all_reported = payload.all_reported
         end.not_sent = payload.not_sent
     return end
 
@@ -325,17 +343,23 @@ def set_old_attempts_apart(node: Node) -> Node | None:
 def set_responses_apart(attempt: Attempt) -> list[Report]:
     """Takes out the attempt's single responses, and leaves their sums."""
     responses = list(attempt.responses.values())
-    sums: dict[tuple[str, int, int, str, bool, Terms | None], Sum] = {}
-    for each in (*attempt.merged, *responses):
-        time = each.time // QUARTER * QUARTER
-        key = (each.model, time, each.price, each.unpriced, each.model_assumed, each.terms)
-        add_to(sums, key, each.amount)
-    attempt.responses = {}
-    attempt.merged = [
-        Report("", model, time, amount, price, unpriced, model_assumed=assumed, terms=terms)
-        for (model, time, price, unpriced, assumed, terms), amount in without_zeros(sums).items()
-    ]
+    attempt.responses, attempt.merged = {}, merged_lines((*attempt.merged, *responses))
     return responses
+
+
+def merged_lines(lines: Iterable[Report]) -> list[Report]:
+    """Added up as far as they can be while they still count in the same rows."""
+    groups: dict[tuple[Any, ...], list[Sum]] = {}
+    for each in lines:
+        key = (each.model, each.time // QUARTER, each.price, each.unpriced, each.model_assumed)
+        groups.setdefault((key, each.terms, each.session_id), []).append(each.amount)
+    merged = []
+    for ((model, quarter, price, unpriced, assumed), terms, session_id), sums in groups.items():
+        if (amount := total_of(sums)) != NOTHING:
+            line = Report("", model, quarter * QUARTER, amount, price, unpriced)
+            line.model_assumed, line.terms, line.session_id = assumed, terms, session_id
+            merged.append(line)
+    return merged
 
 
 def bring_response_back(attempt: Attempt, response: Report) -> None:

@@ -1,5 +1,8 @@
 """Time in the ledger. Spend is kept by quarter of an hour, on which every zone's days begin."""
 
+import re
+from calendar import monthrange
+from collections.abc import Iterable
 from datetime import UTC, date, datetime, timedelta, tzinfo
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
@@ -13,6 +16,7 @@ MINUTE = 60 * SECOND
 QUARTER = 15 * MINUTE
 DAY = 96 * QUARTER
 QUARTERS_PER_DAY = DAY // QUARTER
+PERIODS = ("day", "week", "month")
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _END_SECONDS = int(datetime(9999, 1, 1, tzinfo=UTC).timestamp())
@@ -48,22 +52,45 @@ def day_of(quarter: int, zone: tzinfo) -> date:
     return to_datetime(quarter * QUARTER).astimezone(zone).date()
 
 
-def quarters_between(since: str, until: str, zone: tzinfo) -> range:
+def day_changes(utc_days: Iterable[int], zone: tzinfo) -> list[int]:
+    """How many quarters into any of these UTC days a new day begins in the zone, if not at once."""
+    starts = {_first_quarter(day_of(day + QUARTERS_PER_DAY - 1, zone), zone) for day in utc_days}
+    return sorted({start % QUARTERS_PER_DAY for start in starts} - {0})
+
+
+def quarters_between(since: str, until: str, zone: tzinfo, now: int) -> range:
     """The window from one day to another, both included. An empty day leaves that side open."""
-    first, last = _parse_day("since", since, date.min), _parse_day("until", until, date.max)
+    today = day_of(now // QUARTER, zone)
+    first = _days_named("since", since, today)[0] if since else date.min
+    last = _days_named("until", until, today)[1] if until else date.max
     if first > last:
         raise InvalidArgument(f"since ({since}) is after until ({until})")
     return _quarters_of_days(first, last, zone)
 
 
+def quarters_named(period: str, text: str, zone: tzinfo, now: int) -> range:
+    """The "day", "week" or "month" that `text` names, or all that it touches."""
+    first, last = _days_named(period, text, day_of(now // QUARTER, zone))
+    return _quarters_of_days(_period_of(period, first)[0], _period_of(period, last)[1], zone)
+
+
 def current_period(period: str, zone: tzinfo, now: int) -> range:
-    """The quarters of the "day" or "month" that it is now."""
-    today = day_of(now // QUARTER, zone)
-    if period == "day":
-        return _quarters_of_days(today, today, zone)
-    first = today.replace(day=1)
-    next_first = (first + timedelta(days=31)).replace(day=1)
-    return _quarters_of_days(first, next_first - timedelta(days=1), zone)
+    return quarters_named(period, "today", zone, now)
+
+
+def period_name(period: str, day: date) -> str:
+    """A week is named by its Monday."""
+    first = _period_of(period, day)[0].isoformat()
+    return first[:7] if period == "month" else first
+
+
+def _period_of(period: str, day: date) -> tuple[date, date]:
+    if period == "month":
+        return day.replace(day=1), day.replace(day=monthrange(day.year, day.month)[1])
+    if period == "week":
+        monday = day - timedelta(days=day.weekday())
+        return monday, min(monday, date.max - timedelta(days=6)) + timedelta(days=6)
+    return day, day
 
 
 def _quarters_of_days(first: date, last: date, zone: tzinfo) -> range:
@@ -76,8 +103,22 @@ def _first_quarter(day: date, zone: tzinfo) -> int:
     return -((_EPOCH - midnight) // timedelta(microseconds=QUARTER))
 
 
-def _parse_day(field: str, text: str, default: date) -> date:
+def _days_named(field: str, text: str, today: date) -> tuple[date, date]:
+    """The first and the last of them."""
+    word = text.strip().lower()
     try:
-        return date.fromisoformat(text) if text else default
-    except ValueError:
-        raise InvalidArgument(f"{field} is {text[:100]!r}; give a day as YYYY-MM-DD") from None
+        if word in ("today", "yesterday"):
+            return _period_of("day", today - timedelta(days=word == "yesterday"))
+        if word in ("week", "month"):
+            return _period_of(word, today)
+        if recent := re.fullmatch(r"([1-9][0-9]{0,6})([dw])", word):
+            days = int(recent[1]) * (7 if recent[2] == "w" else 1)
+            return today - timedelta(days=days - 1), today
+        if re.fullmatch(r"\d{4}-\d\d", word):
+            return _period_of("month", date.fromisoformat(f"{word}-01"))
+        return _period_of("day", date.fromisoformat(text.strip()))
+    except (ValueError, OverflowError):
+        raise InvalidArgument(
+            f"{field} is {text[:100]!r}; give a day as YYYY-MM-DD, a month as YYYY-MM, today, "
+            "yesterday, week, month, or the last days or weeks as in 7d or 2w"
+        ) from None

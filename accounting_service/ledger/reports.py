@@ -1,7 +1,10 @@
 """Validation: what is kept of the usage that a sender reported."""
 
+import re
 from hashlib import sha256
 from typing import Literal
+
+from msgspec.structs import replace
 
 from accounting_service.ledger.money import MAX_USD, parse_usd
 from accounting_service.ledger.names import MAX_NAME_LENGTH, tidy_name
@@ -14,6 +17,12 @@ MAX_COUNT = 2.0**53
 # The id of an attempt's final aggregate. No response has an empty id.
 AGGREGATE = ""
 LEFT_OUT_WHOLE = "a usage report was left out"
+MAX_ALIASES = 4
+
+# Shorter ids come from gateways and local servers, which repeat them. ":N" is a request within one.
+is_provider_id = re.compile(
+    r"(?:(?:msg|req|resp)_[\w-]{8,}|(?:chatcmpl|gen)-[\w-]{20,})(?::\d+)?", re.ASCII
+).fullmatch
 
 _Leg = Literal[
     "input_tokens",
@@ -50,6 +59,17 @@ class Report(Stored):
     other_fees: bool = False
     # None if they are ordinary.
     terms: Terms | None = None
+    # The provider's other ids for it. An aggregate has its own id here.
+    aliases: tuple[str, ...] = ()
+    # Set if it is not that of its attempt.
+    session_id: str = ""
+    # A correction has taken it out of the sums. Its event still says what it was.
+    voided: bool = False
+
+
+def voided(report: Report) -> Report:
+    nothing = Sum(reports=1, priced=1)
+    return replace(report, amount=nothing, price=0, unpriced="", base_cost=None, voided=True)
 
 
 def response_id_of(usage: Usage, position: int) -> str:
@@ -57,7 +77,9 @@ def response_id_of(usage: Usage, position: int) -> str:
     if not response_id:
         return f"\0{position}"
     if len(response_id) > MAX_NAME_LENGTH:
-        return sha256(response_id.encode()).hexdigest()
+        digest = sha256(response_id.encode()).hexdigest()
+        # A provider's id stays one.
+        return f"{response_id[:32]}{digest}" if is_provider_id(response_id) else digest
     return response_id
 
 
@@ -65,6 +87,10 @@ def validate(usage: Usage, response_id: str, time: int) -> Report:
     """The report as it will count, not yet priced. `time` is its event's."""
     problems: list[str] = []
     report = Report(response_id, tidy_name(usage.model), time, UNKNOWN)
+    if aliases := usage.aliases[:MAX_ALIASES] if response_id else [response_id_of(usage, 0)]:
+        report.aliases = tuple(sorted(filter(is_provider_id, aliases)))
+    if session_id := usage.session_id:
+        report.session_id = tidy_name(session_id)
     input_tokens = _count(usage, "input_tokens", usage.input_tokens, problems)
     output_tokens = _count(usage, "output_tokens", usage.output_tokens, problems)
     if input_tokens is None or output_tokens is None:

@@ -29,10 +29,10 @@ def differs(old: Report, new: Report) -> bool:
 
 def note_changes(changes: Changes, old: Figure, new: Figure, prices: Mapping[int, str]) -> None:
     """Only reports that count are noted, not those that later ones have replaced."""
-    before = {line.response_id: line for line in old.lines}
-    after = {line.response_id: line for line in new.lines}
-    for response_id in before.keys() | after.keys():
-        was, now = before.get(response_id), after.get(response_id)
+    before = {(line.session_id, line.response_id): line for line in old.lines}
+    after = {(line.session_id, line.response_id): line for line in new.lines}
+    for name in before.keys() | after.keys():
+        was, now = before.get(name), after.get(name)
         if was and now and not differs(was, now):
             continue
         if was:

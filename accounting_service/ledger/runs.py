@@ -1,6 +1,7 @@
 """What is known of a run as a whole, and which of its events are missing."""
 
 from collections.abc import Collection, Iterable, Mapping
+from typing import Any
 
 from msgspec import field
 
@@ -11,6 +12,13 @@ from accounting_service.ledger.sums import UNKNOWN, Fate, Stored, Sum, total_of
 from runtally_api.accounting.v1.usage_pb2 import ExpectedEvents
 
 MAX_ERROR_LENGTH = 1024
+LABEL = "label:"
+# The key of a trait that only sub-runs have.
+SUB_RUN = "sub-run"
+_EXECUTOR_CAUSES = ("start", "resume", "decision", "takeover", "cancel")
+
+# Keys and their values, none of which is empty.
+Traits = tuple[tuple[str, str], ...]
 
 
 class Invocation(Stored):
@@ -34,6 +42,9 @@ class Origin(Stored):
     labels: dict[str, str] = field(default_factory=dict)
     parent_run_id: str = ""
     parent_node_id: str = ""
+    source: str = "recorder"
+    project: str = ""
+    user: str = ""
 
 
 class Run(Stored):
@@ -47,6 +58,8 @@ class Run(Stored):
     unpriced: dict[str, int] = field(default_factory=dict)
     # The same reports, counted by the `caller` that made them.
     unpriced_callers: dict[str, int] = field(default_factory=dict)
+    # Its events are session_observed, and accounting numbers them.
+    is_session: bool = False
 
 
 class Spent(Stored):
@@ -117,7 +130,7 @@ def note_entry(run: Run, entry: Entry) -> None:
         invocation.last_time = time
     elif time < invocation.first_time:
         invocation.first_time = time
-    if entry.node_id or is_lost:
+    if entry.node_id or is_lost or entry.agent:
         return
     position = (entry.invocation, entry.sequence)
     if entry.kind == "invocation_ended":
@@ -135,7 +148,29 @@ def note_entry(run: Run, entry: Entry) -> None:
             tidy_labels(started.labels),
             started.parent_run_id,
             started.parent_node_id[:MAX_NODE_ID_BYTES],
+            tidy_name(started.source) or _source_of(started),
+            tidy_name(started.project),
+            tidy_name(started.user),
         )
+
+
+def _source_of(started: Any) -> str:
+    if started.labels.get("source") == "archon":
+        return "archon"
+    return "runtally" if started.cause in _EXECUTOR_CAUSES else "recorder"
+
+
+def traits_of(origin: Origin) -> Traits:
+    """What a run's spend can be grouped and filtered by."""
+    traits = [
+        ("workflow", origin.workflow),
+        ("source", origin.source),
+        ("project", origin.project),
+        ("user", origin.user),
+        (SUB_RUN, origin.parent_run_id and "yes"),
+    ]
+    traits += [(LABEL + key, value) for key, value in origin.labels.items()]
+    return tuple(trait for trait in traits if trait[1])
 
 
 def tidy_labels(labels: Mapping[str, str]) -> dict[str, str]:

@@ -80,7 +80,7 @@ class Fate(IntEnum):
 
 
 def total_of(sums: Iterable[Sum]) -> Sum:
-    return sum(sums, NOTHING)
+    return Sum(*map(sum, zip(*map(astuple, sums), strict=True)))
 
 
 def add_to(sums: dict[K, Sum], key: K, amount: Sum) -> None:

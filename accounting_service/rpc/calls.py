@@ -6,15 +6,14 @@ from typing import Any
 
 from sqlalchemy import Connection
 
-from accounting_service.ledger.counting import Figure, amount_of, as_lower_bound, count
+from accounting_service.ledger.counting import Figure, amount_of, as_lower_bound, count, has_usage
 from accounting_service.ledger.entries import MAX_NOTES
-from accounting_service.ledger.nodes import Attempt, Outcome, start_order
+from accounting_service.ledger.nodes import Attempt, NodeKey, Outcome, start_order
 from accounting_service.ledger.periods import to_timestamp
 from accounting_service.ledger.runs import Run, has_gap, last_closed_invocation
 from accounting_service.ledger.sums import Fate, Sum, add_to, to_totals
 from accounting_service.rpc.totals import MAX_UINT32, find_tree
 from accounting_service.store import nodes
-from accounting_service.store.nodes import NodeKey
 from runtally_api.accounting.v1 import accounting_pb2 as pb
 from runtally_api.accounting.v1 import usage_pb2
 from runtally_api.accounting.v1.events_pb2 import STOP_REASON_LEASE_LOST
@@ -66,9 +65,7 @@ def _attempts_after(
 def _is_listed(attempt: Attempt, figure: Figure) -> bool:
     return figure.state != usage_pb2.CALL_STATE_UNSPECIFIED and bool(
         attempt.start.provider
-        or attempt.responses
-        or attempt.merged
-        or attempt.aggregate
+        or has_usage(attempt)
         or attempt.end.outcome is Outcome.STOPPED
         or figure.state in _CUT_SHORT
     )
@@ -117,7 +114,7 @@ def _add_models(call: usage_pb2.Call, figure: Figure, prices: Mapping[int, str])
     used: dict[str, set[str]] = {}
     for line in figure.lines:
         add_to(by_model, line.model, line.amount)
-        if line.price:
+        if line.price in prices:
             used.setdefault(line.model, set()).add(prices[line.price])
     for model, amount in by_model.items():
         call.usage_by_model[model].CopyFrom(to_totals(amount))

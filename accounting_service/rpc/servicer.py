@@ -5,16 +5,19 @@ from collections.abc import AsyncIterator, Callable
 from accounting_service.ledger.names import check_run_id
 from accounting_service.prices.source import PriceSource
 from accounting_service.rpc import (
+    audits,
     breakdowns,
     budgets,
     calls,
+    corrections,
     event_list,
-    repricing,
     snapshot,
+    spend,
     totals,
 )
 from accounting_service.rpc.intake import Intake
-from accounting_service.store import corrections
+from accounting_service.store import limits
+from accounting_service.store.corrections import prune
 from runtally_api.accounting.v1 import accounting_pb2 as pb
 from runtally_api.accounting.v1 import budgets_pb2, spend_pb2
 from service_kit.database import Database
@@ -35,6 +38,11 @@ ROLES = {
     "GetSpend": Role.READ,
     "Reprice": Role.OPERATE,
     "ListRepricings": Role.READ,
+    "ListLimits": Role.READ,
+    "VoidRun": Role.OPERATE,
+    "ListVoidings": Role.READ,
+    "VerifyLedger": Role.OPERATE,
+    "RebuildLedger": Role.OPERATE,
     "CheckBudget": Role.WRITE,
     "SetBudget": Role.OPERATE,
     "DeleteBudget": Role.OPERATE,
@@ -107,7 +115,7 @@ class Accounting:
     async def GetSpend(
         self, request: spend_pb2.GetSpendRequest, _context: object
     ) -> spend_pb2.GetSpendResponse:
-        return await self._database.read(breakdowns.get_spend, request)
+        return await self._database.read(spend.get_spend, request, self._clock())
 
     async def Reprice(
         self, request: spend_pb2.RepriceRequest, _context: object
@@ -116,13 +124,40 @@ class Accounting:
             prices = self._prices.read_now()
         except InvalidArgument as error:
             raise FailedPrecondition(str(error)) from error
-        record = await repricing.reprice(self._database, request, prices, self._clock())
+        record = await corrections.reprice(self._database, request, prices, self._clock())
         return spend_pb2.RepriceResponse(repricing=record)
 
     async def ListRepricings(
         self, request: spend_pb2.ListRepricingsRequest, _context: object
     ) -> spend_pb2.ListRepricingsResponse:
-        return await self._database.read(repricing.list_repricings, request)
+        return await self._database.read(corrections.list_repricings, request)
+
+    async def ListLimits(
+        self, _request: spend_pb2.ListLimitsRequest, _context: object
+    ) -> spend_pb2.ListLimitsResponse:
+        return spend_pb2.ListLimitsResponse(limits=await self._database.read(limits.newest_first))
+
+    async def VoidRun(
+        self, request: spend_pb2.VoidRunRequest, _context: object
+    ) -> spend_pb2.VoidRunResponse:
+        record = await self._database.write(corrections.void_run, request, self._clock())
+        return spend_pb2.VoidRunResponse(voiding=record)
+
+    async def ListVoidings(
+        self, request: spend_pb2.ListVoidingsRequest, _context: object
+    ) -> spend_pb2.ListVoidingsResponse:
+        return await self._database.read(corrections.list_voidings, request)
+
+    async def VerifyLedger(
+        self, _request: spend_pb2.VerifyLedgerRequest, _context: object
+    ) -> spend_pb2.VerifyLedgerResponse:
+        return spend_pb2.VerifyLedgerResponse(audit=await audits.verify(self._database))
+
+    async def RebuildLedger(
+        self, _request: spend_pb2.RebuildLedgerRequest, _context: object
+    ) -> spend_pb2.RebuildLedgerResponse:
+        audit = await audits.rebuild(self._database, self._clock())
+        return spend_pb2.RebuildLedgerResponse(audit=audit)
 
     async def CheckBudget(
         self, request: budgets_pb2.CheckBudgetRequest, _context: object
@@ -154,5 +189,5 @@ class Accounting:
         freed_bytes = 0
         for index in range(0, len(run_ids), RUNS_PER_PRUNE):
             some = run_ids[index : index + RUNS_PER_PRUNE]
-            freed_bytes += await self._database.write(corrections.prune, some)
+            freed_bytes += await self._database.write(prune, some)
         return pb.PruneOutputsResponse(freed_bytes=freed_bytes)

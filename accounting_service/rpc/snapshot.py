@@ -6,12 +6,11 @@ from sqlalchemy import Connection
 
 from accounting_service.ledger.entries import output_of
 from accounting_service.ledger.names import check_node, check_run_id
-from accounting_service.ledger.nodes import Attempt, Outcome, went_ahead
+from accounting_service.ledger.nodes import Attempt, NodeKey, Outcome, went_ahead
 from accounting_service.ledger.records import has_whole_output, record_of
 from accounting_service.rpc.totals import run_usage
 from accounting_service.store import events, nodes
 from accounting_service.store.events import Identity
-from accounting_service.store.nodes import NodeKey
 from runtally_api.accounting.v1 import accounting_pb2 as pb
 from runtally_api.accounting.v1.events_pb2 import Event
 from runtally_api.accounting.v1.usage_pb2 import NODE_STATE_SKIPPED, NodeRecord

@@ -7,12 +7,14 @@ from sqlalchemy import Connection
 
 from accounting_service.ledger.names import MAX_RUN_ID_BYTES, check_id, check_run_id, tidy_name
 from accounting_service.ledger.periods import to_timestamp
+from accounting_service.ledger.questions import RUN_KEYS, Filters, matches, read_filters
 from accounting_service.ledger.runs import (
     Run,
     children_by_parent,
     has_gap,
     missing_events,
     started_at,
+    traits_of,
     tree_of,
     usage_of,
 )
@@ -106,7 +108,10 @@ def list_runs(
     before = decode_page_token(request.page_token, int, str)
     parent = check_id("parent_run_id", request.parent_run_id, MAX_RUN_ID_BYTES, required=False)
     newest = runs.newest_first(connection, before, prefix, parent, request.include_sub_runs)
-    listed = dict(islice((each for each in newest if _matches(request, each[1])), size + 1))
+    filters = read_filters(request.where, RUN_KEYS)
+    listed = dict(
+        islice((each for each in newest if _matches(request, filters, each[1])), size + 1)
+    )
     found = dict(listed)
     runs.add_descendants(connection, found, listed)
     children = children_by_parent(found)
@@ -120,7 +125,12 @@ def list_runs(
     return response
 
 
-def _matches(request: pb.ListRecordedRunsRequest, run: Run) -> bool:
+def _matches(request: pb.ListRecordedRunsRequest, filters: Filters, run: Run) -> bool:
+    # All of a session that runtally drove counts in another run.
+    if run.is_session and not run.sums and not request.run_id_prefix:
+        return False
+    if filters and not matches(dict(traits_of(run.origin)), filters):
+        return False
     if request.workflow and run.origin.workflow != tidy_name(request.workflow):
         return False
     if request.status and run.invocations[max(run.invocations)].status != request.status:
@@ -139,6 +149,9 @@ def _recorded_run(run_id: str, tree: Mapping[str, Run]) -> pb.RecordedRun:
         workflow=run.origin.workflow,
         labels=run.origin.labels,
         parent_run_id=run.origin.parent_run_id,
+        source=run.origin.source,
+        project=run.origin.project,
+        user=run.origin.user,
         status=run.invocations[latest].status,
         error=run.invocations[latest].error,
         invocation=latest,

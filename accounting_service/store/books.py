@@ -8,41 +8,57 @@ from collections.abc import Collection, Iterable, Mapping
 
 from sqlalchemy import Connection
 
-from accounting_service.ledger.counting import count
 from accounting_service.ledger.entries import Entry
-from accounting_service.ledger.nodes import Node, Position, apply, can_apply, new_node
-from accounting_service.ledger.periods import QUARTER
-from accounting_service.ledger.runs import Origin, Run, caller, gap_times, last_closed_invocation
-from accounting_service.ledger.sums import NOTHING, UNKNOWN, Fate, Sum, add_to, total_of
-from accounting_service.store import events, nodes, runs, spend, trees
-from accounting_service.store.nodes import MAX_INLINE_RESPONSES, NodeKey
+from accounting_service.ledger.nodes import (
+    Node,
+    NodeKey,
+    Position,
+    apply,
+    can_apply,
+    merged_lines,
+    new_node,
+    set_responses_apart,
+)
+from accounting_service.ledger.postings import Postings, Side
+from accounting_service.ledger.runs import Run
+from accounting_service.ledger.sessions import Session
+from accounting_service.ledger.sums import NOTHING, Fate, Sum, total_of
+from accounting_service.store import limits, mentions, nodes, replay, runs, spend, trees
+from accounting_service.store.nodes import MAX_INLINE_RESPONSES
+from service_kit import bulk
+
+_LOCK = int.from_bytes(b"rtlybook")
 
 
-class _Side:
-    """Figures of one run as it was before the transaction, or as it is after it."""
-
-    def __init__(self, run: Run, takes_out: bool) -> None:
-        self.takes_out = takes_out
-        self.origin: Origin = run.origin
-        self.last_closed = last_closed_invocation(run)
-        self.gap_times = gap_times(run)
-        self.sums: dict[tuple[Fate, str, int], Sum] = {}
+def lock(connection: Connection) -> None:
+    """Replicas take turns at the books, as an event of one run can change what counts in any."""
+    bulk.lock_names(connection, [_LOCK])
 
 
 class Books:
-    """Locks runs. Change `runs`, and store events, before calling `apply` or `rebuild`."""
+    """Change `runs`, and store events, before calling `apply`, `observe` or `rebuild`."""
 
     def __init__(self, connection: Connection, run_ids: Iterable[str]) -> None:
         self._connection = connection
-        self.runs = runs.lock(connection, run_ids)
-        self._before = {
-            run_id: _Side(run, True) for run_id, run in self.runs.items() if run.invocations
-        }
-        self._shares = {run_id: trees.share_of(run) for run_id, run in self.runs.items()}
-        self._after: dict[str, _Side] = {}
+        self.runs: dict[str, Run] = {}
+        self._postings = Postings()
+        self._before: dict[str, Side] = {}
+        self._after: dict[str, Side] = {}
+        self._shares: dict[str, trees.Share] = {}
         self._changed: dict[NodeKey, Node] = {}
         self._rebuilt: set[NodeKey] = set()
-        self._spend: dict[spend.SpendKey, Sum] = {}
+        self._sessions: dict[str, Session] = {}
+        lock(connection)
+        self._open(set(run_ids))
+
+    def _open(self, run_ids: set[str]) -> None:
+        new = run_ids - self.runs.keys()
+        stored = runs.load(self._connection, new)
+        for run_id in new:
+            run = self.runs[run_id] = stored.get(run_id) or Run()
+            self._shares[run_id] = trees.share_of(run)
+            if run.invocations:
+                self._before[run_id] = Side(self._postings, run_id, run, takes_out=True)
 
     def apply(self, entries_by_node: Mapping[NodeKey, list[Entry]]) -> None:
         """Takes in new entries. Those of a node must be in order."""
@@ -54,7 +70,7 @@ class Books:
             if node is None:
                 node = new_node(entries[0])
             elif can_apply(node, entries):
-                self._post(self._before[key[0]], key, node)
+                self._before[key[0]].post(key[1], node)
                 for attempt in node.attempts:
                     if attempt.merged:
                         nodes.fetch_responses(self._connection, key, attempt, entries)
@@ -64,87 +80,101 @@ class Books:
             apply(node, entries)
             self._changed[key] = node
         if out_of_order:
-            self.rebuild(out_of_order)
+            self._replace(replay.some_nodes(self._connection, out_of_order))
 
-    def rebuild(self, new_positions: Mapping[NodeKey, list[Position]]) -> dict[NodeKey, Node]:
-        """Builds stored nodes again from their events, which now include those at the positions."""
-        rebuilt = self.replay(new_positions)
+    def observe(self, sessions: Mapping[str, Session]) -> None:
+        """Takes in sessions that have changed, each with all of its events."""
+        for run_id, session in sessions.items():
+            session.describe(self.runs[run_id])
+        self._sessions.update(sessions)
+
+    def rebuild(self, changed: Collection[NodeKey]) -> None:
+        """Takes in stored events that were rewritten. A key without a node is of a session."""
+        self._replace(replay.some_nodes(self._connection, {key: () for key in changed if key[1]}))
+        run_ids = {run_id for run_id, node_id, _ in changed if not node_id}
+        self.observe(replay.whole_runs(self._connection, run_ids).sessions)
+
+    def start_over(self) -> None:
+        """Builds the runs from their events. What they have in the spend table is not taken out."""
+        found = replay.whole_runs(self._connection, list(self.runs))
+        for run_id, run in found.runs.items():
+            run.prices = self.runs[run_id].prices
+        self.runs, self._before = found.runs, {}
+        nodes.delete_of_runs(self._connection, list(found.runs))
+        self._replace(found.nodes)
+        self.observe(found.sessions)
+
+    def _replace(self, replayed: Mapping[NodeKey, Node]) -> None:
+        self._open({key[0] for key in replayed})
+        stored = [key for key in replayed if key[0] in self._before and key not in self._rebuilt]
         split = set()
-        for key, page, node in nodes.pages_of_nodes(self._connection, list(rebuilt)):
-            self._post(self._before[key[0]], key, node)
+        for key, page, node in nodes.pages_of_nodes(self._connection, stored):
+            if page or key not in self._changed:
+                self._before[key[0]].post(key[1], node)
             if page or any(attempt.merged for attempt in node.attempts):
                 split.add(key)
         nodes.delete_parts(self._connection, list(split))
-        self._rebuilt.update(rebuilt)
-        self._changed.update(rebuilt)
-        return rebuilt
+        self._rebuilt.update(replayed)
+        self._changed.update(replayed)
 
-    def replay(self, new_positions: Mapping[NodeKey, list[Position]]) -> dict[NodeKey, Node]:
-        """What `rebuild` would make of the nodes, with nothing set apart. It changes nothing."""
-        positions: dict[str, list[Position]] = {}
-        node_ids: dict[str, set[str]] = {}
-        for key, node in nodes.load_current(self._connection, list(new_positions)).items():
-            positions.setdefault(key[0], []).extend((node.first, node.last, *new_positions[key]))
-            node_ids.setdefault(key[0], set()).add(key[1])
-        entries_by_node: dict[NodeKey, list[Entry]] = {}
-        for run_id, of_run in positions.items():
-            first, last = min(of_run), max(of_run)
-            for entry in events.of_nodes(self._connection, run_id, node_ids[run_id], first, last):
-                key = (run_id, entry.node_id, entry.iteration)
-                if key in new_positions:
-                    entries_by_node.setdefault(key, []).append(entry)
-        replayed = {key: new_node(entries[0]) for key, entries in entries_by_node.items()}
-        for key, node in replayed.items():
-            apply(node, entries_by_node[key])
-        return replayed
-
-    def save(self, changed_runs: Collection[str]) -> dict[str, Sum]:
+    def save(self, changed_runs: Collection[str], *, post_spend: bool = True) -> dict[str, Sum]:
         """Writes it all, and returns how each model's usage has changed."""
-        self._after = {run_id: _Side(self.runs[run_id], False) for run_id in changed_runs}
+        connection = self._connection
+        self._settle()
+        changed = {id_: self.runs[id_] for id_ in {*changed_runs, *(k[0] for k in self._changed)}}
+        self._after = {id_: Side(self._postings, id_, run) for id_, run in changed.items()}
         for key, node in self._changed.items():
             for attempt in node.attempts:
+                if attempt.settled:
+                    attempt.settled = merged_lines(attempt.settled)
                 if attempt.merged or len(attempt.responses) > MAX_INLINE_RESPONSES:
-                    nodes.save_responses_apart(self._connection, key, attempt)
-            self._post(self._after[key[0]], key, node)
-        self._post_unchanged_nodes([run_id for run_id in changed_runs if self._has_moved(run_id)])
-
-        by_model: dict[str, Sum] = {}
+                    if node.shared:
+                        set_responses_apart(attempt)
+                    else:
+                        nodes.save_responses_apart(connection, key, attempt)
+            self._after[key[0]].post(key[1], node)
+        self._post_unchanged_nodes([run_id for run_id in changed if self._has_moved(run_id)])
         for run_id, after in self._after.items():
             if before := self._before.get(run_id):
-                self._close(self.runs[run_id], before, by_model)
-            self._close(self.runs[run_id], after, by_model)
-        nodes.save(self._connection, self._changed.items())
-        runs.save(self._connection, {run_id: self.runs[run_id] for run_id in changed_runs})
-        # Last, because all replicas add to the same few rows and hold them until they commit.
-        shares = {id_: (self._shares[id_], trees.share_of(self.runs[id_])) for id_ in changed_runs}
-        trees.update(self._connection, shares)
-        spend.add(self._connection, self._spend)
-        return by_model
+                before.close()
+            after.close()
 
-    def _post(self, side: _Side, key: NodeKey, node: Node) -> None:
-        for attempt in node.attempts:
-            figure = count(attempt, side.last_closed)
-            fate = figure.fate
-            for line in figure.lines:
-                quarter = line.time // QUARTER
-                amount = -line.amount if side.takes_out else line.amount
-                add_to(side.sums, (fate, line.model, quarter), amount)
-                add_to(self._spend, (spend.NODE, quarter, key[1], fate), amount)
-                if line.unpriced:
-                    unpriced = Sum(unpriced=amount.unpriced)
-                    add_to(self._spend, (spend.UNPRICED, quarter, line.unpriced, fate), unpriced)
-                    run, start = self.runs[key[0]], attempt.start
-                    _tally(run.unpriced, line.unpriced, amount.unpriced)
-                    made_by = caller(key[1], start.provider, start.model)
-                    _tally(run.unpriced_callers, made_by, amount.unpriced)
+        nodes.save(connection, self._changed.items())
+        runs.save(connection, changed)
+        limits.save(connection, self._sessions.values())
+        shares = {id_: (self._shares[id_], trees.share_of(run)) for id_, run in changed.items()}
+        trees.update(connection, shares)
+        rows = self._postings.rows() if post_spend else {}
+        spend.add(connection, rows)
+        if rows or not post_spend:
+            spend.save_traits(connection, self._postings.traits, afresh=not post_spend)
+        return self._postings.by_model
+
+    def _settle(self) -> None:
+        """Replaces each node that shares a response or a session by what counts in it."""
+        links = mentions.look_up(self._connection, self._changed, self._sessions.values())
+        mentions.add(self._connection, links.missing)
+        shared = links.holders | {key for key, node in self._changed.items() if node.shared}
+        if not shared and not self._sessions:
+            return
+        settled = replay.settled(self._connection, shared, self._changed, self._sessions)
+        self._replace(settled)
+        if shared:
+            self._share_prices(settled)
+
+    def _share_prices(self, settled: Mapping[NodeKey, Node]) -> None:
+        """A figure may have come from another run, which has the description of its price."""
+        known = {id_: text for run in self.runs.values() for id_, text in run.prices.items()}
+        for key, node in settled.items():
+            used = {line.price for attempt in node.attempts for line in attempt.settled or ()}
+            self.runs[key[0]].prices.update((id_, known[id_]) for id_ in used & known.keys())
 
     def _has_moved(self, run_id: str) -> bool:
         """Whether nodes that have no new events now count differently."""
         before, after = self._before.get(run_id), self._after[run_id]
         if before is None:
             return False
-        was, now = before.origin, after.origin
-        if (was.workflow, was.labels) != (now.workflow, now.labels):
+        if before.origin != after.origin:
             return True
         if before.last_closed == after.last_closed:
             return False
@@ -154,28 +184,5 @@ class Books:
     def _post_unchanged_nodes(self, run_ids: list[str]) -> None:
         for key, page, node in nodes.pages_of_runs(self._connection, run_ids):
             if key not in (self._rebuilt if page else self._changed):
-                self._post(self._before[key[0]], key, node)
-                self._post(self._after[key[0]], key, node)
-
-    def _close(self, run: Run, side: _Side, by_model: dict[str, Sum]) -> None:
-        for (fate, model, _), amount in side.sums.items():
-            add_to(by_model, model, amount)
-            add_to(run.sums, fate, amount)
-            if run.sums[fate] == NOTHING:
-                del run.sums[fate]
-        # What missing events spent is unknown, and belongs to no known model or node.
-        for time in side.gap_times:
-            unknown = -UNKNOWN if side.takes_out else UNKNOWN
-            add_to(side.sums, (Fate.OPEN, "", time // QUARTER), unknown)
-            add_to(self._spend, (spend.NODE, time // QUARTER, "", Fate.OPEN), unknown)
-        origin = side.origin
-        for (fate, model, quarter), amount in side.sums.items():
-            add_to(self._spend, (spend.MODEL, quarter, model, fate), amount)
-            add_to(self._spend, (spend.WORKFLOW, quarter, origin.workflow, fate), amount)
-            for label, value in origin.labels.items():
-                add_to(self._spend, (spend.LABEL + label, quarter, value, fate), amount)
-
-
-def _tally(counts: dict[str, int], name: str, change: int) -> None:
-    if total := counts.pop(name, 0) + change:
-        counts[name] = total
+                self._before[key[0]].post(key[1], node)
+                self._after[key[0]].post(key[1], node)

@@ -1,16 +1,16 @@
 """Standing budgets, and the money that calls in flight hold against any budget."""
 
 from collections.abc import Mapping, Sequence
-from hashlib import blake2b
 from typing import Any, NamedTuple
 
 from sqlalchemy import Connection, delete, select, tuple_
 
 from accounting_service.ledger.budgets import Limit, read_usd, still_held
 from accounting_service.ledger.money import format_usd
+from accounting_service.ledger.names import number_of
 from accounting_service.ledger.nodes import Attempt
 from accounting_service.ledger.periods import DAY, current_period, zone_named
-from accounting_service.ledger.sums import Sum, total_of
+from accounting_service.ledger.sums import Sum
 from accounting_service.store import nodes, runs, spend
 from accounting_service.store.tables import budgets, reservations
 from service_kit import bulk
@@ -36,11 +36,11 @@ class LabelBudget(NamedTuple):
 
     @property
     def scope(self) -> int:
-        return _scope(f"label\0{self.label_key}\0{self.label_value}")
+        return number_of(f"label\0{self.label_key}\0{self.label_value}")
 
 
 def scope_of_run(run_id: str) -> int:
-    return _scope(f"run\0{run_id}")
+    return number_of(f"run\0{run_id}")
 
 
 def save(connection: Connection, budget: LabelBudget) -> None:
@@ -70,8 +70,7 @@ def after(connection: Connection, key: tuple[Any, ...] | None, limit: int) -> li
 
 def spent_under(connection: Connection, budget: LabelBudget, now: int) -> Sum:
     window = current_period(budget.period, zone_named(budget.time_zone), now)
-    dimension = spend.LABEL + budget.label_key
-    return total_of(spend.by_name(connection, dimension, window, budget.label_value).values())
+    return spend.of_label(connection, budget.label_key, budget.label_value, window)
 
 
 def holds(
@@ -130,7 +129,3 @@ def _budget_in(row: Any) -> LabelBudget:
     label_key, label_value, period, time_zone, max_cost_usd, max_tokens = row
     max_cost = None if max_cost_usd is None else read_usd("max_cost_usd", max_cost_usd)
     return LabelBudget(label_key, label_value, period, time_zone, Limit(max_cost, max_tokens))
-
-
-def _scope(name: str) -> int:
-    return int.from_bytes(blake2b(name.encode(), digest_size=8).digest(), signed=True)

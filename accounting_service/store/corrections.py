@@ -1,22 +1,20 @@
-"""The two changes that stored events allow: pruning their outputs, and pricing them again."""
+"""The changes that stored events allow: pruning outputs, pricing again, and voiding usage."""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from sqlalchemy import Connection, select, tuple_
+from google.protobuf.message import Message
+from sqlalchemy import Connection, Table, select, tuple_
 
 from accounting_service.ledger.counting import count
 from accounting_service.ledger.entries import Entry, blank_output, content_digest, output_of
-from accounting_service.ledger.nodes import Position
-from accounting_service.ledger.reports import Report
+from accounting_service.ledger.nodes import NodeKey
+from accounting_service.ledger.reports import Report, voided
 from accounting_service.ledger.repricing import Changes, differs, note_changes
 from accounting_service.prices.book import PriceBook
-from accounting_service.store import events, runs
+from accounting_service.store import events, replay, runs
 from accounting_service.store.books import Books
-from accounting_service.store.nodes import NodeKey
-from accounting_service.store.tables import repricings
 from runtally_api.accounting.v1.events_pb2 import Event
-from runtally_api.accounting.v1.spend_pb2 import Repricing
 from service_kit import bulk
 
 Selector = Callable[[Report], bool]
@@ -29,7 +27,7 @@ def prune(connection: Connection, run_ids: Iterable[str]) -> int:
         return 0
     books = Books(connection, existing)
     freed_bytes = 0
-    pruned: dict[NodeKey, list[Position]] = {}
+    pruned: set[NodeKey] = set()
 
     def remove_output(event: Event, entry: Entry) -> bool:
         nonlocal freed_bytes
@@ -37,7 +35,7 @@ def prune(connection: Connection, run_ids: Iterable[str]) -> int:
             freed_bytes += len(output.encode())
             blank_output(event)
             entry.digest, entry.body = content_digest(entry.body), event.SerializeToString()
-            pruned[entry.run_id, entry.node_id, entry.iteration] = []
+            pruned.add(_holder(entry))
         return bool(output)
 
     rewrite = events.Rewrite(connection)
@@ -63,7 +61,7 @@ def reprice(
     connection: Connection, run_ids: set[str], selects: Selector, prices: PriceBook
 ) -> Changes:
     books = Books(connection, run_ids)
-    changed: dict[NodeKey, list[Position]] = {}
+    changed: set[NodeKey] = set()
 
     def price_again(_: Event, entry: Entry) -> bool:
         used = books.runs[entry.run_id].prices
@@ -71,31 +69,57 @@ def reprice(
         if not any(map(differs, entry.reports, again)):
             return False
         entry.reports = again
-        changed[entry.run_id, entry.node_id, entry.iteration] = []
+        changed.add(_holder(entry))
+        return True
+
+    rewrite = events.Rewrite(connection)
+    for run_id in run_ids:
+        rewrite.change(run_id, price_again)
+    before = replay.settled(connection, changed, {}, {})
+    rewrite.save()
+    after = replay.settled(connection, changed, {}, {})
+    books.rebuild(changed)
+    books.save(run_ids)
+    changes: Changes = {}
+    for key, node in after.items():
+        for old, new in zip(before[key].attempts, node.attempts, strict=True):
+            note_changes(changes, count(old, 0), count(new, 0), books.runs[key[0]].prices)
+    return changes
+
+
+def void(connection: Connection, run_ids: Iterable[str]) -> bool:
+    """Makes every report that these runs have so far count as nothing. False if there is none."""
+    books = Books(connection, run_ids)
+    changed: set[NodeKey] = set()
+
+    def void_reports(_: Event, entry: Entry) -> bool:
+        if all(report.voided for report in entry.reports):
+            return False
+        entry.reports = [voided(report) for report in entry.reports]
+        changed.add(_holder(entry))
         return True
 
     rewrite = events.Rewrite(connection)
     for run_id in books.runs:
-        rewrite.change(run_id, price_again)
-    before = books.replay(changed)
+        rewrite.change(run_id, void_reports)
     rewrite.save()
-    changes: Changes = {}
-    for key, node in books.rebuild(changed).items():
-        for old, new in zip(before[key].attempts, node.attempts, strict=True):
-            note_changes(changes, count(old, 0), count(new, 0), books.runs[key[0]].prices)
-    books.save(run_ids)
-    return changes
+    books.rebuild(changed)
+    books.save(())
+    return bool(changed)
 
 
-def save_repricing(connection: Connection, time: int, repricing_id: str, record: Repricing) -> None:
-    row = (time, repricing_id, record.SerializeToString())
-    bulk.write_rows(connection, repricings, [row], "replace")
+def _holder(entry: Entry) -> NodeKey:
+    return entry.run_id, entry.node_id, entry.iteration if entry.node_id else ""
 
 
-def repricings_before(
-    connection: Connection, before: tuple[Any, ...] | None, limit: int
+def save_record(connection: Connection, table: Table, time: int, id_: str, record: Message) -> None:
+    bulk.write_rows(connection, table, [(time, id_, record.SerializeToString())], "replace")
+
+
+def records_before(
+    connection: Connection, table: Table, before: tuple[Any, ...] | None, limit: int
 ) -> Sequence[Any]:
-    query = select(repricings).order_by(repricings.c.time.desc(), repricings.c.id.desc())
+    query = select(table).order_by(table.c.time.desc(), table.c.id.desc())
     if before:
-        query = query.where(tuple_(repricings.c.time, repricings.c.id) < tuple_(*before))
+        query = query.where(tuple_(table.c.time, table.c.id) < tuple_(*before))
     return connection.execute(query.limit(limit)).all()

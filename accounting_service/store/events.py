@@ -56,8 +56,12 @@ def _row(pack: Sequence[Entry]) -> tuple[Any, ...]:
 
 
 def _entries_in(row: Any) -> Iterator[tuple[Event, Entry]]:
-    for stored, reports in zip(_unpack(row.pack), _decode_reports(row.reports), strict=True):
+    pack = zip(_unpack(row.pack), _decode_reports(row.reports), strict=True)
+    for sequence, (stored, reports) in enumerate(pack, row.first_sequence):
         event = Event.FromString(stored.body)
+        if not event.sequence:
+            # Accounting numbered it.
+            event.run_id, event.invocation, event.sequence = row.run_id, row.invocation, sequence
         entry = entry_of(event, stored.time, stored.body)
         entry.reports, entry.digest = reports, stored.digest
         entry.absurd_time = event.HasField("time") and read_time(event.time) is None
@@ -117,6 +121,20 @@ def of_nodes(
     query = query.where(node_id.is_(None) | bulk.is_one_of(connection, node_id, list(node_ids)))
     for row in connection.execute(query.order_by(*_IN_ORDER)).all():
         yield from (entry for _, entry in _entries_in(row) if entry.node_id in node_ids)
+
+
+def of_runs(connection: Connection, run_ids: Collection[str]) -> Iterator[Entry]:
+    """Each run's in order."""
+    if not run_ids:
+        return
+    query = select(events).where(bulk.is_one_of(connection, events.c.run_id, list(run_ids)))
+    for row in connection.execute(query.order_by(events.c.run_id, *_IN_ORDER)):
+        yield from (entry for _, entry in _entries_in(row))
+
+
+def run_ids_after(connection: Connection, run_id: str, limit: int) -> list[str]:
+    query = select(events.c.run_id).where(events.c.run_id > run_id).order_by(events.c.run_id)
+    return list(connection.scalars(query.distinct().limit(limit)))
 
 
 def reports_of_runs(

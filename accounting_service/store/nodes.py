@@ -13,6 +13,7 @@ from accounting_service.ledger.entries import Entry
 from accounting_service.ledger.nodes import (
     Attempt,
     Node,
+    NodeKey,
     StartOrder,
     bring_response_back,
     set_old_attempts_apart,
@@ -24,9 +25,6 @@ from accounting_service.ledger.records import record_of
 from accounting_service.ledger.reports import Report
 from accounting_service.store.tables import nodes, responses
 from service_kit import bulk
-
-# run_id, node_id, iteration
-NodeKey = tuple[str, str, str]
 
 # Past these, a node is split so that the cost of an event does not grow with its history.
 MAX_CURRENT_ATTEMPTS = 8
@@ -126,6 +124,11 @@ def delete_parts(connection: Connection, keys: Sequence[NodeKey]) -> None:
     for table in (nodes, responses):
         statement = delete(table).where(*(table.c[name] == bindparam(name) for name in names))
         connection.execute(statement, [dict(zip(names, key, strict=True)) for key in keys])
+
+
+def delete_of_runs(connection: Connection, run_ids: list[str]) -> None:
+    for table in (nodes, responses):
+        connection.execute(delete(table).where(bulk.is_one_of(connection, table.c.run_id, run_ids)))
 
 
 def save(connection: Connection, changed: Iterable[tuple[NodeKey, Node]]) -> None:

@@ -10,7 +10,6 @@ from accounting_service.store.tables import runs
 from service_kit import bulk
 
 _decode = json.Decoder(Run).decode
-_BLANK = json.encode(Run())
 _STATES = select(runs.c.run_id, runs.c.state)
 _RUN_AND_CHILDREN = union_all(
     _STATES.where(runs.c.run_id == bindparam("run_id")),
@@ -20,18 +19,6 @@ _RUN_AND_CHILDREN = union_all(
 
 def load(connection: Connection, run_ids: Iterable[str], by: str = "run_id") -> dict[str, Run]:
     rows = bulk.read_rows(connection, runs, by, [(each,) for each in run_ids], "run_id, state")
-    return {run_id: _decode(state) for run_id, state in rows}
-
-
-def lock(connection: Connection, run_ids: Iterable[str]) -> dict[str, Run]:
-    """Each run as stored, or a new one, for this transaction alone. All must then be saved."""
-    # One order for all replicas, so that they cannot deadlock.
-    ordered = sorted(run_ids)
-    if bulk.is_sqlite(connection):
-        stored = load(connection, ordered)
-        return {run_id: stored.get(run_id) or Run() for run_id in ordered}
-    blanks = [(run_id, None, 0, _BLANK) for run_id in ordered]
-    rows = bulk.write_rows(connection, runs, blanks, "lock", returning="run_id, state")
     return {run_id: _decode(state) for run_id, state in rows}
 
 

@@ -1,49 +1,69 @@
 """The spend table: sums by period, which a window of any days in any time zone is read from."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from datetime import tzinfo
 from functools import cache
 from typing import Any
 
 from msgspec.structs import astuple
 from sqlalchemy import (
     BigInteger,
+    ColumnElement,
     Connection,
+    FromClause,
     Select,
+    and_,
     bindparam,
+    case,
     cast,
+    delete,
     func,
+    literal_column,
     select,
     union_all,
 )
 
-from accounting_service.ledger.periods import QUARTERS_PER_DAY
-from accounting_service.ledger.sums import NOTHING, Fate, Sum, add_to, without_zeros
-from accounting_service.store.tables import SPEND_FIGURES, spend
+from accounting_service.ledger.periods import QUARTERS_PER_DAY, day_changes
+from accounting_service.ledger.postings import MODEL_KEYS, SpendKey, Split, label_id
+from accounting_service.ledger.runs import Traits
+from accounting_service.ledger.sums import Sum, add_to, without_zeros
+from accounting_service.store.tables import SPEND_FIGURES, spend, traits
 from service_kit import bulk
-
-MODEL, WORKFLOW, NODE, UNPRICED, LABEL = "model", "workflow", "node", "unpriced", "label:"
-
-# dimension, quarter, name, fate
-SpendKey = tuple[str, int, str, Fate]
 
 # No write adds this much to a column, so a sum of 900 million writes still fits 64 bits.
 LIMB = 10**10
 _NANO = 10**9
 _COST = SPEND_FIGURES.index("cost_nanos")
+_SUMS = [cast(func.sum(spend.c[figure]), BigInteger) for figure in SPEND_FIGURES]
+_COLUMNS: dict[str, ColumnElement[str]] = {
+    "node": spend.c.name,
+    "run": spend.c.name,
+    "session": spend.c.session,
+}
+
+# The key whose values are quarters of an hour, each of which stands for part of one local day.
+TIME = "time"
 
 
 def add(connection: Connection, changes: Mapping[SpendKey, Sum]) -> None:
-    days: dict[SpendKey, Sum] = {}
     rows: list[tuple[Any, ...]] = []
-    for (dimension, quarter, name, fate), amount in changes.items():
-        if amount != NOTHING:
-            add_to(days, (dimension, quarter - quarter % QUARTERS_PER_DAY, name, fate), amount)
-            _add_rows(rows, (dimension, 1, quarter, name, int(fate)), amount)
-    for (dimension, day, name, fate), amount in days.items():
-        _add_rows(rows, (dimension, QUARTERS_PER_DAY, day, name, int(fate)), amount)
-    # One order for all replicas, so that they cannot deadlock.
-    rows.sort()
+    for key, amount in changes.items():
+        _add_rows(rows, key, amount)
     bulk.write_rows(connection, spend, rows, "add")
+
+
+def save_traits(connection: Connection, named: Mapping[int, Traits], *, afresh: bool) -> None:
+    if afresh:
+        connection.execute(delete(traits).where(traits.c.id.in_(named)))
+    rows = [(number, *trait) for number, of_id in named.items() for trait in of_id]
+    bulk.write_rows(connection, traits, rows, "skip")
+
+
+def load_traits(connection: Connection, ids: Iterable[int]) -> dict[int, dict[str, str]]:
+    found: dict[int, dict[str, str]] = {number: {} for number in ids}
+    for number, key, value in connection.execute(select(traits).where(traits.c.id.in_(found))):
+        found[number][key] = value
+    return found
 
 
 def _add_rows(rows: list[tuple[Any, ...]], key: tuple[Any, ...], amount: Sum) -> None:
@@ -58,55 +78,135 @@ def _add_rows(rows: list[tuple[Any, ...]], key: tuple[Any, ...], amount: Sum) ->
     rows.append((*key, limb, *figures))
 
 
-def by_name(
-    connection: Connection, dimension: str, window: range, only: str | None = None
-) -> dict[tuple[str, Fate], Sum]:
-    """Whole UTC days come from their own rows, and only the edges from quarters."""
-    first_day = min(window.start + -window.start % QUARTERS_PER_DAY, window.stop)
-    end_of_days = max(window.stop - window.stop % QUARTERS_PER_DAY, first_day)
-    bounds = {"b0": window.start, "b1": first_day, "b2": end_of_days, "b3": window.stop}
-    query = _by_name_query(only is not None)
-    return _sums(connection.execute(query, {"dimension": dimension, "only": only, **bounds}).all())
-
-
-def by_period(
-    connection: Connection, window: range, whole_days: bool
-) -> dict[tuple[int, Fate], Sum]:
-    """Keyed by the first quarter of each period."""
-    query = _grouped("start", QUARTERS_PER_DAY if whole_days else 1, "b0", "b1")
-    bounds = {"b0": window.start, "b1": window.stop}
-    return _sums(connection.execute(query, {"dimension": MODEL, **bounds}).all())
+def of_label(connection: Connection, key: str, value: str, window: range) -> Sum:
+    values = {"origin": label_id(key, value)}
+    for index, (_, part) in enumerate(_parts(window)):
+        values |= {f"start{index}": part.start, f"stop{index}": part.stop}
+    return _sums(connection.execute(_label_query(), values)).get((), Sum())
 
 
 @cache
-def _by_name_query(one_name: bool) -> Any:
-    parts = [
-        _grouped("name", 1, "b0", "b1"),
-        _grouped("name", QUARTERS_PER_DAY, "b1", "b2"),
-        _grouped("name", 1, "b2", "b3"),
-    ]
-    if one_name:
-        parts = [part.where(spend.c.name == bindparam("only")) for part in parts]
-    return union_all(*parts)
-
-
-def _grouped(column: str, span: int, start: str, stop: str) -> Select[Any]:
-    key = (spend.c[column], spend.c.fate, spend.c.limb)
-    sums = (cast(func.sum(spend.c[figure]), BigInteger) for figure in SPEND_FIGURES)
-    query: Select[Any] = select(*key, *sums).group_by(*key)
-    return query.where(
-        spend.c.dimension == bindparam("dimension"),
-        spend.c.span == span,
-        spend.c.start >= bindparam(start),
-        spend.c.start < bindparam(stop),
+def _label_query() -> Any:
+    query = select(spend.c.limb, *_SUMS).group_by(spend.c.limb)
+    query = query.where(spend.c.origin == bindparam("origin"))
+    return union_all(
+        *(
+            query.where(_within(Split.LABEL, span, bindparam(f"start{n}"), bindparam(f"stop{n}")))
+            for n, (span, _) in enumerate(_parts(range(0)))
+        )
     )
 
 
-def _sums(rows: Iterable[Any]) -> dict[tuple[Any, Fate], Sum]:
-    sums: dict[tuple[Any, Fate], Sum] = {}
-    for name, fate, limb, *figures, attos in rows:
-        figures[_COST] = figures[_COST] * _NANO + attos
-        if limb:
-            figures = [figure * LIMB**limb for figure in figures]
-        add_to(sums, (name, Fate(fate)), Sum(*figures))
+def can_answer(keys: Collection[str]) -> bool:
+    """Whether one split has all of these keys."""
+    return "response" not in keys and not ("node" in keys and {"run", "session"} & set(keys))
+
+
+def grouped(
+    connection: Connection,
+    keys: Sequence[str],
+    filters: Mapping[str, Collection[str]],
+    window: range,
+    zone: tzinfo,
+) -> dict[tuple[Any, ...], Sum]:
+    """By the values of the keys, and then by fate."""
+    used = {*keys, *filters}
+    split = Split.NODE if "node" in used else Split.RUN if used & _COLUMNS.keys() else Split.PLAIN
+    cuts = day_changes(_days_with_spend(connection, window), zone) if TIME in keys else []
+    parts = [(1, window)] if cuts or split is Split.RUN else _parts(window)
+
+    source: FromClause = spend
+    columns: list[ColumnElement[Any]] = []
+    for key in keys:
+        if key == TIME:
+            columns.append(_part_of_day(cuts))
+        elif key in _COLUMNS:
+            columns.append(_COLUMNS[key])
+        else:
+            trait = traits.alias()
+            source = source.outerjoin(trait, (trait.c.id == _id_of(key)) & (trait.c.key == key))
+            columns.append(trait.c.value)
+    columns += [spend.c.fate, spend.c.limb]
+    query: Select[Any] = select(*columns, *_SUMS).select_from(source).group_by(*columns)
+    query = query.where(*(_matches(key, values) for key, values in filters.items()))
+    return _sums(
+        row
+        for span, part in parts
+        if part
+        for row in connection.execute(query.where(_within(split, span, part.start, part.stop)))
+    )
+
+
+def days(connection: Connection) -> list[int]:
+    """The first quarter of each UTC day that has a row of any split."""
+    return list(connection.scalars(select(_part_of_day([])).distinct()))
+
+
+def rows_of_day(connection: Connection, day: int) -> Iterator[tuple[SpendKey, Sum]]:
+    """A key comes once for each of its limbs."""
+    for split in Split:
+        for span in (1, QUARTERS_PER_DAY):
+            query = select(spend).where(_within(split, span, day, day + QUARTERS_PER_DAY))
+            yield from map(_read_row, connection.execute(query))
+
+
+def _parts(window: range) -> list[tuple[int, range]]:
+    """Whole UTC days come from their own rows, and only the edges from quarters."""
+    first_day = min(window.start + -window.start % QUARTERS_PER_DAY, window.stop)
+    end_of_days = max(window.stop - window.stop % QUARTERS_PER_DAY, first_day)
+    return [
+        (1, range(window.start, first_day)),
+        (QUARTERS_PER_DAY, range(first_day, end_of_days)),
+        (1, range(end_of_days, window.stop)),
+    ]
+
+
+def _within(split: Split, span: int, start: Any, stop: Any) -> ColumnElement[bool]:
+    of_split = (spend.c.split == split.value) & (spend.c.span == span)
+    return and_(of_split, spend.c.start >= start, spend.c.start < stop)
+
+
+def _days_with_spend(connection: Connection, window: range) -> Sequence[int]:
+    within = _within(Split.PLAIN, QUARTERS_PER_DAY, window.start - QUARTERS_PER_DAY, window.stop)
+    return connection.scalars(select(spend.c.start).where(within).distinct()).all()
+
+
+def _part_of_day(cuts: list[int]) -> ColumnElement[Any]:
+    """Rounds a row's start down to a UTC day, or to the last of the cuts within that day."""
+
+    def constant(number: int) -> ColumnElement[int]:
+        # PostgreSQL would not see that two parameters make the same expression.
+        return literal_column(str(number), BigInteger)
+
+    into_day = spend.c.start % constant(QUARTERS_PER_DAY)
+    day = spend.c.start - into_day
+    later = [(into_day >= constant(cut), constant(cut)) for cut in sorted(cuts, reverse=True)]
+    return day + case(*later, else_=constant(0)) if cuts else day
+
+
+def _id_of(key: str) -> ColumnElement[int]:
+    return spend.c.model if key in MODEL_KEYS else spend.c.origin
+
+
+def _matches(key: str, values: Collection[str]) -> ColumnElement[bool]:
+    if key in _COLUMNS:
+        return _COLUMNS[key].in_(values)
+    with_key = select(traits.c.id).where(traits.c.key == key)
+    if "" in values:
+        return _id_of(key).not_in(with_key.where(traits.c.value.not_in(values)))
+    return _id_of(key).in_(with_key.where(traits.c.value.in_(values)))
+
+
+def _sums(rows: Iterable[Any]) -> dict[tuple[Any, ...], Sum]:
+    sums: dict[tuple[Any, ...], Sum] = {}
+    for key, amount in map(_read_row, rows):
+        add_to(sums, tuple("" if value is None else value for value in key), amount)
     return without_zeros(sums)
+
+
+def _read_row(row: Sequence[Any]) -> tuple[Any, Sum]:
+    limb, *figures, attos = row[-len(SPEND_FIGURES) - 1 :]
+    figures[_COST] = figures[_COST] * _NANO + attos
+    if limb:
+        figures = [figure * LIMB**limb for figure in figures]
+    return tuple(row[: -len(SPEND_FIGURES) - 1]), Sum(*figures)

@@ -1,4 +1,4 @@
-"""The tables. Events are the truth; runs, trees, nodes, responses and spend follow from them."""
+"""The tables. Events are the truth; runs, nodes and all sums follow from them."""
 
 from typing import Any
 
@@ -41,7 +41,7 @@ runs = Table(
     _key("run_id"),
     Column("parent_run_id", Text),
     _required("started_at", BigInteger),
-    # A ledger.runs.Run. Its row is the lock on everything that belongs to the run.
+    # A ledger.runs.Run.
     _required("state", LargeBinary),
     Index("accounting_runs_by_parent", "parent_run_id"),
     Index("accounting_runs_by_start", "started_at", "run_id"),
@@ -104,21 +104,58 @@ SPEND_FIGURES = (
     "cost_attos",
 )
 
-# All usage, once for each way to group it, by UTC day and again by quarter of an hour.
+# The rows of ledger.postings, by UTC day and again by quarter of an hour.
 spend = Table(
     "accounting_spend",
     metadata,
-    # "model", "workflow", "node", "label:KEY", or "unpriced" for the names of missing prices.
-    _key("dimension"),
+    _key("split", BigInteger),
     # The period's length and its start since 1970, in quarters of an hour.
     _key("span", BigInteger),
     _key("start", BigInteger),
+    # Ids in `traits`.
+    _key("origin", BigInteger),
+    _key("model", BigInteger),
+    # The node or the run, in those splits.
     _key("name"),
+    _key("session"),
     _key("fate", BigInteger),
     # The row's figures count times store.spend.LIMB to this power, so that no sum overflows.
     _key("limb", BigInteger),
     *(_required(figure, BigInteger) for figure in SPEND_FIGURES),
     sqlite_with_rowid=False,
+)
+
+# What an id in `spend` stands for, such as a workflow, a user and some labels.
+traits = Table(
+    "accounting_traits",
+    metadata,
+    _key("id", BigInteger),
+    _key("key"),
+    _required("value", Text),
+    Index("accounting_traits_by_value", "key", "value"),
+    sqlite_with_rowid=False,
+)
+
+# See store.mentions.
+mentions = Table(
+    "accounting_mentions",
+    metadata,
+    _key("name", BigInteger),
+    _key("run_id"),
+    _key("node_id"),
+    _key("iteration"),
+    _key("attempt", BigInteger),
+    sqlite_with_rowid=False,
+)
+
+limits = Table(
+    "accounting_limits",
+    metadata,
+    # Of the source, the user and the limit's name.
+    _key("digest", BigInteger),
+    _required("time", BigInteger),
+    # The SubscriptionLimit message.
+    _required("body", LargeBinary),
 )
 
 budgets = Table(
@@ -147,11 +184,20 @@ reservations = Table(
     Index("accounting_reservations_by_age", "made_at"),
 )
 
-repricings = Table(
-    "accounting_repricings",
-    metadata,
-    _key("time", BigInteger),
-    _key("id"),
-    # The Repricing message.
-    _required("body", LargeBinary),
+
+def _corrections(name: str) -> Table:
+    """Each row's body is the message that records one."""
+    columns = (_key("time", BigInteger), _key("id"), _required("body", LargeBinary))
+    return Table(name, metadata, *columns)
+
+
+repricings = _corrections("accounting_repricings")
+voidings = _corrections("accounting_voidings")
+
+# Each time that the spend table was put right.
+rebuilds = Table(
+    "accounting_rebuilds", metadata, _key("number", BigInteger), _required("time", BigInteger)
 )
+
+# Runs that a migration has left to be built again, and that have nothing in `spend` until then.
+backlog = Table("accounting_backlog", metadata, _key("run_id"))

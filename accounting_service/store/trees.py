@@ -4,14 +4,13 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from msgspec import json
-from sqlalchemy import Connection
+from sqlalchemy import Connection, select
 
 from accounting_service.ledger.runs import Run, Spent, spent_by, spent_by_all
-from accounting_service.store import runs
+from accounting_service.store import runs, tables
 from accounting_service.store.tables import trees
 from service_kit import bulk
 
-_LOCK = int.from_bytes(b"rtlytree")
 _decode = json.Decoder(Spent).decode
 
 
@@ -50,8 +49,6 @@ def update(connection: Connection, shares: Mapping[str, tuple[Share, Share]]) ->
     changed = {run_id: (was, now) for run_id, (was, now) in shares.items() if was != now}
     if not changed:
         return
-    # A run's link to its parent and a descendant's usage may arrive at two replicas at once.
-    bulk.lock_names(connection, [_LOCK])
     parents = {share.parent for pair in changed.values() for share in pair} - {""}
     known = runs.load_with_ancestors(connection, parents)
     above = parents | {run.origin.parent_run_id for run in known.values()}
@@ -67,8 +64,20 @@ def update(connection: Connection, shares: Mapping[str, tuple[Share, Share]]) ->
         change = now.spent + -was.spent
         for ancestor in ancestors(run_id, now.parent, known):
             sums[ancestor] = (sums.get(ancestor) or stored.get(ancestor) or Spent()) + change
-    for run_id in stale:
-        tree = runs.load_tree(connection, run_id)
-        sums[run_id] = spent_by_all(tree[each] for each in tree.keys() - {run_id})
+    save(connection, sums | {run_id: added_up(connection, run_id) for run_id in stale})
+
+
+def added_up(connection: Connection, run_id: str) -> Spent:
+    tree = runs.load_tree(connection, run_id)
+    return spent_by_all(tree[each] for each in tree.keys() - {run_id})
+
+
+def roots(connection: Connection) -> list[str]:
+    """Every run that has a sum here, or should have."""
+    parents = select(tables.runs.c.parent_run_id).where(tables.runs.c.parent_run_id.is_not(None))
+    return list(connection.scalars(parents.union(select(trees.c.run_id))))
+
+
+def save(connection: Connection, sums: Mapping[str, Spent]) -> None:
     rows = [(run_id, json.encode(spent)) for run_id, spent in sums.items()]
     bulk.write_rows(connection, trees, rows, "replace")

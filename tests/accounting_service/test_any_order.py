@@ -246,9 +246,27 @@ async def test_every_answer_equals_the_plain_model(ledger, database_url, prices_
     for since, until in [("", ""), (days[1], days[-2]), (days[1], days[1])]:
         rows = [row for row in history.rows if since <= local_day(row) <= (until or "9")]
         window = {"since": since, "until": until, "time_zone": ZONE}
-        for by in ("model", "workflow", "node", "day", "label:team"):
+        for by in ("model", "workflow", "day", "label:team"):
             key = local_day if by == "day" else lambda row, by=by: row[by]
             assert await ledger.spend(by, page_size=3, **window) == grouped(rows, key)
             page = await ledger.ask("GetSpend", by=by, **window)
             assert figures(page.total) == expected(rows)
             check_waste(page.waste, rows)
+
+    chance = random.Random(seed)
+    rows = [row | {"day": local_day(row), "month": local_day(row)[:7]} for row in history.rows]
+    keys = ["model", "workflow", "node", "run", "day", "month", "label:team"]
+    for _ in range(15):
+        by = chance.sample(keys, chance.randint(1, 3))
+        by += ["workflow"] * ("node" in by)
+        where = [
+            (key, chance.choice(rows)[key]) for key in chance.choices(keys, k=chance.randint(0, 3))
+        ]
+        chosen = [row for row in rows if all((key, row[key]) in where for key, _ in where)]
+        filters = [{"key": key, "value": value} for key, value in where]
+        pages = await ledger.pages(
+            "GetSpend", group_by=by, where=filters, time_zone=ZONE, page_size=40
+        )
+        found = {tuple(row.keys): figures(row.usage) for page in pages for row in page.rows}
+        assert found == grouped(chosen, lambda row, by=by: tuple(row[key] for key in by))
+    assert (await ledger.ask("VerifyLedger")).audit.differences == []

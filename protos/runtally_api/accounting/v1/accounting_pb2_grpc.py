@@ -106,6 +106,31 @@ class AccountingServiceStub:
                 request_serializer=runtally__api_dot_accounting_dot_v1_dot_spend__pb2.ListRepricingsRequest.SerializeToString,
                 response_deserializer=runtally__api_dot_accounting_dot_v1_dot_spend__pb2.ListRepricingsResponse.FromString,
                 _registered_method=True)
+        self.ListLimits = channel.unary_unary(
+                '/runtally_api.accounting.v1.AccountingService/ListLimits',
+                request_serializer=runtally__api_dot_accounting_dot_v1_dot_spend__pb2.ListLimitsRequest.SerializeToString,
+                response_deserializer=runtally__api_dot_accounting_dot_v1_dot_spend__pb2.ListLimitsResponse.FromString,
+                _registered_method=True)
+        self.VoidRun = channel.unary_unary(
+                '/runtally_api.accounting.v1.AccountingService/VoidRun',
+                request_serializer=runtally__api_dot_accounting_dot_v1_dot_spend__pb2.VoidRunRequest.SerializeToString,
+                response_deserializer=runtally__api_dot_accounting_dot_v1_dot_spend__pb2.VoidRunResponse.FromString,
+                _registered_method=True)
+        self.ListVoidings = channel.unary_unary(
+                '/runtally_api.accounting.v1.AccountingService/ListVoidings',
+                request_serializer=runtally__api_dot_accounting_dot_v1_dot_spend__pb2.ListVoidingsRequest.SerializeToString,
+                response_deserializer=runtally__api_dot_accounting_dot_v1_dot_spend__pb2.ListVoidingsResponse.FromString,
+                _registered_method=True)
+        self.VerifyLedger = channel.unary_unary(
+                '/runtally_api.accounting.v1.AccountingService/VerifyLedger',
+                request_serializer=runtally__api_dot_accounting_dot_v1_dot_spend__pb2.VerifyLedgerRequest.SerializeToString,
+                response_deserializer=runtally__api_dot_accounting_dot_v1_dot_spend__pb2.VerifyLedgerResponse.FromString,
+                _registered_method=True)
+        self.RebuildLedger = channel.unary_unary(
+                '/runtally_api.accounting.v1.AccountingService/RebuildLedger',
+                request_serializer=runtally__api_dot_accounting_dot_v1_dot_spend__pb2.RebuildLedgerRequest.SerializeToString,
+                response_deserializer=runtally__api_dot_accounting_dot_v1_dot_spend__pb2.RebuildLedgerResponse.FromString,
+                _registered_method=True)
         self.CheckBudget = channel.unary_unary(
                 '/runtally_api.accounting.v1.AccountingService/CheckBudget',
                 request_serializer=runtally__api_dot_accounting_dot_v1_dot_budgets__pb2.CheckBudgetRequest.SerializeToString,
@@ -221,7 +246,8 @@ class AccountingServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def GetSpend(self, request, context):
-        """Adds up usage over a window of days. The rows always add up to the total.
+        """Adds up usage over a window of days, by any keys and with any filters. The rows always add up to
+        the total.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -236,6 +262,42 @@ class AccountingServiceServicer:
 
     def ListRepricings(self, request, context):
         """Lists past repricings, newest first.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListLimits(self, request, context):
+        """Lists the latest reading of each subscription limit that a session has reported.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def VoidRun(self, request, context):
+        """Makes the usage that a run and its sub-runs have reported so far count as nothing, and records
+        that. NOT_FOUND if the run has no events; FAILED_PRECONDITION if nothing is left to void.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListVoidings(self, request, context):
+        """Lists past voidings, newest first.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def VerifyLedger(self, request, context):
+        """Compares every stored sum with a recount of the events. It reads the whole ledger.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RebuildLedger(self, request, context):
+        """Does the same, and puts right whatever differs. Events may arrive during both.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -344,6 +406,31 @@ def add_AccountingServiceServicer_to_server(servicer, server):
                     servicer.ListRepricings,
                     request_deserializer=runtally__api_dot_accounting_dot_v1_dot_spend__pb2.ListRepricingsRequest.FromString,
                     response_serializer=runtally__api_dot_accounting_dot_v1_dot_spend__pb2.ListRepricingsResponse.SerializeToString,
+            ),
+            'ListLimits': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListLimits,
+                    request_deserializer=runtally__api_dot_accounting_dot_v1_dot_spend__pb2.ListLimitsRequest.FromString,
+                    response_serializer=runtally__api_dot_accounting_dot_v1_dot_spend__pb2.ListLimitsResponse.SerializeToString,
+            ),
+            'VoidRun': grpc.unary_unary_rpc_method_handler(
+                    servicer.VoidRun,
+                    request_deserializer=runtally__api_dot_accounting_dot_v1_dot_spend__pb2.VoidRunRequest.FromString,
+                    response_serializer=runtally__api_dot_accounting_dot_v1_dot_spend__pb2.VoidRunResponse.SerializeToString,
+            ),
+            'ListVoidings': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListVoidings,
+                    request_deserializer=runtally__api_dot_accounting_dot_v1_dot_spend__pb2.ListVoidingsRequest.FromString,
+                    response_serializer=runtally__api_dot_accounting_dot_v1_dot_spend__pb2.ListVoidingsResponse.SerializeToString,
+            ),
+            'VerifyLedger': grpc.unary_unary_rpc_method_handler(
+                    servicer.VerifyLedger,
+                    request_deserializer=runtally__api_dot_accounting_dot_v1_dot_spend__pb2.VerifyLedgerRequest.FromString,
+                    response_serializer=runtally__api_dot_accounting_dot_v1_dot_spend__pb2.VerifyLedgerResponse.SerializeToString,
+            ),
+            'RebuildLedger': grpc.unary_unary_rpc_method_handler(
+                    servicer.RebuildLedger,
+                    request_deserializer=runtally__api_dot_accounting_dot_v1_dot_spend__pb2.RebuildLedgerRequest.FromString,
+                    response_serializer=runtally__api_dot_accounting_dot_v1_dot_spend__pb2.RebuildLedgerResponse.SerializeToString,
             ),
             'CheckBudget': grpc.unary_unary_rpc_method_handler(
                     servicer.CheckBudget,
@@ -727,6 +814,141 @@ class AccountingService:
             '/runtally_api.accounting.v1.AccountingService/ListRepricings',
             runtally__api_dot_accounting_dot_v1_dot_spend__pb2.ListRepricingsRequest.SerializeToString,
             runtally__api_dot_accounting_dot_v1_dot_spend__pb2.ListRepricingsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListLimits(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/runtally_api.accounting.v1.AccountingService/ListLimits',
+            runtally__api_dot_accounting_dot_v1_dot_spend__pb2.ListLimitsRequest.SerializeToString,
+            runtally__api_dot_accounting_dot_v1_dot_spend__pb2.ListLimitsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def VoidRun(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/runtally_api.accounting.v1.AccountingService/VoidRun',
+            runtally__api_dot_accounting_dot_v1_dot_spend__pb2.VoidRunRequest.SerializeToString,
+            runtally__api_dot_accounting_dot_v1_dot_spend__pb2.VoidRunResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListVoidings(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/runtally_api.accounting.v1.AccountingService/ListVoidings',
+            runtally__api_dot_accounting_dot_v1_dot_spend__pb2.ListVoidingsRequest.SerializeToString,
+            runtally__api_dot_accounting_dot_v1_dot_spend__pb2.ListVoidingsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def VerifyLedger(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/runtally_api.accounting.v1.AccountingService/VerifyLedger',
+            runtally__api_dot_accounting_dot_v1_dot_spend__pb2.VerifyLedgerRequest.SerializeToString,
+            runtally__api_dot_accounting_dot_v1_dot_spend__pb2.VerifyLedgerResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RebuildLedger(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/runtally_api.accounting.v1.AccountingService/RebuildLedger',
+            runtally__api_dot_accounting_dot_v1_dot_spend__pb2.RebuildLedgerRequest.SerializeToString,
+            runtally__api_dot_accounting_dot_v1_dot_spend__pb2.RebuildLedgerResponse.FromString,
             options,
             channel_credentials,
             insecure,

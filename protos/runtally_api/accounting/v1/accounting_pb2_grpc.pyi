@@ -77,11 +77,25 @@ class AccountingServiceStub:
     ListRecordedRuns: _grpc.UnaryUnaryMultiCallable[_accounting_pb2.ListRecordedRunsRequest, _accounting_pb2.ListRecordedRunsResponse]
     """Lists the runs that have events, newest first, whoever sent them."""
     GetSpend: _grpc.UnaryUnaryMultiCallable[_spend_pb2.GetSpendRequest, _spend_pb2.GetSpendResponse]
-    """Adds up usage over a window of days. The rows always add up to the total."""
+    """Adds up usage over a window of days, by any keys and with any filters. The rows always add up to
+    the total.
+    """
     Reprice: _grpc.UnaryUnaryMultiCallable[_spend_pb2.RepriceRequest, _spend_pb2.RepriceResponse]
     """Prices stored usage again with the current prices, and records the change."""
     ListRepricings: _grpc.UnaryUnaryMultiCallable[_spend_pb2.ListRepricingsRequest, _spend_pb2.ListRepricingsResponse]
     """Lists past repricings, newest first."""
+    ListLimits: _grpc.UnaryUnaryMultiCallable[_spend_pb2.ListLimitsRequest, _spend_pb2.ListLimitsResponse]
+    """Lists the latest reading of each subscription limit that a session has reported."""
+    VoidRun: _grpc.UnaryUnaryMultiCallable[_spend_pb2.VoidRunRequest, _spend_pb2.VoidRunResponse]
+    """Makes the usage that a run and its sub-runs have reported so far count as nothing, and records
+    that. NOT_FOUND if the run has no events; FAILED_PRECONDITION if nothing is left to void.
+    """
+    ListVoidings: _grpc.UnaryUnaryMultiCallable[_spend_pb2.ListVoidingsRequest, _spend_pb2.ListVoidingsResponse]
+    """Lists past voidings, newest first."""
+    VerifyLedger: _grpc.UnaryUnaryMultiCallable[_spend_pb2.VerifyLedgerRequest, _spend_pb2.VerifyLedgerResponse]
+    """Compares every stored sum with a recount of the events. It reads the whole ledger."""
+    RebuildLedger: _grpc.UnaryUnaryMultiCallable[_spend_pb2.RebuildLedgerRequest, _spend_pb2.RebuildLedgerResponse]
+    """Does the same, and puts right whatever differs. Events may arrive during both."""
     CheckBudget: _grpc.UnaryUnaryMultiCallable[_budgets_pb2.CheckBudgetRequest, _budgets_pb2.CheckBudgetResponse]
     """Says whether a run may go on spending, and reserves money for a call that is about to start."""
     SetBudget: _grpc.UnaryUnaryMultiCallable[_budgets_pb2.SetBudgetRequest, _budgets_pb2.SetBudgetResponse]
@@ -142,11 +156,25 @@ class AccountingServiceAsyncStub(AccountingServiceStub):
     ListRecordedRuns: _aio.UnaryUnaryMultiCallable[_accounting_pb2.ListRecordedRunsRequest, _accounting_pb2.ListRecordedRunsResponse]  # type: ignore[assignment]
     """Lists the runs that have events, newest first, whoever sent them."""
     GetSpend: _aio.UnaryUnaryMultiCallable[_spend_pb2.GetSpendRequest, _spend_pb2.GetSpendResponse]  # type: ignore[assignment]
-    """Adds up usage over a window of days. The rows always add up to the total."""
+    """Adds up usage over a window of days, by any keys and with any filters. The rows always add up to
+    the total.
+    """
     Reprice: _aio.UnaryUnaryMultiCallable[_spend_pb2.RepriceRequest, _spend_pb2.RepriceResponse]  # type: ignore[assignment]
     """Prices stored usage again with the current prices, and records the change."""
     ListRepricings: _aio.UnaryUnaryMultiCallable[_spend_pb2.ListRepricingsRequest, _spend_pb2.ListRepricingsResponse]  # type: ignore[assignment]
     """Lists past repricings, newest first."""
+    ListLimits: _aio.UnaryUnaryMultiCallable[_spend_pb2.ListLimitsRequest, _spend_pb2.ListLimitsResponse]  # type: ignore[assignment]
+    """Lists the latest reading of each subscription limit that a session has reported."""
+    VoidRun: _aio.UnaryUnaryMultiCallable[_spend_pb2.VoidRunRequest, _spend_pb2.VoidRunResponse]  # type: ignore[assignment]
+    """Makes the usage that a run and its sub-runs have reported so far count as nothing, and records
+    that. NOT_FOUND if the run has no events; FAILED_PRECONDITION if nothing is left to void.
+    """
+    ListVoidings: _aio.UnaryUnaryMultiCallable[_spend_pb2.ListVoidingsRequest, _spend_pb2.ListVoidingsResponse]  # type: ignore[assignment]
+    """Lists past voidings, newest first."""
+    VerifyLedger: _aio.UnaryUnaryMultiCallable[_spend_pb2.VerifyLedgerRequest, _spend_pb2.VerifyLedgerResponse]  # type: ignore[assignment]
+    """Compares every stored sum with a recount of the events. It reads the whole ledger."""
+    RebuildLedger: _aio.UnaryUnaryMultiCallable[_spend_pb2.RebuildLedgerRequest, _spend_pb2.RebuildLedgerResponse]  # type: ignore[assignment]
+    """Does the same, and puts right whatever differs. Events may arrive during both."""
     CheckBudget: _aio.UnaryUnaryMultiCallable[_budgets_pb2.CheckBudgetRequest, _budgets_pb2.CheckBudgetResponse]  # type: ignore[assignment]
     """Says whether a run may go on spending, and reserves money for a call that is about to start."""
     SetBudget: _aio.UnaryUnaryMultiCallable[_budgets_pb2.SetBudgetRequest, _budgets_pb2.SetBudgetResponse]  # type: ignore[assignment]
@@ -270,7 +298,9 @@ class AccountingServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _spend_pb2.GetSpendRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_spend_pb2.GetSpendResponse, _abc.Awaitable[_spend_pb2.GetSpendResponse]]:
-        """Adds up usage over a window of days. The rows always add up to the total."""
+        """Adds up usage over a window of days, by any keys and with any filters. The rows always add up to
+        the total.
+        """
 
     @_abc_1.abstractmethod
     def Reprice(
@@ -287,6 +317,48 @@ class AccountingServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_spend_pb2.ListRepricingsResponse, _abc.Awaitable[_spend_pb2.ListRepricingsResponse]]:
         """Lists past repricings, newest first."""
+
+    @_abc_1.abstractmethod
+    def ListLimits(
+        self,
+        request: _spend_pb2.ListLimitsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_spend_pb2.ListLimitsResponse, _abc.Awaitable[_spend_pb2.ListLimitsResponse]]:
+        """Lists the latest reading of each subscription limit that a session has reported."""
+
+    @_abc_1.abstractmethod
+    def VoidRun(
+        self,
+        request: _spend_pb2.VoidRunRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_spend_pb2.VoidRunResponse, _abc.Awaitable[_spend_pb2.VoidRunResponse]]:
+        """Makes the usage that a run and its sub-runs have reported so far count as nothing, and records
+        that. NOT_FOUND if the run has no events; FAILED_PRECONDITION if nothing is left to void.
+        """
+
+    @_abc_1.abstractmethod
+    def ListVoidings(
+        self,
+        request: _spend_pb2.ListVoidingsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_spend_pb2.ListVoidingsResponse, _abc.Awaitable[_spend_pb2.ListVoidingsResponse]]:
+        """Lists past voidings, newest first."""
+
+    @_abc_1.abstractmethod
+    def VerifyLedger(
+        self,
+        request: _spend_pb2.VerifyLedgerRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_spend_pb2.VerifyLedgerResponse, _abc.Awaitable[_spend_pb2.VerifyLedgerResponse]]:
+        """Compares every stored sum with a recount of the events. It reads the whole ledger."""
+
+    @_abc_1.abstractmethod
+    def RebuildLedger(
+        self,
+        request: _spend_pb2.RebuildLedgerRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_spend_pb2.RebuildLedgerResponse, _abc.Awaitable[_spend_pb2.RebuildLedgerResponse]]:
+        """Does the same, and puts right whatever differs. Events may arrive during both."""
 
     @_abc_1.abstractmethod
     def CheckBudget(

@@ -209,7 +209,7 @@ class SpendRow(_message.Message):
 
     @_builtins.property
     def where(self) -> _containers.RepeatedCompositeFieldContainer[Global___Filter]:
-        """With the request's own, these filters select the row's usage. Set only if `keys` do not."""
+        """With the request's own, these filters select the row's usage. Unset where `keys` do that."""
 
     def __init__(
         self,

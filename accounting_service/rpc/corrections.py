@@ -1,0 +1,109 @@
+"""Reprice and VoidRun, and the lists of both."""
+
+from typing import Any
+from uuid import uuid4
+
+from sqlalchemy import Connection, Table
+
+from accounting_service.ledger.names import tidy_name
+from accounting_service.ledger.periods import QUARTER, quarters_between, to_timestamp, zone_named
+from accounting_service.ledger.reports import Report
+from accounting_service.ledger.repricing import Changes, merge, to_messages
+from accounting_service.ledger.runs import usage_of
+from accounting_service.ledger.sums import to_totals
+from accounting_service.prices.book import PriceBook
+from accounting_service.rpc.totals import find_tree
+from accounting_service.store import books, corrections, runs
+from accounting_service.store.tables import repricings, voidings
+from runtally_api.accounting.v1 import spend_pb2 as pb
+from service_kit.database import Database
+from service_kit.errors import FailedPrecondition, InvalidArgument
+from service_kit.paging import decode_page_token, fill_page, page_size
+
+RUNS_PER_COMMIT = 100
+MAX_REASON_LENGTH = 4096
+
+
+async def reprice(
+    database: Database, request: pb.RepriceRequest, prices: PriceBook, now: int
+) -> pb.Repricing:
+    """A few runs at a time, so that events keep flowing. Each commit updates the record too."""
+    _check_reason(request.reason)
+    window = quarters_between(request.since, request.until, zone_named(request.time_zone), now)
+    request.model = model = tidy_name(request.model)
+    repricing_id = uuid4().hex
+
+    def selects(report: Report) -> bool:
+        in_scope = report.time // QUARTER in window and model in ("", report.model)
+        return in_scope and not report.voided
+
+    def record_of(changes: Changes) -> pb.Repricing:
+        return pb.Repricing(time=to_timestamp(now), request=request, changes=to_messages(changes))
+
+    def reprice_runs(connection: Connection, run_ids: set[str], so_far: Changes) -> Changes:
+        with connection.begin_nested() as savepoint:
+            changes = corrections.reprice(connection, run_ids, selects, prices)
+            merge(changes, so_far)
+            if request.dry_run:
+                savepoint.rollback()
+            elif changes:
+                record = record_of(changes)
+                corrections.save_record(connection, repricings, now, repricing_id, record)
+        return changes
+
+    changes: Changes = {}
+    last = ""
+    while run_ids := await database.read(runs.ids_after, last, RUNS_PER_COMMIT):
+        if stale := await database.read(corrections.runs_to_reprice, run_ids, selects, prices):
+            changes = await database.write(reprice_runs, stale, changes)
+        last = run_ids[-1]
+    return record_of(changes)
+
+
+def void_run(connection: Connection, request: pb.VoidRunRequest, now: int) -> pb.Voiding:
+    if not request.reason.strip():
+        raise InvalidArgument("give a reason, which is kept with the record")
+    _check_reason(request.reason)
+    books.lock(connection)
+    tree = find_tree(connection, request.run_id)
+    if not corrections.void(connection, tree):
+        raise FailedPrecondition(f"run {request.run_id} has no usage that is not void already")
+    record = pb.Voiding(
+        time=to_timestamp(now),
+        run_id=request.run_id,
+        reason=request.reason,
+        usage=to_totals(usage_of(tree.values())),
+    )
+    corrections.save_record(connection, voidings, now, uuid4().hex, record)
+    return record
+
+
+def _check_reason(reason: str) -> None:
+    if len(reason) > MAX_REASON_LENGTH:
+        raise InvalidArgument(f"reason is longer than {MAX_REASON_LENGTH} characters")
+
+
+def list_repricings(
+    connection: Connection, request: pb.ListRepricingsRequest
+) -> pb.ListRepricingsResponse:
+    response = pb.ListRepricingsResponse()
+    page = response.repricings
+    response.next_page_token = _list(connection, repricings, request, pb.Repricing, page)
+    return response
+
+
+def list_voidings(
+    connection: Connection, request: pb.ListVoidingsRequest
+) -> pb.ListVoidingsResponse:
+    response = pb.ListVoidingsResponse()
+    response.next_page_token = _list(connection, voidings, request, pb.Voiding, response.voidings)
+    return response
+
+
+def _list(connection: Connection, table: Table, request: Any, message: Any, page: Any) -> str:
+    size = page_size(request.page_size, default=100, maximum=1000)
+    before = decode_page_token(request.page_token, int, str)
+    rows = corrections.records_before(connection, table, before, size + 1)
+    return fill_page(
+        page, (((time, id_), message.FromString(body)) for time, id_, body in rows), size
+    )

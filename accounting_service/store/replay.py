@@ -1,0 +1,122 @@
+"""Nodes, sessions and runs, built again from their stored events. Nothing here writes."""
+
+from collections.abc import Collection, Iterable, Mapping
+from typing import NamedTuple
+
+from sqlalchemy import Connection
+
+from accounting_service.ledger.entries import Entry
+from accounting_service.ledger.nodes import Node, NodeKey, Position, apply, new_node
+from accounting_service.ledger.runs import Run, note_entry
+from accounting_service.ledger.sessions import Session
+from accounting_service.ledger.settling import settle, settle_alone
+from accounting_service.store import events, mentions, nodes
+
+
+class Replayed(NamedTuple):
+    """As their own events give them: nothing is settled, summed or set apart."""
+
+    runs: dict[str, Run]
+    nodes: dict[NodeKey, Node]
+    sessions: dict[str, Session]
+
+
+def whole_runs(connection: Connection, run_ids: Collection[str]) -> Replayed:
+    found = Replayed({}, {}, {})
+    by_node: dict[NodeKey, list[Entry]] = {}
+    for entry in events.of_runs(connection, run_ids):
+        run_id = entry.run_id
+        if run_id not in found.runs:
+            found.runs[run_id] = Run()
+        note_entry(found.runs[run_id], entry)
+        if entry.node_id:
+            by_node.setdefault((run_id, entry.node_id, entry.iteration), []).append(entry)
+        elif entry.agent:
+            if run_id not in found.sessions:
+                found.sessions[run_id] = Session(run_id)
+            found.sessions[run_id].take(entry)
+    for run_id, session in found.sessions.items():
+        session.describe(found.runs[run_id])
+    found.nodes.update(_built(by_node))
+    return found
+
+
+def some_nodes(
+    connection: Connection, positions: Mapping[NodeKey, Iterable[Position]]
+) -> dict[NodeKey, Node]:
+    """The positions are of events that the stored nodes may not know of yet."""
+    stored = nodes.load_current(connection, list(positions))
+    spans: dict[str, list[Position]] = {}
+    node_ids: dict[str, set[str]] = {}
+    for key, new in positions.items():
+        known = (stored[key].first, stored[key].last) if key in stored else ()
+        spans.setdefault(key[0], []).extend((*known, *new))
+        node_ids.setdefault(key[0], set()).add(key[1])
+    by_node: dict[NodeKey, list[Entry]] = {}
+    for run_id, span in spans.items():
+        # A node whose row is gone may have events anywhere in its run.
+        first, last = min(span, default=(0, 0)), max(span, default=(2**32, 0))
+        for entry in events.of_nodes(connection, run_id, node_ids[run_id], first, last):
+            key = (run_id, entry.node_id, entry.iteration)
+            if key in positions:
+                by_node.setdefault(key, []).append(entry)
+    return _built(by_node)
+
+
+def _built(by_node: Mapping[NodeKey, list[Entry]]) -> dict[NodeKey, Node]:
+    built = {key: new_node(entries[0]) for key, entries in by_node.items()}
+    for key, node in built.items():
+        apply(node, by_node[key])
+    return built
+
+
+def settled(
+    connection: Connection,
+    holders: set[NodeKey],
+    unsaved: Mapping[NodeKey, Node],
+    sessions: Mapping[str, Session],
+) -> dict[NodeKey, Node]:
+    """What counts in these nodes and sessions, and in all that share anything with them.
+
+    `sessions` need not be read again. Each of them is in the result, and is used up.
+    """
+    group = Replayed({}, {}, {})
+    reached: set[NodeKey] = set()
+    while holders := holders - reached:
+        reached |= holders
+        spans = {
+            key: (unsaved[key].first, unsaved[key].last) if key in unsaved else ()
+            for key in holders
+            if key[1]
+        }
+        more_nodes = some_nodes(connection, spans)
+        run_ids = {run_id for run_id, node_id, _ in holders if not node_id}
+        more = whole_runs(connection, run_ids - sessions.keys()).sessions
+        more |= {run_id: sessions[run_id] for run_id in run_ids & sessions.keys()}
+        group.nodes.update(more_nodes)
+        group.sessions.update(more)
+        holders = mentions.look_up(connection, more_nodes, more.values()).holders
+    result = settle(group.nodes, group.sessions.values())
+    for run_id in sessions.keys() - group.sessions.keys():
+        result |= settle_alone(sessions[run_id])
+    return result
+
+
+class Recount(NamedTuple):
+    # Without their sums and prices.
+    runs: dict[str, Run]
+    # Those of each run, with every response that counts.
+    nodes: dict[str, dict[NodeKey, Node]]
+    # The runs of which the index of mentions lacks something.
+    unindexed: set[str]
+
+
+def recount(connection: Connection, run_ids: Collection[str]) -> Recount:
+    found = whole_runs(connection, run_ids)
+    links = mentions.look_up(connection, found.nodes, found.sessions.values())
+    counted = found.nodes | settled(connection, links.holders, found.nodes, found.sessions)
+    by_run: dict[str, dict[NodeKey, Node]] = {run_id: {} for run_id in found.runs}
+    for key, node in counted.items():
+        if key[0] in by_run:
+            by_run[key[0]][key] = node
+    return Recount(found.runs, by_run, {row[1] for row in links.missing})
