@@ -11,10 +11,10 @@ from runtally.cli.output import emit, emit_json
 from runtally.client import AsyncClient, is_active
 from runtally.client.waiting import Claim, Waiter
 from runtally.reports import figures
-from runtally.reports.gather import gather_run, read_output
+from runtally.reports.gather import gather_events, gather_run, read_output
 from runtally.reports.plain_text import aligned, one_line, printable
 from runtally.reports.run_json import run_json
-from runtally.reports.run_times import local_time, seconds, seconds_taken
+from runtally.reports.run_times import local_time, seconds, seconds_by_node, seconds_taken
 from runtally.reports.run_view import RunView, short_id, starting_point
 from runtally.reports.summary import run_summary
 from runtally_api.accounting.v1.events_pb2 import STOP_REASON_BUDGET
@@ -25,7 +25,10 @@ _TO_THE_SECOND = "%b %d %H:%M:%S"
 _HAS_PASSWORD = re.compile(r"://[^/]*:.*@|password", re.IGNORECASE)
 
 
-async def print_run(client: AsyncClient, run_id: str, as_json: bool) -> None:
+async def print_run(
+    client: AsyncClient, run_id: str, as_json: bool, *, durations: bool = False
+) -> None:
+    """The nodes' `durations` take a read of all the run's events."""
     executor = client.services.optional_executor
     view = await gather_run(executor, client.accounting, run_id, large_outputs=as_json)
     if as_json:
@@ -35,14 +38,15 @@ async def print_run(client: AsyncClient, run_id: str, as_json: bool) -> None:
     if view.status == "completed" and (node := view.nodes.get(view.run.result_node_id)):
         result = await read_output(client.accounting, view.run.run_id, node.record)
     is_seen_to = not client.embedded or Waiter(client, view.run.run_id, Claim.WATCHER).has_company()
-    emit(printable(describe(view, result, is_seen_to)))
+    events = await gather_events(client.accounting, view.run.run_id) if durations else []
+    emit(printable(describe(view, result, seconds_by_node(events), is_seen_to)))
 
 
-def describe(view: RunView, result: str, is_seen_to: bool) -> str:
+def describe(view: RunView, result: str, took: dict[str, float], is_seen_to: bool) -> str:
     """`is_seen_to` says that a server or another process will wake the run when it is due."""
     # The cause goes last, where the eye lands, instead of at the top of the summary.
     cause, view.run.error = view.run.error, ""
-    summary = run_summary(view)
+    summary = run_summary(view, took)
     view.run.error = cause
     run = view.run
     sections = [

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from heapq import nsmallest
 
-from runtally.reports.run_times import seconds
+from runtally.reports.run_times import WAITING_KINDS, seconds
 from runtally.reports.run_view import STOP_REASONS, top_level_id, waits_for_provider
 from runtally_api.accounting.v1.events_pb2 import Event
 from runtally_api.accounting.v1.usage_pb2 import Totals
@@ -125,7 +125,7 @@ class Progress:
 
 def _state_and_note(event: Event) -> tuple[str, str]:
     match event.WhichOneof("payload"):
-        case "node_started" if event.node_started.kind in ("wait", "approval"):
+        case "node_started" if event.node_started.kind in WAITING_KINDS:
             return "waiting", ""
         case "node_started":
             return "running", f"{event.node_started.provider} {event.node_started.model}".strip()

@@ -34,7 +34,7 @@ from service_kit.statuses import rpc_errors
 @with_client
 async def show(client: AsyncClient, run_id: str, as_json: bool) -> None:
     """Show the nodes, result and usage of RUN."""
-    await print_run(client, run_id, as_json)
+    await print_run(client, run_id, as_json, durations=True)
 
 
 @click.command()

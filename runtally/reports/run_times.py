@@ -1,12 +1,15 @@
 """When a run did what, and how long it took."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 from datetime import UTC
 
 from google.protobuf.timestamp_pb2 import Timestamp
 
-from runtally.reports.run_view import RunView, top_level_id
+from runtally_api.accounting.v1.events_pb2 import Event
 from runtally_api.executor.v1.executor_pb2 import RUN_STATUS_RUNNING, Run
+
+WAITING_KINDS = ("wait", "approval")
 
 
 def local_time(time: Timestamp, form: str = "%b %d %H:%M") -> str:
@@ -23,14 +26,17 @@ def seconds_taken(run: Run, now: float) -> float:
     return max(0.0, end - seconds(run.created_at))
 
 
-def seconds_by_node(view: RunView) -> dict[str, float]:
-    """From each node's first call to its last, summed over the invocations."""
-    moments: dict[tuple[str, int], list[float]] = defaultdict(list)
-    for call in view.calls:
-        if call.run_id == view.run.run_id and call.started_at.seconds and call.ended_at.seconds:
-            key = (top_level_id(call.node_id, view.nodes), call.invocation)
-            moments[key] += [seconds(call.started_at), seconds(call.ended_at)]
+def seconds_by_node(events: Iterable[Event]) -> dict[str, float]:
+    """The time of each node's attempts that have ended. A wait's time includes its pauses."""
+    began: dict[str, float] = {}
     taken: dict[str, float] = defaultdict(float)
-    for (node_id, _), times in moments.items():
-        taken[node_id] += max(times) - min(times)
+    for event in events:
+        kind, node_id = event.WhichOneof("payload"), event.node_id
+        if event.iteration:
+            continue
+        if kind == "node_started":
+            if node_id not in began or event.node_started.kind not in WAITING_KINDS:
+                began[node_id] = seconds(event.time)
+        elif kind in ("node_completed", "node_failed", "node_stopped") and node_id in began:
+            taken[node_id] += max(0.0, seconds(event.time) - began.pop(node_id))
     return dict(taken)

@@ -1,6 +1,7 @@
 """Commands that stay through waits, `--detach`, `signal` and `resume --due`, in real processes."""
 
 import os
+import re
 import shlex
 import signal
 import time
@@ -72,6 +73,7 @@ def test_a_time_that_passed_while_the_command_was_frozen_wakes_the_run(cli):
     time.sleep(3)
     starter.send(signal.SIGCONT)
     assert starter.finish().json["status"] == "completed"
+    assert float(re.search(r"cool +completed +([\d.]+) s", cli("show", "last").stdout)[1]) >= 2.9
 
 
 def test_resume_due_takes_only_what_is_due_and_runs_tells_the_rest_apart(cli, database_url):
