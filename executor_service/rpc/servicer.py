@@ -108,6 +108,8 @@ class ExecutorServicer:
 
     async def GetRun(self, request: api.GetRunRequest, context: Any) -> api.GetRunResponse:
         run = await self._find(request.run_id, context)
+        if request.run_only:
+            return api.GetRunResponse(run=run_message(run))
         response = api.GetRunResponse(
             run=run_message(run),
             expected=await self._database.read(expected_of_tree, run),

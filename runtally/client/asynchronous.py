@@ -15,7 +15,7 @@ from runtally.client.connections import Patience, Services, open_services, servi
 from runtally.client.projects import StrPath, project_root, read_workflow
 from runtally.client.remote_work import check_agents_have_code, unsent_variables
 from runtally.client.values import Dollars, budget_limit, is_active, message_of, status_number
-from runtally.client.waiting import AFTER_EVERY_EVENT, Claim, Waiter, goes_on_by_itself
+from runtally.client.waiting import Claim, Waiter, goes_on_by_itself
 from runtally.reports.gather import each_page, whole_run_id
 from runtally_api.accounting.v1 import accounting_pb2
 from runtally_api.executor.v1 import executor_pb2 as pb
@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from runtally_api.accounting.v1.accounting_pb2_grpc import AccountingServiceAsyncStub
     from runtally_api.executor.v1.executor_pb2_grpc import ExecutorServiceAsyncStub
 
+_AFTER_EVERY_EVENT = (2**31 - 1, 0)
 _LARGEST_PAGE = 1000
 
 
@@ -261,7 +262,7 @@ class AsyncClient:
         With `through_waits`, stay through each pause that needs no person, and wake the run.
         """
         if not through_waits:
-            updates = self.watch(run_id, after=AFTER_EVERY_EVENT)
+            updates = self.watch(run_id, after=_AFTER_EVERY_EVENT)
             return [update.run async for update in updates if update.HasField("run")][-1]
         run = (await self.get(run_id)).run
         with Waiter(self, run.run_id, Claim.STARTER) as waiter:

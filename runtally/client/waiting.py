@@ -10,19 +10,19 @@ import asyncio
 import fcntl
 import time
 import zlib
-from contextlib import aclosing
 from enum import IntEnum
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
 from executor_service.workspaces.locks import open_lock
-from runtally_api.executor.v1.executor_pb2 import Run
+from runtally.client.connections import Patience
+from runtally_api.executor.v1.executor_pb2 import GetRunRequest, Run
+from service_kit.channels import rpc_errors
+from service_kit.errors import Unavailable
 
 if TYPE_CHECKING:
     from runtally.client.asynchronous import AsyncClient
-
-AFTER_EVERY_EVENT = (2**31 - 1, 0)
 
 _POLL_SECONDS = 0.4
 _DUE_POLL_SECONDS = 0.1
@@ -93,9 +93,15 @@ class Waiter:
         return run
 
     async def _look(self) -> Run:
-        """A watch begins with the run, costs less than GetRun, and outlasts a lost executor."""
-        async with aclosing(self._client.watch(self._run_id, after=AFTER_EVERY_EVENT)) as updates:
-            return await anext(update.run async for update in updates if update.HasField("run"))
+        request = GetRunRequest(run_id=self._run_id, run_only=True)
+        patience = Patience(self._client.services)
+        while True:
+            try:
+                await self._client.services.connect()
+                with rpc_errors():
+                    return (await self._client.executor.GetRun(request)).run
+            except Unavailable as error:
+                await patience.wait_or_raise(error)
 
     def _is_held(self, claim: Claim) -> bool:
         if not self._try_lock(claim):

@@ -183,12 +183,14 @@ def test_a_terminal_answers_all_four_forms_and_notices_an_answer_from_elsewhere(
         terminal.process.kill()
 
 
-def test_a_served_run_gets_the_configs_labels_and_is_followed_through_a_wait(cli):
-    cli.serve()
+def test_a_served_run_gets_the_configs_labels_and_its_wait_outlasts_the_executor(cli):
+    _, executor = cli.serve()
     cli.write(cli.home / "config.yaml", "labels: {user: ada}")
     cli.workflow("w", EVENT)
     starter = cli.spawn("run", "w", "--json")
     starter.wait_for("Waiting until")
+    executor.stop()
+    executor.start()
     cli("signal", "last", "checks.done", "7", "--detach")
     run = starter.finish().json
     assert (run["nodes"]["after"]["output"].strip(), run["labels"]) == ("7", {"user": "ada"})
