@@ -80,6 +80,12 @@ def test_a_real_api_server_accepts_the_overlays_and_would_notice_a_privileged_po
     assert done.returncode != 0 and 'PodSecurity "restricted' in done.stderr
 
 
+def test_a_real_api_server_accepts_the_cron_job_in_a_restricted_namespace(kubectl):
+    example = DEPLOY.parent / "examples" / "unattended" / "cronjob.yaml"
+    done = kubectl("apply", "--dry-run=server", "--namespace=runtally", "-f", example)
+    assert done.returncode == 0, done.stderr
+
+
 def parse(arguments):
     """The options that the real CLI reads from these arguments."""
     group, service, *options = arguments
