@@ -17,8 +17,10 @@ class FailureKind(StrEnum):
     # A subscription's limit is used up until it resets.
     QUOTA = "quota"
     RATE_LIMITED = "rate_limited"
-    # The server is overloaded or has failed.
+    # The server says that it is overloaded or unavailable, which passes.
     OVERLOADED = "overloaded"
+    # Any other fault of the server. The request itself may be the cause.
+    SERVER_ERROR = "server_error"
     NETWORK = "network"
     # The agent's program ended in mid-call.
     CRASHED = "crashed"

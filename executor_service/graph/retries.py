@@ -11,7 +11,13 @@ LONGEST_ASKED_WAIT_SECONDS = 15 * 60
 
 _FATAL_KINDS = frozenset({FailureKind.LOGIN, FailureKind.CREDIT, FailureKind.QUOTA})
 _TRANSIENT_KINDS = frozenset(
-    {FailureKind.RATE_LIMITED, FailureKind.OVERLOADED, FailureKind.NETWORK, FailureKind.CRASHED}
+    {
+        FailureKind.RATE_LIMITED,
+        FailureKind.OVERLOADED,
+        FailureKind.SERVER_ERROR,
+        FailureKind.NETWORK,
+        FailureKind.CRASHED,
+    }
 )
 
 

@@ -47,24 +47,28 @@ _CODES = {
         "RESOURCE_EXHAUSTED",
     },
     FailureKind.OVERLOADED: {
-        "api_error",
-        "internal_server_error",
         "overloaded_error",
-        "server_error",
         "server_is_overloaded",
         "service_unavailable_error",
+        "UNAVAILABLE",
+    },
+    FailureKind.SERVER_ERROR: {
+        "api_error",
+        "internal_server_error",
+        "server_error",
         "timeout_error",
         "DEADLINE_EXCEEDED",
         "INTERNAL",
-        "UNAVAILABLE",
     },
 }
 _KIND_OF_STATUS = {
     401: FailureKind.LOGIN,
     402: FailureKind.CREDIT,
     403: FailureKind.LOGIN,
-    408: FailureKind.OVERLOADED,
+    408: FailureKind.SERVER_ERROR,
     429: FailureKind.RATE_LIMITED,
+    503: FailureKind.OVERLOADED,
+    529: FailureKind.OVERLOADED,
 }
 _HEADINGS = {
     FailureKind.LOGIN: "forbidden",
@@ -72,6 +76,7 @@ _HEADINGS = {
     FailureKind.QUOTA: "usage limit reached",
     FailureKind.RATE_LIMITED: "rate limit",
     FailureKind.OVERLOADED: "the server is overloaded or down",
+    FailureKind.SERVER_ERROR: "server error",
     FailureKind.NETWORK: "network error",
 }
 
@@ -132,9 +137,10 @@ def _kind(status: int | None, codes: set[str]) -> FailureKind:
     if not status or named in (FailureKind.CREDIT, FailureKind.QUOTA):
         return named
     if status >= 500:
-        return FailureKind.OVERLOADED
-    # Gemini answers a wrong key with 400.
-    otherwise = named if named is FailureKind.LOGIN else FailureKind.REJECTED
+        otherwise = named if named is FailureKind.OVERLOADED else FailureKind.SERVER_ERROR
+    else:
+        # Gemini answers a wrong key with 400.
+        otherwise = named if named is FailureKind.LOGIN else FailureKind.REJECTED
     return _KIND_OF_STATUS.get(status, otherwise)
 
 

@@ -27,6 +27,6 @@ def unfinished_answer(provider: str, stop_reason: str) -> Failed | None:
     """The failure of a call whose last response stopped for this reason, if it is one."""
     if stop_reason.lower() in _WHOLE:
         return None
-    kind = FailureKind.OVERLOADED if stop_reason in _SERVER_FAULTS else FailureKind.BAD_REPLY
+    kind = FailureKind.SERVER_ERROR if stop_reason in _SERVER_FAULTS else FailureKind.BAD_REPLY
     detail = f"the model stopped before its answer was whole ({stop_reason})"
     return failures.failed(provider, kind, detail)

@@ -3,7 +3,9 @@
 import asyncio
 import json
 import math
+import tempfile
 import uuid
+from pathlib import Path
 
 import psutil
 import pytest
@@ -35,10 +37,11 @@ def processes_with(variable, value):
 class RecordedAttempt:
     """An Attempt that keeps what it is told."""
 
-    stopped = False
+    stopped = is_winding_down = between_responses = False
 
     def __init__(self):
         self.process_mark = {"RUNTALLY_MARK_TEST": uuid.uuid4().hex}
+        self.scratch_dir = Path(tempfile.gettempdir(), f"runtally-{uuid.uuid4().hex}")
         self.sent = self.short = False
         self.responses = {}
         self.session_id = self.transcript = ""
@@ -54,6 +57,9 @@ class RecordedAttempt:
 
     def mark_short(self):
         self.short = True
+
+    def mark_between_responses(self):
+        self.between_responses = True
 
     def set_session(self, session_id):
         self.session_id = session_id
@@ -117,6 +123,17 @@ class Caller:
             child.kill()
         attempt.outcome = await task
         return attempt
+
+    async def wind_down(self, provider, prompt, when, **fields):
+        """Tell the call that its executor is shutting down, once `when(attempt)` holds."""
+        attempt, task = await self._start(provider, prompt, when, fields)
+        attempt.is_winding_down = True
+        attempt.outcome = await task
+        return attempt
+
+    @staticmethod
+    def session_files(attempt):
+        return list(Path.home().rglob(f"*{attempt.session_id}.jsonl"))
 
     async def _start(self, provider, prompt, when, fields):
         attempt = RecordedAttempt()

@@ -23,6 +23,7 @@ from executor_service.graph.retries import retry_delay_seconds
         (Failed("try again in 401ms", FailureKind.RATE_LIMITED), True, True),
         (Failed("permission denied", FailureKind.CRASHED), True, True),
         (Failed("odd", FailureKind.OVERLOADED), True, True),
+        (Failed("odd", FailureKind.SERVER_ERROR), True, True),
         (Failed("odd", FailureKind.NETWORK), True, True),
         (Failed("'timeout' is a required property", FailureKind.BAD_REPLY), False, True),
         (Failed("prompt is too long: 503 tokens over", FailureKind.REJECTED), False, True),

@@ -62,7 +62,7 @@ async def test_running_out_of_turns_fails(ask):
     [
         ("pause_turn", FailureKind.BAD_REPLY),
         ("refusal", FailureKind.BAD_REPLY),
-        ("server_timeout", FailureKind.OVERLOADED),
+        ("server_timeout", FailureKind.SERVER_ERROR),
     ],
 )
 async def test_half_an_answer_fails_and_counts(reason, kind, ask, model_server):

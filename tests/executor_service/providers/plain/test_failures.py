@@ -27,6 +27,10 @@ both_apis = pytest.mark.parametrize("provider", PLAIN_APIS)
         (400, {"message": "no", "details": [{"reason": "API_KEY_INVALID"}]}, Kind.LOGIN),
         (403, {"message": "overloaded"}, Kind.LOGIN),
         (503, {"message": "upstream said forbidden"}, Kind.OVERLOADED),
+        (529, {}, Kind.OVERLOADED),
+        (500, {"type": "overloaded_error"}, Kind.OVERLOADED),
+        (500, {"type": "api_error"}, Kind.SERVER_ERROR),
+        (502, {}, Kind.SERVER_ERROR),
     ],
 )
 async def test_status_and_typed_fields_decide_the_kind(ask, provider, status, error, kind):
@@ -82,11 +86,11 @@ async def test_gemini_s_error_in_a_list_keeps_its_message_and_delay(ask):
 @pytest.mark.parametrize(
     ("provider", "error", "kind"),
     [
-        ("anthropic", "api_error", Kind.OVERLOADED),
+        ("anthropic", "api_error", Kind.SERVER_ERROR),
         ("anthropic", "overloaded_error", Kind.OVERLOADED),
         ("anthropic", "rate_limit_error", Kind.RATE_LIMITED),
         ("anthropic", "invalid_request_error", Kind.REJECTED),
-        ("openai", "server_error", Kind.OVERLOADED),
+        ("openai", "server_error", Kind.SERVER_ERROR),
     ],
 )
 async def test_an_error_in_mid_stream_has_its_kind_and_is_short(ask, provider, error, kind):
@@ -105,11 +109,11 @@ def test_a_gateway_s_status_in_mid_stream_gives_the_kind():
 @pytest.mark.parametrize(
     ("provider", "reason", "kind"),
     [
-        ("openai", "insufficient_system_resource", Kind.OVERLOADED),
-        ("openai", "abort", Kind.OVERLOADED),
+        ("openai", "insufficient_system_resource", Kind.SERVER_ERROR),
+        ("openai", "abort", Kind.SERVER_ERROR),
         ("openai", "tool_calls", Kind.BAD_REPLY),
         ("openai", "a_reason_of_next_year", Kind.BAD_REPLY),
-        ("anthropic", "server_timeout", Kind.OVERLOADED),
+        ("anthropic", "server_timeout", Kind.SERVER_ERROR),
         ("anthropic", "schema_enforcement_failed", Kind.BAD_REPLY),
         ("anthropic", "pause_turn", Kind.BAD_REPLY),
         ("anthropic", "refusal", Kind.BAD_REPLY),
