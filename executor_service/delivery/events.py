@@ -89,7 +89,7 @@ def _note_in(record: usage_pb2.NodeRecord) -> AttemptNote:
 def recorded(record: usage_pb2.NodeRecord, output: str, earlier: Recorded | None) -> Recorded:
     outcome: Ended | None = None
     if record.state == usage_pb2.NODE_STATE_COMPLETED:
-        outcome = Completed(output, record.structured, record.session_id, restored=True)
+        outcome = Completed(output, record.structured, record.session_id)
     elif record.state == usage_pb2.NODE_STATE_FAILED:
         outcome = Failed(record.error)
     elif record.state == usage_pb2.NODE_STATE_STOPPED:

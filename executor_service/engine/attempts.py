@@ -92,6 +92,12 @@ class LiveAttempt:
         return self._usage_file.path
 
     @property
+    def scratch_dir(self) -> Path:
+        events = self.events
+        key = (events.node_id, events.iteration, events.invocation, self.number)
+        return self._folders.scratch_dir(*key)
+
+    @property
     def stopped(self) -> bool:
         return self.block.stopped is not None
 

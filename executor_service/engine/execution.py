@@ -88,8 +88,7 @@ class Execution:
                 history.take_from(await store.snapshot_of(fork.run_id), fork)
         store_of_trees = None if invocation.hold else folders.snapshots(run.workspace)
         snapshots = SnapshotTaker(store_of_trees, workflow, is_top_level=run.parent_id is None)
-        imports = self._settings.imports_project_code
-        context = LiveRunContext(run, top.run, *loaded, folders, store, variables, imports)
+        context = LiveRunContext(run, top.run, *loaded, folders, store, variables, self._settings)
         at_once = run.request.max_parallel or workflow.max_parallel
         tools = WalkTools(
             invocation,

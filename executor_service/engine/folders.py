@@ -44,12 +44,22 @@ class RunFolders:
         checkout = workspace and workspace.checkout
         return SnapshotStore(self.root, Path(checkout)) if checkout else None
 
+    @property
+    def shared_sessions(self) -> Path:
+        """Those of all runs, since a session can outlive its run. It may not exist."""
+        return self.data_dir / "sessions"
+
+    def scratch_dir(self, node_id: str, iteration: str, invocation: int, attempt: int) -> Path:
+        return self.usage_file(node_id, iteration, invocation, attempt).with_suffix(".scratch")
+
     def usage_file(self, node_id: str, iteration: str, invocation: int, attempt: int) -> Path:
         return self.attempts / f"{short_hash(node_id, iteration)}-{invocation}-{attempt}.usage"
 
-    def usage_files(self, node_id: str, iteration: str, invocation: int) -> dict[int, Path]:
-        """A node's usage files of one invocation, by attempt."""
-        pattern = f"attempts/{short_hash(node_id, iteration)}-{invocation}-*.usage"
+    def left_behind(
+        self, node_id: str, iteration: str, invocation: int, suffix: str
+    ) -> dict[int, Path]:
+        """A node's `usage` files or `scratch` folders of one invocation, by attempt."""
+        pattern = f"attempts/{short_hash(node_id, iteration)}-{invocation}-*.{suffix}"
         return {int(path.stem.rpartition("-")[2]): path for path in self.root.glob(pattern)}
 
     def write_files(self, digest: str, by_path: Mapping[str, str]) -> Path:

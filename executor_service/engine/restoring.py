@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+import shutil
 from collections.abc import Awaitable, Callable
 from functools import partial
 
@@ -14,6 +15,7 @@ from executor_service.graph.outcomes import Completed, Failed, Paused, PauseKind
 from executor_service.graph.recovery import needs_a_person
 from executor_service.lifecycle.run import Fork, Run
 from executor_service.processes.usage_file import read_usage_file
+from executor_service.providers.session_keeping import usage_left_behind
 from service_kit.errors import FailedPrecondition
 from service_kit.masking import reveal
 
@@ -96,12 +98,17 @@ def reason_to_hold(invocation: Invocation, snapshot: Snapshot) -> Paused | None:
 async def report_usage_files(
     invocation: Invocation, snapshot: Snapshot, folders: RunFolders
 ) -> None:
-    """A script may have reported usage that its executor did not live to read."""
+    """A script or an agent may have written down usage that its executor did not live to read."""
     for (node_id, iteration), record in snapshot.records.items():
         if record.outcome is None:
             events = NodeEvents(invocation.journal, node_id, iteration)
-            find = partial(folders.usage_files, node_id, iteration, record.invocation)
-            for attempt, path in (await asyncio.to_thread(find)).items():
+            find = partial(folders.left_behind, node_id, iteration, record.invocation)
+            for attempt, path in (await asyncio.to_thread(find, "scratch")).items():
+                if responses := await asyncio.to_thread(usage_left_behind, path):
+                    events.record_usage(attempt, responses, of_invocation=record.invocation)
+                    await invocation.journal.commit()
+                await asyncio.to_thread(shutil.rmtree, path, ignore_errors=True)
+            for attempt, path in (await asyncio.to_thread(find, "usage")).items():
                 if responses := await read_usage_file(path):
                     events.record_usage(attempt, responses, of_invocation=record.invocation)
 

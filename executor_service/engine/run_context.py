@@ -10,6 +10,7 @@ from executor_service.engine.run_store import RunStore
 from executor_service.graph.fingerprints import short_hash
 from executor_service.graph.model import Workflow
 from executor_service.lifecycle.run import Run
+from executor_service.settings import ExecutorSettings
 from executor_service.store import sessions
 from executor_service.store.files import Files
 from executor_service.workspaces.losses import check_folder
@@ -30,7 +31,7 @@ class LiveRunContext:
         folders: RunFolders,
         store: RunStore,
         variables: Mapping[str, str],
-        imports_project_code: bool,
+        settings: ExecutorSettings,
     ) -> None:
         assert run.workspace and top.workspace
         self.run_id = run.id
@@ -40,7 +41,9 @@ class LiveRunContext:
         self.settings = replace(workflow.settings, env={**variables, **workflow.settings.env})
         self.base_branch = run.workspace.base_branch
         project = top.request.workspace.directory
-        self.import_directory = Path(project) if imports_project_code and project else None
+        self.import_directory = Path(project) if settings.imports_project_code and project else None
+        self.shared_sessions_dir = folders.shared_sessions if settings.shares_runs else None
+        self.moved_folders = run.request.fork.moved if run.request.fork else {}
         self.may_lose_context = top.resume_state.fresh_resume > 0
         self._workspace = run.workspace
         self._state_key = state_key(top.request.workspace, top.workspace, top.workflow)

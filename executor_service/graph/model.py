@@ -191,6 +191,14 @@ class RunContext(Protocol):
         """Holds the run's copy of the workflow's files, under their paths in the bundle."""
 
     @property
+    def shared_sessions_dir(self) -> Path | None:
+        """Where agents' sessions are copied to, if another executor may take the run over."""
+
+    @property
+    def moved_folders(self) -> Mapping[str, str]:
+        """In a fork: the original run's folders, and this run's in their place."""
+
+    @property
     def may_lose_context(self) -> bool:
         """A person has resumed with `fresh`, so a node whose session is gone starts without it."""
 
@@ -231,6 +239,10 @@ class Attempt(Protocol):
     @property
     def usage_file(self) -> Path:
         """$RUNTALLY_USAGE_FILE. Once asked for, it is read while the attempt runs."""
+
+    @property
+    def scratch_dir(self) -> Path:
+        """For an agent's driver to create and remove. After a crash the engine removes it."""
 
     @property
     def stopped(self) -> bool: ...

@@ -22,8 +22,6 @@ class Completed:
     # The output is JSON that was checked against a schema.
     structured: bool = False
     session_id: str = ""
-    # It comes from an earlier invocation and did not run in this one.
-    restored: bool = False
     # What expressions have parsed out of the output, kept for as long as the output is.
     memo: dict[str, object] = field(default_factory=dict, init=False, compare=False, repr=False)
 

@@ -2,11 +2,11 @@
 
 from executor_service.expressions.templates import Template, parse_template
 from executor_service.graph.model import Attempt, Control, Director, Retry, Step
-from executor_service.graph.outcomes import Completed, Failed
+from executor_service.graph.outcomes import Completed
 from executor_service.nodes import gates
 from executor_service.nodes.keys import Text
 from executor_service.nodes.kind import NodeKind, Site
-from executor_service.nodes.model_call import ModelCall, model_needs
+from executor_service.nodes.model_call import ModelCall, Tried, model_needs
 from executor_service.nodes.model_keys import ModelKeys
 from executor_service.nodes.repetition import RETRY_REFUSED, Iteration, Repetition, RepetitionKeys
 from executor_service.nodes.schemas import requires_boolean
@@ -34,7 +34,7 @@ def build(keys: LoopKeys, site: Site) -> Control:
         raise InvalidArgument("`until_field` must name a required boolean of `output_format`")
     call = ModelCall(keys, _prompt(loop, site), site)
 
-    async def make_call(step: Step, attempt: Attempt) -> Completed | Failed:
+    async def make_call(step: Step, attempt: Attempt) -> Tried:
         return await call.make(step, attempt, str(step.variables[_SESSION_ID]))
 
     body = site.helper("", "loop", call.work(make_call, Retry(waits_out_outages=True)))

@@ -1,23 +1,29 @@
 """One call to a model, as `prompt`, `command`, `loop` and `on_reject` make it."""
 
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from dataclasses import replace
 from decimal import Decimal
+
+import msgspec
 
 from executor_service import providers
 from executor_service.expressions.templates import Template
 from executor_service.graph.contexts import Attempt, Step
 from executor_service.graph.failures import FailureKind
 from executor_service.graph.model import Retry, Work
-from executor_service.graph.outcomes import Completed, Failed
+from executor_service.graph.outcomes import Completed, Failed, Stopped
 from executor_service.nodes.agent_options import agent_options
 from executor_service.nodes.keys import retry_policy
 from executor_service.nodes.kind import Need, Site
 from executor_service.nodes.model_keys import ModelKeys, ResumeKeys, SingleCallKeys
 from executor_service.nodes.schemas import check_schema
 from executor_service.nodes.sessions import latest_session
+from executor_service.providers.earlier_work import message_to_go_on
 from service_kit.errors import InvalidArgument
 
 MODEL_RETRY = Retry(extra_attempts=2, waits_out_outages=True)
+
+Tried = Completed | Failed | Stopped
 
 
 def model_needs(keys: ModelKeys, command: str | None = None) -> Iterator[Need]:
@@ -37,15 +43,21 @@ class ModelCall:
         scope = site.scope.with_inputs(prompt.scope.inputs)
         self._options = agent_options(keys, self.choice, scope, site)
 
-    async def make(self, step: Step, attempt: Attempt, session_id: str = "") -> Completed | Failed:
-        """Agents delete old sessions, and no resume could get past one that is gone."""
+    async def make(self, step: Step, attempt: Attempt, session_id: str = "") -> Tried:
+        """`session_id` is the conversation of this run that the call follows on from."""
         outcome = await self.make_in(step, attempt, session_id)
-        if isinstance(outcome, Failed) and outcome.kind is FailureKind.SESSION_LOST:
-            attempt.log(f"Session {session_id} is gone, so a new one starts.\n")
+        if not _lacks_its_session(outcome, attempt):
+            return outcome
+        if step.run.may_lose_context:
+            _tell(attempt, "starting without the earlier conversation, whose session is gone")
             return await self.make_in(step, attempt, "")
-        return outcome
+        return Failed(
+            f"the conversation that it follows on from is gone (session {session_id}); "
+            "restore the agent's files, or go on without it with `resume --fresh`",
+            FailureKind.SESSION_LOST,
+        )
 
-    async def make_in(self, step: Step, attempt: Attempt, session_id: str) -> Completed | Failed:
+    async def make_in(self, step: Step, attempt: Attempt, session_id: str) -> Tried:
         run = step.run
         request = providers.Request(
             prompt=self._prompt.render(step),
@@ -61,15 +73,37 @@ class ModelCall:
             },
             output_schema=self._keys.output_format,
             session_id=session_id,
-            # A try that fails or is stopped then leaves nothing in the history of the next.
+            # Each call has a session of its own, so that others can follow on from the same one.
             fork_session=bool(session_id),
+            shared_sessions_dir=run.shared_sessions_dir,
             options=self._options(step),
         )
+        if continuation := attempt.continues:
+            request = replace(
+                request,
+                prompt=message_to_go_on(continuation),
+                session_id=continuation.session_id,
+                fork_session=False,
+                goes_on=True,
+                takes_earlier_answer=not continuation.failed,
+            )
+        elif session_id and run.moved_folders:
+            request = replace(
+                request, prompt=f"{_about_moves(run.moved_folders)}\n\n{request.prompt}"
+            )
+        if system_prompt := request.options.system_prompt:
+            attempt.log(f"[system prompt]\n{system_prompt}\n")
+        attempt.log(f"[prompt]\n{request.prompt}\n[reply]\n")
         return await providers.call(self.choice.provider, request, attempt)
 
-    def work(
-        self, run: Callable[[Step, Attempt], Awaitable[Completed | Failed]], retry: Retry
-    ) -> Work:
+    def _asks(self, step: Step) -> str:
+        """Limits, tools and the model are left out: a call can go on with others."""
+        keys, system_prompt = self._keys, self._options(step).system_prompt
+        context = keys.context if isinstance(keys, SingleCallKeys) else None
+        asked = (self._prompt.render(step), system_prompt, keys.output_format, context)
+        return msgspec.json.encode((self.choice.provider, *asked)).decode()
+
+    def work(self, run: Callable[[Step, Attempt], Awaitable[Tried]], retry: Retry) -> Work:
         keys = self._keys
         return Work(
             run,
@@ -79,7 +113,25 @@ class ModelCall:
             provider=self.choice.provider,
             model=self.choice.model,
             max_cost_usd=None if keys.maxBudgetUsd is None else Decimal(str(keys.maxBudgetUsd)),
+            asks=self._asks if providers.get_provider(self.choice.provider).has_sessions else None,
         )
+
+
+def _lacks_its_session(outcome: Tried, attempt: Attempt) -> bool:
+    """The session to follow on from is gone. If a call's own is gone, the engine starts anew."""
+    is_lost = isinstance(outcome, Failed) and outcome.kind is FailureKind.SESSION_LOST
+    return is_lost and not attempt.continues
+
+
+def _about_moves(folders: Mapping[str, str]) -> str:
+    """A fork's conversation names the original's files, which the agent must leave alone."""
+    moves = "; ".join(f"use {new}, never {old}" for old, new in folders.items())
+    return f"This conversation now goes on in a copy of its folders: {moves}."
+
+
+def _tell(attempt: Attempt, text: str) -> None:
+    attempt.log(f"[{text}]\n")
+    attempt.progress(text)
 
 
 def single_call(keys: SingleCallKeys, prompt: Template, site: Site) -> Work:
@@ -98,18 +150,25 @@ def single_call(keys: SingleCallKeys, prompt: Template, site: Site) -> Work:
         site.warn(f"`persist_session` is ignored, since provider {provider} has no sessions")
     kept_as = f"{site.ledger_id}:{provider}" if persists and not fresh else ""
 
-    async def run(step: Step, attempt: Attempt) -> Completed | Failed:
+    async def follow_on(step: Step, attempt: Attempt) -> Tried:
         if source:
             earlier = step.outcomes.get(source)
             if not (isinstance(earlier, Completed) and earlier.session_id):
                 return Failed(f"`context.resume` names {source}, which left no session")
-            session_id = earlier.session_id
-        else:
-            session_id = await step.run.load_session(kept_as) if kept_as else ""
-        latest = None if session_id else latest_session(lineage, step.outcomes, step.variables)
-        if latest and latest.provider == provider:
-            session_id = latest.id
-        outcome = await (call.make_in if source else call.make)(step, attempt, session_id)
+            return await call.make(step, attempt, earlier.session_id)
+        if kept_as and (kept := await step.run.load_session(kept_as)):
+            outcome = await call.make_in(step, attempt, kept)
+            # Agents delete old sessions, and no later run could get past one that is gone.
+            if not _lacks_its_session(outcome, attempt):
+                return outcome
+            _tell(attempt, "starting without the session of earlier runs, which is gone")
+        latest = latest_session(lineage, step.outcomes, step.variables)
+        return await call.make(
+            step, attempt, latest.id if latest and latest.provider == provider else ""
+        )
+
+    async def run(step: Step, attempt: Attempt) -> Tried:
+        outcome = await follow_on(step, attempt)
         if kept_as and isinstance(outcome, Completed) and outcome.session_id:
             await step.run.keep_session(kept_as, outcome.session_id)
         return outcome

@@ -35,14 +35,11 @@ BEFORE_THE_GRAPH = Lineage("", "", None)
 def latest_session(
     lineage: Lineage | None, outcomes: Mapping[str, Ended], variables: Mapping[str, object]
 ) -> Session | None:
-    in_group = CARRIED_SESSION in variables
     while lineage is not None:
         if lineage is BEFORE_THE_GRAPH:
             return cast("Session | None", variables.get(CARRIED_SESSION))
         outcome = outcomes.get(lineage.node_id)
         if isinstance(outcome, Completed):
-            # A resumed run starts fresh, but an interrupted loop goes on as it was.
-            usable = outcome.session_id and (in_group or not outcome.restored)
-            return Session(lineage.provider, outcome.session_id) if usable else None
+            return Session(lineage.provider, outcome.session_id) if outcome.session_id else None
         lineage = lineage.earlier
     return None

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Awaitable
 
 from executor_service.graph.contexts import Attempt
-from executor_service.graph.outcomes import Completed, Failed
+from executor_service.graph.outcomes import Completed, Failed, Stopped
 from executor_service.providers.registry import check_available, get_provider
 from executor_service.providers.replies import accept_reply
 from executor_service.providers.request import Reply, Request
@@ -14,7 +14,7 @@ from service_kit.environment import hide
 _LAST_FRAMES_SECONDS = 0.3
 
 
-async def call(name: str, request: Request, attempt: Attempt) -> Completed | Failed:
+async def call(name: str, request: Request, attempt: Attempt) -> Completed | Failed | Stopped:
     """Usage, the session id and the transcript go to `attempt` while the call runs.
 
     A call that is cancelled by a stop of its attempt still completes if its whole answer arrives,
@@ -45,8 +45,10 @@ async def call(name: str, request: Request, attempt: Attempt) -> Completed | Fai
         raise
 
 
-async def _checked(asking: Awaitable[Reply | Failed], request: Request) -> Completed | Failed:
+async def _checked(
+    asking: Awaitable[Reply | Failed | Stopped], request: Request
+) -> Completed | Failed | Stopped:
     reply = await asking
-    if isinstance(reply, Failed):
+    if not isinstance(reply, Reply):
         return reply
     return await asyncio.to_thread(accept_reply, reply, request.output_schema)

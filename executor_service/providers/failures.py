@@ -136,6 +136,7 @@ def _kind(status: int | None, codes: set[str]) -> FailureKind:
     # An empty account and a used-up subscription both come with the status of a rate limit.
     if not status or named in (FailureKind.CREDIT, FailureKind.QUOTA):
         return named
+    otherwise: FailureKind
     if status >= 500:
         otherwise = named if named is FailureKind.OVERLOADED else FailureKind.SERVER_ERROR
     else:

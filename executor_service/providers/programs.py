@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Protocol
 
 from executor_service.graph.contexts import Attempt
-from executor_service.graph.outcomes import Failed
+from executor_service.graph.outcomes import Failed, Stopped
 from executor_service.processes.trees import end_processes, list_processes
 from executor_service.providers.request import Reply, Request
 from service_kit.environment import SECRET_VARIABLES
@@ -18,10 +18,10 @@ _STOP_SECONDS = 1.0
 
 class Conversation(Protocol):
     @property
-    def outcome(self) -> Reply | Failed | None:
+    def outcome(self) -> Reply | Failed | Stopped | None:
         """How the model's work ended, as soon as that is known."""
 
-    async def talk(self) -> Reply | Failed:
+    async def talk(self) -> Reply | Failed | Stopped:
         """Start the program, make the call, report all its usage and close the program."""
 
     async def interrupt(self) -> None:
@@ -34,7 +34,7 @@ def program_environment(request: Request, attempt: Attempt) -> dict[str, str]:
     return {**blanked, **request.env, **attempt.process_mark}
 
 
-async def supervise(conversation: Conversation, attempt: Attempt) -> Reply | Failed:
+async def supervise(conversation: Conversation, attempt: Attempt) -> Reply | Failed | Stopped:
     """When cancelled, this still returns a reply that is whole by the time the program ends."""
     talk = asyncio.create_task(conversation.talk())
     try:
@@ -54,7 +54,7 @@ async def supervise(conversation: Conversation, attempt: Attempt) -> Reply | Fai
 
 
 async def _stop(
-    conversation: Conversation, talk: asyncio.Task[Reply | Failed], attempt: Attempt
+    conversation: Conversation, talk: asyncio.Task[Reply | Failed | Stopped], attempt: Attempt
 ) -> None:
     # Started first: a tool that has cleared its environment is found only through its parent.
     listing = asyncio.create_task(list_processes(attempt.process_mark))

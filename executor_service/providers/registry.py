@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Protocol, cast
 
 from executor_service.graph.contexts import Attempt
-from executor_service.graph.outcomes import Failed
+from executor_service.graph.outcomes import Failed, Stopped
 from executor_service.providers.request import Reply, Request
 from service_kit.errors import FailedPrecondition, InvalidArgument
 from service_kit.extras import install_command
@@ -24,10 +24,11 @@ _IMPORT_LOCK = threading.Lock()
 class Driver(Protocol):
     """What a provider's module defines."""
 
-    async def ask(self, request: Request, attempt: Attempt) -> Reply | Failed:
+    async def ask(self, request: Request, attempt: Attempt) -> Reply | Failed | Stopped:
         """Make one call. When cancelled, report the last usage and end within a second.
 
-        It may then return a reply that had arrived whole.
+        It may then return a reply that had arrived whole. An agent returns Stopped if it has
+        ended between responses because its executor is winding down.
         """
 
     def find_login(self) -> str | None:

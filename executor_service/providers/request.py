@@ -81,6 +81,12 @@ class Request:
     session_id: str = ""
     # Go on in a copy, and leave that session as it is.
     fork_session: bool = False
+    # An earlier attempt of this call ran in that session, and `prompt` only says to go on.
+    goes_on: bool = False
+    # That attempt did not fail, so an answer that it got is taken without asking again.
+    takes_earlier_answer: bool = False
+    # Set if another executor may take the run over: the folder in which they share sessions.
+    shared_sessions_dir: Path | None = None
     options: AgentOptions = AgentOptions()
 
     def variable(self, name: str) -> str:

@@ -10,8 +10,8 @@ from executor_service.providers.request import Json
 
 class SessionFile:
     def __init__(self, path: str, *, from_end: bool = False) -> None:
-        self._path = Path(path)
-        self._offset = self._path.stat().st_size if from_end and self._path.exists() else 0
+        self.path = Path(path)
+        self._offset = self.path.stat().st_size if from_end and self.path.exists() else 0
 
     @property
     def has_lines(self) -> bool:
@@ -19,7 +19,7 @@ class SessionFile:
 
     def new_lines(self) -> Iterator[Json]:
         """The whole lines written since the last call. The file need not exist yet."""
-        with suppress(FileNotFoundError), self._path.open("rb") as file:
+        with suppress(FileNotFoundError), self.path.open("rb") as file:
             file.seek(self._offset)
             for line in file:
                 if not line.endswith(b"\n"):

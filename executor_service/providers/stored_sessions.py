@@ -10,6 +10,9 @@ from pathlib import Path
 
 from executor_service.providers.registry import get_provider
 from executor_service.providers.session_files import SessionFile
+from executor_service.providers.shared_sessions import SharedSession
+
+HOME_VARIABLES = {"claude": "CLAUDE_CONFIG_DIR", "codex": "CODEX_HOME"}
 
 _SESSION_ID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 # How each program marks a session that its Python SDK has run.
@@ -20,22 +23,39 @@ _CLAUDE_FOLDERS = ("file-history", "image-cache", "session-env", "tasks")
 _CODEX_DELETE_SECONDS = 30
 
 
-def remove_sessions(session_ids: Iterable[str], env: Mapping[str, str] | None = None) -> int:
+def agent_home(provider: str, environment: Mapping[str, str]) -> Path:
+    """Where the program keeps its login and its sessions."""
+    default = Path(environment.get("HOME") or Path.home(), f".{provider}")
+    return Path(environment.get(HOME_VARIABLES[provider]) or default)
+
+
+def remove_sessions(
+    session_ids: Iterable[str], env: Mapping[str, str] | None = None, shared_dir: Path | None = None
+) -> int:
     """Remove these sessions, with their subagents', and return the bytes of transcript freed.
 
     `env` is what the run added to the environment. Unknown ids are passed over. So are a session
     that a person began, a Claude session that a person went on with, and a Codex session whose
-    history another session still needs. This blocks.
+    history another session still needs. `shared_dir` holds the copies for other executors, and
+    tells of their homes, which are tidied too if they are within reach. This blocks.
     """
     ids = set(filter(_SESSION_ID.fullmatch, session_ids))
     if not ids:
         return 0
     environment = {**os.environ, **(env or {})}
-    return _remove_claude_sessions(ids, environment) + _remove_codex_sessions(ids, environment)
+    copies = [SharedSession(shared_dir, session_id) for session_id in ids] if shared_dir else []
+    homes = {agent_home(provider, environment) for provider in HOME_VARIABLES}
+    freed = 0
+    for home in homes.union(*(copy.homes() for copy in copies)):
+        freed += _remove_claude_sessions(ids, home, environment)
+        freed += _remove_codex_sessions(ids, home, environment)
+    for copy in copies:
+        with suppress(FileNotFoundError):
+            shutil.rmtree(copy.folder)
+    return freed
 
 
-def _remove_claude_sessions(ids: set[str], environment: Mapping[str, str]) -> int:
-    home = _home(environment, "CLAUDE_CONFIG_DIR", ".claude")
+def _remove_claude_sessions(ids: set[str], home: Path, environment: Mapping[str, str]) -> int:
     temporary = environment.get("CLAUDE_CODE_TMPDIR") or environment.get("TMPDIR") or "/tmp"
     freed = 0
     for transcript in [path for path in home.glob("projects/*/*.jsonl") if path.stem in ids]:
@@ -51,9 +71,8 @@ def _remove_claude_sessions(ids: set[str], environment: Mapping[str, str]) -> in
     return freed
 
 
-def _remove_codex_sessions(ids: set[str], environment: Mapping[str, str]) -> int:
+def _remove_codex_sessions(ids: set[str], home: Path, environment: Mapping[str, str]) -> int:
     """Codex has to do it, because it also keeps each conversation in its databases."""
-    home = _home(environment, "CODEX_HOME", ".codex")
     rollouts = {path.stem[-36:]: path for path in home.glob("sessions/*/*/*/rollout-*.jsonl")}
     program = get_provider("codex").bundled_path
     freed = 0
@@ -67,7 +86,7 @@ def _remove_codex_sessions(ids: set[str], environment: Mapping[str, str]) -> int
         with suppress(subprocess.TimeoutExpired):
             subprocess.run(
                 [str(program), "delete", "--force", "--disable=daemon_auto_start", session_id],
-                env=environment,
+                env={**environment, "CODEX_HOME": str(home)},
                 cwd=home,
                 stdin=subprocess.DEVNULL,
                 capture_output=True,
@@ -76,10 +95,6 @@ def _remove_codex_sessions(ids: set[str], environment: Mapping[str, str]) -> int
             )
         freed += size - _size(rollout)
     return freed
-
-
-def _home(environment: Mapping[str, str], variable: str, name: str) -> Path:
-    return Path(environment.get(variable) or Path(environment.get("HOME") or Path.home(), name))
 
 
 def _size(path: Path) -> int:

@@ -56,8 +56,9 @@ class Pruner:
         with suppress(InvalidArgument):  # A later version may refuse the workflow.
             loaded = await self._workflows.load(run.files_digest, run.request)
             env |= loaded.workflow.settings.env
+        shared_dir = RunFolders(self._data_dir, run_id).shared_sessions
         try:
-            await asyncio.to_thread(remove_sessions, ids - kept, env)
+            await asyncio.to_thread(remove_sessions, ids - kept, env, shared_dir)
         except OSError as error:
             raise FailedPrecondition(f"cannot remove a session of run {run_id}: {error}") from None
         return bool(kept)

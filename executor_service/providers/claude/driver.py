@@ -2,27 +2,31 @@
 
 import asyncio
 import time
+import uuid
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import AsyncIterator, Mapping
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from typing import Any
 
 import claude_agent_sdk as sdk
 
 from executor_service.graph.contexts import Attempt
 from executor_service.graph.failures import FailureKind
-from executor_service.graph.outcomes import Failed
+from executor_service.graph.outcomes import Failed, Stopped
 from executor_service.providers import failures
 from executor_service.providers.claude.debug_log import shows_lost_usage
 from executor_service.providers.claude.ending import start_failure
+from executor_service.providers.claude.history import ClaudeBookmark, earlier_work, first_prompt_id
 from executor_service.providers.claude.options import DEBUG_LOG, claude_options
-from executor_service.providers.claude.reader import ClaudeReader
+from executor_service.providers.claude.reader import STRUCTURED_OUTPUT, ClaudeReader
 from executor_service.providers.claude.responses import SELLERS
 from executor_service.providers.claude.transcripts import Transcripts
+from executor_service.providers.earlier_work import WOUND_DOWN, EarlierWork, never_began
 from executor_service.providers.news import notice, publish
 from executor_service.providers.programs import program_environment, supervise
 from executor_service.providers.request import Json, Reply, Request
 from executor_service.providers.sellers import seller_of
+from executor_service.providers.session_keeping import SessionKeeper
 
 _MCP_POLL_SECONDS = 0.05
 
@@ -41,13 +45,30 @@ def find_login() -> str | None:
     return asyncio.run(start_and_ask())
 
 
-async def ask(request: Request, attempt: Attempt) -> Reply | Failed:
-    with TemporaryDirectory(prefix="runtally-") as scratch:
-        return await supervise(_Conversation(request, attempt, Path(scratch)), attempt)
+async def ask(request: Request, attempt: Attempt) -> Reply | Failed | Stopped:
+    keeper = SessionKeeper("claude", request, attempt)
+    async with keeper.keeping() as scratch:
+        earlier: EarlierWork | None = EarlierWork()
+        if request.goes_on:
+            session = (keeper.home, request.session_id, request.output_schema is not None)
+            earlier = await asyncio.to_thread(earlier_work, *session)
+        if earlier is None:
+            return never_began("claude", request.session_id)
+        conversation = _Conversation(request, attempt, keeper, scratch, earlier)
+        return earlier.followed_by(await supervise(conversation, attempt))
 
 
 class _Conversation:
-    def __init__(self, request: Request, attempt: Attempt, scratch: Path) -> None:
+    def __init__(
+        self,
+        request: Request,
+        attempt: Attempt,
+        keeper: SessionKeeper,
+        scratch: Path,
+        earlier: EarlierWork,
+    ) -> None:
+        self._keeper = keeper
+        self._earlier = earlier
         self._request = request
         self._attempt = attempt
         self._reader = ClaudeReader()
@@ -55,19 +76,28 @@ class _Conversation:
         self._transcripts = Transcripts(
             self._reader.subagents, lambda news: publish(attempt, self._reader.as_sold(news))
         )
-        self.outcome: Reply | Failed | None = None
+        self.outcome: Reply | Failed | Stopped | None = None
         self._debug_log = scratch / DEBUG_LOG
         self._sent = False
-        self._interrupted = self._interrupt_sent = False
+        self._interrupted = self._interrupt_sent = self._held_back = False
         options = claude_options(request, program_environment(request, attempt), scratch)
         for event in ("SubagentStart", "PreToolUse"):
             hook = sdk.HookMatcher(hooks=[self._transcripts.on_hook])
             options["hooks"].setdefault(event, []).append(hook)
+        before_request = sdk.HookMatcher(hooks=[self._before_next_request])
+        options["hooks"]["PostToolBatch"] = [before_request]
+        self._session_id, self._prompt_id = request.session_id, str(uuid.uuid4())
+        if request.fork_session or not request.session_id:
+            self._session_id = options["session_id"] = str(uuid.uuid4())
+            self._prompt_id = first_prompt_id(self._session_id)
         self._client = sdk.ClaudeSDKClient(sdk.ClaudeAgentOptions(**options, stderr=self._complain))
 
-    async def talk(self) -> Reply | Failed:
+    async def talk(self) -> Reply | Failed | Stopped:
         try:
             await self._client.connect()
+            if await self._is_answered():
+                self.outcome = self._earlier.answer(self._session_id)
+                return self.outcome
             if await _login(self._client) is None:
                 return failures.no_login("claude")
             self._reader.seller = await _seller(self._client, self._request)
@@ -75,14 +105,19 @@ class _Conversation:
                 self._reader.region = self._request.variable("CLOUD_ML_REGION")
             if self._request.options.mcp and (failure := await _mcp_failure(self._client)):
                 return failure
+            if failure := await _skill_failure(self._client, self._request.options.skills):
+                return failure
             if self._request.session_id:
                 totals = await _session_totals(self._client)
                 if totals is None:
                     return failures.unsupported_sdk("claude", "tell a session's earlier usage")
                 self._reader.starting_totals = totals
+            await self._keeper.mark(self._bookmark)
+            if self._attempt.is_winding_down:
+                return WOUND_DOWN
             if not self._interrupted:
                 await self._take_turn()
-            self.outcome = self._reader.reply()
+            self.outcome = WOUND_DOWN if self._was_held_back else self._reader.reply()
             return self.outcome
         except sdk.ResultError as error:
             return start_failure(error)
@@ -98,6 +133,43 @@ class _Conversation:
         self._interrupted = True
         await self._interrupt_unless_answered()
 
+    @property
+    def _bookmark(self) -> ClaudeBookmark:
+        reader = self._reader
+        return ClaudeBookmark(
+            self._session_id, self._prompt_id, reader.seller, reader.region, reader.model
+        )
+
+    @property
+    def _was_held_back(self) -> bool:
+        return self._held_back and self._reader.ended_by_hook
+
+    async def _is_answered(self) -> bool:
+        """An answer that a Stop hook may not have seen is not taken."""
+        if not (self._request.takes_earlier_answer and self._earlier.is_answered):
+            return False
+        match await _control(self._client, subtype="get_hooks_listing"):
+            case {"hooks": list(hooks)} if not self._request.options.hooks.get("Stop"):
+                return all(hook.get("event") != "Stop" for hook in hooks)
+        return False
+
+    async def _before_next_request(self, event: Any, *_context: object) -> Any:
+        """A subagent is left to finish, since its work would be lost."""
+        answers = any(call["tool_name"] == STRUCTURED_OUTPUT for call in event["tool_calls"])
+        if not self._attempt.is_winding_down or answers or event.get("agent_id"):
+            return {}
+        self._held_back = True
+        return {"continue_": False, "stopReason": WOUND_DOWN.detail}
+
+    async def _prompt(self) -> AsyncIterator[dict[str, Any]]:
+        message = {"role": "user", "content": self._request.prompt}
+        yield {
+            "type": "user",
+            "uuid": self._prompt_id,
+            "message": message,
+            "parent_tool_use_id": None,
+        }
+
     async def _interrupt_unless_answered(self) -> None:
         if self._sent and not (self._interrupt_sent or self._reader.may_have_answered):
             self._interrupt_sent = True
@@ -109,9 +181,10 @@ class _Conversation:
         self._sent = True
         following = asyncio.create_task(self._transcripts.follow())
         try:
-            await self._client.query(self._request.prompt)
+            await self._client.query(self._prompt())
             async for message in self._client.receive_response():
                 publish(self._attempt, self._reader.read(message, time.time()))
+                await self._keeper.mark(self._bookmark)
                 if self._interrupted:
                     if isinstance(message, sdk.ResultMessage):
                         break
@@ -141,6 +214,11 @@ class _Conversation:
         finally:
             doubts = self._reader.doubt_side_requests() if lost_usage else []
             publish(self._attempt, doubts + self._reader.settle())
+        # The transcript would show a turn that began after the result, as for a background task.
+        if (self._was_held_back or self._reader.ended_in_plain_tools) and await asyncio.to_thread(
+            self._bookmark.ends_between_responses, self._keeper.home
+        ):
+            self._attempt.mark_between_responses()
 
     def _complain(self, line: str) -> None:
         self._stderr.append(line)
@@ -179,13 +257,31 @@ async def _mcp_failure(client: sdk.ClaudeSDKClient) -> Failed | None:
 async def _session_totals(client: sdk.ClaudeSDKClient) -> Mapping[str, Json] | None:
     """Where a continued session's totals start, or None if this SDK cannot tell.
 
-    The SDK has no method for this request. Sending `/usage` instead would add to the session's
-    history, and would run a project's own command of that name.
+    Sending `/usage` instead would add to the session's history, and would run a project's own
+    command of that name.
     """
-    send = getattr(getattr(client, "_query", None), "_send_control_request", None)
-    if send is None:
-        return None
-    match await send({"subtype": "get_usage", "skip_behaviors": True}):
+    match await _control(client, subtype="get_usage", skip_behaviors=True):
         case {"session": {"model_usage": dict(totals)}}:
             return totals
     return None
+
+
+async def _skill_failure(client: sdk.ClaudeSDKClient, asked_for: tuple[str, ...]) -> Failed | None:
+    """Claude Code would go on without a skill that it does not have."""
+    match asked_for and await _control(client, subtype="reload_skills"):
+        case {"skills": list(skills)}:
+            known = {
+                name for skill in skills for name in (skill["name"], *skill.get("aliases", ()))
+            }
+            # A plugin's skill may be named without its plugin.
+            known |= {name.rpartition(":")[2] for name in known}
+            if missing := [name for name in asked_for if name not in known]:
+                detail = f"it has no skill {', '.join(missing)} that the model may use"
+                return failures.failed("claude", FailureKind.REJECTED, detail)
+    return None
+
+
+async def _control(client: sdk.ClaudeSDKClient, **request: object) -> object:
+    """Make a request that the SDK has no method for. None if this SDK cannot."""
+    send = getattr(getattr(client, "_query", None), "_send_control_request", None)
+    return send and await send(request)

@@ -11,7 +11,7 @@ from executor_service.graph.outcomes import Failed
 from executor_service.providers import failures
 from executor_service.providers.claude.ending import Ending
 from executor_service.providers.claude.remainder import settle
-from executor_service.providers.claude.responses import ClaudeResponse, bedrock_name
+from executor_service.providers.claude.responses import SYNTHETIC, ClaudeResponse, sell
 from executor_service.providers.claude.subagents import Subagents
 from executor_service.providers.counts import has_tokens
 from executor_service.providers.news import (
@@ -28,8 +28,10 @@ from executor_service.providers.news import (
 from executor_service.providers.request import MESSAGE_SEPARATOR, Json, Reply
 from runtally_api.accounting.v1.events_pb2 import Usage
 
-# The "model" of the messages that Claude Code writes itself.
-_SYNTHETIC = "<synthetic>"
+STRUCTURED_OUTPUT = "StructuredOutput"
+
+# Tools that ask no model themselves, as a subagent or a web fetch does.
+_PLAIN_TOOLS = ("Bash", "Edit", "Glob", "Grep", "NotebookEdit", "Read", "Write", "mcp__")
 _CUT_REMINDER = "Your response above was cut off"
 
 
@@ -40,7 +42,7 @@ class _Turn:
     response: ClaudeResponse
     # Its text. A tool call ends one message and begins the next.
     messages: list[str] = field(default_factory=lambda: [""])
-    gave_structured_output: bool = False
+    tools: list[str] = field(default_factory=list)
     # Something has been added to the conversation after it.
     goes_on: bool = False
 
@@ -50,7 +52,7 @@ class _Turn:
                 self.messages[-1] += block.text
             elif isinstance(block, sdk.ToolUseBlock | sdk.ServerToolUseBlock):
                 self.messages.append("")
-                self.gave_structured_output |= block.name == "StructuredOutput"
+                self.tools.append(block.name)
 
 
 class ClaudeReader:
@@ -64,7 +66,7 @@ class ClaudeReader:
         self.region = ""
         self.subagents = Subagents()
         self._ending = Ending()
-        self._model = ""
+        self.model = ""
         self._main: list[_Turn] = []
         self._streaming_id: str | None = None
         self._response_ids: set[str] = set()
@@ -82,8 +84,21 @@ class ClaudeReader:
             return False
         last = self._main[-1]
         if last.response.stop_reason == "tool_use":
-            return last.gave_structured_output
+            return STRUCTURED_OUTPUT in last.tools
         return bool(last.response.stop_reason) and not last.goes_on
+
+    @property
+    def ended_by_hook(self) -> bool:
+        return self._result is not None and self._result.terminal_reason == "hook_stopped"
+
+    @property
+    def ended_in_plain_tools(self) -> bool:
+        """It was interrupted after a whole response, in tools that had no request of their own."""
+        if not (self._result and self._result.terminal_reason == "aborted_tools" and self._main):
+            return False
+        last = self._main[-1]
+        is_whole = bool(last.response.stop_reason) and not self.subagents.unfinished
+        return is_whole and all(name.startswith(_PLAIN_TOOLS) for name in last.tools)
 
     def read(self, message: sdk.Message, now: float) -> list[News]:
         return self.as_sold(self._read(message, now))
@@ -137,7 +152,7 @@ class ClaudeReader:
             [usage for response in subagent for usage in response.totalled],
             subagent_may_have_retried=self.subagents.may_have_retried,
             broken_off=self._broken_off,
-            asked_for=self._model,
+            asked_for=self.model,
         )
         return self.as_sold(news)
 
@@ -198,7 +213,7 @@ class ClaudeReader:
             self._main[-1].messages = [""]
 
     def _read_assistant(self, message: sdk.AssistantMessage, now: float) -> list[News]:
-        if message.model == _SYNTHETIC:
+        if message.model == SYNTHETIC:
             texts = [block.text for block in message.content if isinstance(block, sdk.TextBlock)]
             notices: list[News] = [notice(text) for text in texts]
             if message.parent_tool_use_id and message.error:
@@ -228,7 +243,7 @@ class ClaudeReader:
         self._ending.read_system(data)
         match subtype:
             case "init":
-                self._session_id, self._model = data.get("session_id", ""), data.get("model", "")
+                self._session_id, self.model = data.get("session_id", ""), data.get("model", "")
                 return [Session(self._session_id)]
             case "informational":
                 return [notice(data.get("content", ""))]
@@ -263,20 +278,16 @@ class ClaudeReader:
         self._result = result
         if result.structured_output is not None:
             self._json_text = json.dumps(result.structured_output, ensure_ascii=False)
-        if _was_aborted(result):
+        if _was_aborted(result) and not self.ended_in_plain_tools:
             return self._break_off("Claude Code was interrupted")
         if self._ending.went_unanswered(result):
             return self._break_off("a request got no answer")
         return []
 
     def as_sold(self, news: list[News]) -> list[News]:
-        """Give each report its seller and region, and the model's name that this seller prices."""
         for item in news:
             if isinstance(item, Usage):
-                item.seller = self.seller or item.seller
-                item.inference_geo = self.region or item.inference_geo
-                if item.seller == "aws":
-                    item.model = bedrock_name(item.model, [self._model, *self._totals()])
+                sell(item, self.seller, self.region, [self.model, *self._totals()])
         return news
 
     def _totals(self) -> Mapping[str, Json]:

@@ -13,6 +13,9 @@ from runtally_api.accounting.v1.events_pb2 import Usage
 # By Claude Code's name for where its requests go.
 SELLERS = {"bedrock": "aws", "mantle": "aws", "vertex": "google", "foundry": "azure"}
 
+# The "model" of the messages that Claude Code writes itself.
+SYNTHETIC = "<synthetic>"
+
 _INPUT_LEGS = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
 # What a cloud puts before a model's name, and the date, version and context size after it.
 _DECORATION = re.compile(r"^.*anthropic\.|([-@]\d{8})?(-v\d+(:\d+)?)?(\[\w+\])?$")
@@ -44,6 +47,15 @@ class ClaudeResponse(MessagesResponse):
 def family(model: str) -> str:
     """Totals are kept under the name that was asked for, and responses carry the maker's."""
     return _DECORATION.sub("", model)
+
+
+def sell(usage: Usage, seller: str, region: str, asked_for: Iterable[str]) -> Usage:
+    """Give a report its seller and region, and the model's name that this seller prices."""
+    usage.seller = seller or usage.seller
+    usage.inference_geo = region or usage.inference_geo
+    if usage.seller == "aws":
+        usage.model = bedrock_name(usage.model, asked_for)
+    return usage
 
 
 def bedrock_name(model: str, asked_for: Iterable[str]) -> str:

@@ -2,29 +2,36 @@
 
 import asyncio
 import json
+import uuid
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+import msgspec
 from openai_codex.client import CodexConfig
 from openai_codex.errors import CodexError, JsonRpcError, TransportClosedError
 
 from executor_service.graph.contexts import Attempt
 from executor_service.graph.failures import FailureKind
-from executor_service.graph.outcomes import Failed
+from executor_service.graph.outcomes import Failed, Stopped
 from executor_service.providers import failures
 from executor_service.providers.codex.connection import Connection, UnsupportedSdk
 from executor_service.providers.codex.errors import request_failure
+from executor_service.providers.codex.history import CodexBookmark, Thread, earlier_work
 from executor_service.providers.codex.reader import CodexReader
 from executor_service.providers.codex.settings import PROGRAM_SETTINGS, thread_settings
+from executor_service.providers.codex.winding_down import Brake
 from executor_service.providers.codex.workspace import git_directories, removing_mount_points
+from executor_service.providers.earlier_work import WOUND_DOWN, EarlierWork, never_began
 from executor_service.providers.news import Session, Short, publish
 from executor_service.providers.programs import program_environment, supervise
 from executor_service.providers.registry import get_provider
 from executor_service.providers.request import Json, Reply, Request
 from executor_service.providers.schemas import fit_schema
+from executor_service.providers.sellers import seller_of
 from executor_service.providers.session_files import SessionFile
+from executor_service.providers.session_keeping import SessionKeeper
 
 _ROLLOUT_POLL_SECONDS = 0.05
 _LONGEST_SANDBOX_ERROR = 400
@@ -42,7 +49,7 @@ def find_login() -> str | None:
     return asyncio.run(start_and_ask()) or _key_variable(Request("", Path()))
 
 
-async def ask(request: Request, attempt: Attempt) -> Reply | Failed:
+async def ask(request: Request, attempt: Attempt) -> Reply | Failed | Stopped:
     git = await asyncio.to_thread(git_directories, request.directory)
     writable = (*git, *request.writable_directories)
     with (
@@ -52,17 +59,27 @@ async def ask(request: Request, attempt: Attempt) -> Reply | Failed:
         # Codex lets commands write to $TMPDIR, so the call gets one of its own.
         env = {"TMPDIR": scratch, **request.env}
         request = replace(request, writable_directories=writable, env=env)
-        return await supervise(_Conversation(request, attempt), attempt)
+        keeper = SessionKeeper("codex", request, attempt)
+        async with keeper.keeping():
+            conversation = _Conversation(request, attempt, keeper)
+            outcome = await supervise(conversation, attempt)
+    return conversation.earlier.followed_by(outcome)
 
 
 class _Conversation:
-    def __init__(self, request: Request, attempt: Attempt) -> None:
+    def __init__(self, request: Request, attempt: Attempt, keeper: SessionKeeper) -> None:
         self._request = request
         self._attempt = attempt
+        self._keeper = keeper
+        self.earlier = EarlierWork()
+        # Only an executor that can hand its runs over winds down. None once it has been used.
+        self._brake = Brake(uuid.uuid4().hex) if request.shared_sessions_dir else None
+        self._has_stop_hook = False
         config = CodexConfig(
             cwd=str(request.directory),
             env=program_environment(request, attempt),
-            config_overrides=PROGRAM_SETTINGS,
+            config_overrides=PROGRAM_SETTINGS
+            + (self._brake.program_settings if self._brake else ()),
         )
         self._codex = Connection(config)
         self._reader: CodexReader | None = None
@@ -70,16 +87,18 @@ class _Conversation:
         self._interrupted = False
 
     @property
-    def outcome(self) -> Reply | Failed | None:
+    def outcome(self) -> Reply | Failed | Stopped | None:
         return self._reader.outcome if self._reader else None
 
-    async def talk(self) -> Reply | Failed:
+    async def talk(self) -> Reply | Failed | Stopped:
         try:
             await self._codex.open()
             if not (await _own_login(self._codex) or await self._log_in_with_key()):
                 return failures.no_login("codex")
             user = await self._codex.send("config/read", cwd=str(self._request.directory))
             opened = await self._open_thread(user)
+            if self._request.goes_on and (ended := await self._look_back(opened["thread"])):
+                return ended
             if failure := await self._try_sandbox(opened["sandbox"]):
                 return failure
             return await self._take_turn(opened, _base_url(user["config"], opened))
@@ -103,7 +122,7 @@ class _Conversation:
             return False
         await self._codex.shut()
         # Kept in memory, so that the key is not saved as the user's login.
-        overrides = [*PROGRAM_SETTINGS, 'cli_auth_credentials_store="ephemeral"']
+        overrides = [*self._codex.config.config_overrides, 'cli_auth_credentials_store="ephemeral"']
         if base_url := self._request.variable("OPENAI_BASE_URL"):
             overrides.append(f"openai_base_url={json.dumps(base_url)}")
         self._codex = Connection(replace(self._codex.config, config_overrides=tuple(overrides)))
@@ -115,12 +134,29 @@ class _Conversation:
     async def _open_thread(self, user_config: Json) -> Json:
         request = self._request
         settings = thread_settings(request, user_config)
+        if self._brake:
+            listed = await self._codex.send("hooks/list", cwds=[str(request.directory)])
+            hooks = [hook for entry in listed["data"] for hook in entry["hooks"]]
+            self._has_stop_hook = any(hook["eventName"] == "stop" for hook in hooks)
+            if trust := self._brake.trust_in(hooks):
+                settings["config"]["hooks.state"] = trust
+            else:
+                self._brake = None
         if not request.session_id:
             return await self._codex.send("thread/start", **settings)
         method = "thread/fork" if request.fork_session else "thread/resume"
         return await self._codex.send(
             method, threadId=request.session_id, excludeTurns=True, **settings
         )
+
+    async def _look_back(self, thread: Json) -> Reply | Failed | None:
+        """How the call ends, if there is nothing to go on with."""
+        earlier = await asyncio.to_thread(earlier_work, thread["path"], thread["id"])
+        if earlier is None:
+            return never_began("codex", thread["id"])
+        self.earlier = earlier
+        is_answered = earlier.is_answered and self._request.takes_earlier_answer
+        return earlier.answer(thread["id"]) if is_answered else None
 
     async def _try_sandbox(self, policy: Json) -> Failed | None:
         """If the sandbox cannot start, every command fails and Codex still reports success."""
@@ -137,7 +173,7 @@ class _Conversation:
         )
         return failures.failed("codex", FailureKind.REJECTED, detail)
 
-    async def _take_turn(self, opened: Json, base_url: str) -> Reply | Failed:
+    async def _take_turn(self, opened: Json, base_url: str) -> Reply | Failed | Stopped:
         thread_id = opened["thread"]["id"]
         publish(self._attempt, [Session(thread_id)])
         tier = opened.get("serviceTier") or ""
@@ -145,6 +181,11 @@ class _Conversation:
         self._files[thread_id] = SessionFile(opened["thread"]["path"], from_end=True)
         prompt, schema = fit_schema(self._request.prompt, self._request.output_schema)
         effort = await self._effort(opened["model"])
+        self._bookmark = CodexBookmark(
+            thread_id, opened["model"], tier, seller_of(base_url=base_url), ()
+        )
+        if self._attempt.is_winding_down:
+            return WOUND_DOWN
         if self._interrupted:
             return Failed("stopped")
         self._attempt.mark_sent()
@@ -158,6 +199,8 @@ class _Conversation:
             )
             while reader.outcome is None and (reader.may_have_answered or not self._interrupted):
                 await self._follow(reader)
+                if self._brake and self._attempt.is_winding_down:
+                    await self._pull(self._brake, reader)
             while not self._codex.notifications.empty():
                 await self._follow(reader)
         except Exception as error:
@@ -172,7 +215,25 @@ class _Conversation:
             finally:
                 self._read_files(reader)
                 publish(self._attempt, reader.settle())
+        rollout = reader.rollouts[thread_id]
+        if reader.outcome is WOUND_DOWN or rollout.ended_in_a_tool:
+            self._attempt.mark_between_responses()
+        # Our message keeps Codex from running its Stop hooks on an answer.
+        if reader.outcome is WOUND_DOWN and rollout.ended_with_answer and not self._has_stop_hook:
+            reader.outcome = reader.reply()
         return reader.outcome or Failed("stopped")
+
+    async def _pull(self, brake: Brake, reader: CodexReader) -> None:
+        """Subagents are left to finish first, since their work would be lost."""
+        if reader.running_turns.keys() == {reader.thread_id}:
+            self._brake, reader.brake_word = None, brake.word
+            with suppress(JsonRpcError):  # The turn has just ended.
+                await self._codex.send(
+                    "turn/steer",
+                    threadId=reader.thread_id,
+                    expectedTurnId=reader.running_turns[reader.thread_id],
+                    input=[{"type": "text", "text": brake.word}],
+                )
 
     async def _follow(self, reader: CodexReader) -> None:
         """Take the next notification, if one comes soon, and whatever the files have gained."""
@@ -192,6 +253,14 @@ class _Conversation:
                 if thread.get("path"):
                     self._files[thread_id] = SessionFile(thread["path"])
         self._read_files(reader)
+        await self._mark_threads(reader)
+
+    async def _mark_threads(self, reader: CodexReader) -> None:
+        threads = tuple(
+            Thread(name, _within_home(file.path), reader.rollouts[name].turns_priced_by_file)
+            for name, file in self._files.items()
+        )
+        await self._keeper.mark(msgspec.structs.replace(self._bookmark, threads=threads))
 
     def _read_files(self, reader: CodexReader) -> None:
         for thread_id, file in self._files.items():
@@ -222,6 +291,11 @@ def _base_url(config: Json, opened: Json) -> str:
     """Where the thread's requests go. Empty for a provider that is built into Codex."""
     provider = (config.get("model_providers") or {}).get(opened["modelProvider"]) or {}
     return str(provider.get("base_url") or config.get("openai_base_url") or "")
+
+
+def _within_home(rollout: Path) -> str:
+    """A rollout file lies in sessions/YEAR/MONTH/DAY."""
+    return str(Path(*rollout.parts[-5:]))
 
 
 def _key_variable(request: Request) -> str | None:

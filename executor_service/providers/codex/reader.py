@@ -4,7 +4,7 @@ import json
 from functools import partial
 
 from executor_service.graph.failures import FailureKind
-from executor_service.graph.outcomes import Failed
+from executor_service.graph.outcomes import Failed, Stopped
 from executor_service.providers import failures
 from executor_service.providers.codex.errors import (
     detail_of,
@@ -13,6 +13,7 @@ from executor_service.providers.codex.errors import (
     turn_failure,
 )
 from executor_service.providers.codex.rollout import RolloutReader
+from executor_service.providers.earlier_work import WOUND_DOWN
 from executor_service.providers.news import (
     NO_USAGE,
     News,
@@ -47,7 +48,7 @@ class CodexReader:
         # By thread. Empty for a subagent whose turn is yet to be announced.
         self.running_turns: dict[str, str] = {}
         # Set when the call's own turn has ended, or there is no point in waiting for that.
-        self.outcome: Reply | Failed | None = None
+        self.outcome: Reply | Failed | Stopped | None = None
         self._model = model
         self._completed_turns: list[tuple[str, str]] = []
         self._unfinished_items: set[str] = set()
@@ -59,6 +60,8 @@ class CodexReader:
         self._rate_limits: Json = {}
         # Why a hook ended the turn early, if one did.
         self._cut_short = ""
+        # What our own hook says when it ends the turn.
+        self.brake_word = ""
 
     @property
     def may_have_answered(self) -> bool:
@@ -127,16 +130,21 @@ class CodexReader:
             self.outcome = self._outcome_of(turn)
         return [Short("a turn was interrupted")] if turn["status"] == "interrupted" else []
 
-    def _outcome_of(self, turn: Json) -> Reply | Failed:
+    def _outcome_of(self, turn: Json) -> Reply | Failed | Stopped:
         if turn["status"] != "completed":
             error = turn.get("error") or {"message": f"turn {turn['status']}"}
             return turn_failure(error, self._rate_limits)
+        if self.brake_word and self.brake_word in self._cut_short:
+            return WOUND_DOWN
         if self._cut_short:
             return failures.failed("codex", FailureKind.REJECTED, self._cut_short)
         if self._message_is_open:
             # Codex drops a message that it cannot read, such as a refusal.
             detail = "the model's last message was refused or could not be read"
             return failures.failed("codex", FailureKind.BAD_REPLY, detail)
+        return self.reply()
+
+    def reply(self) -> Reply:
         messages = [text for text in self._messages if text.strip()]
         return Reply(MESSAGE_SEPARATOR.join(messages), self.thread_id, "".join(messages[-1:]))
 

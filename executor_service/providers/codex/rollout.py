@@ -4,6 +4,7 @@ Codex writes a record there as each response finishes. Its usage notifications a
 they wait for the response's tools, repeat, carry no id, and include the thread's earlier turns.
 """
 
+import re
 from collections import defaultdict
 from datetime import datetime
 
@@ -22,6 +23,7 @@ _LEG_NAMES = {
 }
 _MODEL_ITEMS = frozenset({"reasoning", "function_call", "custom_tool_call"})
 _INPUT_ITEMS = frozenset({"function_call_output", "custom_tool_call_output", "message"})
+_ABORTED_TOOL = re.compile(r"(Wall time: [\d.]+ seconds\n)?aborted by user( after [\d.]+s)?")
 
 
 class RolloutReader:
@@ -49,6 +51,15 @@ class RolloutReader:
         self._response_ids = response_ids
         self._turn_id = self._recorded_id = ""
         self._usage_is_due = False
+        # A stop ended a tool of the last response, so no request followed that.
+        self.ended_in_a_tool = False
+        # The last thing that the model wrote is a final message.
+        self.ended_with_answer = False
+
+    @property
+    def turns_priced_by_file(self) -> frozenset[str]:
+        """The file does not say that the server had another model answer."""
+        return frozenset(self._our_turns if self._model_assumed else ())
 
     def add_turn(self, turn_id: str) -> list[News]:
         self._our_turns.add(turn_id)
@@ -84,8 +95,11 @@ class RolloutReader:
                 self._usage_is_due, self._recorded_id = False, payload.get("response_id") or ""
                 return self._of_turn(payload.get("turn_id", ""), self._usage(line, payload))
             case "response_item" if kind in _MODEL_ITEMS or payload.get("role") == "assistant":
-                self._usage_is_due = True
+                self._usage_is_due, self.ended_in_a_tool = True, False
+                self.ended_with_answer = kind == "message" and payload.get("phase") != "commentary"
             case "response_item" if kind in _INPUT_ITEMS:
+                if isinstance(output := payload.get("output"), str):
+                    self.ended_in_a_tool |= bool(_ABORTED_TOOL.fullmatch(output))
                 return self.end_response()
         return []
 

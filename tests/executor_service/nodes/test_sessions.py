@@ -1,5 +1,6 @@
 """Sessions, with the real Claude program: an earlier prompt is sent again only if shared."""
 
+import json
 import re
 import shutil
 from pathlib import Path
@@ -35,7 +36,7 @@ async def test_who_continues_whose_session(project, model_server):
     assert tokens(run["usage"]) == model_server.billed() == (40, 20)
 
 
-async def test_a_loop_keeps_its_session_over_a_pause_and_other_nodes_do_not(project, model_server):
+async def test_a_session_is_kept_over_a_pause(project, model_server):
     run = await project.run("""
         model: claude-sonnet-4-6
         nodes:
@@ -51,7 +52,7 @@ async def test_a_loop_keeps_its_session_over_a_pause_and_other_nodes_do_not(proj
     """)
     run = await project.decide(await project.decide(run, "approve", "again"), "approve")
     assert histories(project, "talk") == [["talk"], ["talk", "talk"]]
-    assert histories(project, "after") == [["after"]]
+    assert histories(project, "after") == [["talk", "talk", "after"]]
     assert tokens(run["usage"]) == model_server.billed() == (30, 15)
 
 
@@ -85,12 +86,58 @@ async def test_a_persistent_session_goes_on_until_its_files_are_gone(
     assert (tokens(run["usage"]), run["usage"]["complete"]) == ((10, 5), True)
 
 
-async def test_a_session_that_is_asked_for_by_name_is_never_replaced(project, scrubbed_env):
+@pytest.mark.parametrize("context", ["shared", "{resume: a}"])
+async def test_a_lost_conversation_fails_the_node_until_a_person_says_fresh(
+    project, scrubbed_env, context
+):
     project.write("home", scrubbed_env["HOME"])
-    run = await project.run("""
+    run = await project.run(f"""
         nodes:
-          - {id: a, prompt: "[[model tag=a]]"}
-          - {id: lose, depends_on: [a], bash: rm -r "$(cat home)/.claude/projects"}
-          - {id: b, depends_on: [lose], prompt: "[[model tag=b]]", context: {resume: a}}
+          - {{id: a, prompt: "[[model tag=a]]"}}
+          - {{id: lose, depends_on: [a], bash: rm -r "$(cat home)/.claude/projects"}}
+          - {{id: b, depends_on: [lose], prompt: "[[model tag=b]]", context: {context}}}
     """)
-    assert (run["nodes"]["b"]["state"], project.sent("b")) == ("failed", [])
+    assert "resume --fresh" in run["nodes"]["b"]["error"] and project.sent("b") == []
+
+    run = await project._command(lambda client: client.resume(run["run_id"], fresh=True, wait=True))
+
+    assert (run["status"], histories(project, "b")) == ("completed", [["b"]])
+
+
+async def test_a_failed_iteration_goes_on_in_its_own_session(project, model_server):
+    """Codex does not try a 400 again. Iteration 2 meets one after its first command."""
+    run = await project.run("""
+        provider: codex
+        nodes:
+          - id: talk
+            loop:
+              prompt: >-
+                [[model tag=talk say='fail=400 fail_times=1 fail_at=2 tools=1' $LOOP_PREV_OUTPUT]]
+              until_bash: test -e done
+              max_iterations: 3
+    """)
+    assert run["status"] == "failed" and "iteration 2" in run["error"]
+    project.write("done", "")
+
+    run = await project.resume(run)
+
+    assert run["nodes"]["talk"]["output"].startswith("step 1\n\nfail=400")
+    assert histories(project, "talk")[-1] == ["talk", "talk"]
+    assert "interrupted by this error" in project.sent("talk")[-1]
+    assert "scripted failure 400" in project.sent("talk")[-1]
+    assert (tokens(run["usage"]), run["usage"]["complete"]) == (model_server.billed(), True)
+    assert tokens(run["completed_usage"]) == (30, 15)
+
+
+async def test_a_prompt_that_a_hook_blocked_is_sent_anew(project):
+    hook = {"type": "command", "command": "test -e allowed || exit 2"}
+    project.write(
+        ".claude/settings.json", json.dumps({"hooks": {"UserPromptSubmit": [{"hooks": [hook]}]}})
+    )
+    run = await project.run('nodes: [{id: a, prompt: "[[model tag=a]]"}]')
+    assert run["status"] == "failed"
+    project.write("allowed", "")
+
+    run = await project.resume(run)
+
+    assert run["status"] == "completed" and "You were interrupted" not in project.sent("a")[0]

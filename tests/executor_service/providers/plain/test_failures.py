@@ -27,10 +27,10 @@ both_apis = pytest.mark.parametrize("provider", PLAIN_APIS)
         (400, {"message": "no", "details": [{"reason": "API_KEY_INVALID"}]}, Kind.LOGIN),
         (403, {"message": "overloaded"}, Kind.LOGIN),
         (503, {"message": "upstream said forbidden"}, Kind.OVERLOADED),
-        (529, {}, Kind.OVERLOADED),
-        (500, {"type": "overloaded_error"}, Kind.OVERLOADED),
-        (500, {"type": "api_error"}, Kind.SERVER_ERROR),
-        (502, {}, Kind.SERVER_ERROR),
+        (529, {"message": "busy"}, Kind.OVERLOADED),
+        (500, {"type": "overloaded_error", "message": "busy"}, Kind.OVERLOADED),
+        (500, {"type": "api_error", "message": "oops"}, Kind.SERVER_ERROR),
+        (502, {"message": "bad gateway"}, Kind.SERVER_ERROR),
     ],
 )
 async def test_status_and_typed_fields_decide_the_kind(ask, provider, status, error, kind):
@@ -103,7 +103,7 @@ async def test_an_error_in_mid_stream_has_its_kind_and_is_short(ask, provider, e
 def test_a_gateway_s_status_in_mid_stream_gives_the_kind():
     error = {"code": 502, "message": "Provider disconnected"}
 
-    assert failure_from_error("openai", None, {}, error, NOW).kind is Kind.OVERLOADED
+    assert failure_from_error("openai", None, {}, error, NOW).kind is Kind.SERVER_ERROR
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,126 @@
+"""What a session's transcript tells of the attempts that ran in it. This loads no SDK."""
+
+import json
+import uuid
+from collections.abc import Iterator
+from datetime import datetime
+from itertools import dropwhile
+from pathlib import Path
+from typing import ClassVar
+
+from msgspec import Struct
+
+from executor_service.providers.claude.responses import SYNTHETIC, ClaudeResponse, sell
+from executor_service.providers.counts import has_tokens
+from executor_service.providers.earlier_work import EarlierWork
+from executor_service.providers.request import Json
+from executor_service.providers.session_files import SessionFile
+from executor_service.providers.stop_reasons import unfinished_answer
+from runtally_api.accounting.v1.events_pb2 import Usage
+
+
+def first_prompt_id(session_id: str) -> str:
+    """Tells a call's prompt from those that a fork has copied, which may have the same text."""
+    return str(uuid.uuid5(uuid.NAMESPACE_OID, session_id))
+
+
+class ClaudeBookmark(Struct, frozen=True, tag="claude"):
+    forks_need_their_base: ClassVar[bool] = False
+
+    session_id: str
+    # Of the message with which the attempt began.
+    prompt_id: str
+    seller: str
+    region: str
+    model: str
+
+    def files(self, home: Path) -> Iterator[Path]:
+        for transcript in _transcripts(home, self.session_id):
+            yield transcript
+            yield from filter(Path.is_file, transcript.with_suffix("").rglob("*"))
+
+    def responses(self, home: Path) -> list[Usage]:
+        lines = self._lines(home)
+        if not (prompt := next(lines, None)):
+            return []
+        main = _finished(lines)
+        found = [usage for name, line in main.items() for usage in _usages(name, line)]
+        for path in home.glob(f"projects/*/{self.session_id}/subagents/*.jsonl"):
+            for name, line in _finished(SessionFile(str(path)).new_lines()).items():
+                # A subagent's file may hold earlier attempts' responses, or its parent's.
+                if line["timestamp"] >= prompt["timestamp"] and name not in main:
+                    found += _usages(f"subagent:{name}", line)
+        return [sell(usage, self.seller, self.region, [self.model]) for usage in found]
+
+    def ends_between_responses(self, home: Path) -> bool:
+        """The last request of the main conversation has had its whole response."""
+        is_answered = False
+        for line in self._lines(home):
+            if line.get("type") == "api-request" or _is_response(line):
+                is_answered = bool(line.get("message", {}).get("stop_reason"))
+        return is_answered
+
+    def _lines(self, home: Path) -> Iterator[Json]:
+        return _lines_from(home, self.session_id, self.prompt_id)
+
+
+def earlier_work(home: Path, session_id: str, is_structured: bool) -> EarlierWork | None:
+    """None if the session does not hold the call's prompt."""
+    lines = _lines_from(home, session_id, first_prompt_id(session_id))
+    if next(lines, None) is None:
+        return None
+    work, has_background_agent = EarlierWork(), False
+    for line in lines:
+        if _is_response(line):
+            _take_response(work, line["message"], is_structured)
+        elif line.get("attachment", {}).get("type") == "structured_output":
+            work.json_text = json.dumps(line["attachment"]["data"], ensure_ascii=False)
+            work.is_answered = True
+        elif line.get("promptSource") == "sdk":
+            work.add_prompt()
+        elif line.get("type") == "user" and not line.get("toolEndsTurn"):
+            result, work.is_answered = line.get("toolUseResult"), False
+            has_background_agent |= isinstance(result, dict) and bool(result.get("isAsync"))
+    # The model may have ended its turn only to wait for that.
+    work.is_answered &= not has_background_agent
+    return work
+
+
+def _take_response(work: EarlierWork, message: Json, is_structured: bool) -> None:
+    stop_reason = message.get("stop_reason") or ""
+    work.is_answered = not (is_structured or unfinished_answer("claude", stop_reason))
+    for block in message["content"]:
+        if block["type"] == "text" and stop_reason != "refusal":
+            work.add_text(block["text"])
+        elif block["type"] in ("tool_use", "server_tool_use"):
+            work.add_tool_call()
+
+
+def _transcripts(home: Path, session_id: str) -> Iterator[Path]:
+    return home.glob(f"projects/*/{session_id}.jsonl")
+
+
+def _lines_from(home: Path, session_id: str, prompt_id: str) -> Iterator[Json]:
+    for transcript in _transcripts(home, session_id):
+        lines = SessionFile(str(transcript)).new_lines()
+        yield from dropwhile(lambda line: line.get("uuid") != prompt_id, lines)
+
+
+def _is_response(line: Json) -> bool:
+    return line.get("type") == "assistant" and line["message"].get("model") != SYNTHETIC
+
+
+def _finished(lines: Iterator[Json]) -> dict[str, Json]:
+    """A line of each finished response, by id. Of several with one id, only the first is given."""
+    finished: dict[str, Json] = {}
+    for line in filter(_is_response, lines):
+        if line["message"].get("id") and line["message"].get("stop_reason"):
+            finished.setdefault(line["message"]["id"], line)
+    return finished
+
+
+def _usages(response_id: str, line: Json) -> list[Usage]:
+    message, at = line["message"], datetime.fromisoformat(line["timestamp"]).timestamp()
+    response = ClaudeResponse(response_id, message.get("model") or "", at)
+    response.update(message.get("usage"), message["stop_reason"], message.get("stop_details") or {})
+    return list(filter(has_tokens, response.usages))
