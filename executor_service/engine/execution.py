@@ -22,6 +22,7 @@ from executor_service.engine.work import Supervision, WorkRunner
 from executor_service.graph.joins import Verdict, verdict_of
 from executor_service.graph.model import Step, Workflow
 from executor_service.graph.outcomes import NOT_STARTED, Cancelled, Completed, Paused
+from executor_service.graph.work_units import WorkUnits
 from executor_service.settings import ExecutorSettings
 from executor_service.store import retention
 from executor_service.workspaces.losses import check_nothing_lost
@@ -90,10 +91,13 @@ class Execution:
         snapshots = SnapshotTaker(store_of_trees, workflow, is_top_level=run.parent_id is None)
         context = LiveRunContext(run, top.run, *loaded, folders, store, variables, self._settings)
         at_once = run.request.max_parallel or workflow.max_parallel
+        units = WorkUnits(workflow.max_work_units, history.snapshot.records.values())
         tools = WalkTools(
             invocation,
             history,
-            WorkRunner(invocation, self._supervision, limits.budgets, context, snapshots, at_once),
+            WorkRunner(
+                invocation, self._supervision, limits.budgets, context, snapshots, at_once, units
+            ),
             SubRuns(invocation, limits, store, self._workflows, drive),
             store,
             folders,

@@ -47,6 +47,7 @@ class WorkflowCache:
                 request.source_workflow,
                 provider=request.provider,
                 model=request.model,
+                node_models=request.node_models,
                 first_release=request.first_release,
             )
 

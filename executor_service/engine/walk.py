@@ -25,7 +25,7 @@ from executor_service.engine.sub_runs import SubRuns
 from executor_service.engine.work import Beginning, WorkRunner, failure_from
 from executor_service.graph import recovery
 from executor_service.graph.fingerprints import Fingerprints, short_hash
-from executor_service.graph.joins import is_triggered, most_urgent
+from executor_service.graph.joins import as_others_see_it, is_triggered, most_urgent
 from executor_service.graph.model import (
     ChildEnded,
     ChildRequest,
@@ -255,7 +255,7 @@ class Walk:
         if isinstance(outcome, Stopped) and self._scope.stopped:
             self._unfinished[node.id] = NOT_STARTED
             return
-        self._outcomes[node.id] = outcome
+        self._outcomes[node.id] = outcome = as_others_see_it(node, outcome)
         self._fingerprints.end(node, outcome)
         for checked, entry in self._checked.get(node.id, ()):
             if self._supersedes(entry, outcome):

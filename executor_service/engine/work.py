@@ -33,6 +33,8 @@ from executor_service.graph.outcomes import (
 )
 from executor_service.graph.recovery import AttemptNote, Recorded
 from executor_service.graph.retries import retry_delay_seconds
+from executor_service.graph.work_units import WorkUnits
+from executor_service.nodes.checkout_guard import turns_in
 from executor_service.processes.trees import end_processes
 from executor_service.processes.watchdog import Watchdog
 from executor_service.providers import get_provider
@@ -82,6 +84,7 @@ class WorkRunner:
         context: LiveRunContext,
         snapshots: SnapshotTaker,
         max_parallel: int,
+        units: WorkUnits,
     ) -> None:
         self._invocation = invocation
         self._supervision = supervision
@@ -89,6 +92,8 @@ class WorkRunner:
         self._context = context
         self._snapshots = snapshots
         self._parallel = asyncio.Semaphore(max_parallel)
+        self._units = units
+        self._turns = turns_in(invocation.workspace.directory, invocation.top.run.id)
 
     async def run(
         self, node: Node, events: NodeEvents, step: Step, scope: StopScope, begin: Beginning
@@ -107,7 +112,9 @@ class WorkRunner:
             note = replace(note, since=record.note.since)
         last, tries = record and record.last_sent, 0
         way = how_to_begin(last, note.call, recovery) if work.asks else ""
-        while tried := await self._try(node, work, events, step, scope, note, way):
+        while tried := await self._try(
+            node, work, events, step, scope, note := self._units.number(note), way
+        ):
             attempt, outcome = tried
             is_lost = isinstance(outcome, Failed) and outcome.kind is FailureKind.SESSION_LOST
             if is_lost and attempt.continues:
@@ -161,7 +168,7 @@ class WorkRunner:
         attempt: LiveAttempt | None = None
         outcome: _Tried | None = None
         with Stoppable(scope) as block:
-            async with self._parallel, invocation.slot:
+            async with self._turns.take(work.guards_checkout), self._parallel, invocation.slot:
                 if work.provider or supervision.shipper.is_full:
                     await self._get_ready(work)
                 await self._snapshots.before(node, events.iteration, note.fingerprint)
@@ -178,7 +185,9 @@ class WorkRunner:
                         lambda: invocation.is_winding_down,
                     )
                     with self._snapshots.during(node, events.iteration, note.fingerprint):
-                        outcome = await self._perform(node, attempt, step)
+                        outcome = self._units.refusal(note) or await self._perform(
+                            node, attempt, step
+                        )
                     # After a freeze, the watchdog's doing is not the node's failure.
                     supervision.lease.check()
         if attempt is None:

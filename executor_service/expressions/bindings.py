@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from executor_service.graph.model import Step
 
 _NO_FALLBACK = object()
+_EXECUTION_FACT = re.compile(r"\s*\$[\w-]+\.execution\.checkoutStart\s*")
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,6 +35,18 @@ class Constant:
 
     def value(self, step: Step) -> object:
         return self.constant
+
+
+@dataclass(frozen=True, slots=True)
+class StepVariable:
+    """What an enclosing node passed to its body under this key."""
+
+    key: str
+    scope: Scope = Scope()  # noqa: RUF009 - it is frozen
+    references: tuple[Reference, ...] = ()
+
+    def value(self, step: Step) -> object:
+        return step.variables[self.key]
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,6 +87,10 @@ class _From(_Whole):
 def parse_binding(written: object, scope: Scope, *, literal_objects: bool = False) -> Binding:
     """With `literal_objects`, a mapping is a constant rather than {from, if_skipped}."""
     if isinstance(written, str):
+        if _EXECUTION_FACT.fullmatch(written):
+            raise InvalidArgument(
+                f"{written.strip()} is not supported; record the commit in an earlier bash node"
+            )
         if reference := sole_reference(written):
             return _Whole(reference, scope)
         return _Text(parse_template(written, scope).parts, scope)

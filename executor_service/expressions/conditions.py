@@ -45,7 +45,11 @@ class Comparison:
     literal: Template
 
     def holds(self, scope: Scope, step: Step) -> bool:
-        text, literal = scope.text(self.subject, step), self.literal.render(step)
+        subject = self.subject
+        text, literal = scope.text(subject, step), self.literal.render(step)
+        if isinstance(subject, OutputReference) and subject.deeper:
+            for name in scope.reach(subject, step).rest:
+                raise FailedPrecondition(f"cannot read {subject}: no object holds '{name}'")
         if self.operator not in _ORDERINGS:
             return (text == literal) == (self.operator == "==")
         # There is no value to order, as after a node that was skipped.
@@ -90,10 +94,6 @@ def parse_when(text: str, scope: Scope) -> When:
         subject = _subject_of(match["subject"]) if match else None
         if match is None or subject is None:
             raise _unparsable(text[position:].strip())
-        if scope.in_block and isinstance(subject, InputReference):
-            raise InvalidArgument(
-                f"in an included block, {subject} can stand only on the right of a comparison"
-            )
         literal = _literal(match["bare"] or match["quoted"], scope)
         if (match["bare"] or "").startswith("$") and not literal.references:
             raise _unparsable(text[position:].strip())

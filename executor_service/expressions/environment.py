@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from executor_service.expressions.json_values import text_of
-from executor_service.expressions.references import MESSAGE_VARIABLES, STEP_VARIABLES
+from executor_service.expressions.references import MESSAGE_VARIABLES, PACK_DIR, STEP_VARIABLES
 from executor_service.expressions.scope import variable_text
 
 if TYPE_CHECKING:
@@ -38,4 +38,5 @@ def run_environment(scope: Scope, step: Step) -> dict[str, str]:
         **{input_variable(name): text_of(each) for name, each in scope.input_values(step).items()},
         "BASE_BRANCH": run.base_branch,
         "LOG_DIR": str(run.log_dir),
+        **({PACK_DIR: str(run.files_dir / scope.pack)} if scope.pack else {}),
     }

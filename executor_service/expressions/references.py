@@ -7,14 +7,17 @@ from dataclasses import dataclass
 # Keys of `Step.variables`. LOOP_PREV holds outcomes by node id, and the others hold text.
 LOOP_PREV = "LOOP_PREV"
 LOOP_PREV_OUTPUT = "LOOP_PREV_OUTPUT"
+LOOP_CHECK_OUTPUT = "LOOP_CHECK_OUTPUT"
 LOOP_USER_INPUT = "LOOP_USER_INPUT"
 REJECTION_REASON = "REJECTION_REASON"
 
 # Replaced in the text of a shell or script node too. The others reach it only by its environment.
 RUN_FACTS = frozenset({"ARTIFACTS_DIR", "BASE_BRANCH", "DOCS_DIR", "STATE_DIR", "WORKFLOW_ID"})
+PACK_DIR = "PACK_DIR"
 MESSAGE_VARIABLES = ("ARGUMENTS", "USER_MESSAGE")
 STEP_VARIABLES = (
     LOOP_PREV_OUTPUT,
+    LOOP_CHECK_OUTPUT,
     LOOP_USER_INPUT,
     REJECTION_REASON,
     "CONTEXT",
@@ -24,11 +27,11 @@ STEP_VARIABLES = (
 
 NODE_NAME = r"[A-Za-z_][A-Za-z0-9_-]*"
 FIELD_NAME = r"[A-Za-z_][A-Za-z0-9_]*"
-_VARIABLE_NAME = "|".join([*sorted(RUN_FACTS), *MESSAGE_VARIABLES, *STEP_VARIABLES])
+_VARIABLE_NAME = "|".join([*sorted(RUN_FACTS), PACK_DIR, *MESSAGE_VARIABLES, *STEP_VARIABLES])
 _REFERENCE = re.compile(
     rf"""\$(?:
         INPUTS\.(?P<input>{NODE_NAME})(?<!-)
-      | (?P<previous>{LOOP_PREV}\.)?(?P<node>{NODE_NAME})\.output(?:\.(?P<field>{FIELD_NAME}))?
+      | (?P<previous>{LOOP_PREV}\.)?(?P<node>{NODE_NAME})\.output(?P<path>(?:\.{FIELD_NAME})*)
       | (?P<variable>{_VARIABLE_NAME})(?![A-Za-z0-9_])
     )""",
     re.VERBOSE,
@@ -42,10 +45,12 @@ class OutputReference:
     field: str = ""
     # It reads the previous iteration of the enclosing group.
     previous: bool = False
+    # The names after `field`. They are fields too for as long as the value is an object.
+    deeper: tuple[str, ...] = ()
 
     def __str__(self) -> str:
         prefix = f"{LOOP_PREV}." if self.previous else ""
-        return f"${prefix}{self.node}.output{'.' if self.field else ''}{self.field}"
+        return ".".join(filter(None, (f"${prefix}{self.node}.output", self.field, *self.deeper)))
 
 
 @dataclass(frozen=True, slots=True)
@@ -101,7 +106,8 @@ def split_at(
 
 def _reference_of(match: re.Match[str]) -> Reference:
     if match["node"]:
-        return OutputReference(match["node"], match["field"] or "", bool(match["previous"]))
+        field, *deeper = match["path"][1:].split(".")
+        return OutputReference(match["node"], field, bool(match["previous"]), tuple(deeper))
     if match["input"]:
         return InputReference(match["input"])
     return VariableReference(match["variable"])

@@ -6,10 +6,12 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Protocol, cast
 
+from executor_service.expressions.fields import Declared, Reached, follow
 from executor_service.expressions.json_values import NOT_JSON, json_in, text_of
 from executor_service.expressions.references import (
     LOOP_PREV,
     MESSAGE_VARIABLES,
+    PACK_DIR,
     RUN_FACTS,
     InputReference,
     Mention,
@@ -34,7 +36,7 @@ class Producer:
     # Its key in `Step.outcomes`.
     node_id: str
     # The properties of its `output_format`, or None if it declares none.
-    fields: frozenset[str] | None = None
+    fields: Declared | None = None
 
 
 class Binding(Protocol):
@@ -58,6 +60,8 @@ class Scope:
     in_block: bool = False
     # Producers that the node does not wait for. It never sees them, however early they end.
     unready: frozenset[str] = frozenset()
+    # The folder of the workflow's pack among the run's files, if it is in one.
+    pack: str = ""
 
     def with_inputs(self, bindings: Mapping[str, Binding]) -> Scope:
         return replace(self, inputs={**self.inputs, **bindings}) if bindings else self
@@ -87,7 +91,22 @@ class Scope:
             return self._output_value(reference, step)
         if isinstance(reference, InputReference):
             return self._input_value(reference, step)
+        if reference.name == PACK_DIR:
+            return str(step.run.files_dir / self.pack) if self.pack else str(reference)
         return variable_text(reference.name, step)
+
+    def reach(self, reference: OutputReference, step: Step) -> Reached:
+        """How far the fields of a reference lead."""
+        completed = self._completed(reference, step)
+        if completed is None:
+            if reference.previous:
+                return Reached("")
+            raise _unreadable(reference, "was skipped")
+        document = _json_of(completed)
+        if not isinstance(document, dict):
+            raise _unreadable(reference, "did not give a JSON object")
+        path = (reference.field, *reference.deeper)
+        return follow(document, path, self.producers[reference.node].fields)
 
     def was_skipped(self, reference: OutputReference, step: Step) -> bool:
         outcome = self._outcome(reference, step)
@@ -102,13 +121,14 @@ class Scope:
         raise UnresolvedReference(f"{reference} has no value; the inputs that do: {known}")
 
     def _output_value(self, reference: OutputReference, step: Step) -> object:
+        if reference.field:
+            reached = self.reach(reference, step)
+            if reached.complaint:
+                raise _unreadable(reference, reached.complaint)
+            return reached.with_rest_as_text()
         completed = self._completed(reference, step)
         if completed is None:
-            if reference.field and not reference.previous:
-                raise _unreadable(reference, "was skipped")
             return ""
-        if reference.field:
-            return _field_of(completed, reference, self.producers[reference.node].fields)
         if completed.structured and (value := _json_of(completed)) is not NOT_JSON:
             return value
         return completed.output
@@ -166,22 +186,6 @@ def _json_of(completed: Completed) -> object:
     if "json" not in completed.memo:
         completed.memo["json"] = json_in(completed.output)
     return completed.memo["json"]
-
-
-def _field_of(
-    completed: Completed, reference: OutputReference, declared: frozenset[str] | None
-) -> object:
-    if declared is not None and reference.field not in declared:
-        raise _unreadable(reference, f"declares no field '{reference.field}' in its output_format")
-    document = _json_of(completed)
-    if not isinstance(document, dict):
-        raise _unreadable(reference, "did not give a JSON object")
-    if declared is not None:
-        value = document.get(reference.field)
-        return "" if value is None else value
-    if reference.field not in document:
-        raise _unreadable(reference, f"gave no field '{reference.field}'")
-    return document[reference.field]
 
 
 def _unreadable(reference: OutputReference, why: str) -> UnresolvedReference:

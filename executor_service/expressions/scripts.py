@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from executor_service.expressions.json_values import NOT_JSON, compact_json, parse_json
@@ -34,6 +34,11 @@ class ScriptText:
     references: tuple[Reference, ...]
     scope: Scope
 
+    @property
+    def has_nested_fields(self) -> bool:
+        """If so it must be parsed again with a step, which tells fields from code."""
+        return any(isinstance(each, OutputReference) and each.deeper for each in self.references)
+
     def values(self, step: Step) -> list[tuple[str, bool]]:
         """Each one's text, and whether that text stands for a JSON value where code is expected."""
         found = {reference: self._value(reference, step) for reference in self.references}
@@ -49,20 +54,38 @@ class ScriptText:
         return (value, False) if isinstance(value, str) else (compact_json(value), True)
 
 
-def parse_python(text: str, scope: Scope) -> ScriptText:
+def parse_python(text: str, scope: Scope, step: Step | None = None) -> ScriptText:
     """Each reference becomes a name, which is valid in code, strings and comments alike.
 
     The interpreter that runs the script finds those names with its own parser, so every kind of
     literal that it knows is covered; see `processes/launchers/python_launcher.py`.
     """
     references: dict[Reference, int] = {}
+    mentions = _outside_comments(text, scope.code_mentions(text))
     pieces = [
         part
         if isinstance(part, str)
         else f"_runtally_value_{references.setdefault(part, len(references))}_"
-        for part in split_at(text, _outside_comments(text, scope.code_mentions(text)))
+        for part in split_at(text, _fitted(text, mentions, scope, step))
     ]
     return ScriptText("".join(pieces), tuple(references), scope)
+
+
+def _fitted(code: str, mentions: list[Mention], scope: Scope, step: Step | None) -> list[Mention]:
+    """With a step, each ends at the last field that its value has.
+
+    What follows is the script's own code, as in `$a.output.files.length`.
+    """
+    fitted = []
+    for mention in mentions:
+        reference, end = mention.reference, mention.end
+        if step and isinstance(reference, OutputReference) and reference.deeper:
+            names = reference.deeper[:-1] if code.startswith("(", end) else reference.deeper
+            unread = len(scope.reach(replace(reference, deeper=names), step).rest)
+            reference = replace(reference, deeper=names[: max(len(names) - unread, 0)])
+            end = mention.start + len(str(reference))
+        fitted.append(Mention(reference, mention.start, end))
+    return fitted
 
 
 def _outside_comments(python: str, mentions: list[Mention]) -> list[Mention]:
@@ -75,9 +98,9 @@ def _outside_comments(python: str, mentions: list[Mention]) -> list[Mention]:
     return [mention for mention in mentions if not comments[mention.start]]
 
 
-def parse_javascript(text: str, scope: Scope) -> ScriptText:
+def parse_javascript(text: str, scope: Scope, step: Step | None = None) -> ScriptText:
     """TypeScript too."""
-    mentions = scope.code_mentions(text)
+    mentions = _fitted(text, scope.code_mentions(text), scope, step)
     if not mentions:
         return ScriptText(text, (), scope)
 

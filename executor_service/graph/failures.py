@@ -24,5 +24,7 @@ class FailureKind(StrEnum):
     NETWORK = "network"
     # The agent's program ended in mid-call.
     CRASHED = "crashed"
+    # The node did not keep to what it declares: its `output_format`, or `mutates_checkout: false`.
+    BROKEN_PROMISE = "broken_promise"
     # The agent no longer has the session that the call was to go on from.
     SESSION_LOST = "session_lost"

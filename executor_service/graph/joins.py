@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from executor_service.graph.model import TriggerRule, Workflow
+from executor_service.graph.model import Node, TriggerRule, Workflow
 from executor_service.graph.outcomes import (
     NOT_STARTED,
     Cancelled,
@@ -12,6 +12,9 @@ from executor_service.graph.outcomes import (
     Ended,
     Paused,
     PauseKind,
+    Skipped,
+    Stopped,
+    StopReason,
     failure_of,
 )
 
@@ -38,6 +41,13 @@ def is_triggered(rule: TriggerRule, needs: Sequence[str], outcomes: Mapping[str,
     if rule is TriggerRule.ONE_SUCCESS:
         return completed > 0
     return completed > 0 and all(failure_of(outcomes[name]) is None for name in needs)
+
+
+def as_others_see_it(node: Node, outcome: Ended) -> Ended:
+    if not (isinstance(outcome, Stopped) and getattr(node.action, "skips_on_timeout", False)):
+        return outcome
+    timed_out = outcome.reason in (StopReason.TIMEOUT, StopReason.IDLE_TIMEOUT)
+    return Skipped(outcome.detail) if timed_out else outcome
 
 
 def _run_failure(outcomes: Mapping[str, Ended]) -> str | None:

@@ -60,6 +60,10 @@ class Work:
     max_cost_usd: Decimal | None = None
     # Set on a call that can be continued. It gives what the call asks, to tell if that changed.
     asks: Callable[[Step], str] | None = None
+    # To the nodes after it, running out of time counts as being skipped.
+    skips_on_timeout: bool = False
+    # It checks that the checkout stays as it is, so it runs only beside others that do.
+    guards_checkout: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -147,6 +151,7 @@ class Workflow:
     result_nodes: tuple[str, ...] = ()
     outcome_field: str = ""
     budget: Budget = Budget()
+    max_work_units: int | None = None
     max_parallel: int = 16
     # None leaves the choice to whoever starts the run.
     worktree: bool | None = None

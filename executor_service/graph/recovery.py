@@ -31,6 +31,8 @@ class AttemptNote(Struct, frozen=True, omit_defaults=True):
     since: float = 0.0
     # When a call that waits for its provider is to be tried again.
     retry_at: float = 0.0
+    # Its number among all the attempts of a run that has `max_work_units`.
+    unit: int = 0
 
 
 class Recorded(Struct, frozen=True):

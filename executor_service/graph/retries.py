@@ -9,7 +9,9 @@ from executor_service.graph.outcomes import Completed, Failed, Stopped, StopReas
 # If a provider asks for a longer wait, the failure stands: an earlier try would only fail again.
 LONGEST_ASKED_WAIT_SECONDS = 15 * 60
 
-_FATAL_KINDS = frozenset({FailureKind.LOGIN, FailureKind.CREDIT, FailureKind.QUOTA})
+_FATAL_KINDS = frozenset(
+    {FailureKind.LOGIN, FailureKind.CREDIT, FailureKind.QUOTA, FailureKind.BROKEN_PROMISE}
+)
 _TRANSIENT_KINDS = frozenset(
     {
         FailureKind.RATE_LIMITED,

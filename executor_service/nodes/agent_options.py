@@ -13,14 +13,14 @@ from executor_service.graph.contexts import Step
 from executor_service.nodes.hooks import checked_hooks
 from executor_service.nodes.keys import KEBAB_CASE
 from executor_service.nodes.kind import Site
-from executor_service.nodes.model_keys import ModelChoice, ModelKeys, ThinkingKeys
+from executor_service.nodes.model_keys import McpKeys, ModelChoice, ModelKeys, ThinkingKeys
 from executor_service.providers import AgentOptions, get_provider
-from service_kit.errors import InvalidArgument
+from service_kit.errors import InvalidArgument, NotFound
 
 _TOOL_LIMITS = ("allowed_tools", "denied_tools")
 _NODE_OPTIONS = (
     *_TOOL_LIMITS,
-    *("effort", "thinking", "hooks", "skills", "agents", "mcp"),
+    *("effort", "thinking", "hooks", "skills", "agents", "mcp", "plugins"),
     *("systemPrompt", "fallbackModel", "betas", "sandbox", "settingSources"),
 )
 
@@ -38,7 +38,8 @@ def agent_options(
         thinking_budget_tokens=getattr(thinking, "budgetTokens", None),
         hooks=checked_hooks(given.get("hooks", {}), site),
         skills=given.get("skills", ()),
-        mcp=_mcp_servers(given["mcp"], site) if "mcp" in given else {},
+        mcp=_mcp_servers(keys.mcp_file, site) if "mcp" in given and keys.mcp_file else {},
+        plugins=given.get("plugins"),
         fallback_model=given.get("fallbackModel", ""),
         betas=given.get("betas", ()),
         sandbox=given.get("sandbox"),
@@ -71,8 +72,10 @@ def _supported(keys: ModelKeys, choice: ModelChoice, site: Site) -> dict[str, An
     own = {key: value for key in _NODE_OPTIONS if (value := getattr(keys, key)) is not None}
     if not own.get("denied_tools", True):
         del own["denied_tools"]
-    options = choice.options | own
     provider = get_provider(choice.provider)
+    if "plugins" not in provider.options and own.get("plugins") == ():
+        del own["plugins"]
+    options = choice.options | own
     for key in [key for key in options if key not in provider.options]:
         unenforced = (
             f"provider {provider.name} cannot enforce `{key}`; remove it or change provider"
@@ -95,12 +98,17 @@ def _is_a_guard(key: str, value: Any) -> bool:
         return value.get("enabled") is not False
     if key == "hooks":
         return any(value.values())
-    return key == "settingSources"
+    return key in ("settingSources", "plugins")
 
 
-def _mcp_servers(path: str, site: Site) -> Mapping[str, Mapping[str, Any]]:
+def _mcp_servers(file: McpKeys, site: Site) -> Mapping[str, Mapping[str, Any]]:
     try:
-        servers = msgspec.json.decode(site.file(path), type=dict[str, Any])
+        servers = msgspec.json.decode(site.file(file.path), type=dict[str, Any])
         return msgspec.convert(servers.get("mcpServers", servers), dict[str, dict[str, Any]])
+    except NotFound as error:
+        if not file.optional:
+            raise
+        site.warn(f"{error}, so it runs without these optional MCP servers")
+        return {}
     except (msgspec.DecodeError, RecursionError) as error:
-        raise InvalidArgument(f"{path} must be a JSON map of MCP servers: {error}") from None
+        raise InvalidArgument(f"{file.path} must be a JSON map of MCP servers: {error}") from None

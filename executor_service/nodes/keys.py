@@ -8,6 +8,9 @@ from executor_service.graph.model import Retry, TriggerRule
 
 Text = Annotated[str, Meta(pattern=r"\S")]
 Milliseconds = Annotated[float, Meta(gt=0, le=1e12)]
+# A list names aliases in the order of preference, and then the model to use if none is defined.
+ModelList = Annotated[tuple[Text, ...], Meta(min_length=1)]
+ModelName = str | ModelList
 OnUncertain = Literal["pause", "rerun"]
 MAX_FAN_OUT_ITEMS = 10_000
 KEBAB_CASE = r"^[a-z0-9]+(-[a-z0-9]+)*$"
@@ -47,6 +50,7 @@ class WorkKeys(NodeKeys, kw_only=True):
 
     retry: RetryKeys | None = None
     timeout: Milliseconds | None = None
+    mutates_checkout: bool = True
 
 
 _NO_RETRY = Retry()

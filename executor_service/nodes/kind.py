@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Generic, Literal, NamedTuple, Protocol, TypeVa
 
 from msgspec import Struct, field
 
-from executor_service.nodes.keys import NodeKeys
+from executor_service.nodes.keys import ModelName, NodeKeys
 from service_kit.errors import InvalidArgument
 
 if TYPE_CHECKING:
     from executor_service.expressions.references import Reference
-    from executor_service.expressions.scope import Scope
+    from executor_service.expressions.scope import Binding, Scope
     from executor_service.expressions.templates import Template
     from executor_service.graph.model import Control, Graph, Work
     from executor_service.nodes.model_keys import ModelChoice
@@ -46,7 +46,10 @@ Expression = TypeVar("Expression", bound=Parsed)
 
 class Body(Struct, frozen=True):
     graph: Graph
-    sinks: tuple[str, ...]
+    # The nodes whose output may be its own, the first preferred.
+    results: tuple[str, ...]
+    # Its sinks that wait for a person's answer.
+    last_questions: tuple[str, ...]
     # The sessions that an iteration leaves for the next.
     lineage: Lineage | None
     # For what runs after the body, and may read all of it.
@@ -100,7 +103,7 @@ class Site(Protocol):
 
     def command(self, name: str, scope: Scope) -> Template: ...
 
-    def choose_model(self, provider: str | None, model: str | None) -> ModelChoice: ...
+    def choose_model(self, provider: str | None, model: ModelName | None) -> ModelChoice: ...
 
     def session_source(self, name: str, provider: str) -> str:
         """The id of the ancestor whose session it asks for."""
@@ -108,8 +111,11 @@ class Site(Protocol):
     def child(self, workflow: str, inputs: Collection[str]) -> None:
         """Check a workflow that it will start."""
 
-    def body(self, provider: str | None, model: str | None) -> Body:
+    def body(self, provider: str | None, model: ModelName | None) -> Body:
         """Build the nodes that it holds, with these defaults."""
+
+    def block(self, more_inputs: Mapping[str, Binding]) -> tuple[Graph, str]:
+        """Build the workflow that it includes as a graph of its own. Also gives its result node."""
 
     def helper(self, suffix: str, kind: str, action: Work | Control) -> Graph:
         """A body of one node, which is recorded under this node's id and the suffix."""
@@ -119,8 +125,7 @@ class NodeKind(Struct, Generic[Keys], frozen=True):
     # The struct that a node of this kind is checked against. Other keys warn and are dropped.
     keys: type[Keys]
     # Raises InvalidArgument to refuse the node; the loader adds file, line and node.
-    # None for `include`, which the loader replaces with other nodes.
-    build: Callable[[Keys, Site], Work | Control] | None
+    build: Callable[[Keys, Site], Work | Control]
     # The files to send along with the workflow.
     needs: Callable[[Keys], Iterable[Need]] = lambda _: ()
     # The JSON Schema of its output, if it has one.
@@ -132,5 +137,7 @@ class NodeKind(Struct, Generic[Keys], frozen=True):
     # Keys of every other node that mean nothing on this kind.
     ignored: tuple[str, ...] = ()
     barrier: bool = False
+    # Its output is a person's answer about the nodes before it, and is no result of a group.
+    is_question: Callable[[Keys], bool] = lambda _: False
     # Its own key holds `nodes`.
     has_body: bool = False

@@ -29,8 +29,8 @@ Tried = Completed | Failed | Stopped
 def model_needs(keys: ModelKeys, command: str | None = None) -> Iterator[Need]:
     if command:
         yield Need("command", command)
-    if keys.mcp:
-        yield Need("file", keys.mcp)
+    if keys.mcp_file:
+        yield Need("file", keys.mcp_file.path)
 
 
 class ModelCall:

@@ -4,9 +4,16 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from executor_service.nodes.keys import Milliseconds, NodeKeys, RetryKeys, Text
+from executor_service.nodes.keys import (
+    Milliseconds,
+    ModelList,
+    ModelName,
+    NodeKeys,
+    RetryKeys,
+    Text,
+)
 
-Effort = Literal["minimal", "low", "medium", "high", "xhigh", "max"]
+Effort = Literal["minimal", "low", "medium", "high", "xhigh", "max", "ultra", "persistent"]
 ThinkingMode = Literal["adaptive", "enabled", "disabled"]
 WebSearchMode = Literal["disabled", "cached", "live"]
 SettingSources = tuple[Literal["user", "project", "local"], ...]
@@ -40,6 +47,13 @@ class AgentKeys(Struct, kw_only=True, omit_defaults=True):
     maxTurns: Annotated[int, Meta(gt=0)] | None = None
 
 
+class McpKeys(Struct, kw_only=True):
+    """If optional, the node runs without servers when the file is missing or of no use."""
+
+    path: Text
+    optional: bool = False
+
+
 class ResumeKeys(Struct, kw_only=True):
     """Go on from a copy of this ancestor's session."""
 
@@ -50,7 +64,7 @@ class ModelDefaults(Struct, kw_only=True):
     """What a workflow sets for all its model nodes."""
 
     provider: Text | None = None
-    model: Text | None = None
+    model: Text | ModelList | None = None
     effort: Effort | None = None
     modelReasoningEffort: Effort | None = None
     thinking: Thinking | None = None
@@ -65,7 +79,7 @@ class ModelKeys(NodeKeys, kw_only=True):
     """The keys of a node that calls a model."""
 
     provider: Text | None = None
-    model: str | None = None
+    model: ModelName | None = None
     output_format: dict[str, Any] | None = None
     timeout: Milliseconds | None = None
     idle_timeout: Milliseconds = 1_800_000
@@ -77,12 +91,17 @@ class ModelKeys(NodeKeys, kw_only=True):
     hooks: dict[str, tuple[HookKeys, ...]] | None = None
     skills: tuple[Text, ...] | None = None
     agents: dict[str, AgentKeys] | None = None
-    mcp: Text | None = None
+    mcp: Text | McpKeys | None = None
+    plugins: tuple[Text, ...] | None = None
     systemPrompt: Text | None = None
     fallbackModel: Text | None = None
     betas: tuple[str, ...] | None = None
     sandbox: dict[str, Any] | None = None
     settingSources: SettingSources | None = None
+
+    @property
+    def mcp_file(self) -> McpKeys | None:
+        return McpKeys(path=self.mcp) if isinstance(self.mcp, str) else self.mcp
 
 
 class SingleCallKeys(ModelKeys, kw_only=True):
@@ -91,10 +110,18 @@ class SingleCallKeys(ModelKeys, kw_only=True):
     retry: RetryKeys | None = None
     context: Literal["fresh", "shared"] | ResumeKeys | None = None
     persist_session: bool | None = None
+    mutates_checkout: bool = True
+
+
+class Written(Struct, frozen=True):
+    """What a workflow, a group or a node says, if anything."""
+
+    provider: str | None
+    model: ModelName | None
 
 
 class Asked(Struct, frozen=True):
-    """What a workflow, a group, a node or the command line says, if anything."""
+    """The same with one model chosen from a list, or what the command line says."""
 
     provider: str | None
     model: str | None

@@ -4,36 +4,44 @@ It is a replay. After a pause or a crash it starts again at iteration 1, and eve
 finished answers at once with what it gave before.
 """
 
+import dataclasses
 from collections import ChainMap
 from collections.abc import Awaitable, Callable, Mapping
+from itertools import count
 from typing import Annotated
 
 from msgspec import Meta, Struct, field
 from msgspec.structs import replace
 
 from executor_service.expressions.json_values import json_in
-from executor_service.expressions.references import LOOP_PREV_OUTPUT, LOOP_USER_INPUT
+from executor_service.expressions.references import (
+    LOOP_CHECK_OUTPUT,
+    LOOP_PREV_OUTPUT,
+    LOOP_USER_INPUT,
+)
 from executor_service.expressions.templates import parse_template
 from executor_service.graph.model import Attempt, Control, Director, Step, Work
 from executor_service.graph.outcomes import Completed, Ended, Failed, Outcome
 from executor_service.nodes import gates
-from executor_service.nodes.bash import DEFAULT_TIMEOUT_MS, read_shell, run_shell
-from executor_service.nodes.keys import Text
+from executor_service.nodes.bash import read_shell, run_shell
+from executor_service.nodes.keys import Milliseconds, Text
 from executor_service.nodes.kind import Site
 from executor_service.nodes.sessions import Session
 from executor_service.nodes.signals import gives_signal, without_signals
 from service_kit.errors import InvalidArgument
-
-RETRY_REFUSED = {"retry": "a loop is not tried again as a whole; `resume` goes on where it failed"}
+from service_kit.masking import mask_excerpt
 
 _BODY_OUTCOMES = "body outcomes"
+# The first line of a check's output, if it passed. What a failed check printed follows its own.
 _FINISHED = "finished"
+_CHECK_CHARACTERS = 20_000
 
 
 class RepetitionKeys(Struct, kw_only=True):
     max_iterations: Annotated[int, Meta(ge=1)]
     until: Text | None = None
     until_bash: Text | None = None
+    until_bash_timeout: Milliseconds | None = None
     fresh_context: bool = False
     interactive: bool = False
     gate_message: Text | None = None
@@ -46,6 +54,10 @@ class Iteration(Struct, frozen=True):
     result: Completed
     session: Session | None = None
     outcomes: Mapping[str, Ended] = field(default_factory=dict)
+    # By node, the latest outcome that completed, in this iteration or an earlier one.
+    latest_completed: Mapping[str, Completed] = field(default_factory=dict)
+    # It ended with a person's answer, which allows another even past `max_iterations`.
+    was_answered: bool = False
 
 
 # Takes the iteration's number, the one before it and the variables that its nodes get.
@@ -56,9 +68,18 @@ Iterate = Callable[
 
 class Repetition:
     def __init__(
-        self, keys: RepetitionKeys, iterate: Iterate, site: Site, after: Site, until_field: str = ""
+        self,
+        keys: RepetitionKeys,
+        iterate: Iterate,
+        site: Site,
+        after: Site,
+        check_ms: float,
+        until_field: str = "",
     ) -> None:
-        """`after` is where `until_bash` and `gate_message` are read."""
+        """`after` is where `until_bash` and `gate_message` are read.
+
+        `check_ms` is the time limit of `until_bash`, unless it has its own.
+        """
         if not (keys.until or keys.until_bash or until_field):
             raise InvalidArgument("a loop needs `until`, `until_bash` or `until_field` to end it")
         self._keys = keys
@@ -68,7 +89,10 @@ class Repetition:
         self._until_field = until_field
         self._check = self._gate = None
         if keys.until_bash:
-            self._check = site.helper(":until_bash", "bash", _check(keys.until_bash, after))
+            check = _check(keys.until_bash, after, keys.until_bash_timeout or check_ms)
+            self._check = site.helper(":until_bash", "bash", check)
+        elif keys.until_bash_timeout:
+            site.refuse_ignored("`until_bash_timeout` limits nothing without `until_bash`")
         if keys.interactive:
             if not keys.gate_message:
                 raise InvalidArgument("an interactive loop needs a `gate_message`")
@@ -78,9 +102,11 @@ class Repetition:
 
     async def run(self, step: Step, director: Director) -> Outcome:
         keys, last, comment = self._keys, Iteration(Completed("")), ""
-        for number in range(1, keys.max_iterations + 1):
+        printed: object = ""
+        for number in count(1):
             variables: dict[str, object] = {
                 LOOP_PREV_OUTPUT: last.result.output,
+                LOOP_CHECK_OUTPUT: printed,
                 LOOP_USER_INPUT: comment,
             }
             previous = replace(last, session=None) if keys.fresh_context else last
@@ -94,9 +120,11 @@ class Repetition:
             if not isinstance(finished, bool):
                 return finished
             last = replace(current, result=self._cleaned(current.result))
+            printed = variables[LOOP_CHECK_OUTPUT]
+            may_go_on = number < keys.max_iterations or current.was_answered
             if finished and (not self._gate or number > 1 or keys.signal_completes):
                 return last.result
-            if self._gate and (finished or number < keys.max_iterations):
+            if self._gate and (finished or may_go_on):
                 about = variables | {gates.ASKED_ABOUT: last.result.output}
                 answer = await gates.run_helper(director, self._gate, number, about)
                 if not isinstance(answer, Completed):
@@ -107,6 +135,8 @@ class Repetition:
                 if finished and not decision.comment:
                     return last.result
                 comment = gates.comment_or_default(decision)
+            if not may_go_on:
+                break
         return Failed(
             f"the loop did not finish within max_iterations ({keys.max_iterations})", exhausted=True
         )
@@ -114,17 +144,21 @@ class Repetition:
     async def _is_finished(
         self, director: Director, number: int, result: Completed, variables: dict[str, object]
     ) -> bool | gates.Halt:
-        if self._signal and gives_signal(result.output, self._signal):
-            return True
+        """Leaves what the check printed in `variables`."""
         fields = json_in(result.output) if self._until_field else None
-        if isinstance(fields, dict) and fields.get(self._until_field) is True:
+        by_field = isinstance(fields, dict) and fields.get(self._until_field) is True
+        if by_field or (self._signal and gives_signal(result.output, self._signal)):
+            variables[LOOP_CHECK_OUTPUT] = ""
             return True
         if self._check is None:
             return False
         checked = await gates.run_helper(director, self._check, number, variables)
         if isinstance(checked, Failed):
             return Failed(f"until_bash, in iteration {number}: {checked.error}")
-        return checked.output == _FINISHED if isinstance(checked, Completed) else checked
+        if not isinstance(checked, Completed):
+            return checked
+        verdict, _, variables[LOOP_CHECK_OUTPUT] = checked.output.partition("\n")
+        return verdict == _FINISHED
 
     def _cleaned(self, result: Completed) -> Completed:
         output = (
@@ -138,14 +172,25 @@ def _after_body(step: Step) -> Step:
     return Step(step.run, ChainMap(outcomes, step.outcomes), step.variables)  # type: ignore[arg-type]
 
 
-def _check(text: str, site: Site) -> Work:
+def _check(text: str, site: Site, timeout_ms: float) -> Work:
     shell = read_shell(text, site)
+    # Test runners print to either stream. On the first line, so that line numbers stay right.
+    shell = dataclasses.replace(shell, code=f"exec 2>&1; {shell.code}")
 
     async def run(step: Step, attempt: Attempt) -> Completed:
-        status = (await run_shell(shell, _after_body(step), attempt)).status
-        return Completed(f"not {_FINISHED}: exit status {status}" if status else _FINISHED)
+        ended = await run_shell(shell, _after_body(step), attempt)
+        printed = (ended.stdout + ended.stderr_tail).rstrip()
+        if len(printed) > _CHECK_CHARACTERS:
+            printed = mask_excerpt(printed[-_CHECK_CHARACTERS:])
+        if dataclasses.replace(ended, stderr_tail=printed).shows_a_kill():
+            attempt.mark_short()
+        if not ended.status:
+            return Completed(_FINISHED)
+        # No variable can hold a NUL.
+        printed = printed.replace("\0", "")
+        return Completed(f"not {_FINISHED}: exit status {ended.status}\n{printed}".rstrip())
 
-    return Work(run, timeout_ms=DEFAULT_TIMEOUT_MS)
+    return Work(run, timeout_ms=timeout_ms)
 
 
 def _gate(message: str, site: Site) -> Control:

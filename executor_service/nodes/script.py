@@ -11,22 +11,21 @@ import msgspec
 from executor_service.expressions.environment import run_environment
 from executor_service.expressions.scripts import parse_javascript, parse_python
 from executor_service.graph.model import Work
-from executor_service.nodes.bash import DEFAULT_TIMEOUT_MS
 from executor_service.nodes.inputs import bind_with
-from executor_service.nodes.keys import Text, WorkKeys, retry_policy
+from executor_service.nodes.keys import Text
 from executor_service.nodes.kind import Need, NodeKind, Site
+from executor_service.nodes.programs import ProgramKeys, program_work
 from executor_service.processes.commands import Script, bun_command, uv_command
-from executor_service.processes.running import run_command
+from executor_service.processes.running import Finished, run_command
 
 if TYPE_CHECKING:
     from executor_service.expressions.scope import Scope
     from executor_service.graph.model import Attempt, Step
-    from executor_service.graph.outcomes import Completed, Failed
 
 _SIGN_OF_CODE = re.compile(r"""[\n `;(){}&|<>$"']""")
 
 
-class ScriptKeys(WorkKeys, kw_only=True):
+class ScriptKeys(ProgramKeys, kw_only=True):
     """Runs inline code or a named script. Its output is stdout, less one final newline."""
 
     script: Text
@@ -54,24 +53,32 @@ def build(keys: ScriptKeys, site: Site) -> Work:
     if keys.deps and runtime == "bun":
         site.warn("`deps` is ignored under bun, which installs what a script imports")
 
-    async def run(step: Step, attempt: Attempt) -> Completed | Failed:
+    async def run(step: Step, attempt: Attempt) -> Finished:
         script, variables = script_for(step), run_environment(scope, step)
         if runtime == "uv":
             command = uv_command(script, keys.deps, variables, step.run.directory)
         else:
             command = bun_command(script, variables, step.run.directory)
-        return (await run_command(command, attempt)).outcome()
+        return await run_command(command, attempt)
 
-    return Work(run, retry_policy(keys.retry), keys.timeout or DEFAULT_TIMEOUT_MS)
+    return program_work(keys, run)
 
 
 def _inline(keys: ScriptKeys, scope: Scope, site: Site) -> Callable[[Step], Script]:
     parse = parse_python if keys.runtime == "uv" else parse_javascript
     site.check_code(keys.script)
     text = site.reads(parse(keys.script, scope))
-    return lambda step: Script(text.code, text.values(step))
+
+    def script_for(step: Step) -> Script:
+        fitted = parse(keys.script, text.scope, step) if text.has_nested_fields else text
+        return Script(fitted.code, fitted.values(step))
+
+    return script_for
 
 
 KIND = NodeKind(
-    ScriptKeys, build, needs=lambda keys: () if keys.is_inline else [Need("script", keys.script)]
+    ScriptKeys,
+    build,
+    needs=lambda keys: () if keys.is_inline else [Need("script", keys.script)],
+    output_schema=lambda keys: keys.output_format,
 )

@@ -168,5 +168,6 @@ KIND = NodeKind(
     WaitKeys,
     build,
     output_schema=lambda keys: {"properties": _OUTPUT_FIELDS[keys.wait.answer_form]},
+    is_question=lambda keys: bool(keys.wait.attention),
     refused=dict.fromkeys(("retry", "output_format"), "a wait's output and tries are fixed"),
 )

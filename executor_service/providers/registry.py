@@ -106,7 +106,7 @@ _REGISTERED = (
         options=frozenset(
             {"allowed_tools", "denied_tools", "effort", "thinking", "hooks", "skills", "agents"}
             | {"mcp", "systemPrompt", "fallbackModel", "betas", "sandbox", "settingSources"}
-            | {"webSearchMode"}
+            | {"webSearchMode", "plugins"}
         ),
         tiers={"small": Tier("haiku"), "medium": Tier("sonnet"), "large": Tier("opus")},
         has_sessions=True,

@@ -39,7 +39,7 @@ def accept_reply(reply: Reply, schema: Json | None) -> Completed | Failed:
     if (value := json_in(answer)) is NOT_JSON:
         return _bad_reply("the reply does not match output_format: it is not JSON")
     value = without_placeholders(value, schema)
-    if miss := _first_miss(value, schema):
+    if miss := first_miss(value, schema):
         return _bad_reply(f"the reply does not match output_format: {miss}")
     return Completed(compact_json(value), structured=True, session_id=reply.session_id)
 
@@ -48,7 +48,7 @@ def _bad_reply(error: str) -> Failed:
     return Failed(error, FailureKind.BAD_REPLY)
 
 
-def _first_miss(value: Any, schema: Json) -> str | None:
+def first_miss(value: Any, schema: Json) -> str | None:
     from jsonschema import Draft202012Validator, exceptions, validators
     from referencing import Registry
     from referencing.exceptions import Unresolvable

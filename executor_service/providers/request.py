@@ -11,8 +11,8 @@ from typing import Any
 Json = Mapping[str, Any]
 
 # From least to most.
-EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
-CLAUDE_EFFORTS = EFFORTS[1:]
+EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max", "ultra", "persistent")
+CLAUDE_EFFORTS = EFFORTS[1:-2]
 DEFAULT_THINKING_BUDGET_TOKENS = 10_000
 
 # Claude Code's events that reach a node's hooks. The others come before the hooks are
@@ -57,6 +57,8 @@ class AgentOptions:
     agents: Mapping[str, Json] = field(default_factory=dict)
     # Servers by name. `$VAR` in their `env` and `headers` is expanded when the call is made.
     mcp: Mapping[str, Json] = field(default_factory=dict)
+    # The only plugins to load, as NAME@MARKETPLACE. None leaves that to the user's settings.
+    plugins: tuple[str, ...] | None = None
     system_prompt: str = ""
     fallback_model: str = ""
     betas: tuple[str, ...] = ()

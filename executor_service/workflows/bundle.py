@@ -8,6 +8,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
 
+from executor_service.expressions.references import PACK_DIR
 from executor_service.nodes.kind import Need
 from executor_service.workflows.config import Config
 from executor_service.workflows.document import Document, read_document
@@ -20,6 +21,8 @@ PROJECT_SCOPES = (".runtally", ".archon")
 HOME_SCOPES = (".runtally/home", ".archon/home")
 SEARCH_SCOPE = ".runtally/search"
 WORKFLOW_SUFFIXES = (".yaml", ".yml")
+# The folder of a pack that holds what its workflows have in common.
+SHARED = ".shared"
 
 _IN_SCOPE = re.compile(
     rf"(\.(?:runtally|archon)(?:/home)?|{re.escape(SEARCH_SCOPE)}/[0-9]{{1,4}})"
@@ -37,6 +40,14 @@ def checked_path(path: str) -> str:
     if plain.startswith("/") or plain.split("/")[0] in (".", "..") or re.search(r"[\\\0]", plain):
         raise InvalidArgument(f"{path!r} must be a relative path that stays inside the project")
     return plain
+
+
+def pack_of(path: str) -> str:
+    """The folder `workflows/PACK`, if the file lies in a folder of that pack."""
+    match = _IN_SCOPE.fullmatch(path)
+    if match is None or match[2] != "workflows" or match[3].count("/") < 2:
+        return ""
+    return path[: path.index("/", match.start(3))]
 
 
 def _stem(path: str) -> str:
@@ -78,7 +89,11 @@ class Bundle:
                 # Outside the usual folders, only a name tells a workflow from other YAML.
                 if self._name_in(path) and not path.endswith("/config.yaml"):
                     ranked.append((-1, path))
-            elif match[2] == "workflows" and match[3].count("/") <= 2:
+            elif (
+                match[2] == "workflows"
+                and match[3].count("/") <= 2
+                and SHARED not in path.split("/")
+            ):
                 ranked.append((_strength(match[1]), path))
         workflows: dict[str, tuple[str, int]] = {}
         strongest: dict[str, int] = {}
@@ -103,14 +118,16 @@ class Bundle:
         """By path."""
         return {path: name for path, (name, _) in self._workflows.items()}
 
-    def workflows_matching(self, name: str, *, exact: bool = False) -> list[str]:
+    def workflows_matching(
+        self, name: str, *, exact: bool = False, loosely: bool = True
+    ) -> list[str]:
         """The paths of the best matches. More than one means that the name is ambiguous."""
         wanted = name.lower()
         tests: list[Callable[[str, str], bool]] = [
             lambda own, _: own == name,
             lambda own, _: own.lower() == wanted,
-            lambda own, _: own.lower().endswith(f"-{wanted}"),
-            lambda own, _: wanted in own.lower(),
+            lambda own, _: loosely and own.lower().endswith(f"-{wanted}"),
+            lambda own, _: loosely and wanted in own.lower(),
             lambda _, path: _stem(path) == name,
         ]
         for test in tests[:1] if exact else tests:
@@ -131,8 +148,9 @@ class Bundle:
         except InvalidArgument:
             return False
 
-    def workflow(self, name: str, *, exact: bool = False) -> str:
-        hits = self.workflows_matching(name, exact=exact)
+    def workflow(self, name: str, *, exact: bool = False, loosely: bool = True) -> str:
+        """`loosely` also takes a part of a name, as Archon does for a `workflow` node."""
+        hits = self.workflows_matching(name, exact=exact, loosely=loosely)
         if len(hits) == 1:
             return hits[0]
         names = self.workflow_names()
@@ -143,13 +161,16 @@ class Bundle:
         hint = suggestion(name, set(names.values())) or " in .runtally/workflows"
         if name.startswith("archon-"):
             hint = _BUNDLED_HINT
+        if near := self.workflows_matching(name):
+            hint = f"; did you mean {' or '.join(f'`{names[path]}`' for path in near[:10])}?"
         raise NotFound(f"there is no workflow `{name}`{hint}")
 
     def _folders(self, area: str, owner: str) -> list[str]:
         """Where the workflow at `owner` looks for "commands" or "scripts"."""
         beside = posixpath.join(posixpath.dirname(owner), area)
         if self._is_packaged(owner):
-            return [beside]
+            shared = [f"{pack_of(owner)}/{SHARED}/scripts"] if area == "scripts" else []
+            return [beside, *shared]
         folders = [f"{scope}/{area}" for scope in self._scopes]
         if area == "commands" and self.config.commands.folder:
             in_project = sum(scope in PROJECT_SCOPES for scope in self._scopes)
@@ -199,17 +220,30 @@ class Bundle:
 
         That covers what it imports, and leaves out keys and data that merely lie beside it.
         """
-        if script in self._script_files:
-            return self._script_files[script]
-        root = script[: script.rindex("scripts/")] + "scripts/"
-        others = [path for path in self.files if path.startswith(root) and path != script]
-        found = self._script_files[script] = [script]
-        for path in found:
-            text = self.files[path]
+        if script not in self._script_files:
+            root = script[: script.rindex("scripts/")] + "scripts/"
+            around = {path for path in self.files if path.startswith(root)}
+            others = around.union(self._shared_with(script)) - {script}
+            self._script_files[script] = [script, *self._mentioned(self.files[script], others)]
+        return self._script_files[script]
+
+    def shared_files(self, owner: str, text: str) -> list[str]:
+        """The files of the pack that a text of the workflow at `owner` reads through $PACK_DIR."""
+        return self._mentioned(text, set(self._shared_with(owner))) if PACK_DIR in text else []
+
+    def _shared_with(self, member: str) -> list[str]:
+        pack = pack_of(member)
+        return [path for path in self.files if path.startswith(f"{pack}/{SHARED}/")] if pack else []
+
+    def _mentioned(self, start: str, others: set[str]) -> list[str]:
+        found, texts = [], [start]
+        for text in texts:
             words = set(_WORD.findall(text))
             mentioned = {other for other in others if _is_mentioned(other, text, words)}
-            others = [other for other in others if other not in mentioned]
-            found += sorted(filter(self._is_text, mentioned))
+            others = others - mentioned
+            for path in sorted(filter(self._is_text, mentioned)):
+                found.append(path)
+                texts.append(self.files[path])
         return found
 
     def _is_text(self, path: str) -> bool:
@@ -226,6 +260,11 @@ class Bundle:
                 if path not in paths and need.what in ("workflow", "block"):
                     workflows.append(path)
                 paths.update(self.script_files(path) if need.what == "script" else [path])
+        for path in [path for path in paths if pack_of(path) and self._is_text(path)]:
+            paths.update(self.shared_files(path, self.files[path]))
+            # A document may be chosen while the run goes on, so its name need not be written.
+            documents = (each for each in self._shared_with(path) if each.endswith(".md"))
+            paths.update(filter(self._is_text, documents))
         return paths
 
     def _needed_by(self, owner: str) -> Iterator[tuple[Need, str]]:

@@ -3,7 +3,7 @@
 import os
 import posixpath
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import msgspec
@@ -12,6 +12,7 @@ from executor_service.workflows.bundle import (
     HOME_SCOPES,
     PROJECT_SCOPES,
     SEARCH_SCOPE,
+    SHARED,
     WORKFLOW_SUFFIXES,
     Bundle,
     checked_path,
@@ -36,6 +37,8 @@ class Listed:
     # Why it does not load.
     error: str = ""
     warnings: tuple[str, ...] = ()
+    # It comes from a folder of `search_path`, whose workflows the project may never run.
+    is_borrowed: bool = False
 
 
 def collect_files(workflow: str, project: Path) -> WorkflowFiles:
@@ -53,7 +56,7 @@ def collect_files(workflow: str, project: Path) -> WorkflowFiles:
     key = disk.mount_workflow(given) if is_path else ""
     bundle = Bundle(disk, disk.config)
     try:
-        key = key or bundle.workflow(workflow)
+        key = key or bundle.workflow(workflow, loosely=not workflow)
     except NotFound as error:
         raise InvalidArgument(str(error)) from None
     return WorkflowFiles(workflow=key, files=_copy(bundle, key))
@@ -70,12 +73,12 @@ def list_workflows(project: Path, *, provider: str = "", model: str = "") -> lis
     bundle = Bundle(disk, disk.config)
     found = []
     for key, name in bundle.workflow_names().items():
-        path = disk.paths[key]
+        entry = Listed(name, disk.paths[key], is_borrowed=key.startswith(SEARCH_SCOPE))
         try:
             loaded = load_workflow(_copy(bundle, key), key, provider=provider, model=model)
-            found.append(Listed(name, path, loaded.description, warnings=loaded.warnings))
+            found.append(replace(entry, description=loaded.description, warnings=loaded.warnings))
         except InvalidArgument as error:
-            found.append(Listed(name, path, error=str(error)))
+            found.append(replace(entry, error=str(error)))
     return sorted(found, key=lambda entry: entry.name)
 
 
@@ -149,7 +152,8 @@ class _Disk(Mapping[str, str]):
         except OSError:
             return
         for entry in entries:
-            if entry.name.startswith(".") or entry.name in _NOT_SOURCES:
+            is_hidden = entry.name.startswith(".") and entry.name != SHARED
+            if is_hidden or entry.name in _NOT_SOURCES:
                 continue
             key = posixpath.join(prefix, entry.name)
             if os.path.isfile(entry) and entry.name.endswith(suffixes or ""):

@@ -12,7 +12,7 @@ from msgspec import Meta, Struct
 from executor_service.graph.model import Budget
 from executor_service.nodes.inputs import check_input_names
 from executor_service.nodes.keys import NodeKeys, OnUncertain, Text
-from executor_service.nodes.kind import Need, NodeKind, Unsupported
+from executor_service.nodes.kind import Need, NodeKind
 from executor_service.nodes.model_keys import ModelDefaults
 from executor_service.nodes.registry import KIND_NAMES, kind_named
 from executor_service.workflows.guards import is_guard
@@ -31,13 +31,13 @@ from service_kit.errors import InvalidArgument
 DEFAULT_MAX_PARALLEL = 16
 
 _KIND_KEYS = frozenset(KIND_NAMES)
-_UNSUPPORTED_KINDS = ("wait",)
 _TRIMMED_KEYS = _KIND_KEYS | {"id", "mcp", "provider", "returns", "outcome_field"}
 # Ignoring one of these would run the node once, or in the wrong checkout.
 _SUB_RUN_KEYS = ("isolation", "fan_out")
 # A bad value for one of these top-level keys is left out, and the rest of the file is read.
 _FORGIVEN_KEYS = (key_names(ModelDefaults) - {"sandbox"}) | {
-    *("description", "inputs", "worktree", "mutates_checkout", "interactive", "tags", "requires")
+    *("description", "inputs", "worktree", "mutates_checkout", "interactive", "tags", "requires"),
+    "deprecated",
 }
 _LARGE_FILE_CHARACTERS = 64_000
 _Dollars = Annotated[float, Meta(gt=0, le=1e12)]
@@ -51,6 +51,9 @@ class BudgetKeys(Struct, kw_only=True):
         Annotated[_Dollars, Meta(description="Another name for max_cost_usd.")] | None
     ) = None
     max_tokens: Annotated[int, Meta(gt=0, le=2**53)] | None = None
+    max_work_units: (
+        Annotated[int, Meta(gt=0, description="How many tries its nodes may start in all.")] | None
+    ) = None
 
     def limits(self) -> Budget:
         costs = [Decimal(str(cost)) for cost in (self.max_cost_usd, self.max_spend_usd) if cost]
@@ -76,6 +79,12 @@ class ContainerKeys(Struct, kw_only=True):
     write_back: Literal["approve", "auto"] = "approve"
 
 
+class DeprecationKeys(Struct, kw_only=True):
+    """Every run begins with this warning."""
+
+    message: Text
+
+
 class WorkflowKeys(ModelDefaults, kw_only=True):
     """A runtally workflow."""
 
@@ -95,6 +104,11 @@ class WorkflowKeys(ModelDefaults, kw_only=True):
     interactive: bool = False
     tags: tuple[str, ...] = ()
     requires: tuple[str, ...] = ()
+    deprecated: DeprecationKeys | None = None
+
+    @property
+    def max_work_units(self) -> int | None:
+        return self.budget.max_work_units if self.budget else None
 
 
 class NodeSpec(Struct):
@@ -152,10 +166,14 @@ def _read(file: str, text: str) -> Document:
         check_inner_keys(keys, raw, location, problems)
         if "\0" in keys.name:
             problems.error(location.at("name"), "`name` cannot hold a NUL character")
-    if keys.requires:
+    # `github` asks for the account of one of a server's users. Nodes here have the executor's.
+    if set(keys.requires) - {"github"}:
         problems.refuse_ignored(
             location.at("requires"), "`requires` cannot be checked; test for it in a first node"
         )
+    if keys.deprecated:
+        notice = f"workflow {keys.name} is deprecated: {keys.deprecated.message.strip()}"
+        problems.warn(location.at("deprecated"), notice)
     for key in raw:
         if key not in key_names(WorkflowKeys):
             _report_stray_key(key, WorkflowKeys, "a whole workflow", location, problems)
@@ -205,9 +223,6 @@ def _kind_name(raw: Mapping[str, Any]) -> str:
         return next(iter(names))
     if names:
         raise InvalidArgument(f"it has more than one kind: {' and '.join(sorted(names))}")
-    for name in _UNSUPPORTED_KINDS:
-        if name in raw:
-            raise Unsupported(f"`{name}` nodes are not supported")
     strays = ", ".join(f"`{key}`" for key in raw if key not in key_names(NodeKeys))
     found = f" (found {strays})" if strays else ""
     raise InvalidArgument(f"it has no kind{found}; give it one of {', '.join(KIND_NAMES)}")
@@ -225,7 +240,8 @@ def _read_node(raw: dict[str, Any], location: Location, problems: Problems) -> N
                 problems.error(location.at(key), f"`{key}` belongs on a `workflow` node")
             elif key not in known:
                 _report_stray_key(key, kind.keys, f"a {name} node", location, problems)
-    for key in kind.ignored:
+    # With `fan_out`, an include stays in the graph as a node like any other.
+    for key in () if "fan_out" in raw else kind.ignored:
         if key in raw:
             _report_idle_key(key, "this kind of node", location, problems)
     if raw.get("when", "") is None:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Collection, Iterable, Sequence
+import re
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import partial
 
 import msgspec
@@ -12,7 +13,7 @@ from msgspec.structs import replace
 from executor_service.expressions.conditions import When, parse_when
 from executor_service.expressions.environment import input_variable
 from executor_service.expressions.references import InputReference, OutputReference, find_mentions
-from executor_service.expressions.scope import Scope
+from executor_service.expressions.scope import Binding, Scope
 from executor_service.expressions.templates import Template, parse_template
 from executor_service.graph.fingerprints import short_hash
 from executor_service.graph.joins import is_triggered
@@ -28,9 +29,11 @@ from executor_service.graph.model import (
     Work,
 )
 from executor_service.graph.outcomes import Failed
-from executor_service.nodes.keys import SupersedeKeys
+from executor_service.nodes.checkout_guard import guarding_the_checkout
+from executor_service.nodes.keys import ModelName, SupersedeKeys
 from executor_service.nodes.kind import Body, Expression, Need
-from executor_service.nodes.model_keys import Asked, ModelChoice
+from executor_service.nodes.model_keys import Asked, ModelChoice, Written
+from executor_service.nodes.own_branch import on_its_own_branch
 from executor_service.nodes.sessions import BEFORE_THE_GRAPH, Lineage
 from executor_service.workflows.document import NodeSpec
 from executor_service.workflows.layers import connected_pairs
@@ -38,6 +41,10 @@ from executor_service.workflows.load import Load
 from executor_service.workflows.plan import Frame, Plan, PlannedNode
 from executor_service.workflows.problems import Location
 from service_kit.errors import InvalidArgument, NotFound
+
+_ONLY_IN_ARCHON = re.compile(
+    "archon:script|ARCHON_CLI_COMMAND|ARCHON_NODE_EXECUTION|TYPED_ARTIFACTS_FILE|NODE_OUTCOMES_FILE"
+)
 
 
 class GraphBuilder:
@@ -82,15 +89,19 @@ class GraphBuilder:
 
     def _action(self, site: NodeSite) -> Work | Control:
         spec = site.node.spec
-        assert spec.kind.build is not None
         try:
-            return spec.kind.build(spec.keys, site)
+            action = spec.kind.build(spec.keys, site)
         except NotFound as error:
             site.warn(f"{error} (the node fails if it is reached)")
             return Work(partial(_fail, str(error)))
         except InvalidArgument as error:
             self.load.problems.refuse(spec.location, error)
             return Work(partial(_fail, str(error)))
+        if isinstance(action, Work) and site.outer_session:
+            action = on_its_own_branch(action, site.node.id, site.outer_session)
+        if isinstance(action, Work) and not getattr(spec.keys, "mutates_checkout", True):
+            action = guarding_the_checkout(action)
+        return action
 
     def _node(
         self, site: NodeSite, action: Work | Control, superseded_by: tuple[Supersede, ...]
@@ -196,7 +207,16 @@ class GraphBuilder:
 class NodeSite:
     """What the loader does for a node while its kind builds it. It implements `Site`."""
 
-    __slots__ = ("_content", "_load", "graph", "lineage", "node", "provider", "waits_for")
+    __slots__ = (
+        "_content",
+        "_load",
+        "graph",
+        "lineage",
+        "node",
+        "outer_session",
+        "provider",
+        "waits_for",
+    )
 
     def __init__(self, graph: GraphBuilder, node: PlannedNode, lineage: Lineage | None) -> None:
         self.graph = graph
@@ -204,6 +224,8 @@ class NodeSite:
         self.lineage = lineage
         # Set if it calls a model itself.
         self.provider = ""
+        # The node outside its group whose session it continues, if any.
+        self.outer_session = ""
         self.waits_for: set[str] = set()
         self._load = graph.load
         self._content = self._definition(node.spec)
@@ -215,7 +237,17 @@ class NodeSite:
             self._content.append(self._load.count_text(repr(node.frame.document.keys.inputs)))
 
     def _definition(self, spec: NodeSpec) -> list[str]:
-        return self._load.with_defaults(self._load.count_text(_json(spec.raw)))
+        text = self._load.count_text(_json(spec.raw))
+        if not spec.body:
+            self._check_archon_only(text)
+        return self._load.with_defaults(text) + self._shared_digests(spec.location.file, text)
+
+    def _shared_digests(self, owner: str, text: str) -> list[str]:
+        return [*map(self._load.file_digest, self._load.bundle.shared_files(owner, text))]
+
+    def _check_archon_only(self, text: str) -> None:
+        if found := _ONLY_IN_ARCHON.search(text):
+            self.warn(f"it uses {found[0]}, which only Archon provides")
 
     @property
     def ledger_id(self) -> str:
@@ -291,7 +323,8 @@ class NodeSite:
                 continue
             match reference := mention.reference:
                 case OutputReference(node, previous=False) if node not in scope.producers:
-                    self._load.problems.error(
+                    # Outside a comment, `read` refuses it too.
+                    self._load.problems.warn(
                         location, f"{reference} names no node", node, scope.producers
                     )
                 case InputReference(name) if not scope.in_block:
@@ -343,12 +376,15 @@ class NodeSite:
         return self._load.bundle.find(need, self.node.frame.document.file)
 
     def _text(self, path: str) -> str:
-        self._content.append(self._load.file_digest(path))
-        return self._load.count_text(self._load.bundle.files[path])
+        text = self._load.count_text(self._load.bundle.files[path])
+        self._check_archon_only(text)
+        self._content += self._load.file_digest(path), *self._shared_digests(path, text)
+        return text
 
     def script(self, name: str) -> str:
         path = self._find(Need("script", name))
         self._content += self._load.unnamed_defaults
+        self._check_archon_only(self._load.bundle.files[path])
         self._content += map(self._load.file_digest, self._load.bundle.script_files(path))
         return path
 
@@ -373,13 +409,21 @@ class NodeSite:
                     self.warn(f"{reference} in command `{name}` names no earlier node")
         return Template(template.parts, dataclasses.replace(scope, producers=readable))
 
-    def choose_model(self, provider: str | None, model: str | None) -> ModelChoice:
-        from executor_service.workflows.models import choose_model
+    @property
+    def _override(self) -> Asked:
+        if self.graph.group:
+            return self.graph.group._override
+        override = self._load.override
+        return replace(override, model=self._load.node_models.get(self.node.id, override.model))
+
+    def choose_model(self, provider: str | None, model: ModelName | None) -> ModelChoice:
+        from executor_service.workflows.models import choose_model, preferred
 
         load, frame = self._load, self.node.frame
-        levels = (*frame.models, Asked(provider, model))
+        written = (*frame.models, Written(provider, model))
+        levels = [preferred(each, load.bundle.config) for each in written]
         choice, hashed_model = choose_model(
-            levels, frame.document.keys, load.bundle.config, load.override, self
+            levels, frame.document.keys, load.bundle.config, self._override, self
         )
         if self.graph.group:
             choice = replace(choice, persist_session=False)
@@ -389,27 +433,28 @@ class NodeSite:
         return choice
 
     def session_source(self, name: str, provider: str) -> str:
-        if self.graph.group:
-            raise InvalidArgument("`context.resume` cannot be used in a group")
         producer = self.scope.producers.get(name)
-        source = self.graph.sites.get(producer.node_id) if producer else None
+        holder = self.locate(producer.node_id) if producer else None
+        source = holder.graph.sites.get(producer.node_id) if holder and producer else None
         complaint = f"`context.resume` names `{name}`, which is not a node that it depends on"
-        if source is None:
+        if holder is None or source is None:
             raise InvalidArgument(complaint)
         if source.provider != provider:
             raise InvalidArgument(f"`{name}` has no {provider} session to resume")
-        self._require_ancestor(source.node.id, self.node.spec.location, complaint)
-        self.waits_for.add(source.node.id)
+        holder._require_ancestor(source.node.id, self.node.spec.location, complaint)
+        holder.waits_for.add(source.node.id)
+        if holder is not self:
+            self.outer_session = source.node.id
         return source.node.id
 
     def child(self, workflow: str, inputs: Collection[str]) -> None:
         isolated = self.node.spec.raw.get("isolation") == "worktree"
         self._content.append(self._load.check_child(workflow, inputs, isolated, self))
 
-    def body(self, provider: str | None, model: str | None) -> Body:
+    def body(self, provider: str | None, model: ModelName | None) -> Body:
         frame = replace(
             self.node.frame,
-            models=(*self.node.frame.models, Asked(provider, model)),
+            models=(*self.node.frame.models, Written(provider, model)),
             ledger_prefix=f"{self.ledger_id}.",
         )
         builder = self.graph.for_body(self, frame)
@@ -418,7 +463,24 @@ class NodeSite:
         plan = builder.plan
         last = replace(self.node, frame=plan.members.frame, layer=len(plan.layers))
         after = NodeSite(builder, last, None)
-        return Body(graph, plan.members.sinks(), builder.lineage, after)
+        results, questions = [], []
+        for name in plan.members.sinks():
+            sink = plan.nodes[name]
+            if sink.spec.kind.is_question(sink.spec.keys):
+                questions.append(name)
+                results += [each for each in plan.nodes if each in sink.depends_on] or [name]
+            else:
+                results.append(name)
+        return Body(graph, tuple(results), tuple(questions), builder.lineage, after)
+
+    def block(self, more_inputs: Mapping[str, Binding]) -> tuple[Graph, str]:
+        plan = self._load.planner.plan_block(self.node.spec, self.node.frame, more_inputs)
+        if plan is None:
+            return Graph({}), ""
+        graph = GraphBuilder(self._load, plan, self).build()
+        result = plan.members.result().node_id
+        self._content += [result, *(node.digest for node in graph.nodes.values())]
+        return graph, result
 
     def helper(self, suffix: str, kind: str, action: Work | Control) -> Graph:
         node = Node(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -56,6 +56,8 @@ class Load:
         self.bundle = bundle
         self.document = document
         self.override = override
+        # By top-level node, a model that replaces that of `override`.
+        self.node_models: Mapping[str, str] = {}
         self.first_release = first_release
         self.problems = Problems(first_release)
         self.planner = Planner(bundle, self.problems)
@@ -110,12 +112,16 @@ class Load:
 
     def check_child(self, name: str, given: Collection[str], isolated: bool, site: Site) -> str:
         """A digest of the child. What is wrong with it fails only the node that starts it."""
+        if self.document.keys.max_work_units:
+            site.refuse_ignored("`budget.max_work_units` cannot count a sub-run; use `include`")
         try:
             path = self.bundle.workflow(name)
             child = self._child(path)
             if child.error:
                 raise child.error
             keys = self.bundle.document(path).keys
+            if not self.bundle.workflows_matching(name, loosely=False):
+                site.warn(f"`{name}` is taken to mean workflow {keys.name}; write that name")
             self.models.update(dict.fromkeys(child.models))
             inputs.check_given(keys.name, keys.inputs, given)
         except Unsupported:

@@ -32,14 +32,18 @@ def load_workflow(
     *,
     provider: str = "",
     model: str = "",
+    node_models: Mapping[str, str] | None = None,
     first_release: bool = False,
 ) -> Workflow:
     """`workflow` is a name or a path in `files`. Raises InvalidArgument, listing what is wrong.
 
-    `provider` and `model` replace the choice of every model node. `first_release` is for a run that
-    the first release started: it loads as it did then, and its nodes keep their digests.
+    `provider` and `model` replace the choice of every model node. `node_models` replaces `model`
+    for some top-level nodes, by id, and for their bodies. `first_release` is for a run that the
+    first release started: it loads as it did then, and its nodes keep their digests.
     """
-    return _build(_start(files, workflow, provider, model, first_release))
+    load = _start(files, workflow, provider, model, first_release)
+    load.node_models = node_models or {}
+    return _build(load)
 
 
 def list_models(
@@ -122,6 +126,7 @@ def _build(load: Load) -> Workflow:
         result_nodes=(returns.node_id,) if returns else plan.members.sinks(),
         outcome_field=keys.outcome_field,
         budget=(keys.budget or BudgetKeys()).limits(),
+        max_work_units=keys.max_work_units,
         max_parallel=keys.max_parallel,
         worktree=load.worktree,
         mutates_checkout=keys.mutates_checkout,

@@ -8,7 +8,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from executor_service.nodes.kind import Site, Unsupported
-from executor_service.nodes.model_keys import Asked, ModelChoice, ModelDefaults
+from executor_service.nodes.model_keys import Asked, ModelChoice, ModelDefaults, Written
 from executor_service.providers import EFFORTS, PROVIDERS
 from executor_service.workflows.config import UNSUPPORTED_PROVIDERS, Assistant, Config, Preset
 from executor_service.workflows.problems import suggestion
@@ -40,6 +40,20 @@ def check_provider_is_known(name: str, origin: str = "") -> None:
     if name not in PROVIDERS and name not in UNSUPPORTED_PROVIDERS:
         hint = suggestion(name, PROVIDERS) or f"; use {', '.join(PROVIDERS)}"
         raise InvalidArgument(f"there is no provider `{name}`{origin}{hint}")
+
+
+def preferred(written: Written, config: Config) -> Asked:
+    """Of a list of models, the first alias that the config defines, else the last entry."""
+    if not isinstance(written.model, tuple):
+        return Asked(written.provider, written.model)
+    *aliases, last = written.model
+    for name in aliases:
+        if not name.startswith("@"):
+            raise InvalidArgument(
+                f"in a list as `model`, all but the last are aliases, so `{name}` would always be "
+                "chosen; for a model to use when another fails, set `fallbackModel`"
+            )
+    return Asked(written.provider, next(filter(config.aliases.__contains__, aliases), last))
 
 
 def choose_model(

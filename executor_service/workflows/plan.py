@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import re
 from collections import ChainMap
 from collections.abc import Mapping, Sequence
@@ -10,14 +11,15 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from executor_service.expressions.bindings import parse_default
+from executor_service.expressions.fields import Declared, declared_in
 from executor_service.expressions.references import LOOP_PREV
 from executor_service.expressions.scope import Binding, Producer, Scope
 from executor_service.graph.model import TriggerRule
 from executor_service.nodes.include import IncludeKeys
 from executor_service.nodes.inputs import parse_with
-from executor_service.nodes.model_keys import Asked
+from executor_service.nodes.model_keys import Written
 from executor_service.workflows import inputs
-from executor_service.workflows.bundle import Bundle
+from executor_service.workflows.bundle import Bundle, pack_of
 from executor_service.workflows.document import (
     DEFAULT_MAX_PARALLEL,
     BudgetKeys,
@@ -51,7 +53,7 @@ class Frame(Struct, frozen=True):
     """What the nodes of one list in one file have in common."""
 
     document: Document
-    models: tuple[Asked, ...]
+    models: tuple[Written, ...]
     scope: Scope = field(default_factory=Scope)
     # Before each id in the graph, and before each id in the ledger.
     prefix: str = ""
@@ -91,6 +93,14 @@ class Members(Struct, frozen=True):
         needed = {name for node in self.nodes for name in node.depends_on}
         return tuple(node.id for node in self.nodes if node.id not in needed)
 
+    def result(self) -> Producer:
+        """Of a block: its `returns` node, else its first sink."""
+        if returns := self.producers.get(self.frame.document.keys.returns):
+            return returns
+        sinks = self.sinks()
+        first = next(node for node in self.nodes if node.id == sinks[0])
+        return Producer(first.id, _fields_of(first.spec))
+
 
 class Plan(Struct, frozen=True):
     members: Members
@@ -100,7 +110,8 @@ class Plan(Struct, frozen=True):
 
 
 def top_frame(document: Document) -> Frame:
-    return Frame(document, (Asked(document.keys.provider, document.keys.model),))
+    written = Written(document.keys.provider, document.keys.model)
+    return Frame(document, (written,), Scope(pack=pack_of(document.file)))
 
 
 class Planner:
@@ -111,7 +122,22 @@ class Planner:
         self._dependency_count = 0
 
     def plan(self, specs: Sequence[NodeSpec], frame: Frame) -> Plan:
-        members = self._place(specs, frame)
+        return self._lay_out(self._place(specs, frame))
+
+    def plan_block(
+        self, spec: NodeSpec, caller: Frame, more_inputs: Mapping[str, Binding]
+    ) -> Plan | None:
+        """An included block as a graph of its own. None if it has a fault, which is reported."""
+        assert isinstance(spec.keys, IncludeKeys)
+        block = self._include(spec, spec.keys, caller, more_inputs)
+        if block is None:
+            return None
+        for node in block.nodes:
+            node.starts_block |= not node.depends_on
+        plan = self._lay_out(block)
+        return plan if plan.layers else None
+
+    def _lay_out(self, members: Members) -> Plan:
         nodes: dict[str, PlannedNode] = {}
         for node in members.nodes:
             if nodes.setdefault(node.id, node) is not node:
@@ -140,7 +166,7 @@ class Planner:
         outer = frame.scope.producers
         own: dict[str, Producer] = {}
         producers = ChainMap(own, outer) if outer else own  # type: ignore[arg-type]
-        frame = replace(frame, scope=Scope(producers, frame.scope.inputs, frame.scope.in_block))
+        frame = replace(frame, scope=dataclasses.replace(frame.scope, producers=producers))
         parts: list[tuple[NodeSpec, PlannedNode | Members]] = []
         # What depending on each id waits for.
         ends: dict[str, tuple[str, ...]] = {}
@@ -148,16 +174,13 @@ class Planner:
             keys = spec.keys
             if complaint := _complaint_about_id(keys.id, ends, outer):
                 self._problems.error(spec.location.at("id"), complaint)
-            elif not isinstance(keys, IncludeKeys):
+            elif not isinstance(keys, IncludeKeys) or keys.fan_out:
                 name = frame.prefix + keys.id
                 parts.append((spec, PlannedNode(name, spec, frame, keys.trigger_rule)))
                 own[keys.id], ends[keys.id] = Producer(name, _fields_of(spec)), (name,)
-            elif (block := self._include(spec, keys, frame)) and (sinks := block.sinks()):
+            elif (block := self._include(spec, keys, frame, {})) and (sinks := block.sinks()):
                 parts.append((spec, block))
-                returns = block.producers.get(block.frame.document.keys.returns)
-                first = next(node for node in block.nodes if node.id == sinks[0])
-                own[keys.id] = returns or Producer(first.id, _fields_of(first.spec))
-                ends[keys.id] = sinks
+                own[keys.id], ends[keys.id] = block.result(), sinks
             else:
                 # Its error is reported; what names it need not be.
                 own[keys.id], ends[keys.id] = Producer(""), ()
@@ -197,13 +220,15 @@ class Planner:
                     )
         return tuple(dict.fromkeys(end for name in names for end in ends.get(name, ())))
 
-    def _include(self, spec: NodeSpec, keys: IncludeKeys, caller: Frame) -> Members | None:
+    def _include(
+        self, spec: NodeSpec, keys: IncludeKeys, caller: Frame, more_inputs: Mapping[str, Binding]
+    ) -> Members | None:
         try:
             document = self._bundle.document(self._bundle.workflow(keys.include, exact=True))
             _check_nesting(document, caller)
             declared = document.keys.inputs
-            inputs.check_given(document.keys.name, declared, keys.with_)
-            given = parse_with(keys.with_, caller.scope)
+            inputs.check_given(document.keys.name, declared, [*keys.with_, *more_inputs])
+            given = {**parse_with(keys.with_, caller.scope), **more_inputs}
         except (InvalidArgument, NotFound) as error:
             self._problems.error(spec.location.at("include"), str(error))
             return None
@@ -224,7 +249,7 @@ class Planner:
         defaults = {name: parse_default(value) for name, value in inputs.defaults(declared).items()}
         frame = replace(
             top_frame(document),
-            scope=Scope(inputs={**defaults, **given}, in_block=True),
+            scope=Scope(inputs={**defaults, **given}, in_block=True, pack=pack_of(document.file)),
             prefix=f"{caller.prefix}{keys.id}__",
             ledger_prefix=f"{caller.ledger_prefix}{keys.id}__",
             inclusions=(*caller.inclusions, Inclusion(spec, caller, given)),
@@ -255,10 +280,8 @@ def _complaint_about_id(name: str, taken: Mapping[str, object], outer: Mapping[s
     return ""
 
 
-def _fields_of(spec: NodeSpec) -> frozenset[str] | None:
-    schema = spec.kind.output_schema(spec.keys)
-    properties = schema.get("properties") if schema else None
-    return frozenset(properties) if isinstance(properties, dict) else None
+def _fields_of(spec: NodeSpec) -> Declared | None:
+    return declared_in(spec.kind.output_schema(spec.keys))
 
 
 def _check_nesting(document: Document, caller: Frame) -> None:
@@ -273,7 +296,11 @@ def _check_nesting(document: Document, caller: Frame) -> None:
 def _guards_lost(block: WorkflowKeys, top: WorkflowKeys) -> list[str]:
     """The keys with which a block restricts its run more than the workflow that includes it."""
     own, outer = ((keys.budget or BudgetKeys()).limits() for keys in (block, top))
-    limits = [(own.max_cost_usd, outer.max_cost_usd), (own.max_tokens, outer.max_tokens)]
+    limits = [
+        (own.max_cost_usd, outer.max_cost_usd),
+        (own.max_tokens, outer.max_tokens),
+        (block.max_work_units, top.max_work_units),
+    ]
     own_flags, outer_flags = (
         {
             "evidence_policy": keys.evidence_policy and keys.evidence_policy.required,

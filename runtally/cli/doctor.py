@@ -141,9 +141,13 @@ def _workflows() -> tuple[list[Finding], set[str]]:
         return [Finding("workflows", "problem", str(error))], set()
     if not listed:
         return [Finding("workflows", "absent", f"none in {project}; run `runtally init`")], set()
-    sources = [read_workflow(entry.path, project) for entry in listed if not entry.error]
+    own = [entry for entry in listed if not entry.is_borrowed]
+    sources = [read_workflow(entry.path, project) for entry in own if not entry.error]
     needed = {name for one in sources for name in load_workflow(one.files, one.workflow).providers}
-    if broken := [entry.name for entry in listed if entry.error]:
+    if broken := [entry.name for entry in own if entry.error]:
         detail = f"invalid: {', '.join(broken)}; `runtally validate` says why"
         return [Finding("workflows", "problem", detail)], needed
-    return [Finding("workflows", "ok", f"{len(listed)} in {project}")], needed
+    detail = f"{len(listed)} in {project}"
+    if unloadable := sum(bool(entry.error) for entry in listed):
+        detail += f"; `runtally validate` says why {unloadable} from search_path would not run"
+    return [Finding("workflows", "ok", detail)], needed

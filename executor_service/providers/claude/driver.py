@@ -18,6 +18,7 @@ from executor_service.providers.claude.debug_log import shows_lost_usage
 from executor_service.providers.claude.ending import start_failure
 from executor_service.providers.claude.history import ClaudeBookmark, earlier_work, first_prompt_id
 from executor_service.providers.claude.options import DEBUG_LOG, claude_options
+from executor_service.providers.claude.plugins import plugin_settings
 from executor_service.providers.claude.reader import STRUCTURED_OUTPUT, ClaudeReader
 from executor_service.providers.claude.responses import SELLERS
 from executor_service.providers.claude.transcripts import Transcripts
@@ -46,6 +47,8 @@ def find_login() -> str | None:
 
 
 async def ask(request: Request, attempt: Attempt) -> Reply | Failed | Stopped:
+    if isinstance(settings := await plugin_settings(request, attempt), Failed):
+        return settings
     keeper = SessionKeeper("claude", request, attempt)
     async with keeper.keeping() as scratch:
         earlier: EarlierWork | None = EarlierWork()
@@ -54,7 +57,7 @@ async def ask(request: Request, attempt: Attempt) -> Reply | Failed | Stopped:
             earlier = await asyncio.to_thread(earlier_work, *session)
         if earlier is None:
             return never_began("claude", request.session_id)
-        conversation = _Conversation(request, attempt, keeper, scratch, earlier)
+        conversation = _Conversation(request, attempt, keeper, scratch, earlier, settings)
         return earlier.followed_by(await supervise(conversation, attempt))
 
 
@@ -66,6 +69,7 @@ class _Conversation:
         keeper: SessionKeeper,
         scratch: Path,
         earlier: EarlierWork,
+        settings: str | None,
     ) -> None:
         self._keeper = keeper
         self._earlier = earlier
@@ -81,6 +85,7 @@ class _Conversation:
         self._sent = False
         self._interrupted = self._interrupt_sent = self._held_back = False
         options = claude_options(request, program_environment(request, attempt), scratch)
+        options["settings"] = settings
         for event in ("SubagentStart", "PreToolUse"):
             hook = sdk.HookMatcher(hooks=[self._transcripts.on_hook])
             options["hooks"].setdefault(event, []).append(hook)

@@ -45,7 +45,7 @@ def test_ordering_what_is_no_number_is_an_error(text):
         "$n.output == 12abc",
         "($n.output == 1)",
         "$n.output == 1 &&",
-        "$n.output.a.b == 1",
+        "$n.a.b == 1",
         "$ARGUMENTS == 'x'",
     ],
 )

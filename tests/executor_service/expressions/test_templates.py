@@ -18,7 +18,7 @@ OUTPUTS = {
 }
 SCOPE = Scope(
     {name: Producer(name) for name in [*OUTPUTS, "later"]}
-    | {"typed": Producer("typed", frozenset({"none", "absent"}))}
+    | {"typed": Producer("typed", {"none": {}, "absent": {}})}
 )
 
 

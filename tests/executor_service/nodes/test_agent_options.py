@@ -1,10 +1,12 @@
 """A node's options, as they reach the model server through the real Claude program."""
 
 import json
+import subprocess
 import sys
 
 import pytest
 
+from executor_service.providers import get_provider
 from executor_service.workflows.loader import load_workflow
 from service_kit.errors import InvalidArgument
 from tests.executor_service.nodes import projects
@@ -147,3 +149,36 @@ async def test_hook_holds_without_an_event_name(project):
     """)
 
     assert states(run) == {"a": "completed", "b": "completed"}
+
+
+async def test_a_node_loads_exactly_the_plugins_that_it_names(project):
+    plugins = [{"name": name, "source": f"./{name}"} for name in ("pears", "figs")]
+    market = {"name": "orchard", "owner": {"name": "us"}, "plugins": plugins}
+    project.write("market/.claude-plugin/marketplace.json", json.dumps(market))
+    for name in ("pears", "figs"):
+        project.write(f"market/{name}/.claude-plugin/plugin.json", json.dumps({"name": name}))
+        agent = f"---\nname: taster\ndescription: Tastes {name}.\n---\nTaste."
+        project.write(f"market/{name}/agents/taster.md", agent)
+    for command in (
+        "marketplace add ./market",
+        "install pears@orchard",
+        "install figs@orchard",
+        "disable pears@orchard",
+    ):
+        argv = [get_provider("claude").bundled_path, "plugin", *command.split()]
+        subprocess.run(argv, cwd=project.folder, check=True, capture_output=True)
+    run = await project.run("""
+        model: ['@undefined', claude-sonnet-4-6]
+        effort: persistent
+        nodes:
+          - id: named
+            plugins: [pears@orchard]
+            mcp: {path: absent.json, optional: true}
+            prompt: "[[model tag=named]]"
+          - {id: missing, plugins: [plums@orchard], prompt: "[[model tag=missing]]"}
+    """)
+    (text,) = project.sent("named")
+    assert ("Tastes pears" in text, "Tastes figs" in text) == (True, False)
+    assert json.loads(text)["output_config"]["effort"] == "max"
+    assert "plugin plums@orchard is not installed" in run["nodes"]["missing"]["error"]
+    assert not project.sent("missing")

@@ -82,3 +82,41 @@ async def test_a_finished_loop_completes_on_a_bare_approval_with_no_further_call
 async def test_signal_completes_skips_the_first_gate(project):
     run = await project.run(INTERACTIVE.replace("SAY", "DONE") + "      signal_completes: true")
     assert run["status"] == "completed"
+
+
+async def test_the_next_iteration_reads_what_the_check_printed_even_after_a_resume(project):
+    run = await project.run(f"""{API}
+nodes:
+  - id: fix
+    loop:
+      prompt: "saw=<$LOOP_CHECK_OUTPUT> [[model tag=fix]]"
+      until_bash: |
+        test -e mended && exit
+        test -e once && sleep 60
+        touch once; echo one failed; printf 'in\\0 stderr' >&2; exit 1
+      until_bash_timeout: 2000
+      interactive: true
+      gate_message: "Now: $LOOP_CHECK_OUTPUT"
+      max_iterations: 3
+    """)
+    assert run["gate"]["message"] == "Now: one failed\nin stderr"
+    run = await project.decide(run, "approve")
+    assert "until_bash, in iteration 2: timed out after 2000 ms" in run["error"]
+    project.write("mended", "")
+    assert (await project.resume(run))["status"] == "completed"
+    first, second = project.sent("fix")
+    assert "saw=<>" in first
+    assert "saw=<one failed\\nin stderr>" in second
+
+
+async def test_retry_tries_an_iteration_again_without_using_one_up(project):
+    run = await project.run(f"""{API}
+nodes:
+  - id: fix
+    retry: {{max_attempts: 3, delay_ms: 0}}
+    loop:
+      prompt: "[[model tag=fix fail=500 fail_times=3 say=DONE]]"
+      until: DONE
+      max_iterations: 1
+    """)
+    assert (run["status"], len(project.sent("fix"))) == ("completed", 4)

@@ -86,3 +86,38 @@ async def test_a_gate_in_a_body_is_asked_in_each_iteration(project):
     for comment in ("more", "STOP"):
         run = await project.decide(run, "approve", comment)
     assert (outputs(run), project.lines("log")) == ({"rounds": "STOP"}, ["work", "work"])
+
+
+async def test_a_last_question_is_not_the_output_and_its_answer_allows_another_iteration(project):
+    run = await project.run("""
+        nodes:
+          - id: refine
+            loop_group:
+              max_iterations: 1
+              until_bash: test $review.output.decision = approve
+              nodes:
+                - {id: due, wait: {until: 2020-01-05T22:00:00Z}}
+                - {id: draft, depends_on: [due], bash: echo "draft $LOOP_PREV.review.output.text"}
+                - {id: review, depends_on: [draft], wait: {attention: Good?, form: approval}}
+    """)
+    run = await project.decide(await project.decide(run, "reject", "shorter"), "approve")
+    assert outputs(run)["refine"] == "draft shorter"
+
+
+async def test_a_node_that_resumes_an_outer_session_keeps_a_branch_of_its_own(project):
+    run = await project.run("""
+        model: claude-sonnet-4-6
+        nodes:
+          - {id: build, prompt: "[[model tag=build say=apples]]"}
+          - id: group
+            depends_on: [build]
+            loop_group:
+              max_iterations: 2
+              fresh_context: true
+              until_bash: test -e once || ! touch once
+              nodes:
+                - {id: owner, context: {resume: build}, prompt: "[[model tag=owner]] quinces"}
+    """)
+    assert run["status"] == "completed"
+    seen = [("apples" in text, text.count("quinces")) for text in project.sent("owner")]
+    assert seen == [(True, 1), (True, 2)]

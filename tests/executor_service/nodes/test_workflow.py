@@ -109,18 +109,16 @@ async def test_resuming_a_fan_out_runs_only_the_children_that_failed(project):
 
 async def test_a_fan_out_is_refused_before_any_child_starts(project):
     project.workflow("child", "inputs: {known: }\nnodes: [{id: a, bash: touch ran}]")
-    assert "mutates_checkout: false" in (await project.run(fan_out([1, 2])))["error"]
     assert "not a JSON array" in (await project.run(fan_out({"a": 1})))["error"]
     assert "the limit is 10,000" in (await project.run(fan_out([0] * 10_001)))["error"]
     assert "did not start" in (await project.run(fan_out([1], "as: unknown")))["error"]
     assert not (project.folder / "ran").exists()
 
 
-async def test_a_gate_in_a_fanned_out_child_fails_the_node(project):
-    project.workflow("child", "nodes: [{id: ask, approval: {message: Hi}}]")
-    run = await project.run(fan_out([1]))
-    assert run["status"] == "failed"
-    assert "stopped at a gate" in run["error"]
+async def test_children_that_would_change_one_checkout_take_turns_in_order(project):
+    project.workflow("child", "nodes: [{id: a, bash: echo $ARGUMENTS >> ran; echo end >> ran}]")
+    await project.run(fan_out([1, 2, 3]))
+    assert project.lines("ran") == ["1", "end", "2", "end", "3", "end"]
 
 
 async def test_cancelling_a_parent_stops_its_children_and_keeps_their_usage(project):

@@ -25,7 +25,8 @@ def test_misspelt_config_keys_warn_whoever_loads_the_copy(tmp_path, scrubbed_pro
         "1: unknown key `assistent` is ignored; did you mean `assistant`?",
         "3: unknown key `base_branch` is ignored; did you mean `baseBranch`?",
         "5: unknown key `modle` is ignored; did you mean `model`?",
-        "6: `modelReasoningEffort` cannot be 'none'; use minimal, low, medium, high, xhigh, max; "
+        "6: `modelReasoningEffort` cannot be 'none'; use minimal, low, medium, high, xhigh, max, "
+        "ultra, persistent; "
         "it is ignored",
     ]
 

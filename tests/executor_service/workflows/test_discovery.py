@@ -96,14 +96,14 @@ def test_a_packaged_workflow_has_only_its_own_commands(write):
     assert list(files)[:2] == sorted(source.files, reverse=True)
 
 
-def test_names_match_from_exact_to_loose(write):
+def test_names_match_exactly_or_in_any_case_or_by_file(write):
     names = ("fix", "Review", "team-review-pr", "team-deploy", "team-deploy-all")
     project = write(
         in_project({f".archon/workflows/{n}.yaml": workflow(name) for n, name in enumerate(names)})
     )
-    for asked, index in {"fix": 0, "review": 1, "deploy": 3, "view-p": 2}.items():
+    for asked, index in {"fix": 0, "review": 1, "3": 3}.items():
         assert collect_files(asked, project).workflow == f".archon/workflows/{index}.yaml"
-    with pytest.raises(InvalidArgument, match="matches several"):
+    with pytest.raises(InvalidArgument, match="mean `team-review-pr` or `team-deploy` or"):
         collect_files("team", project)
     with pytest.raises(InvalidArgument, match="did you mean `Review`"):
         collect_files("Reveiw", project)
@@ -171,3 +171,17 @@ def test_a_name_with_its_suffix_is_told_to_drop_it(write):
     text = workflow("w", "script: main.py, runtime: uv")
     copy = collect_files("w", write(in_project({".runtally/workflows/w.yaml": text})))
     assert "name it `main`" in load_workflow(copy.files, copy.workflow).warnings[0]
+
+
+def test_a_part_of_a_name_is_suggested_and_only_a_workflow_node_takes_it(write):
+    files = {
+        ".archon/workflows/a.yaml": workflow("deploy-to-production"),
+        ".archon/workflows/b.yaml": workflow("main", "workflow: production"),
+    }
+    project = write(in_project(files))
+    for part in ("deploy", "production"):
+        with pytest.raises(InvalidArgument, match=r"did you mean `deploy-to-production`\?"):
+            collect_files(part, project)
+    collected = collect_files("MAIN", project)
+    (warning,) = load_workflow(collected.files, collected.workflow).warnings
+    assert "`production` is taken to mean workflow deploy-to-production" in warning

@@ -36,13 +36,13 @@ def load(top="", node=BASH, others=None, **options):
         ("mutates_checkout: no", BASH, "mutates_checkout"),
         ("webSearchMode: off", BASH, "webSearchMode"),
         ("evidence_policy: {require: true}", BASH, "require"),
-        ("requires: [github]", BASH, "requires"),
+        ("requires: [docker]", BASH, "requires"),
         ("inputs: {x: {required: yes}}", BASH, "required"),
         ("inputs: {x: {requierd: true}}", BASH, "requierd"),
         ("budget: {max_tokens: 1}\nbudget: {}", BASH, "budget"),
         ("", f"{BASH}, timout: 1", "timout"),
         ("", f"{BASH}, timeout_ms: 1", "timeout_ms"),
-        ("", f"{BASH}, idle_timeout: 1", "idle_timeout"),
+        ("", "call: m:f, idle_timeout: 1", "idle_timeout"),
         ("", f"{BASH}, dependsOn: []", "dependsOn"),
         ("", f"{BASH}, if: x", "if"),
         ("", f"{BASH}, wehn: x", "wehn"),
@@ -52,7 +52,7 @@ def load(top="", node=BASH, others=None, **options):
         ("", "prompt: x, allowedTools: []", "allowedTools"),
         ("", "prompt: x, max_turns: 3", "max_turns"),
         ("", "prompt: x, permissionMode: plan", "permissionMode"),
-        ("", "prompt: x, mutates_checkout: false", "mutates_checkout"),
+        ("", f"{GATE}, mutates_checkout: false", "mutates_checkout"),
         ("", "prompt: x, thinking: {type: enabled, tokens: 9}", "tokens"),
         ("", "prompt: x, agents: {b: {description: x, prompt: x, tool: []}}", "tool"),
         ("", f"{GATE}, timeout: 1000", "timeout"),
@@ -74,7 +74,7 @@ def test_a_guard_that_would_do_nothing_is_refused(top, node, named):
     assert f"`{named}`" in "".join(load(top, node, first_release=True).warnings)
 
 
-@pytest.mark.parametrize("key", ["agent", "output_format", "owner", "x-timeout", "_retry", "notes"])
+@pytest.mark.parametrize("key", ["agent", "effort", "owner", "x-timeout", "_retry", "notes"])
 def test_other_keys_only_warn(key):
     (warning,) = load(node=f"{BASH}, {key}: x").warnings
     assert "is ignored" in warning

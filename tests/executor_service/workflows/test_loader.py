@@ -68,16 +68,15 @@ def group(body, keys="until: X"):
         ("{bash: x}", "`id` is missing"),
         ("{id: a, bassh: x}", "no kind (found `bassh`)"),
         ("{id: a, bash: x, prompt: y}", "more than one kind"),
-        ("{id: a, wait: {}}", "`wait` nodes are not supported"),
+        ("{id: a, wait: {}}", "`wait` needs exactly one of"),
         ("{id: a, prompt: ' '}", "must not be blank"),
         (f"{A}, {A}", "same id"),
         ("{id: INPUTS, bash: x}", "reserved"),
         ("{id: 'a:gate', bash: x}", "reserved"),
-        ("{id: a, bash: 'x # $b.output'}", "$b.output names no node"),
+        ("{id: a, bash: 'x $b.output'}", "$b.output names no node"),
         ("{id: a, bash: x, when: }", "`when` is empty"),
         ("{id: a, bash: x, fan_out: {items: x}}", "belongs on a `workflow` node"),
         ("{id: a, bash: x, when: $INPUTS.x == $INPUTS.y}", "does not parse"),
-        ("{id: i, include: picky, with: {x: 1}}", "only on the right"),
         (
             f"{A}, {{id: i, include: picky, depends_on: [a], when: $a.x == 1 || $a.x == 2}}",
             "neither may use `||`",
@@ -196,7 +195,8 @@ def test_what_archon_forgives_loads_with_a_warning():
     assert workflow.bind_inputs({}) == {"kept": 2}
     assert workflow.warnings == (
         "w.yaml:2: `tags` must be a list, not text; it is ignored",
-        "w.yaml:3: `effort` cannot be 'huge'; use minimal, low, medium, high, xhigh, max; "
+        "w.yaml:3: `effort` cannot be 'huge'; use minimal, low, medium, high, xhigh, max, "
+        "ultra, persistent; "
         "it is ignored",
         "w.yaml:4: input `short` is ignored: must be a mapping, not text",
         "w.yaml:6: node `a`: $INPUTS.kept is not replaced in a shell or script; "
@@ -227,7 +227,11 @@ def test_the_graph_carries_what_the_engine_needs():
     assert (late.layer, late.barrier, late.rerun_uncertain) == (2, True, False)
     assert (c.reads, c.superseded_by[0].check, c.rerun_uncertain) == (("a",), "a", True)
     work = c.action
-    assert (work.retry, work.timeout_ms, work.max_cost_usd) == (Retry(2), 900, Decimal("0.3"))
+    assert (work.retry, work.timeout_ms, work.max_cost_usd) == (
+        Retry(2, waits_out_outages=True),
+        900,
+        Decimal("0.3"),
+    )
     assert ["names no earlier node" in line for line in workflow.warnings] == [True, True]
 
 

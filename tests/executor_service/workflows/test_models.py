@@ -38,10 +38,17 @@ def chosen(top, node, **override):
         ("modelReasoningEffort: low", "effort: max", "claude  max"),
         ("model: '@near'", "model: own", "openai own"),
         ("model: '@far'", "model: small", "claude haiku"),
+        ("", "model: ['@unset', '@near', '@far', small]", "openai near"),
+        ("model: ['@unset', small]", "effort: ultra", "claude haiku ultra"),
     ],
 )
 def test_how_a_model_is_chosen(top, node, expected):
     assert chosen(top, node) == expected
+
+
+def test_a_list_of_models_holds_only_aliases_before_its_last():
+    with pytest.raises(InvalidArgument, match="`opus` would always be chosen"):
+        chosen("", "model: [opus, sonnet]")
 
 
 @pytest.mark.parametrize(
@@ -130,3 +137,16 @@ def test_a_model_that_is_not_inherited_is_explained():
     text = "name: w\nmodel: claude-haiku-4-5\nnodes: [{id: a, prompt: x, provider: codex}]"
     (warning,) = load_workflow({"w.yaml": text}, "w").warnings
     assert said in warning
+
+
+def test_a_model_for_one_node_reaches_its_body_and_no_other_node():
+    body = "{until: DONE, max_iterations: 1, nodes: [{id: a, prompt: x}]}"
+    files = {"w.yaml": f"name: w\nnodes: [{{id: g, loop_group: {body}}}, {{id: b, prompt: x}}]"}
+
+    def digests(**options):
+        nodes = load_workflow(files, "w", **options).graph.nodes
+        return nodes["g"].digest, nodes["b"].digest
+
+    all_opus, all_haiku = digests(model="opus"), digests(model="haiku")
+    assert all_opus[0] != all_haiku[0]
+    assert digests(model="opus", node_models={"g": "haiku"}) == (all_haiku[0], all_opus[1])
