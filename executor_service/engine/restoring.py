@@ -15,7 +15,7 @@ from executor_service.graph.outcomes import Completed, Failed, Paused, PauseKind
 from executor_service.graph.recovery import needs_a_person
 from executor_service.lifecycle.run import Fork, Run
 from executor_service.processes.usage_file import read_usage_file
-from executor_service.providers.session_keeping import usage_left_behind
+from executor_service.providers.left_behind import usage_left_behind
 from service_kit.errors import FailedPrecondition
 from service_kit.masking import reveal
 

@@ -42,6 +42,8 @@ class MessagesResponse:
         # The `fallback` content blocks: one for each model that declined and handed over.
         self._handovers: list[Json] = []
         self.stop_reason = ""
+        # The `request-id` header, by which telemetry knows the response.
+        self.request_id = ""
 
     @property
     def usage(self) -> Usage:
@@ -66,6 +68,8 @@ class MessagesResponse:
                 _bill_refusal([main], self._stop_details)
         main.other_fees |= len(answering) + len(side) < len(entries)
         others += map(self._usage_of_iteration, side)
+        if self.request_id:
+            main.aliases.append(sendable(self.request_id))
         for number, other in enumerate(others, 1):
             other.response_id += f":{number}"
         return [main, *others]

@@ -1,43 +1,56 @@
-"""Keeps a running call's session so that it outlives the executor, and reads it after a crash."""
+"""Keeps a running call's session so that it outlives the executor."""
 
 import asyncio
 import os
+import shlex
 import shutil
 import threading
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
+from typing import ClassVar, Generic, Protocol, TypeVar
 
 import msgspec
 
 from executor_service.graph.contexts import Attempt
-from executor_service.providers.claude.history import ClaudeBookmark
-from executor_service.providers.codex.history import CodexBookmark
 from executor_service.providers.news import notice, publish
 from executor_service.providers.request import Request
 from executor_service.providers.shared_sessions import SharedSession
 from executor_service.providers.stored_sessions import HOME_VARIABLES, agent_home
-from runtally_api.accounting.v1.events_pb2 import Usage
 from service_kit.home import private_dir
 
 _SAVE_SECONDS = 0.1
-_TRAIL = "trail.json"
-
-# Says where in its session an attempt's responses are.
-Bookmark = ClaudeBookmark | CodexBookmark
+TRAIL_FILE = "trail.json"
 
 
-class _Trail(msgspec.Struct):
+class Bookmark(Protocol):
+    """Says where in its session an attempt's responses are. It is stored as JSON."""
+
+    forks_need_their_base: ClassVar[bool]
+    # Takes a session's id, and opens that in a terminal.
+    resume_command: ClassVar[str]
+
+    @property
+    def session_id(self) -> str: ...
+
+    def files(self, home: Path) -> Iterator[Path]: ...
+
+
+_B = TypeVar("_B")
+
+
+class Trail(msgspec.Struct, Generic[_B]):
     home: str
     # Empty if the session is not copied.
     shared_dir: str
-    bookmark: Bookmark
+    bookmark: _B
 
 
 class SessionKeeper:
     def __init__(self, provider: str, request: Request, attempt: Attempt) -> None:
         self.home = agent_home(provider, {**os.environ, **request.env})
         self._attempt = attempt
+        self._directory = request.directory
         self._base = request.session_id
         self._shared_dir = shared = request.shared_sessions_dir
         # The deployment has put the agent's whole home in the data directory.
@@ -56,6 +69,10 @@ class SessionKeeper:
             yield scratch
         finally:
             following.cancel()
+            if self._bookmark:
+                command = f"{self._bookmark.resume_command} {self._bookmark.session_id}"
+                there = f"cd {shlex.quote(str(self._directory))} && {command}"
+                self._attempt.log(f"[open this session: {there}]\n")
             # A second stop must not lose an answer that has arrived. The thread goes on.
             ending = asyncio.get_running_loop().run_in_executor(None, self._end, scratch)
             with suppress(asyncio.CancelledError):
@@ -72,10 +89,10 @@ class SessionKeeper:
         return private_dir(self._attempt.scratch_dir)
 
     def _write_trail(self, bookmark: Bookmark) -> None:
-        trail = _Trail(str(self.home), str(self._shared_dir or ""), bookmark)
-        unfinished = self._attempt.scratch_dir / f".{_TRAIL}"
+        trail = Trail(str(self.home), str(self._shared_dir or ""), bookmark)
+        unfinished = self._attempt.scratch_dir / f".{TRAIL_FILE}"
         unfinished.write_bytes(msgspec.json.encode(trail))
-        unfinished.replace(unfinished.with_name(_TRAIL))
+        unfinished.replace(unfinished.with_name(TRAIL_FILE))
 
     async def _follow(self) -> None:
         while self._shared_dir:
@@ -100,19 +117,3 @@ class SessionKeeper:
                     copy.take_history_of(SharedSession(self._shared_dir, self._base))
                 self._copy = copy
             self._copy.save(self.home, bookmark.files(self.home))
-
-
-def usage_left_behind(scratch: Path) -> list[Usage]:
-    """The finished responses in the session of an attempt whose executor was lost. This blocks.
-
-    They have the ids under which the attempt reported them, if it did, so each counts once.
-    """
-    with suppress(OSError, msgspec.DecodeError):
-        trail = msgspec.json.decode((scratch / _TRAIL).read_bytes(), type=_Trail)
-        home = Path(trail.home)
-        if trail.shared_dir:
-            copy = SharedSession(Path(trail.shared_dir), trail.bookmark.session_id)
-            copy.catch_up(home)
-            home = copy.files
-        return trail.bookmark.responses(home)
-    return []

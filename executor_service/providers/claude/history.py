@@ -26,6 +26,7 @@ def first_prompt_id(session_id: str) -> str:
 
 class ClaudeBookmark(Struct, frozen=True, tag="claude"):
     forks_need_their_base: ClassVar[bool] = False
+    resume_command: ClassVar[str] = "claude --resume"
 
     session_id: str
     # Of the message with which the attempt began.
@@ -51,6 +52,11 @@ class ClaudeBookmark(Struct, frozen=True, tag="claude"):
                 if line["timestamp"] >= prompt["timestamp"] and name not in main:
                     found += _usages(f"subagent:{name}", line)
         return [sell(usage, self.seller, self.region, [self.model]) for usage in found]
+
+    def request_ids(self, home: Path) -> dict[str, str]:
+        """By the id of each response in the main conversation. The SDK does not pass them on."""
+        lines = filter(_is_response, self._lines(home))
+        return {line["message"].get("id"): line.get("requestId") or "" for line in lines}
 
     def ends_between_responses(self, home: Path) -> bool:
         """The last request of the main conversation has had its whole response."""
@@ -122,5 +128,6 @@ def _finished(lines: Iterator[Json]) -> dict[str, Json]:
 def _usages(response_id: str, line: Json) -> list[Usage]:
     message, at = line["message"], datetime.fromisoformat(line["timestamp"]).timestamp()
     response = ClaudeResponse(response_id, message.get("model") or "", at)
+    response.request_id = line.get("requestId") or ""
     response.update(message.get("usage"), message["stop_reason"], message.get("stop_details") or {})
     return list(filter(has_tokens, response.usages))

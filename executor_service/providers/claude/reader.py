@@ -133,6 +133,14 @@ class ClaudeReader:
             return []
         return self._break_off("a compaction or a subagent's request lost its usage")
 
+    def name_requests(self, request_ids: Mapping[str, str]) -> list[News]:
+        news: list[News] = []
+        for response in (turn.response for turn in self._main):
+            response.request_id = request_ids.get(response.usage.response_id, "")
+            if response.request_id and has_tokens(response.usage):
+                news.append(response.usage)
+        return self.as_sold(news)
+
     def settle(self) -> list[News]:
         """The last news, however the call ended."""
         if self._result is None:

@@ -7,6 +7,7 @@ neither has is left to the remainder.
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import Any
 
 from executor_service.providers.claude.responses import ClaudeResponse
 from executor_service.providers.counts import has_tokens
@@ -32,7 +33,7 @@ class Subagents:
         self._transcripts: dict[str, _Transcript] = defaultdict(_Transcript)
         # Finished messages by id. A transcript may be ahead of the stream, and may
         # hold earlier calls' responses, so these count only once the stream has shown them.
-        self._endings: dict[str, Json] = {}
+        self._endings: dict[str, dict[str, Any]] = {}
 
     @property
     def may_have_retried(self) -> bool:
@@ -62,6 +63,7 @@ class Subagents:
                 # Without a stop reason the figures are the opening ones, or an estimate.
                 if message.get("stop_reason"):
                     self._endings[message_id] = {key: message.get(key) for key in _ENDING_KEYS}
+                    self._endings[message_id] |= {"request_id": line.get("requestId") or ""}
                     news += self._finish(message_id)
         return news
 
@@ -70,4 +72,5 @@ class Subagents:
         if response is None or response.stop_reason or message_id not in self._endings:
             return []
         ending = self._endings.pop(message_id)
+        response.request_id = ending["request_id"]
         return response.update(ending["usage"], ending["stop_reason"], ending["stop_details"] or {})

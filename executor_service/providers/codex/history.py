@@ -22,6 +22,7 @@ class Thread(Struct, frozen=True):
 
 class CodexBookmark(Struct, frozen=True, tag="codex"):
     forks_need_their_base: ClassVar[bool] = True
+    resume_command: ClassVar[str] = "codex resume"
 
     session_id: str
     model: str

@@ -118,7 +118,7 @@ class RolloutReader:
             response_id = f"{self._thread_id}#{len(self._response_ids)}"
         self._response_ids.add(response_id)
         self._counted_turns.add(record.get("turn_id", ""))
-        usage.response_id = response_id
+        usage.response_id, usage.session_id = response_id, self._thread_id
         usage.model, usage.model_assumed = self._model, self._model_assumed
         usage.service_tier = self._service_tier
         usage.seller = seller_of(base_url=self._base_url, response_id=response_id)
