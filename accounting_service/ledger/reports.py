@@ -1,6 +1,7 @@
 """Validation: what is kept of the usage that a sender reported."""
 
 import re
+from collections.abc import Iterable
 from hashlib import sha256
 from typing import Literal
 
@@ -70,6 +71,11 @@ class Report(Stored):
 def voided(report: Report) -> Report:
     nothing = Sum(reports=1, priced=1)
     return replace(report, amount=nothing, price=0, unpriced="", base_cost=None, voided=True)
+
+
+def provider_ids_in(response_ids: Iterable[str]) -> list[str]:
+    """The executor puts a prefix before the ids of Claude's subagents."""
+    return list(filter(is_provider_id, (each.removeprefix("subagent:") for each in response_ids)))
 
 
 def response_id_of(usage: Usage, position: int) -> str:

@@ -60,6 +60,8 @@ class Run(Stored):
     unpriced_callers: dict[str, int] = field(default_factory=dict)
     # Its events are session_observed, and accounting numbers them.
     is_session: bool = False
+    # Some of its reports are.
+    voided: bool = False
 
 
 class Spent(Stored):
@@ -118,6 +120,8 @@ def surely_new(run: Run, entries: Iterable[Entry]) -> bool:
 
 def note_entry(run: Run, entry: Entry) -> None:
     time = entry.time
+    if entry.reports and entry.reports[0].voided:
+        run.voided = True
     invocation = run.invocations.get(entry.invocation)
     if invocation is None:
         invocation = run.invocations[entry.invocation] = Invocation(time, time)

@@ -18,7 +18,7 @@ from accounting_service.ledger.counting import reported
 from accounting_service.ledger.identity import Rank, Sighting, absorb, pair
 from accounting_service.ledger.nodes import Attempt, Node, NodeKey
 from accounting_service.ledger.periods import MINUTE
-from accounting_service.ledger.reports import AGGREGATE, Report, is_provider_id
+from accounting_service.ledger.reports import AGGREGATE, Report, provider_ids_in
 from accounting_service.ledger.sessions import Gap, Session, near
 from accounting_service.ledger.sums import NOTHING, UNKNOWN
 
@@ -51,7 +51,7 @@ class _Call:
 
     def _sighting(self, line: Report, rank: Rank) -> Sighting:
         if line.response_id != AGGREGATE:
-            names = tuple(filter(is_provider_id, [line.response_id]))
+            names = tuple(provider_ids_in([line.response_id]))
             return Sighting(line, rank, names, line.aliases, line.time)
         names = tuple(provider_ids(self.attempt))
         if len(self.attempt.responses) > 1:
@@ -66,7 +66,7 @@ class _Call:
 
 def provider_ids(attempt: Attempt) -> list[str]:
     """Those of its responses that are not stored apart."""
-    names = list(filter(is_provider_id, attempt.responses))
+    names = provider_ids_in(attempt.responses)
     return [*names, *attempt.aggregate.aliases] if attempt.aggregate else names
 
 

@@ -79,6 +79,7 @@ def _usage(
         completed_usage=to_totals(completed),
         missing_events=min(missing, MAX_UINT32),
         own_usage=own_usage,
+        voided=any(run.voided for run in tree.values()),
     )
 
 

@@ -95,6 +95,7 @@ def void(connection: Connection, run_ids: Iterable[str]) -> bool:
     def void_reports(_: Event, entry: Entry) -> bool:
         if all(report.voided for report in entry.reports):
             return False
+        books.runs[entry.run_id].voided = True
         entry.reports = [voided(report) for report in entry.reports]
         changed.add(_holder(entry))
         return True
@@ -104,7 +105,7 @@ def void(connection: Connection, run_ids: Iterable[str]) -> bool:
         rewrite.change(run_id, void_reports)
     rewrite.save()
     books.rebuild(changed)
-    books.save(())
+    books.save({key[0] for key in changed})
     return bool(changed)
 
 

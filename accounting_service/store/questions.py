@@ -13,7 +13,7 @@ from accounting_service.ledger.nodes import Attempt, Node, NodeKey
 from accounting_service.ledger.periods import PERIODS, QUARTER, day_of, period_name
 from accounting_service.ledger.postings import lines_of_gaps, session_of
 from accounting_service.ledger.questions import Filters, matches
-from accounting_service.ledger.reports import Report, is_provider_id
+from accounting_service.ledger.reports import Report, is_provider_id, provider_ids_in
 from accounting_service.ledger.runs import (
     SUB_RUN,
     Run,
@@ -162,7 +162,7 @@ def _lines(run: Run, nodes: dict[NodeKey, Node]) -> Iterator[tuple[Report, Fate,
 def _response_name(key: NodeKey, attempt: Attempt, line: Report) -> str:
     """An id that is not a provider's follows the attempt in which it is unique."""
     name = line.response_id or "".join(line.aliases)
-    if is_provider_id(name):
-        return name
+    if known := provider_ids_in([name]):
+        return known[0]
     parts = (*key, f"{attempt.invocation}.{attempt.number}", name.replace("\0", "#"))
     return "/".join(filter(None, parts))

@@ -134,6 +134,8 @@ class ExecutorServicer:
             raise InvalidArgument(f"there is no status {request.status}")
         if "\0" in request.workflow:
             raise InvalidArgument("a workflow's name cannot hold a NUL character")
+        if len(request.labels) > 64:
+            raise InvalidArgument("give at most 64 labels")
         parent = await self._find(request.parent_run_id, context) if request.parent_run_id else None
         position = decode_page_token(request.page_token, int)
         size = page_size(request.page_size, default=100, maximum=1000)
@@ -145,6 +147,7 @@ class ExecutorServicer:
             include_sub_runs=request.include_sub_runs,
             waiting=request.waiting,
             due_at=time.time() if request.due else None,
+            labels=dict(request.labels),
             before=position[0] if position else None,
             limit=size + 1,
         )

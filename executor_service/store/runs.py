@@ -1,7 +1,7 @@
 """Finding runs."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import msgspec
@@ -113,6 +113,7 @@ def newest(
     include_sub_runs: bool,
     waiting: bool,
     due_at: float | None,
+    labels: Mapping[str, str],
     before: int | None,
     limit: int,
 ) -> dict[int, Run]:
@@ -130,9 +131,18 @@ def newest(
     if parent_id or not include_sub_runs:
         query = query.where(_runs.c.parent_id == parent_id).order_by(_BY_PARENT)
     query = query.order_by(_runs.c.number.desc())
-    if before is not None:
-        query = query.where(_runs.c.number < before)
-    return {row.number: _from_row(row) for row in connection.execute(query)}
+    for key, value in labels.items():
+        # An input may look the same in the JSON, so this only narrows the search.
+        pair = msgspec.json.encode({key: value}).decode()[1:-1]
+        query = query.where(_runs.c.request.contains(pair, autoescape=True))
+    found: dict[int, Run] = {}
+    while True:
+        rest = query if before is None else query.where(_runs.c.number < before)
+        page = {row.number: _from_row(row) for row in connection.execute(rest)}
+        found |= {n: run for n, run in page.items() if labels.items() <= run.request.labels.items()}
+        if len(page) < limit or len(found) >= limit:
+            return found
+        before = min(page)
 
 
 def count_queued(connection: Connection) -> int:

@@ -63,6 +63,7 @@ class World:
         script = Script(self.name, time=second(15), cause="start").start("a")
         for number in (2, 3) if self.killed else (2, 3, 4, 5, 6):
             own, aliases = self.ids(number)
+            own = f"subagent:{own}" if self.is_claude and number == 3 else own
             response = self.response(number, own, aliases=aliases * sends_aliases)
             if self.is_claude and number == 4:
                 response = usage(16, 7, "remainder:m-5", remainder=True)
@@ -266,6 +267,7 @@ async def test_voiding_frees_a_budget_and_is_recorded(ledger):
     await ledger.ask("VoidRun", run_id="r", reason="a typo")
     assert not (await ledger.ask("CheckBudget", run_id="next", **team)).reason
     assert (await ledger.total(), await ledger.total("session:s")) == ("0/0 $0", "23/0 $0.23")
+    assert (await ledger.ask("GetRunUsage", run_id="r")).voided
     (record,) = (await ledger.ask("ListVoidings")).voidings
     assert (record.reason, figures(record.usage)) == ("a typo", "200000001/0 $2000000.01")
     for fields, error in [

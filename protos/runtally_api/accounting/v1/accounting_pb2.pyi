@@ -319,8 +319,11 @@ class GetRunUsageResponse(_message.Message):
     COMPLETED_USAGE_FIELD_NUMBER: _builtins.int
     MISSING_EVENTS_FIELD_NUMBER: _builtins.int
     OWN_USAGE_FIELD_NUMBER: _builtins.int
+    VOIDED_FIELD_NUMBER: _builtins.int
     missing_events: _builtins.int
     """Events that were expected, or that a gap implies, and are not stored."""
+    voided: _builtins.bool
+    """VoidRun has taken usage out of the run or a sub-run, so earlier totals no longer hold."""
     @_builtins.property
     def usage(self) -> _usage_pb2.Totals:
         """Everything spent: all invocations, attempts and sub-runs."""
@@ -340,10 +343,11 @@ class GetRunUsageResponse(_message.Message):
         completed_usage: _usage_pb2.Totals | None = ...,
         missing_events: _builtins.int = ...,
         own_usage: _usage_pb2.Totals | None = ...,
+        voided: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["completed_usage", b"completed_usage", "own_usage", b"own_usage", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["completed_usage", b"completed_usage", "missing_events", b"missing_events", "own_usage", b"own_usage", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["completed_usage", b"completed_usage", "missing_events", b"missing_events", "own_usage", b"own_usage", "usage", b"usage", "voided", b"voided"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
