@@ -183,6 +183,8 @@ def reading_of(timed: tuple[int, bytes]) -> LimitReading:
     reading = LimitReading.FromString(timed[1])
     reading.time.FromMicroseconds(timed[0])
     reading.name = tidy_name(reading.name)
+    if read_time(reading.resets_at) is None:
+        reading.ClearField("resets_at")
     return reading
 
 

@@ -45,6 +45,7 @@ SECTIONS: dict[str, list[tuple[str, str, str]]] = {
     "Operate": [
         ("serve", "serving:serve", "Serve the accounting or executor service."),
         ("migrate", "serving:migrate", "Bring a database's schema up to date."),
+        ("ledger", "ledger:ledger", "Verify or rebuild the sums, or void a run."),
         ("clean", "retention:clean", "Remove the worktrees of old runs."),
         ("prune", "retention:prune", "Remove old outputs and keep their totals."),
     ],

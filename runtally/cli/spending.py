@@ -1,31 +1,48 @@
 """The commands that look at a window of days."""
 
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import click
 
 from runtally.cli.formats import deliver, format_options
-from runtally.cli.options import json_option, with_client
-from runtally.cli.output import emit, emit_json
+from runtally.cli.options import json_option, pairs, with_client
+from runtally.cli.output import emit, emit_json, warn
 from runtally.client import AsyncClient
+from runtally.importers.sessions import take_in_new_sessions
 from runtally.reports.documents import as_markdown, as_text
-from runtally.reports.gather import pages
+from runtally.reports.gather import pages, whole_run_id
 from runtally.reports.repricings import repricing_json, repricings_table
-from runtally.reports.spend import gather_spend, spend_csv, spend_json, spend_report
+from runtally.reports.spend import (
+    gather_spend,
+    limit_lines,
+    spend_csv,
+    spend_json,
+    spend_report,
+    spend_request,
+)
 from runtally.reports.summary import unpriced_notes
 from runtally.reports.tables import Document
 from runtally_api.accounting.v1.spend_pb2 import (
     GetSpendRequest,
+    ListLimitsRequest,
     ListRepricingsRequest,
     RepriceRequest,
+)
+
+_IMPORT_HINT = (
+    "`runtally import claude` and `runtally import codex` add the sessions on this machine."
 )
 
 
 def _window_options(command: Callable[..., Any]) -> Callable[..., Any]:
     since = click.option(
-        "--since", default="", metavar="DATE", help="The first day, as YYYY-MM-DD."
+        "--since",
+        default="",
+        metavar="DATE",
+        help="The first day: YYYY-MM-DD, YYYY-MM, today, yesterday, week, month, 7d, 2w.",
     )
     until = click.option("--until", default="", metavar="DATE", help="The last day, included.")
     zone = click.option(
@@ -34,36 +51,67 @@ def _window_options(command: Callable[..., Any]) -> Callable[..., Any]:
     return since(until(zone(command)))
 
 
+def _filters(
+    context: click.Context, parameter: click.Parameter, texts: tuple[str, ...]
+) -> list[tuple[str, str]]:
+    return [pairs(context, parameter, (text,)).popitem() for text in texts]
+
+
 @click.command()
 @click.option(
-    "--by", default="model", metavar="WHAT", help="model (default), workflow, node, day, label:KEY."
+    "--by", multiple=True, metavar="KEY", help="Group by this. Repeatable.  [default: model]"
 )
+@click.option(
+    "--where",
+    multiple=True,
+    metavar="KEY=VALUE",
+    callback=_filters,
+    help="Only this usage. Repeat a key to allow several values.",
+)
+@click.option("--sub-runs", is_flag=True, help="Count sub-runs under the workflow and run on top.")
 @_window_options
 @format_options("table", "md", "json", "csv", "html")
 @with_client
 async def spend(
-    client: AsyncClient, by: str, since: str, until: str, tz: str, form: str, file: Path | None
+    client: AsyncClient,
+    by: tuple[str, ...],
+    where: list[tuple[str, str]],
+    sub_runs: bool,
+    since: str,
+    until: str,
+    tz: str,
+    form: str,
+    file: Path | None,
 ) -> None:
-    """Add up the usage of all runs, with the share that was thrown away."""
+    """Add up the usage of all runs, with the share that was thrown away.
 
-    def request(by: str) -> GetSpendRequest:
-        return GetSpendRequest(by=by, since=since, until=until, time_zone=tz)
-
-    found = await gather_spend(client.accounting, request(by))
+    A KEY is model, provider, workflow, node, run, session, response, project, user, source, day,
+    week, month or label:KEY.
+    """
+    await take_in_new_sessions(client, warn)
+    whole_id = partial(whole_run_id, client.services.optional_executor, client.accounting)
+    where = [(key, await whole_id(value) if key == "run" else value) for key, value in where]
+    request = spend_request(by, where, since, until, tz, sub_runs)
     if form == "html":
         from runtally.reports.html.pages import spend_page
 
-        splits = {by: found}
-        for other in ("model", "workflow", "node", "day"):
-            if other != by:
-                splits[other] = await gather_spend(client.accounting, request(other))
-        deliver(spend_page(request(by), splits), file)
-    elif form == "json":
-        deliver(spend_json(request(by), found), file)
-    elif form == "csv":
-        deliver(spend_csv(found), file)
+        splits = {}
+        for key in dict.fromkeys([*by, "model", "workflow", "node", "day"]):
+            request.group_by[:] = [key]
+            splits[key] = await gather_spend(client.accounting, request)
+        deliver(spend_page(request, splits), file)
+        return
+    found = await gather_spend(client.accounting, request)
+    if form == "csv":
+        deliver(spend_csv(request, found), file)
+        return
+    limits = (await client.accounting.ListLimits(ListLimitsRequest())).limits
+    if form == "json":
+        deliver(spend_json(request, found, limits), file)
     else:
-        deliver((as_markdown if form == "md" else as_text)(spend_report(request(by), found)), file)
+        is_empty = not (found.rows or where or since or until)
+        report = spend_report(request, found, [_IMPORT_HINT] if is_empty else limit_lines(limits))
+        deliver((as_markdown if form == "md" else as_text)(report), file)
 
 
 @click.command()

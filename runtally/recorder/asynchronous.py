@@ -7,6 +7,7 @@ import warnings
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
+from datetime import datetime
 from functools import partial
 from hashlib import sha256
 from pathlib import Path
@@ -34,10 +35,12 @@ class AsyncStep:
     _attempt: Attempt
     output: str = ""
 
-    async def record(self, usage: object, *, model: str = "", response_id: str = "") -> None:
+    async def record(
+        self, usage: object, *, model: str = "", response_id: str = "", time: datetime | None = None
+    ) -> None:
         """Add one response. A later report with the same `response_id` replaces this one."""
-        reports = usages_of(usage, model)
-        await _written(partial(self._journal.report, self._attempt, reports, response_id))
+        reports = usages_of(usage, model, response_id, time)
+        await _written(partial(self._journal.report, self._attempt, reports))
 
 
 class AsyncRecorder:
@@ -55,13 +58,15 @@ class AsyncRecorder:
         workflow: str = "",
         labels: Mapping[str, str] | None = None,
         parent_run_id: str = "",
+        project: str = "",
+        user: str = "",
         accounting: str | None = None,
         token: str = "",
         home: str | os.PathLike[str] | None = None,
         close_timeout: float = 10.0,
     ) -> None:
         self.run_id = run_id
-        self._origin = workflow, dict(labels or {}), parent_run_id
+        self._origin = workflow, dict(labels or {}), parent_run_id, project, user
         self._home = Path(home).absolute() if home else home_dir()
         self._close_timeout = close_timeout
         addresses = service_addresses(accounting=accounting)
@@ -111,9 +116,18 @@ class AsyncRecorder:
             raise FailedPrecondition("the recorder is not open; use it in a `with` block")
         return self._journal
 
-    async def record(self, usage: object, *, model: str = "", node: str = "model") -> None:
+    async def record(
+        self,
+        usage: object,
+        *,
+        model: str = "",
+        node: str = "model",
+        response_id: str = "",
+        time: datetime | None = None,
+    ) -> None:
         """Add one finished response: an SDK's response, its `usage`, or either as a dict."""
-        await _written(partial(self.journal.response, node, usages_of(usage, model)))
+        reports = usages_of(usage, model, response_id, time)
+        await _written(partial(self.journal.response, node, reports))
 
     @asynccontextmanager
     async def step(

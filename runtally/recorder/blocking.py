@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from datetime import datetime
 
 from runtally.loop_thread import OnLoopThread, constructor
 from runtally.recorder.asynchronous import AsyncRecorder
@@ -20,8 +21,10 @@ class Step:
     _attempt: Attempt
     output: str = ""
 
-    def record(self, usage: object, *, model: str = "", response_id: str = "") -> None:
-        self._journal.report(self._attempt, usages_of(usage, model), response_id)
+    def record(
+        self, usage: object, *, model: str = "", response_id: str = "", time: datetime | None = None
+    ) -> None:
+        self._journal.report(self._attempt, usages_of(usage, model, response_id, time))
 
 
 class Recorder(OnLoopThread[AsyncRecorder]):
@@ -33,8 +36,16 @@ class Recorder(OnLoopThread[AsyncRecorder]):
     def run_id(self) -> str:
         return self._inner.run_id
 
-    def record(self, usage: object, *, model: str = "", node: str = "model") -> None:
-        self._inner.journal.response(node, usages_of(usage, model))
+    def record(
+        self,
+        usage: object,
+        *,
+        model: str = "",
+        node: str = "model",
+        response_id: str = "",
+        time: datetime | None = None,
+    ) -> None:
+        self._inner.journal.response(node, usages_of(usage, model, response_id, time))
 
     @contextmanager
     def step(

@@ -10,7 +10,6 @@ from dataclasses import dataclass
 
 from accounting_service.ledger.entries import admit
 from executor_service.delivery.events import brief
-from executor_service.graph.text import sendable
 from runtally.client.values import message_of
 from runtally.recorder.sending import completion
 from runtally.recorder.spool import Spool
@@ -48,7 +47,9 @@ class Journal:
         self._attempts: Counter[tuple[str, str]] = Counter()
         self._ended = False
 
-    def start(self, workflow: str, labels: Mapping[str, str], parent_run_id: str) -> None:
+    def start(
+        self, workflow: str, labels: Mapping[str, str], parent_run_id: str, project: str, user: str
+    ) -> None:
         # No other writer's first event equals this one, so storing it claims the invocation.
         started = message_of(
             pb.InvocationStarted,
@@ -58,6 +59,8 @@ class Journal:
             parent_node_id=parent_run_id and (workflow or self._run_id),
             cause=f"{CAUSE}{self.writer}",
             will_end=True,
+            project=project,
+            user=user,
         )
         self._write(message_of(Event, run_id=self._run_id, invocation_started=started))
 
@@ -71,11 +74,8 @@ class Journal:
     def response(self, node_id: str, usages: list[Usage]) -> None:
         # In an iteration of its own, it does not pass for a repeat of the node's earlier work.
         event = Attempt(node_id, uuid.uuid4().hex[:16], 1).event()
-        if len(usages) == 1:
-            event.node_completed.usage.CopyFrom(usages[0])
-        else:
-            event.node_completed.responses.extend(usages)
-            event.node_completed.all_reported = True
+        event.node_completed.responses.extend(usages)
+        event.node_completed.all_reported = True
         self._write(event)
 
     def start_attempt(self, node_id: str, iteration: str, spends_nothing: bool) -> Attempt:
@@ -89,10 +89,9 @@ class Journal:
         self._write(event)
         return attempt
 
-    def report(self, attempt: Attempt, usages: list[Usage], response_id: str) -> None:
-        response_id = sendable(str(response_id)) if response_id else uuid.uuid4().hex
-        for number, usage in enumerate(usages):
-            usage.response_id = f"{response_id}:{number}" if number else response_id
+    def report(self, attempt: Attempt, usages: list[Usage]) -> None:
+        for usage in usages:
+            usage.response_id = usage.response_id or uuid.uuid4().hex
         event = attempt.event()
         event.usage_reported.responses.extend(usages)
         self._write(event)

@@ -1,8 +1,10 @@
 """Reads the usage of a response that a program hands over, whichever API it came from."""
 
 from collections.abc import Mapping
+from datetime import datetime
 from typing import Any
 
+from accounting_service.ledger.reports import is_provider_id
 from executor_service.graph.text import sendable
 from executor_service.graph.usage import usage_from_fields
 from executor_service.providers.counts import price_terms, usage_from_chat, usage_from_responses
@@ -31,7 +33,9 @@ _PAID_TOOLS = (
 )
 
 
-def usages_of(reported: object, model: str = "") -> list[Usage]:
+def usages_of(
+    reported: object, model: str = "", response_id: str = "", time: datetime | None = None
+) -> list[Usage]:
     """From a whole response or its `usage`, as an SDK's object or a dict. None is unknown usage.
 
     The first is the response's own. Any others are of requests within it, such as a compaction.
@@ -49,9 +53,34 @@ def usages_of(reported: object, model: str = "") -> list[Usage]:
         usages = _usages_of_message(reported, counts, name)
     usages[0].other_fees |= _used_a_paid_tool(reported)
     seller = seller_of(response_id=_text(reported, "id"))
-    for usage in usages:
+    response_id = sendable(str(response_id or "")) or _id_of(reported)
+    seconds = _seconds_of(time) if time is not None else _created(reported)
+    for number, usage in enumerate(usages):
         usage.seller = usage.seller or seller
+        if response_id:
+            usage.response_id = f"{response_id}:{number}" if number else response_id
+        if seconds is not None:
+            usage.time.FromMicroseconds(round(seconds * 1e6))
     return usages
+
+
+def _id_of(reported: object) -> str:
+    """A gateway may give all its responses one id, so only a provider's own is believed."""
+    stated = _text(reported, "id")
+    return stated if is_provider_id(stated) else ""
+
+
+def _seconds_of(time: object) -> float:
+    if not isinstance(time, datetime) or not 1970 < time.year < 9998:
+        raise InvalidArgument(f"time is {time!r:.100}; pass a datetime after 1970")
+    return time.timestamp()
+
+
+def _created(reported: object) -> float | None:
+    """OpenAI's responses say when they were made. Gateways put 0 or milliseconds there too."""
+    stated = _part(reported, "created", _part(reported, "created_at"))
+    is_seconds = isinstance(stated, int | float) and 10**9 < stated < 10**10
+    return float(stated) if is_seconds else None
 
 
 def _usages_of_message(reported: object, counts: Mapping[str, Any], model: str) -> list[Usage]:
@@ -63,7 +92,7 @@ def _usages_of_message(reported: object, counts: Mapping[str, Any], model: str) 
     response.update(counts, _text(reported, "stop_reason") or "end_turn", details)
     usages = response.usages
     for usage in usages:
-        # The journal names and dates them. A missing count is for accounting to judge.
+        # They are named and dated later. A missing count is for accounting to judge.
         usage.ClearField("response_id")
         usage.ClearField("time")
         usage.partial &= usage.HasField("output_tokens")

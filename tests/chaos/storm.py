@@ -7,7 +7,7 @@ from collections import Counter
 from dataclasses import dataclass
 from itertools import islice
 
-from runtally_api.accounting.v1.spend_pb2 import GetSpendRequest
+from runtally_api.accounting.v1.spend_pb2 import GetSpendRequest, VerifyLedgerRequest
 from tests.chaos import checks
 from tests.chaos.cluster import PATIENTLY, open_cluster
 from tests.chaos.evidence import RunEvidence, gather
@@ -62,10 +62,12 @@ def audit(cluster, traffic):
     started = traffic.finish()
     runs = gather(cluster, traffic.cancelled)
     spend = cluster.ledger.GetSpend(GetSpendRequest(), **PATIENTLY).total
+    recount = cluster.ledger.VerifyLedger(VerifyLedgerRequest(), **PATIENTLY).audit
     logs = [life.stderr for replica in cluster.replicas for life in replica.lives]
     overall = {
         "each_start_makes_one_run": checks.stray_runs(runs, started),
         "spend_is_the_sum_of_all_runs": checks.spend_differences(runs, spend),
+        "the_ledger_verifies": list(recount.differences),
         "no_caller_gets_an_unexpected_error": sorted(traffic.surprises),
         "no_server_logs_a_traceback": checks.tracebacks(logs),
     }

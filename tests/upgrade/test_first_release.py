@@ -71,6 +71,19 @@ with Recorder(sys.argv[1], accounting=sys.argv[2], close_timeout=float(sys.argv[
     recorder.record({"input_tokens": 70, "output_tokens": 7}, model="claude-sonnet-4-6")
 """
 
+# Forty responses, so that they are stored apart from their node, in each of two runs.
+RESPONSES = """
+import sys
+from runtally.recorder import Recorder
+
+for run_id in sys.argv[1:]:
+    with Recorder(run_id, labels={"team": run_id}) as recorder, recorder.step("a") as step:
+        for number in range(40):
+            used = {"input_tokens": 10, "output_tokens": 1}
+            step.record(used, model="claude-sonnet-4-6", response_id=f"msg_{number:024}")
+        step.record(used, model="no-such-model", response_id="line 1")
+"""
+
 DIGESTS = """
 import json, pathlib, sys
 from executor_service.workflows.loader import load_workflow
@@ -284,6 +297,7 @@ def test_what_the_first_release_stored_goes_on(cli, release, database, request, 
         "state": "kept",
     }
     assert new["child"]["id"] == old["child"]["id"]
+    cli("ledger", "verify")
 
     home = Path(cli.env["HOME"])
     ran = {file.stem: times(cli, file.stem) for file in home.glob("*.tally")}
@@ -300,3 +314,20 @@ def test_what_the_first_release_stored_goes_on(cli, release, database, request, 
         "usage"
     ]
     assert (usage["input_tokens"], usage["output_tokens"], usage["complete"]) == (70, 7, True)
+
+
+@pytest.mark.parametrize("database", ["sqlite", "postgres"])
+def test_the_first_releases_responses_count_once(cli, release, database, request):
+    if database == "postgres":
+        cli.env["RUNTALLY_DB"] = request.getfixturevalue("postgres_url")
+    cli.spawn("-c", RESPONSES, "first", "second", program=PYTHON, env=release).finish()
+    assert cli.json("spend", env=release)["total"]["input_tokens"] == 820
+
+    cli.spawn("-c", RESPONSES, "third", program=PYTHON).finish()
+    spend = cli.json("spend", "--by", "label:team", "--by", "source")
+    assert [(row["keys"], row["usage"]["input_tokens"]) for row in spend["rows"]] == [
+        ([team, "recorder"], tokens)
+        for team, tokens in (("first", 410), ("second", 10), ("third", 10))
+    ]
+    assert (spend["total"]["cost_usd"], spend["unpriced"]) == ("0.0018", ["no-such-model"])
+    assert cli.json("ledger", "verify")["runs"] == 3

@@ -1,7 +1,9 @@
+from datetime import timedelta
+
 import pytest
 
 from service_kit.errors import FailedPrecondition, InvalidArgument
-from tests.support.ledger import PRICES, Script, at, cents, figures, usage
+from tests.support.ledger import PRICES, Script, at, cents, figures, open_ledger, usage
 
 
 async def test_what_has_no_price_is_named_and_its_tokens_are_exact(ledger):
@@ -103,3 +105,69 @@ async def test_a_repricing_keeps_to_its_window_and_model(ledger, prices_file):
     prices_file.write_text("models: [")
     with pytest.raises(FailedPrecondition, match=r"prices\.yaml:1"):
         await ledger.ask("Reprice")
+
+
+async def keyed(ledger, *by, where=(), **fields):
+    filters = [{"key": key, "value": value} for key, value in where]
+    pages = await ledger.pages("GetSpend", group_by=by, where=filters, **fields)
+    return [(*row.keys, row.usage.input_tokens) for page in pages for row in page.rows]
+
+
+async def test_days_can_be_named_from_today(database_url, prices_file):
+    # A Wednesday, a few days after the clocks went forward in Paris.
+    now = at("2026-04-01T22:30")
+    async with open_ledger(
+        database_url, prices_file, clock=lambda: int(now.timestamp()) * 10**6
+    ) as ledger:
+        script = Script()
+        for days in range(12):
+            script.time = now - timedelta(days=days)
+            script.call(f"n{days}", cents(2**days))
+        await ledger.send(script)
+        for since, until, days in [
+            ("today", "", [0]),
+            ("Yesterday", "yesterday", [1]),
+            ("7d", "", range(7)),
+            ("1w", "2026-03", range(1, 7)),
+            ("week", "", range(3)),
+            ("month", "month", [0]),
+        ]:
+            rows = await keyed(ledger, "source", since=since, until=until)
+            assert rows == [("recorder", sum(2**day for day in days))], since
+        paris = {"time_zone": "Europe/Paris"}
+        weeks = [("2026-03-16", 3072), ("2026-03-23", 1008), ("2026-03-30", 15)]
+        assert await keyed(ledger, "week", **paris) == weeks
+        two_days = [("day", "2026-03-28"), ("day", "today"), ("day", "2026-04-02")]
+        assert await keyed(ledger, "month", where=two_days, **paris) == [
+            ("2026-03", 16),
+            ("2026-04", 1),
+        ]
+        for bad in (
+            {"since": "0d"},
+            {"since": "9999999w"},
+            {"where": [("colour", "red")]},
+            {"where": [("day", "")]},
+            {"where": [("run", "\0")]},
+        ):
+            with pytest.raises(InvalidArgument):
+                await keyed(ledger, "day", **bad)
+
+
+async def test_nodes_of_one_name_stay_apart_and_sub_runs_can_join_their_top_run(ledger):
+    await ledger.send(
+        Script("leaf", workflow="lint", parent_run_id="middle").call("a", cents(1)),
+        Script("middle", workflow="test", parent_run_id="top").call("b", cents(2)),
+        Script("top", workflow="ship", project="/shop").call("a", cents(4)),
+        Script("alone", workflow="lint").call("a", cents(8)),
+    )
+    assert await keyed(ledger, "node") == [("a (lint)", 9), ("a (ship)", 4), ("b", 2)]
+    bar = (await ledger.ask("GetSpend", by="node")).rows[0]
+    selects = [(each.key, each.value) for each in bar.where]
+    assert await keyed(ledger, "run", where=selects) == [("alone", 8), ("leaf", 1)]
+    assert await keyed(ledger, "project", where=[("project", "")]) == [("", 11)]
+
+    whole = {"include_sub_runs": True}
+    assert await keyed(ledger, "workflow", **whole) == [("lint", 8), ("ship", 7)]
+    assert await keyed(ledger, "run", where=[("workflow", "ship")], **whole) == [("top", 7)]
+    assert await keyed(ledger, "node", where=[("run", "top")], **whole) == [("a", 5), ("b", 2)]
+    assert await keyed(ledger, "provider", where=[("run", "top")]) == [("claude", 4)]

@@ -3,6 +3,7 @@ import sqlite3
 import sys
 import textwrap
 from contextlib import AsyncExitStack, asynccontextmanager, closing
+from datetime import UTC, datetime
 from pathlib import Path
 
 import pytest
@@ -259,3 +260,20 @@ async def test_a_mistake_is_named_before_any_work_is_done(ledger):
     async with AsyncRecorder("r") as recorder:
         with pytest.raises(InvalidArgument, match="iteration"):
             await recorder.step("a", iteration=1).__aenter__()
+
+
+async def test_a_response_counts_once_and_on_its_own_day(ledger):
+    answer = {"id": "chatcmpl-B9MBs8CjcvOU2jLn4n570S5q", "created": 1780000000, "usage": USED}
+    from_a_gateway = {"id": "chatcmpl-1", "created": 0, "usage": USED}
+    for run_id in ("first", "second"):
+        async with AsyncRecorder(run_id, user="ada") as recorder:
+            await recorder.record(answer)
+            async with recorder.step("a") as step:
+                await step.record(answer)
+                for _ in range(2):
+                    await step.record(from_a_gateway, time=datetime(2026, 3, 4, tzinfo=UTC))
+            with pytest.raises(InvalidArgument, match="datetime"):
+                await recorder.record(answer, time="yesterday")
+    days = await ledger.spend("day", where=[{"key": "user", "value": "ada"}])
+    tokens = {day: each.split()[0] for day, each in days.items()}
+    assert tokens == {"2026-03-04": "40/4", "2026-05-28": "10/1"}
