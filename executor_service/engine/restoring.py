@@ -6,6 +6,8 @@ import shutil
 from collections.abc import Awaitable, Callable
 from functools import partial
 
+from msgspec.structs import replace
+
 from executor_service.delivery.ledger import Snapshot
 from executor_service.engine.folders import RunFolders
 from executor_service.engine.invocation import Invocation
@@ -15,7 +17,7 @@ from executor_service.graph.outcomes import Completed, Failed, Paused, PauseKind
 from executor_service.graph.recovery import needs_a_person
 from executor_service.lifecycle.run import Fork, Run
 from executor_service.processes.usage_file import read_usage_file
-from executor_service.providers.left_behind import usage_left_behind
+from executor_service.providers.left_behind import read_left_behind
 from service_kit.errors import FailedPrecondition
 from service_kit.masking import reveal
 
@@ -104,8 +106,12 @@ async def report_usage_files(
             events = NodeEvents(invocation.journal, node_id, iteration)
             find = partial(folders.left_behind, node_id, iteration, record.invocation)
             for attempt, path in (await asyncio.to_thread(find, "scratch")).items():
-                if responses := await asyncio.to_thread(usage_left_behind, path):
-                    events.record_usage(attempt, responses, of_invocation=record.invocation)
+                session, responses = await asyncio.to_thread(read_left_behind, path)
+                if session:
+                    events.record_usage(
+                        attempt, responses, session, of_invocation=record.invocation
+                    )
+                    snapshot.records[node_id, iteration] = replace(record, session_id=session)
                     await invocation.journal.commit()
                 await asyncio.to_thread(shutil.rmtree, path, ignore_errors=True)
             for attempt, path in (await asyncio.to_thread(find, "usage")).items():

@@ -12,8 +12,8 @@ from executor_service.providers.shared_sessions import SharedSession
 from runtally_api.accounting.v1.events_pb2 import Usage
 
 
-def usage_left_behind(scratch: Path) -> list[Usage]:
-    """The finished responses in the session of an attempt whose executor was lost. This blocks.
+def read_left_behind(scratch: Path) -> tuple[str, list[Usage]]:
+    """The attempt's session id, and the finished responses in that session. This blocks.
 
     They have the ids under which the attempt reported them, if it did, so each counts once.
     """
@@ -26,5 +26,5 @@ def usage_left_behind(scratch: Path) -> list[Usage]:
             copy = SharedSession(Path(trail.shared_dir), trail.bookmark.session_id)
             copy.catch_up(home)
             home = copy.files
-        return trail.bookmark.responses(home)
-    return []
+        return trail.bookmark.session_id, trail.bookmark.responses(home)
+    return "", []

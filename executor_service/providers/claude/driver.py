@@ -215,6 +215,8 @@ class _Conversation:
         try:
             # Claude Code writes its files in batches, so only now are they sure to be whole.
             await self._transcripts.read()
+            request_ids = await asyncio.to_thread(self._bookmark.request_ids, self._keeper.home)
+            publish(self._attempt, self._reader.name_requests(request_ids))
             lost_usage = await asyncio.to_thread(shows_lost_usage, self._debug_log)
         finally:
             doubts = self._reader.doubt_side_requests() if lost_usage else []

@@ -9,7 +9,7 @@ import pytest
 from executor_service.graph.failures import FailureKind
 from executor_service.graph.model import Continuation
 from executor_service.providers.earlier_work import WOUND_DOWN, message_to_go_on
-from executor_service.providers.session_keeping import usage_left_behind
+from executor_service.providers.left_behind import read_left_behind
 from executor_service.providers.shared_sessions import SharedSession
 from executor_service.providers.stored_sessions import remove_sessions
 from tests.support.calls import AGENTS, directive
@@ -90,7 +90,7 @@ async def test_a_crash_leaves_each_response_under_its_own_id(provider, ask, mode
     fork = {"session_id": base.session_id, "fork_session": True}
     attempt = await ask.stop(provider, prompt, hangs, model="", **fork)
 
-    found = {usage.response_id: usage for usage in usage_left_behind(tmp_path / "left")}
+    found = {usage.response_id: usage for usage in read_left_behind(tmp_path / "left")[1]}
     finished = {name: usage for name, usage in attempt.responses.items() if not usage.partial}
     for usage in (*found.values(), *finished.values()):
         usage.ClearField("time")
@@ -100,6 +100,7 @@ async def test_a_crash_leaves_each_response_under_its_own_id(provider, ask, mode
             usage.speed or "standard",
         )
     assert found == finished and not attempt.between_responses
+    assert all(usage.aliases or usage.session_id for usage in found.values())
     assert 7000 in [usage.input_tokens for usage in found.values()]
 
 
