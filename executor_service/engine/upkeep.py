@@ -15,7 +15,7 @@ from executor_service.graph.outcomes import Paused, Stopped, StopReason
 from executor_service.lifecycle.happenings import HolderLost, Woken
 from executor_service.lifecycle.run import Run, Status
 from executor_service.lifecycle.table import advance
-from executor_service.store import leases, runs
+from executor_service.store import idling, leases, runs
 from service_kit import metrics
 from service_kit.crash_points import crash_point
 from service_kit.database import Database
@@ -138,6 +138,12 @@ class Upkeep:
         await self._lease.ensure()
         database, room = self._database, held.slots.free
         asked_at = asyncio.get_running_loop().time()
+        if not held.by_id:
+            may_have_work, now = await database.read(idling.may_have_work, database, time.time())
+            if not may_have_work:
+                self._lease.others_may_have_lapsed(asked_at, now)  # It keeps track of the clock.
+                dispatcher.backlog = False
+                return []
         found, now = await database.read(runs.claimable, database, holder, EMBEDDED, room)
         if not self._lease.others_may_have_lapsed(asked_at, now):
             found = [run for run in found if run.holder in (None, holder)]
