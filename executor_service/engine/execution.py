@@ -80,8 +80,9 @@ class Execution:
         drive: Drive,
     ) -> Verdict | Paused | Cancelled:
         run, top, workflow, store = invocation.run, invocation.top, loaded.workflow, self._store
-        check = partial(_check_disk, invocation, workflow, history.snapshot, folders)
-        variables = await asyncio.to_thread(check)
+        if invocation.number > 1 and not invocation.hold:
+            await asyncio.to_thread(_check_folders, invocation, workflow, history.snapshot, folders)
+        variables = read_variables(top.run.request.workspace)
         hide_variables({**variables, **workflow.settings.env})
         fork = run.request.fork
         if fork and any((name, "") not in history.snapshot.records for name in fork.taken):
@@ -131,15 +132,12 @@ class Execution:
         return loaded
 
 
-def _check_disk(
+def _check_folders(
     invocation: Invocation, workflow: Workflow, snapshot: Snapshot, folders: RunFolders
-) -> dict[str, str]:
-    """Refuse to go on without the run's folders, and read the variables of its `.env` files."""
-    if not invocation.hold:
-        records = snapshot.records.items()
-        completed = [node for (node, _), was in records if isinstance(was.outcome, Completed)]
-        check_nothing_lost(invocation.workspace, folders.root / "artifacts", workflow, completed)
-    return read_variables(invocation.top.run.request.workspace)
+) -> None:
+    records = snapshot.records.items()
+    completed = [node for (node, _), was in records if isinstance(was.outcome, Completed)]
+    check_nothing_lost(invocation.workspace, folders.root / "artifacts", workflow, completed)
 
 
 async def _is_over(store: RunStore, run_id: str) -> bool:

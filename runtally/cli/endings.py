@@ -11,14 +11,15 @@ from runtally.cli.output import emit, emit_json
 from runtally.client import AsyncClient, is_active
 from runtally.client.waiting import Claim, Waiter
 from runtally.reports import figures
-from runtally.reports.gather import gather_events, gather_run, read_output
+from runtally.reports.changes import branch_in_words, changes_in_words
+from runtally.reports.gather import gather_events, gather_results, gather_run
 from runtally.reports.plain_text import aligned, one_line, printable
 from runtally.reports.run_json import run_json
 from runtally.reports.run_times import local_time, seconds, seconds_by_node, seconds_taken
-from runtally.reports.run_view import RunView, short_id, starting_point
+from runtally.reports.run_view import RunView, fork_origin, short_id, starting_point
 from runtally.reports.summary import run_summary
 from runtally_api.accounting.v1.events_pb2 import STOP_REASON_BUDGET
-from runtally_api.executor.v1.executor_pb2 import Gate, Run
+from runtally_api.executor.v1.executor_pb2 import Changes, Gate, Run
 
 _LONGEST_RESULT = 6000
 _TO_THE_SECOND = "%b %d %H:%M:%S"
@@ -34,25 +35,25 @@ async def print_run(
     if as_json:
         emit_json(run_json(view))
         return
-    result = ""
-    if view.status == "completed" and (node := view.nodes.get(view.run.result_node_id)):
-        result = await read_output(client.accounting, view.run.run_id, node.record)
+    await gather_results(executor, client.accounting, view)
     is_seen_to = not client.embedded or Waiter(client, view.run.run_id, Claim.WATCHER).has_company()
-    events = await gather_events(client.accounting, view.run.run_id) if durations else []
-    emit(printable(describe(view, result, seconds_by_node(events), is_seen_to)))
+    if durations:
+        events = await gather_events(client.accounting, view.run.run_id)
+        view.seconds_by_node = seconds_by_node(events)
+    emit(printable(describe(view, is_seen_to)))
 
 
-def describe(view: RunView, result: str, took: dict[str, float], is_seen_to: bool) -> str:
+def describe(view: RunView, is_seen_to: bool) -> str:
     """`is_seen_to` says that a server or another process will wake the run when it is due."""
     # The cause goes last, where the eye lands, instead of at the top of the summary.
     cause, view.run.error = view.run.error, ""
-    summary = run_summary(view, took)
+    summary = run_summary(view)
     view.run.error = cause
     run = view.run
     sections = [
-        _result(run, result),
+        _result(run, view.result),
         [summary],
-        _facts(run),
+        _facts(run, view.changes),
         _answers(run),
         _way_on(view, is_seen_to),
     ]
@@ -100,7 +101,7 @@ def _result(run: Run, result: str) -> list[str]:
     return [result.rstrip()] if result.strip() else []
 
 
-def _facts(run: Run) -> list[str]:
+def _facts(run: Run, changes: Changes | None) -> list[str]:
     directory = "Worktree" if run.branch else "Directory"
     until = f", until {local_time(run.pause.until)}" if run.pause.HasField("until") else ""
     rows = [
@@ -113,10 +114,16 @@ def _facts(run: Run) -> list[str]:
         ("Project", "" if run.project == run.directory else run.project),
         ("Started from", starting_point(run)),
         (directory, run.directory),
-        ("Branch", run.branch),
+        ("Forked from", fork_origin(run)),
+        ("Branch", f"{run.branch}: {branch_in_words(changes)}" if changes else run.branch),
+        ("Changes", _changes(run, changes) if changes and changes.changed_files else ""),
         ("Artifacts", run.artifacts_directory),
     ]
     return aligned([row for row in rows if row[1]])
+
+
+def _changes(run: Run, changes: Changes) -> str:
+    return f"{changes_in_words(changes)}. See them: {_command('diff', run)}"
 
 
 def _answers(run: Run) -> list[str]:

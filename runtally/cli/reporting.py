@@ -9,10 +9,9 @@ from runtally.cli.options import run_argument, with_client
 from runtally.client import AsyncClient
 from runtally.reports.compare import comparison, comparison_json
 from runtally.reports.documents import as_markdown, as_text
-from runtally.reports.gather import gather_events, gather_run
+from runtally.reports.gather import gather_events, gather_for_comparison, gather_run
 from runtally.reports.run_json import report_json
 from runtally.reports.run_report import run_report
-from runtally.reports.run_view import RunView
 
 
 @click.command()
@@ -21,7 +20,8 @@ from runtally.reports.run_view import RunView
 @with_client
 async def report(client: AsyncClient, run_id: str, form: str, file: Path | None) -> None:
     """Report what RUN used: by node, model and invocation, and on work that was thrown away."""
-    view = await _view(client, run_id, large_outputs=form == "json")
+    executor = client.services.optional_executor
+    view = await gather_run(executor, client.accounting, run_id, large_outputs=form == "json")
     if form == "html":
         from runtally.reports.html.pages import run_page
 
@@ -38,11 +38,7 @@ async def compare(
     client: AsyncClient, run_ids: tuple[str, ...], form: str, file: Path | None
 ) -> None:
     """Set runs side by side. A lower bound counts as unknown, never as cheaper."""
-    views = [await _view(client, run_id, large_outputs=False) for run_id in run_ids]
+    executor = client.services.optional_executor
+    views = [await gather_for_comparison(executor, client.accounting, name) for name in run_ids]
     write = as_markdown if form == "md" else as_text
     deliver(comparison_json(views) if form == "json" else write(comparison(views)), file)
-
-
-async def _view(client: AsyncClient, run_id: str, *, large_outputs: bool) -> RunView:
-    executor = client.services.optional_executor
-    return await gather_run(executor, client.accounting, run_id, large_outputs=large_outputs)

@@ -1,14 +1,23 @@
 """Runs side by side. An incomplete figure is unknown here, and so never the cheaper one."""
 
+import time
 from collections.abc import Callable, Mapping, Sequence
 from decimal import MAX_PREC, Decimal, localcontext
+from typing import TypeVar
 
 from runtally.reports import figures
+from runtally.reports.changes import changes_in_words, changes_json
 from runtally.reports.figures import LEGS, UNKNOWN
+from runtally.reports.plain_text import one_line
 from runtally.reports.run_json import Json, breakdown_json, keyed_json
-from runtally.reports.run_view import RunView
+from runtally.reports.run_times import seconds_taken
+from runtally.reports.run_view import RunView, short_id
 from runtally.reports.tables import LEG_TITLES, NO_KEY, Document, Table, reported_legs
 from runtally_api.accounting.v1.usage_pb2 import Totals
+
+T = TypeVar("T")
+
+_RESULT_WIDTH = 40
 
 
 def cost_difference(usage: Totals, baseline: Totals) -> Decimal | None:
@@ -33,6 +42,10 @@ def comparison_json(views: Sequence[RunView]) -> Json:
                 "run_id": view.run.run_id,
                 "workflow": view.run.workflow,
                 "status": view.status,
+                "seconds": seconds_taken(view.run, time.time()),
+                "seconds_by_node": view.seconds_by_node,
+                "result": view.result or None,
+                "changes": changes_json(view.changes) if view.changes else None,
                 "usage": figures.totals_json(view.usage),
                 "completed_usage": figures.totals_json(view.completed_usage),
                 "difference": _difference_json(view.usage, views[0].usage),
@@ -53,6 +66,9 @@ def comparison(views: Sequence[RunView]) -> Document:
     rows = [
         row("Workflow", lambda view: view.run.workflow),
         row("Status", lambda view: view.status),
+        row("Result", lambda view: one_line(view.result, _RESULT_WIDTH) or "-"),
+        row("Changes", lambda view: changes_in_words(view.changes) if view.changes else "-"),
+        row("Duration", lambda view: figures.duration(seconds_taken(view.run, time.time()))),
         row("Invocations", lambda view: view.run.invocation),
         row("Calls", lambda view: f"{len(view.calls):,}"),
         row("Stopped calls", lambda view: f"{len(view.stopped_calls):,}"),
@@ -66,10 +82,11 @@ def comparison(views: Sequence[RunView]) -> Document:
         row("Thrown away", lambda view: figures.marked_cost(view.breakdown.waste.total)),
         ["Against the first", "", *(_change(usage, usages[0]) for usage in usages[1:])],
     ]
-    names = [view.run.run_id for view in views]
+    names = [short_id(view.run.run_id) for view in views]
     right = range(1, len(views) + 1)
-    by_node = _cost_rows([_by_node(view) for view in views])
-    by_model = _cost_rows([view.breakdown.by_model for view in views])
+    by_node = _rows([_by_node(view) for view in views], figures.marked_cost)
+    by_model = _rows([view.breakdown.by_model for view in views], figures.marked_cost)
+    times = _rows([view.seconds_by_node for view in views], figures.duration)
     exact = all(map(figures.is_exact, usages))
     return Document(
         "Runs compared",
@@ -77,6 +94,7 @@ def comparison(views: Sequence[RunView]) -> Document:
         [
             Table("Totals", ["Run", *names], rows, right),
             Table("Cost by node", ["Node", *names], by_node, right),
+            Table("Time by node", ["Node", *names], times, right),
             Table("Cost by model", ["Model", *names], by_model, right),
         ],
         [_verdict(views), *([] if exact else [figures.LEGEND]), figures.LIST_PRICES],
@@ -87,10 +105,10 @@ def _by_node(view: RunView) -> dict[str, Totals]:
     return {node_id: node.usage for node_id, node in view.nodes.items()}
 
 
-def _cost_rows(splits: Sequence[Mapping[str, Totals]]) -> list[list[str]]:
+def _rows(splits: Sequence[Mapping[str, T]], in_words: Callable[[T], str]) -> list[list[str]]:
     keys = dict.fromkeys(key for split in splits for key in split)
     return [
-        [key or NO_KEY, *(figures.marked_cost(s[key]) if key in s else "-" for s in splits)]
+        [key or NO_KEY, *(in_words(split[key]) if key in split else "-" for split in splits)]
         for key in keys
     ]
 

@@ -7,6 +7,8 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Protocol, TypeVar
 
+from runtally.reports.changes import read_changes
+from runtally.reports.run_times import seconds_by_node
 from runtally.reports.run_view import (
     NOTHING_SPENT,
     RunView,
@@ -105,6 +107,26 @@ async def gather_run(
         breakdown,
         executed,
     )
+
+
+async def gather_results(
+    executor: ExecutorServiceAsyncStub | None, accounting: AccountingServiceAsyncStub, view: RunView
+) -> None:
+    """Add to the view the run's result, and what it changed on its own branch."""
+    run = view.run
+    if view.status == "completed" and (node := view.nodes.get(run.result_node_id)):
+        view.result = await read_output(accounting, run.run_id, node.record)
+    if executor and run.branch and view.status not in ("queued", "running"):
+        view.changes = await read_changes(executor, run.run_id)
+
+
+async def gather_for_comparison(
+    executor: ExecutorServiceAsyncStub | None, accounting: AccountingServiceAsyncStub, run_id: str
+) -> RunView:
+    view = await gather_run(executor, accounting, run_id, large_outputs=False)
+    await gather_results(executor, accounting, view)
+    view.seconds_by_node = seconds_by_node(await gather_events(accounting, view.run.run_id))
+    return view
 
 
 async def read_output(

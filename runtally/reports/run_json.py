@@ -69,6 +69,9 @@ def run_header_json(run: Run) -> Json:
         "invocation": run.invocation,
         "labels": dict(sorted(run.labels.items())),
         "parent_run_id": run.parent_run_id or None,
+        "forked_from": {"run_id": run.forked_from_run_id, "node": run.forked_from_node_id}
+        if run.forked_from_run_id
+        else None,
         "created_at": time_json(run.created_at),
         "updated_at": time_json(run.updated_at),
         "directory": run.directory or None,

@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Container, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from decimal import MAX_PREC, Decimal, localcontext
 
 from runtally.reports.figures import LEGS
@@ -12,7 +12,7 @@ from runtally_api.accounting.v1.accounting_pb2 import GetRunBreakdownResponse, R
 from runtally_api.accounting.v1.events_pb2 import Event
 from runtally_api.accounting.v1.usage_pb2 import Call, NodeRecord, Totals
 from runtally_api.executor.v1 import executor_pb2
-from runtally_api.executor.v1.executor_pb2 import GraphNode, Run
+from runtally_api.executor.v1.executor_pb2 import Changes, GraphNode, Run
 
 
 def _short_names(members: Iterable[tuple[str, int]], prefix: str) -> dict[int, str]:
@@ -74,6 +74,10 @@ class RunView:
     breakdown: GetRunBreakdownResponse
     # False if only accounting knows the run, so that runtally cannot resume it.
     executed: bool
+    # These cost further reads, which `gather_run` leaves to those who need them.
+    seconds_by_node: dict[str, float] = field(default_factory=dict)
+    result: str = ""
+    changes: Changes | None = None
 
     @property
     def status(self) -> str:
@@ -119,6 +123,11 @@ def starting_point(run: Run) -> str:
     """Such as "origin/main at 1a2b3c4d5e6f". Empty for a run outside git."""
     ref, commit = run.started_from.ref, run.started_from.commit
     return commit[:12] if commit.startswith(ref) else f"{ref} at {commit[:12]}"
+
+
+def fork_origin(run: Run) -> str:
+    original = run.forked_from_run_id
+    return original and f"{short_id(original)}, at node {run.forked_from_node_id}"
 
 
 def call_usage(call: Call) -> Totals | None:

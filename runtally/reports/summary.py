@@ -1,7 +1,7 @@
 """The plain-text summary of a run, for a terminal."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from runtally.reports import figures
 from runtally.reports.plain_text import aligned, one_line, printable
@@ -19,12 +19,12 @@ _MOST_ROWS = 40
 _QUIET_STATES = ("completed", "skipped", "pending")
 
 
-def run_summary(view: RunView, seconds_by_node: Mapping[str, float] | None = None) -> str:
+def run_summary(view: RunView) -> str:
     run = view.run
     lines = [one_line(f"Run {run.run_id}{run.workflow and f' ({run.workflow})'}: {view.status}")]
     if run.error:
         lines += [f"  {line}" for line in printable(run.error).splitlines()]
-    for section in (_nodes(view, seconds_by_node or {}), _stopped_calls(view), _totals(view)):
+    for section in (_nodes(view), _stopped_calls(view), _totals(view)):
         if section:
             lines += ["", *section]
     return "\n".join(lines)
@@ -47,10 +47,10 @@ def run_caveats(view: RunView) -> list[str]:
     return [*notes, *caveats(view.usage, view.breakdown.unpriced)]
 
 
-def _nodes(view: RunView, seconds_by_node: Mapping[str, float]) -> list[str]:
+def _nodes(view: RunView) -> list[str]:
     nodes = list(view.nodes.values())
     shown = nodes
-    took = {node_id: figures.duration(s) for node_id, s in seconds_by_node.items()}
+    took = {node_id: figures.duration(s) for node_id, s in view.seconds_by_node.items()}
     if len(nodes) > _MOST_ROWS:
         shown = sorted(nodes, key=_interest, reverse=True)[: _MOST_ROWS // 2]
     rows = [
