@@ -7,7 +7,7 @@ from datetime import UTC
 import click
 
 from runtally.cli.endings import print_run
-from runtally.cli.options import json_option, run_argument, with_client, with_executed_run
+from runtally.cli.options import json_option, pairs, run_argument, with_client, with_executed_run
 from runtally.cli.output import emit, emit_json, tell, warn
 from runtally.cli.progress import Progress
 from runtally.client import AsyncClient
@@ -22,6 +22,7 @@ from runtally_api.accounting.v1.accounting_pb2 import (
     ListRecordedRunsRequest,
     StoredEvent,
 )
+from runtally_api.accounting.v1.spend_pb2 import Filter
 from runtally_api.accounting.v1.usage_pb2 import Totals
 from runtally_api.executor.v1.executor_pb2 import ReadLogsRequest, ReadLogsResponse, Run
 from service_kit.errors import NotFound, Unavailable
@@ -41,6 +42,9 @@ async def show(client: AsyncClient, run_id: str, as_json: bool) -> None:
 @click.option("--status", type=click.Choice(list(RUN_STATUSES.values())), help="Only these runs.")
 @click.option("--waiting", is_flag=True, help="Only paused runs that need a person.")
 @click.option("--workflow", default="", metavar="NAME", help="Only runs of this workflow.")
+@click.option(
+    "--label", "labels", metavar="K=V", multiple=True, callback=pairs, help="Only runs with it."
+)
 @click.option("--parent", default="", metavar="RUN", help="The sub-runs of this run.")
 @click.option("--all", "sub_runs", is_flag=True, help="Sub-runs too; their parents count them.")
 @click.option(
@@ -53,6 +57,7 @@ async def runs(
     status: str | None,
     waiting: bool,
     workflow: str,
+    labels: dict[str, str],
     parent: str,
     sub_runs: bool,
     limit: int | None,
@@ -65,6 +70,7 @@ async def runs(
         workflow=workflow,
         parent_run_id=parent and await _whole_id(client, parent),
         include_sub_runs=sub_runs,
+        where=[Filter(key=f"label:{key}", value=value) for key, value in labels.items()],
     )
     found, so_far = await _all_runs(client, filters, waiting, limit + 1)
     if as_json:
@@ -158,6 +164,7 @@ async def _all_runs(
                 workflow=filters.workflow,
                 parent_run_id=filters.parent_run_id,
                 include_sub_runs=filters.include_sub_runs,
+                labels={one.key.removeprefix("label:"): one.value for one in filters.where},
                 waiting=waiting,
                 limit=limit,
             )

@@ -26,6 +26,7 @@ from service_kit.home import home_dir
 
 if TYPE_CHECKING:
     from runtally_api.accounting.v1.accounting_pb2_grpc import AccountingServiceAsyncStub
+    from runtally_api.accounting.v1.spend_pb2 import GetSpendResponse
     from runtally_api.executor.v1.executor_pb2_grpc import ExecutorServiceAsyncStub
 
 _AFTER_EVERY_EVENT = (2**31 - 1, 0)
@@ -323,6 +324,23 @@ class AsyncClient:
         with rpc_errors():
             return await self.accounting.GetRunUsage(request)
 
+    async def spend(
+        self,
+        *by: str,
+        where: Mapping[str, str] | None = None,
+        since: str = "",
+        until: str = "",
+        time_zone: str = "",
+        include_sub_runs: bool = False,
+    ) -> GetSpendResponse:
+        """Add up usage by any keys, as `runtally spend` does."""
+        from runtally.reports.spend import gather_spend, spend_request
+
+        filters = (where or {}).items()
+        request = spend_request(by, filters, since, until, time_zone, include_sub_runs)
+        with rpc_errors():
+            return await gather_spend(self.accounting, request)
+
     async def output(self, run_id: str, node_id: str = "") -> str:
         """The output of a completed node. By default, the result of the run."""
         run = (await self._find(run_id)).run
@@ -346,6 +364,7 @@ class AsyncClient:
         workflow: str = "",
         parent_run_id: str = "",
         include_sub_runs: bool = False,
+        labels: Mapping[str, str] | None = None,
         waiting: bool = False,
         due: bool = False,
         limit: int = 100,
@@ -357,6 +376,7 @@ class AsyncClient:
             workflow=workflow,
             parent_run_id=parent_run_id,
             include_sub_runs=include_sub_runs,
+            labels=labels,
             waiting=waiting,
             due=due,
             page_size=max(1, min(limit, _LARGEST_PAGE)),

@@ -36,6 +36,7 @@ class Client(OnLoopThread[AsyncClient]):
     wait = _blocking(AsyncClient.wait)
     get = _blocking(AsyncClient.get)
     usage = _blocking(AsyncClient.usage)
+    spend = _blocking(AsyncClient.spend)
     output = _blocking(AsyncClient.output)
     diff = _blocking(AsyncClient.diff)
     list = _blocking(AsyncClient.list)

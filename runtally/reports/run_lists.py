@@ -44,14 +44,17 @@ async def update_totals(
             if run.status == RUN_STATUS_RUNNING:
                 so_far[run.run_id] = current.usage
             else:
-                _update(run.metadata.usage, current.usage)
-                _update(run.metadata.completed_usage, current.completed_usage)
+                _update(run.metadata.usage, current.usage, current.voided)
+                _update(run.metadata.completed_usage, current.completed_usage, current.voided)
     return so_far
 
 
-def _update(stored: Totals, current: Totals) -> None:
+def _update(stored: Totals, current: Totals, voided: bool) -> None:
     """Only the stored totals were checked against all the events that the executor had sent."""
-    if current.input_tokens < stored.input_tokens or current.output_tokens < stored.output_tokens:
+    less = (
+        current.input_tokens < stored.input_tokens or current.output_tokens < stored.output_tokens
+    )
+    if less and not voided:
         return
     complete = stored.complete and current.complete
     stored.CopyFrom(current)

@@ -93,6 +93,7 @@ def test_resume_due_takes_only_what_is_due_and_runs_tells_the_rest_apart(cli, da
     assert (woken["run_id"], woken["status"]) == (soon["run_id"], "completed")
 
     assert [run["run_id"] for run in cli.json("runs", "--waiting")] == [gate["run_id"]]
+    assert [run["run_id"] for run in cli.json("runs", "--label", "user=bo")] == [soon["run_id"]]
     listed = cli("runs").stdout
     assert max(map(len, listed.splitlines())) <= 80
     for part in ('"release 1.2" in project on', gate["branch"], "ask asks: Ship it", "checks.done"):
