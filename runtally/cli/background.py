@@ -34,7 +34,7 @@ _COMMAND = ["-P", "-c", f"from {__name__} import main; main()"]
 
 
 async def set_off_in_background(client: AsyncClient, set_off: SetOff, claim: Claim) -> Run:
-    order = pickle.dumps((client.database_url, set_off, claim))
+    order = pickle.dumps((client.database_url, client.user, set_off, claim))
     outcome, warnings = await asyncio.to_thread(_launch, order)
     for warning in warnings:
         warn(warning)
@@ -75,7 +75,7 @@ def main() -> None:
     asyncio.run(_work(to_command, *pickle.load(sys.stdin.buffer)))
 
 
-async def _work(to_command: BinaryIO, url: str, set_off: SetOff, claim: Claim) -> None:
+async def _work(to_command: BinaryIO, url: str, user: str, set_off: SetOff, claim: Claim) -> None:
     warnings: list[str] = []
 
     def answer(outcome: Run | Exception) -> None:
@@ -84,7 +84,9 @@ async def _work(to_command: BinaryIO, url: str, set_off: SetOff, claim: Claim) -
 
     try:
         with interruptions() as interrupted:
-            async with AsyncClient(database_url=url, on_warning=warnings.append) as client:
+            async with AsyncClient(
+                database_url=url, user=user, on_warning=warnings.append
+            ) as client:
                 garbage.collect_new_objects_only()
                 run = await set_off(client)
                 with Waiter(client, run.run_id, claim) as waiter:

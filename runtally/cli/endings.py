@@ -90,8 +90,12 @@ def takes_only_text(gate: Gate) -> bool:
     return list(gate.decisions) == ["approve"] and not gate.several
 
 
+def awaited_event(run: Run) -> str:
+    return run.error.partition(" waits for the event ")[2] if run.pause.reason == "wait" else ""
+
+
 def _how_to_signal(run: Run) -> list[str]:
-    event = run.error.partition(" waits for the event ")[2] if run.pause.reason == "wait" else ""
+    event = awaited_event(run)
     return [f"Send the event with: {_command('signal', run, one_line(event))}"] if event else []
 
 

@@ -46,6 +46,7 @@ class AsyncClient:
         accounting: str | None = None,
         *,
         token: str = "",
+        user: str = "",
         home: StrPath | None = None,
         database_url: str | None = None,
         on_warning: Callable[[str], None] = warnings.warn,
@@ -55,12 +56,14 @@ class AsyncClient:
         self._open = partial(
             open_services, service_addresses(executor, accounting), token, self.home, database_url
         )
+        self.user = user
         self._on_warning = on_warning
         self._exit = AsyncExitStack()
         self._services: Services | None = None
 
     async def __aenter__(self) -> Self:
         self._services = await self._exit.enter_async_context(self._open())
+        self._services.caller.user = self.user
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -130,7 +133,7 @@ class AsyncClient:
             request.idempotency_key = idempotency_key or os.urandom(16).hex()
         root = project_root(project)
         await self._choose_place(request, root, empty)
-        headers = self.services.caller.headers = caller_headers(root)
+        headers = self.services.caller.headers = caller_headers(root, self.user)
         patience = Patience(self.services)
         while True:
             try:

@@ -16,10 +16,10 @@ from service_kit.errors import InvalidArgument
 Headers = tuple[tuple[str, str], ...]
 
 
-def caller_headers(project: Path | None) -> Headers:
+def caller_headers(project: Path | None, user: str = "") -> Headers:
     """The linked worktrees of a repository count as one project."""
     values = {
-        "runtally-user": _user(),
+        "runtally-user": user or _user(),
         "runtally-project": in_main_checkout(project) if project else "",
     }
     return tuple((name, quote(os.fsencode(value))) for name, value in values.items())
@@ -30,6 +30,8 @@ class Caller:
 
     def __init__(self) -> None:
         self.headers: Headers = ()
+        # In place of the system's user.
+        self.user = ""
 
     def sign(self, stub: object) -> None:
         """Make every method of a gRPC stub send the headers."""
@@ -41,7 +43,7 @@ class Caller:
             project = None
             with suppress(InvalidArgument):  # A run can be named by its id from anywhere.
                 project = project_root()
-            self.headers = caller_headers(project)
+            self.headers = caller_headers(project, self.user)
         headers = dict(self.headers) | dict(tuple(metadata or ()))
         return method(*args, metadata=tuple(headers.items()), **options)
 

@@ -199,8 +199,9 @@ def test_a_served_run_gets_the_configs_labels_and_its_wait_outlasts_the_executor
 
 def test_the_python_client_returns_at_a_wait_unless_asked_to_stay(cli):
     cli.workflow("w", EVENT + "  - {id: cool, depends_on: [after], wait: {duration_ms: 1000}}")
-    with Client(home=cli.home) as client:
+    with Client(home=cli.home, user="ada") as client:
         run = client.start("w", project=cli.project, wait=True)
         assert run.pause.reason == "wait" and not client.wake() and not client.list(waiting=True)
+        assert run.owner == "ada"
         client.signal(run.run_id, "checks.done", "1")
         assert status_name(client.wait(run.run_id, through_waits=True)) == "completed"
