@@ -48,7 +48,6 @@ class WorkflowCache:
                 provider=request.provider,
                 model=request.model,
                 node_models=request.node_models,
-                node_models=request.node_models,
                 first_release=request.first_release,
             )
 
