@@ -5,12 +5,12 @@ from tests.tools import make_logs
 SOURCES = {"claude": "claude-code", "codex": "codex"}
 
 
-def write_corpus(home, megabytes, seed, legacy=0.2):
+def write_corpus(home, megabytes, seed, legacy=0.2, agents=("claude", "codex")):
     """Returns the truth about it, as in make_logs.py."""
     corpus = make_logs.Corpus(home, seed)
-    for folder, write in (".claude", make_logs.claude_session), (".codex", make_logs.codex_session):
-        while corpus.sizes[folder] < megabytes * 1e6 / 2:
-            write(corpus, corpus.chance(legacy))
+    for agent in agents:
+        while corpus.sizes[f".{agent}"] < megabytes * 1e6 / len(agents):
+            getattr(make_logs, f"{agent}_session")(corpus, corpus.chance(legacy))
     return corpus.truth()
 
 

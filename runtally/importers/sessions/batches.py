@@ -48,15 +48,18 @@ def _batches(work: Work) -> Iterator[Batch]:
 
     reader = SessionReader(AGENTS[work.agent], work.listing)
     batch, parts, size = Batch(), list[bytes](), 0
+    # The first batches are small, so that the ledger can start at once.
+    limit = _BATCH_BYTES // 8
     while work.cursors:
         cursor = work.cursors.pop(0)
         batch.new_bytes += work.new_bytes(cursor)
         batch.cursors.append(cursor)
         for event in reader.read(cursor, batch.problems):
-            if size > _BATCH_BYTES or len(parts) >= _BATCH_EVENTS:
+            if size > limit or len(parts) >= _BATCH_EVENTS:
                 batch.request, batch.continued = b"".join(parts), True
                 yield batch
                 batch, parts, size = Batch(cursors=[cursor]), [], 0
+                limit = min(2 * limit, _BATCH_BYTES)
             # Serialised messages can be joined into one.
             parts.append(RecordEventsRequest(events=[event]).SerializeToString())
             batch.names.append(cursor.name)

@@ -126,7 +126,7 @@ class ClaudeLog(Log):
     seller: str = ""
     # Side calls that have been sent, each with its gap's id and its model.
     calls_sent: list[tuple[str, str]] = field(default_factory=list)
-    # The times of the compactions that this file has the usage of, and that it only mentions.
+    # When the compactions that this file records were sent, and when those it mentions ended.
     compaction_calls: set[int] = field(default_factory=set)
     compactions: set[int] = field(default_factory=set)
     subagents: set[str] = field(default_factory=set)
@@ -223,7 +223,11 @@ class ClaudeLog(Log):
             found.copies[self.copied_from, usage.response_id] = usage
 
     def _read_side_call(self, line: _Line, call: _Attachment, found: Findings) -> None:
+        compacts = call.source == "compact"
         if isinstance(call.sent, dict):
+            if compacts:
+                # Its answer may be dated after the boundary in the main file.
+                self.compaction_calls.add(self.time)
             self.gaps[line.uuid] = (self.time, UNANSWERED)
             self.calls_sent.append((line.uuid, str(call.sent.get("model") or "")))
         if came := call.came:
@@ -231,10 +235,7 @@ class ClaudeLog(Log):
             stop_reason = None if came.is_aborted else "end_turn"
             if usages := read_usage(came.usage, came.request_id or line.uuid, model, stop_reason):
                 self.gaps.pop(gap, None)
-                compacts = call.source == "compact"
                 self._count(usages, line, None, "compaction" if compacts else "side-calls", found)
-                if compacts:
-                    self.compaction_calls.add(self.time)
 
     def _count(
         self, usages: list[Usage], line: _Line, alias: str | None, node: str, found: Findings

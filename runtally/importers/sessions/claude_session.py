@@ -60,7 +60,7 @@ def inherits_totals(log: ClaudeLog) -> bool:
 
 def remainders(main: ClaudeLog, logs: Sequence[ClaudeLog]) -> Iterator[Usage]:
     """For each exit and model, what the remainder has grown by since the exit before."""
-    responses = [each for log in logs for each in log.responses.values()]
+    responses = {name: each for log in logs for name, each in log.responses.items()}.values()
     cuts = [time for log in logs for time, reason in log.gaps.values() if reason == UNANSWERED]
     counted: dict[tuple[int, str], list[float]] = {}
     for number, this in enumerate(main.exits):

@@ -86,7 +86,7 @@ class _Line(Struct, gc=False):
     timestamp: Moment
     type: str
     payload: _Payload
-    ordinal: Count = 0
+    ordinal: Count | None = None
 
 
 FORMAT = LineFormat(_Line, ("session_meta", "turn_context", "token_usage_record", "event_msg"))
@@ -132,8 +132,8 @@ class CodexLog(Log):
             if kind == "turn_context":
                 self.model = payload.model or self.model
             if kind == "session_meta":
-                self._read_meta(payload)
-            elif line.ordinal < self.first_ordinal or (
+                self._read_meta(payload, has_ordinals=line.ordinal is not None)
+            elif (line.ordinal or 0) < self.first_ordinal or (
                 self.replaying and self._is_replayed(payload, previous)
             ):
                 self.usage_is_due = False
@@ -147,7 +147,7 @@ class CodexLog(Log):
                 self._read_turn(kind, payload)
         found.limits |= {name: _reading(name, *timed) for name, timed in limits.items()}
 
-    def _read_meta(self, meta: _Payload) -> None:
+    def _read_meta(self, meta: _Payload, *, has_ordinals: bool) -> None:
         # A file's first line is about its own thread, and any later one is a copy.
         if meta.id != self.session_id and (self.has_meta or self.gaps):
             self.replaying = not self.first_ordinal
@@ -156,7 +156,7 @@ class CodexLog(Log):
         self.session_id, self.project = meta.id or self.session_id, meta.cwd or ""
         self.branch = (meta.git and meta.git.branch) or ""
         self.parent_session_id = meta.parent_thread_id or _spawned_by(meta.source)
-        self.first_ordinal = meta.subagent_history_start_ordinal or 0
+        self.first_ordinal = (meta.subagent_history_start_ordinal or 0) if has_ordinals else 0
         self.replaying = bool(meta.forked_from_id) and not (meta.history_base or self.first_ordinal)
         # The file may be read again from its top.
         self.total, self.recorded, self.expects_records = None, False, bool(meta.history_base)

@@ -52,7 +52,7 @@ class Busy(Exception):
 
 
 class Cursors:
-    """Holds the file locked until it is closed. Use it from one thread at a time."""
+    """Holds the file locked until it is closed. Use it from one thread."""
 
     def __init__(self, path: Path) -> None:
         try:
@@ -65,7 +65,7 @@ class Cursors:
 
     def _open(self, path: Path) -> None:
         create_private_file(path)
-        self._database = sqlite3.connect(path, timeout=0, check_same_thread=False)
+        self._database = sqlite3.connect(path, timeout=0)
         try:
             self._database.executescript(_SCHEMA)
             self._files: dict[bytes, bytes] = dict(self._database.execute("SELECT * FROM files"))

@@ -8,7 +8,9 @@ from __future__ import annotations
 
 import asyncio
 import hashlib
+import math
 import os
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -22,6 +24,7 @@ if TYPE_CHECKING:
     from runtally.importers.sessions.sending import Imported, Progress
 
 _MOST_WARNINGS = 10
+_SILENT_SECONDS = 2
 
 
 async def import_folder(
@@ -54,14 +57,27 @@ async def take_in_new_sessions(client: AsyncClient, warn: Callable[[str], None])
 
     for marker, folder in followed.items():
         agent, cursors_file = AGENTS[marker.name.partition("-")[0]], marker.with_suffix(".db")
+        on_progress = _warning_of_a_wait(folder, warn)
         try:
             result = await send_new_usage(
-                client.accounting, agent, folder, cursors_file, lambda _: None
+                client.accounting, agent, folder, cursors_file, on_progress
             )
         except RuntallyError as error:
             warn(f"new sessions in {folder} are left out: {error}")
         else:
             warn_of_problems(result, warn)
+
+
+def _warning_of_a_wait(folder: Path, warn: Callable[[str], None]) -> Progress:
+    due = time.monotonic() + _SILENT_SECONDS
+
+    def on_progress(state: Imported) -> None:
+        nonlocal due
+        if state.waiting and time.monotonic() > due:
+            warn(f"waiting for another import of {folder}")
+            due = math.inf
+
+    return on_progress
 
 
 def warn_of_problems(result: Imported, warn: Callable[[str], None]) -> None:

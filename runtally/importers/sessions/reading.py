@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import cache
 from itertools import groupby
+from os.path import basename
 from typing import Any, TypeVar
 
 import msgspec
@@ -62,8 +63,11 @@ class SessionReader:
         # A file that has been deleted stays here, as its responses are still in the totals.
         logs = _saved_logs(cursor, ClaudeLog)
         found: dict[bytes, Findings] = defaultdict(Findings)
+        gone = {basename(path): path for path in logs.keys() - {file.path for file in cursor.files}}
         # Sorted by path, so the totals in the main file are read before the files that they cover.
         for file in cursor.files:
+            if file.path not in logs and (moved_from := gone.pop(basename(file.path), None)):
+                logs[file.path] = logs.pop(moved_from)
             log = logs.setdefault(file.path, ClaudeLog(LogFile(file.path)))
             found[file.path] = _read_file(claude_log.FORMAT, log, file)
         together = list(logs.values())

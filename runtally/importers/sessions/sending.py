@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import asyncio
-import secrets
+import os
+import random
 import sqlite3
-from collections.abc import Callable
-from contextlib import aclosing
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import aclosing, asynccontextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 from executor_service.delivery.stream import refusals
 from runtally.importers.sessions.batches import Batch, Work, read_batches
@@ -26,6 +28,8 @@ from service_kit.errors import FailedPrecondition, Unavailable
 
 if TYPE_CHECKING:
     from runtally_api.accounting.v1.accounting_pb2_grpc import AccountingServiceAsyncStub
+
+T = TypeVar("T")
 
 _TIMEOUT_SECONDS = 120
 _POLL_SECONDS = 0.1
@@ -56,11 +60,8 @@ async def send_new_usage(
 ) -> Imported:
     sender = _Sender(accounting, on_progress)
     try:
-        cursors = await sender.open(cursors_file)
-        try:
+        async with sender.open(cursors_file) as cursors:
             await sender.send_folder(agent, folder, cursors)
-        finally:
-            await asyncio.to_thread(cursors.close)
     except sqlite3.Error as error:
         raise FailedPrecondition(
             f"cannot use {cursors_file}: {error}; it only saves time, and can be deleted"
@@ -79,15 +80,32 @@ class _Sender:
         self._accounting = accounting
         self._on_progress = on_progress
         self._refused: set[bytes] = set()
+        self._thread = ThreadPoolExecutor(1)
         self.result = Imported()
 
-    async def open(self, cursors_file: Path) -> Cursors:
+    async def _in_turn(self, work: Callable[..., T], *arguments: object) -> T:
+        """On the cursors' one thread, where even after a cancellation no two calls overlap."""
+        return await asyncio.wrap_future(self._thread.submit(work, *arguments))
+
+    @asynccontextmanager
+    async def open(self, cursors_file: Path) -> AsyncIterator[Cursors]:
+        try:
+            cursors = await self._wait_for_cursors(cursors_file)
+            try:
+                yield cursors
+            finally:
+                await self._in_turn(cursors.close)
+        finally:
+            self._thread.shutdown(wait=False)
+
+    async def _wait_for_cursors(self, cursors_file: Path) -> Cursors:
         while True:
             try:
-                return await asyncio.to_thread(Cursors, cursors_file)
+                return await self._in_turn(Cursors, cursors_file)
             except Busy:
                 self._on_progress(Imported(waiting=True))
-                await asyncio.sleep(_POLL_SECONDS * (1 + secrets.randbelow(100) / 100))
+                # Two that try at the same moment can both fail.
+                await asyncio.sleep(_POLL_SECONDS * random.uniform(1, 2))
 
     async def send_folder(self, agent: Agent, folder: Path, cursors: Cursors) -> None:
         result = self.result
@@ -96,7 +114,7 @@ class _Sender:
         if not listing:
             return
         await self._rewind_if_ahead(cursors)
-        work = Work(agent.name, listing, await asyncio.to_thread(cursors.behind, listing))
+        work = Work(agent.name, listing, await self._in_turn(cursors.behind, listing))
         if not work.cursors:
             return
         result.changed_sessions = len(work.cursors)
@@ -110,13 +128,14 @@ class _Sender:
                 self._on_progress(result)
 
     async def _rewind_if_ahead(self, cursors: Cursors) -> None:
+        await self._record(RecordEventsRequest())  # An outage must not cost us the receipt.
         # Asking stores the receipt, so a kill before the answer is acted on must leave us none.
-        receipt = await asyncio.to_thread(cursors.take_receipt)
+        receipt = await self._in_turn(cursors.take_receipt)
         request = RecordEventsRequest(events=[Event.FromString(receipt)])
         if receipt and (await self._record(request)).verdicts == [VERDICT_DUPLICATE]:
-            await asyncio.to_thread(cursors.advance, [], receipt)
+            await self._in_turn(cursors.advance, [], receipt)
         else:
-            await asyncio.to_thread(cursors.rewind)
+            await self._in_turn(cursors.rewind)
 
     async def _send_batch(self, batch: Batch, cursors: Cursors) -> None:
         request, receipt = RecordEventsRequest.FromString(batch.request), b""
@@ -124,8 +143,8 @@ class _Sender:
             # Either can serve, should the other be refused.
             marked = {index: request.events[index] for index in (0, len(request.events) - 1)}
             for event in marked.values():
-                event.session_observed.closed_gaps.append(f"receipt:{secrets.token_hex(8)}")
-            await asyncio.to_thread(cursors.note_claims, batch.cursors)
+                event.session_observed.closed_gaps.append(f"receipt:{os.urandom(8).hex()}")
+            await self._in_turn(cursors.note_claims, batch.cursors)
             refused = refusals(await self._record(request))
             for index, reason in refused.items():
                 self._refused.add(batch.names[index])
@@ -135,7 +154,7 @@ class _Sender:
                 receipt = marked[index].SerializeToString()
         sent = batch.cursors[:-1] if batch.continued else batch.cursors
         stored = [cursor for cursor in sent if cursor.name not in self._refused]
-        await asyncio.to_thread(cursors.advance, stored, receipt)
+        await self._in_turn(cursors.advance, stored, receipt)
 
     async def _record(self, request: RecordEventsRequest) -> RecordEventsResponse:
         with rpc_errors():

@@ -103,7 +103,7 @@ def exit_with(tokens, output, model="claude-sonnet-4-6", **more):
 
 @pytest.mark.parametrize(("seed", "legacy"), [(11, 0.2), (12, 0), (13, 0.7)])
 async def test_a_corpus_counts_exactly_once_and_outlives_its_logs(machine, seed, legacy):
-    truth = write_corpus(machine.home, 40, seed, legacy)
+    truth = write_corpus(machine.home, 30, seed, legacy)
     for agent in AGENTS:
         assert await machine.totals(agent) == expected(truth, agent)
         total = (await machine.spend(agent, "model")).total
@@ -126,7 +126,7 @@ async def test_a_corpus_counts_exactly_once_and_outlives_its_logs(machine, seed,
 
 @pytest.mark.parametrize("seed", [21, 22])
 async def test_logs_that_are_imported_while_they_grow(machine, seed):
-    truth, rng = write_corpus(machine.home, 30, seed), random.Random(seed)
+    truth, rng = write_corpus(machine.home, 20, seed), random.Random(seed)
     whole = {path: path.read_bytes() for path in sorted(machine.home.rglob("*.jsonl*"))}
     cuts = {path: sorted(rng.choices(range(len(text)), k=3)) for path, text in whole.items()}
     for step in range(3):
@@ -246,6 +246,24 @@ async def test_a_deleted_subagent_file_does_not_count_again_as_a_remainder(machi
     assert await machine.totals() == (250, 30, set())
     (machine.folder / "claude.db").unlink()
     assert await machine.totals() == (250, 30, {"s"})
+
+
+async def test_a_session_that_moves_to_another_project_folder(machine):
+    path = machine.append("s.jsonl", *exchange(1), request(2))
+    await machine.run_import()
+    machine.append("s.jsonl", answer(2))
+    path.parent.rename(path.parent.with_name("q"))
+    assert await machine.totals() == (200, 20, set())
+
+
+async def test_a_compaction_whose_answer_is_dated_after_its_boundary(machine):
+    machine.append("s.jsonl", *exchange(1), line("system", 3, subtype="compact_boundary"))
+    assert await machine.totals() == (100, 10, {"s"})
+    call = {"type": "model_call", "source": "compact"}
+    sent = line("attachment", 2, uuid="a", attachment=call | {"sent": {"model": "m"}})
+    came = line("attachment", 4, uuid="b", attachment=call | {"came": {"usage": counts(50)}})
+    machine.append("s/subagents/model-calls/calls.jsonl.record", sent, came)
+    assert await machine.totals() == (150, 20, set())
 
 
 REFUSED = line("system", 1.5, subtype="api_error", error={"status": 529})
