@@ -16,9 +16,9 @@ from runtally.importers.sessions.files import AGENTS, Agent
 from runtally.importers.sessions.folders import import_folder, warn_of_problems
 from runtally.importers.sessions.sending import Imported
 from runtally.reports.documents import as_text
-from runtally.reports.spend import gather_spend, spend_report
+from runtally.reports.spend import gather_spend, limit_lines, spend_report
 from runtally.reports.tables import Document
-from runtally_api.accounting.v1.spend_pb2 import Filter, GetSpendRequest
+from runtally_api.accounting.v1.spend_pb2 import Filter, GetSpendRequest, ListLimitsRequest
 from service_kit.errors import NotFound, PermissionDenied
 from service_kit.home import typed_path
 
@@ -133,7 +133,10 @@ async def _show_spend(client: AsyncClient, agent: Agent) -> None:
     request = GetSpendRequest(by="model", where=[Filter(key="source", value=agent.source)])
     # A token may be good for recording and nothing else.
     with suppress(PermissionDenied), rpc_errors():
-        report = spend_report(request, await gather_spend(client.accounting, request))
+        spend = await gather_spend(client.accounting, request)
+        limits = (await client.accounting.ListLimits(ListLimitsRequest())).limits
+        own_limits = [limit for limit in limits if limit.source == agent.source]
+        report = spend_report(request, spend, limit_lines(own_limits))
         emit(f"\n{as_text(report)}")
 
 
