@@ -13,7 +13,7 @@ from service_kit.extras import install_command
 REFUSED_LOGIN = (401, 403)
 
 _LONGEST_DETAIL = 1000
-_COLOUR = re.compile(r"\x1b\[[\d;]*m")
+COLOUR = re.compile(r"\x1b\[[\d;]*m")
 
 # The values of an error's `type`, `code` or `status`, at Anthropic, OpenAI and compatible servers.
 _CODES = {
@@ -146,4 +146,4 @@ def _kind(status: int | None, codes: set[str]) -> FailureKind:
 
 
 def _brief(detail: str) -> str:
-    return " ".join(_COLOUR.sub("", well_formed(redact(detail)[:_LONGEST_DETAIL])).split())
+    return " ".join(COLOUR.sub("", well_formed(redact(detail)[:_LONGEST_DETAIL])).split())

@@ -12,7 +12,7 @@ from executor_service.providers.request import Reply, Request
 from service_kit.environment import SECRET_VARIABLES
 
 # How long an interrupted program has to give its last usage and close.
-_LAST_WORDS_SECONDS = 0.5
+_LAST_WORDS_SECONDS = 0.75
 _STOP_SECONDS = 1.0
 
 

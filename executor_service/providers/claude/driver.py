@@ -30,6 +30,8 @@ from executor_service.providers.sellers import seller_of
 from executor_service.providers.session_keeping import SessionKeeper
 
 _MCP_POLL_SECONDS = 0.05
+# A budget stops a call just as a response's tools begin. One that is cut off costs a response.
+_QUICK_TOOL_SECONDS = 0.25
 
 
 def find_login() -> str | None:
@@ -83,7 +85,7 @@ class _Conversation:
         self.outcome: Reply | Failed | Stopped | None = None
         self._debug_log = scratch / DEBUG_LOG
         self._sent = False
-        self._interrupted = self._interrupt_sent = self._held_back = False
+        self._is_stopping = self._interrupted = self._interrupt_sent = self._held_back = False
         options = claude_options(request, program_environment(request, attempt), scratch)
         options["settings"] = settings
         for event in ("SubagentStart", "PreToolUse"):
@@ -135,6 +137,9 @@ class _Conversation:
             await self._close()
 
     async def interrupt(self) -> None:
+        self._is_stopping = True
+        if self._reader.runs_plain_tools:
+            await asyncio.sleep(_QUICK_TOOL_SECONDS)
         self._interrupted = True
         await self._interrupt_unless_answered()
 
@@ -161,7 +166,8 @@ class _Conversation:
     async def _before_next_request(self, event: Any, *_context: object) -> Any:
         """A subagent is left to finish, since its work would be lost."""
         answers = any(call["tool_name"] == STRUCTURED_OUTPUT for call in event["tool_calls"])
-        if not self._attempt.is_winding_down or answers or event.get("agent_id"):
+        stops = self._is_stopping or self._attempt.is_winding_down
+        if not stops or answers or event.get("agent_id"):
             return {}
         self._held_back = True
         return {"continue_": False, "stopReason": WOUND_DOWN.detail}

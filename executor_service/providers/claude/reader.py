@@ -92,12 +92,21 @@ class ClaudeReader:
         return self._result is not None and self._result.terminal_reason == "hook_stopped"
 
     @property
+    def runs_plain_tools(self) -> bool:
+        return self._called_plain_tools and not self._main[-1].goes_on
+
+    @property
     def ended_in_plain_tools(self) -> bool:
-        """It was interrupted after a whole response, in tools that had no request of their own."""
-        if not (self._result and self._result.terminal_reason == "aborted_tools" and self._main):
+        is_aborted = self._result is not None and self._result.terminal_reason == "aborted_tools"
+        return is_aborted and self._called_plain_tools
+
+    @property
+    def _called_plain_tools(self) -> bool:
+        """The last response is whole, and its tools make no request of their own."""
+        if not self._main or self.subagents.unfinished:
             return False
         last = self._main[-1]
-        is_whole = bool(last.response.stop_reason) and not self.subagents.unfinished
+        is_whole = last.response.stop_reason == "tool_use"
         return is_whole and all(name.startswith(_PLAIN_TOOLS) for name in last.tools)
 
     def read(self, message: sdk.Message, now: float) -> list[News]:

@@ -2,6 +2,8 @@
 
 import asyncio
 import os
+import re
+from collections import deque
 from contextlib import suppress
 from subprocess import Popen
 from typing import Any
@@ -9,13 +11,29 @@ from typing import Any
 from openai_codex.client import CodexClient, CodexConfig
 from pydantic import RootModel
 
+from executor_service.providers.failures import COLOUR
 from executor_service.providers.request import Json
 
 _AnyObject = RootModel[dict[str, Any]]
+# With a built-in provider, only this log tells of a request that was sent and never answered.
+HTTP_LOG = "codex_http_client::client"
+_LOST_REQUEST = re.compile(r"Request failed method=POST url=\S+/responses\b.* is_connect=false")
 
 
 class UnsupportedSdk(Exception):
     """The SDK no longer reads through the private method that `Connection` overrides."""
+
+
+class _Stderr(deque[str]):
+    """Takes the lines of `HTTP_LOG` out of what Codex prints, since they hold headers."""
+
+    lost_a_request = False
+
+    def append(self, line: str) -> None:
+        if HTTP_LOG not in line:
+            super().append(line)
+        elif _LOST_REQUEST.search(COLOUR.sub("", line)):
+            self.lost_a_request = True
 
 
 class Connection(CodexClient):
@@ -26,6 +44,7 @@ class Connection(CodexClient):
         self._loop = asyncio.get_running_loop()
         self._process: Popen[str] | None = None
         self._reading = False
+        self.stderr = self._stderr_lines = _Stderr(maxlen=400)
         # An exception means that the process has gone.
         self.notifications: asyncio.Queue[Json | Exception] = asyncio.Queue()
 

@@ -16,7 +16,7 @@ from executor_service.graph.contexts import Attempt
 from executor_service.graph.failures import FailureKind
 from executor_service.graph.outcomes import Failed, Stopped
 from executor_service.providers import failures
-from executor_service.providers.codex.connection import Connection, UnsupportedSdk
+from executor_service.providers.codex.connection import HTTP_LOG, Connection, UnsupportedSdk
 from executor_service.providers.codex.errors import request_failure
 from executor_service.providers.codex.history import CodexBookmark, Thread, earlier_work
 from executor_service.providers.codex.reader import CodexReader
@@ -77,7 +77,7 @@ class _Conversation:
         self._has_stop_hook = False
         config = CodexConfig(
             cwd=str(request.directory),
-            env=program_environment(request, attempt),
+            env=program_environment(request, attempt) | {"RUST_LOG": f"error,{HTTP_LOG}=debug"},
             config_overrides=PROGRAM_SETTINGS
             + (self._brake.program_settings if self._brake else ()),
         )
@@ -215,6 +215,8 @@ class _Conversation:
             finally:
                 self._read_files(reader)
                 publish(self._attempt, reader.settle())
+        if self._codex.stderr.lost_a_request:
+            publish(self._attempt, [Short("a request got no answer")])
         rollout = reader.rollouts[thread_id]
         if reader.outcome is WOUND_DOWN or rollout.ended_in_a_tool:
             self._attempt.mark_between_responses()

@@ -58,7 +58,19 @@ def thread_settings(request: Request, user: Json) -> Json:
         for name, provider in (config.get("model_providers") or {}).items()
         if _would_retry_silently(name, provider)
     }
+    overrides |= _without_our_logging(request, config.get("shell_environment_policy") or {})
     return settings
+
+
+def _without_our_logging(request: Request, policy: Json) -> Json:
+    """Codex runs with a RUST_LOG of ours, which its commands must not inherit."""
+    if "RUST_LOG" in (policy.get("set") or {}):
+        return {}
+    if own := request.variable("RUST_LOG"):
+        return {"shell_environment_policy.set.RUST_LOG": own}
+    if policy.get("filters"):
+        return {"shell_environment_policy.filters.RUST_LOG": "exclude"}
+    return {"shell_environment_policy.exclude": [*(policy.get("exclude") or ()), "RUST_LOG"]}
 
 
 def _would_retry_silently(name: str, provider: Json) -> bool:

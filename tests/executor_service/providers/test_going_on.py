@@ -8,6 +8,7 @@ import pytest
 
 from executor_service.graph.failures import FailureKind
 from executor_service.graph.model import Continuation
+from executor_service.providers import programs
 from executor_service.providers.earlier_work import WOUND_DOWN, message_to_go_on
 from executor_service.providers.left_behind import read_left_behind
 from executor_service.providers.shared_sessions import SharedSession
@@ -26,7 +27,10 @@ def go_on(ask, provider, earlier, **fields):
     return ask(provider, message, session_id=earlier.session_id, **fields)
 
 
-async def test_a_stop_in_a_command_is_exact(provider, ask, workspace, model_server):
+async def test_a_stop_in_a_command_is_exact(provider, ask, workspace, model_server, monkeypatch):
+    # A program that is too slow to give its last words leaves a lower bound.
+    monkeypatch.setattr(programs, "_LAST_WORDS_SECONDS", 30)
+    monkeypatch.setattr(programs, "_STOP_SECONDS", 60)
     prompt = directive(tools=1, run="touch began; sleep 60", json={"n": 1})
     began = (workspace / "began").exists
     first = await ask.stop(provider, prompt, lambda _: began(), output_schema=SCHEMA)

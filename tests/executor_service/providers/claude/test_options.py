@@ -200,3 +200,9 @@ async def test_search_can_be_turned_off(ask, sent):
         await ask("claude", directive(), web_search_mode=mode, allowed_tools=("WebSearch",))
 
     assert ["WebSearch" in tools_in(body) for body in sent] == [True, False]
+
+
+async def test_an_unknown_skill_fails_before_anything_is_sent(ask):
+    attempt = await ask("claude", directive(), skills=("no-such-skill",))
+
+    assert "has no skill no-such-skill" in attempt.outcome.error and not attempt.sent

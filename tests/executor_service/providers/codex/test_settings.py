@@ -7,6 +7,7 @@ import pytest
 
 from executor_service.graph.outcomes import Completed
 from tests.support.calls import directive
+from tests.tools.model_server import Handler
 
 GIT = "git -c user.name=Test -c user.email=test@example.com"
 
@@ -158,3 +159,34 @@ async def test_session_goes_on_with_only_the_shared_home(ask, config, tmp_path, 
     await ask("codex", directive(), env=pod, session_id=first.session_id, fork_session=True)
 
     assert "remember me" in str(sent[-1]) and not list(home.glob("*.sqlite"))
+
+
+@pytest.mark.parametrize(
+    ("policy", "own"),
+    [("", ""), ("", "info"), ('exclude = ["SECRET"]', ""), ('filters = {SECRET = "exclude"}', "")],
+)
+async def test_commands_do_not_get_our_log_setting(policy, own, ask, config):
+    config.write_text(f"{config.read_text()}\n[shell_environment_policy]\n{policy}\n")
+    prompt = directive(tools=1, run="echo ${RUST_LOG-unset},${SECRET-unset}.")
+
+    env = {"SECRET": "x"} | ({"RUST_LOG": own} if own else {})
+    attempt = await ask("codex", prompt, env=env)
+
+    assert f"{own or 'unset'},{'unset' if policy else 'x'}." in attempt.transcript
+
+
+async def test_a_silent_retry_of_an_unanswered_request_is_a_lower_bound(
+    ask, config, model_server, monkeypatch
+):
+    retrying = 'wire_api = "responses"\nrequest_max_retries = 4'  # As the built-in providers do.
+    config.write_text(config.read_text().replace('wire_api = "responses"', retrying))
+    deliver = Handler.deliver
+
+    def drop_the_first(handler, *response):
+        handler.close_connection = len(model_server.requests()) == 1
+        return None if handler.close_connection else deliver(handler, *response)
+
+    monkeypatch.setattr(Handler, "deliver", drop_the_first)
+    attempt = await ask("codex", directive())
+
+    assert (attempt.outcome.output, len(model_server.requests()), attempt.exact) == ("ok", 2, False)
