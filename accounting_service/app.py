@@ -3,7 +3,9 @@
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, closing
+from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from accounting_service.prices.source import PriceSource
 from accounting_service.rpc.audits import clear_backlog
@@ -14,6 +16,11 @@ from runtally_api.accounting.v1.accounting_pb2 import DESCRIPTOR
 from service_kit.database import Database
 from service_kit.migrations import Schema, ensure_schema
 from service_kit.service import Service
+
+if TYPE_CHECKING:
+    from starlette.types import ASGIApp
+
+    from service_kit.tokens import Guard
 
 SCHEMA = Schema("accounting", metadata, Path(__file__).parent / "migrations", head="0002")
 
@@ -40,3 +47,22 @@ async def open_accounting(
             yield Service(descriptor, accounting, ROLES, check_ready)
         finally:
             await accounting.intake.finish()
+
+
+@asynccontextmanager
+async def open_accounting_server(
+    database_url: str, prices_file: Path | None
+) -> AsyncIterator[Service]:
+    """Adds the OTLP receiver, which embedded commands neither need nor import."""
+    from accounting_service.otlp.receiver import Receiver
+
+    async with open_accounting(database_url, prices_file) as service:
+        assert isinstance(service.servicer, Accounting)
+        with closing(Receiver(service.servicer.intake)) as receiver:
+
+            def http_app(guard: "Guard") -> "ASGIApp":
+                from accounting_service.otlp import http
+
+                return http.http_app(receiver, guard)
+
+            yield replace(service, companions=receiver.grpc_services(service), http_app=http_app)

@@ -18,7 +18,7 @@ from service_kit.logs import capture_library_logs, configure_logging, get_logger
 from service_kit.service import Service
 from service_kit.serving import serve
 from service_kit.status_port import status_port
-from service_kit.tls import plaintext_allowed, server_credentials
+from service_kit.tls import plaintext_allowed, server_credentials, server_ssl_context
 from service_kit.tokens import Guard, server_guard
 
 # After the drain, RPCs in flight get this long. Streams are then cut, and their callers reconnect.
@@ -36,6 +36,8 @@ class ServerOptions:
     listen: str
     # Plain HTTP for /livez, /readyz and /metrics. Off when empty.
     status_listen: str = ""
+    # For the service's `http_app`, with the same tokens and TLS as `listen`. Off when empty.
+    http_listen: str = ""
     # How long work may go on after SIGTERM.
     grace_seconds: float = 20.0
     # A connection is asked to reconnect at this age, and cut at twice that.
@@ -64,30 +66,45 @@ def run_server(options: ServerOptions, open_service: OpenService) -> None:
 def _access(listen: str) -> tuple[Guard | None, grpc.ServerCredentials | None]:
     if is_unix_socket(listen):
         return None, None
-    is_loopback = TcpAddress.parse(listen).is_loopback
     credentials = server_credentials()
-    if not (credentials or is_loopback or plaintext_allowed()):
+    _check_listener(listen, tls=bool(credentials))
+    return server_guard(), credentials
+
+
+def _check_listener(listen: str, *, tls: bool) -> None:
+    address = TcpAddress.parse(listen)
+    if not (tls or address.is_loopback or plaintext_allowed()):
         raise InvalidArgument(
             f"{listen} is not loopback, so tokens would cross the network in the clear; "
             "give --tls-cert and --tls-key, or --allow-plaintext"
         )
-    return server_guard(), credentials
+    # An executor takes runs as it opens, so a port that is in use must show before that.
+    address.bind().close()
+
+
+def _serve_http(service: Service, listen: str, guard: Guard) -> AbstractAsyncContextManager[str]:
+    from service_kit.asgi import serve_asgi
+
+    assert service.http_app
+    return serve_asgi(service.http_app(guard), listen, tls=server_ssl_context())
 
 
 async def _run(options: ServerOptions, open_service: OpenService) -> None:
     guard, credentials = _access(options.listen)
-    if guard:
-        # An executor takes runs as it opens, so a port that is in use must show before that.
-        TcpAddress.parse(options.listen).bind().close()
+    if options.http_listen:
+        _check_listener(options.http_listen, tls=bool(server_credentials()))
     stop = _stop_on_signal()
     readiness = Readiness()
     async with AsyncExitStack() as stack:
-        status = None
+        status = http = None
         if options.status_listen:  # First, so that a long migration is alive but not ready.
             status = stack.enter_context(status_port(options.status_listen, readiness.is_ready))
         service = await stack.enter_async_context(open_service())
+        if options.http_listen:
+            http_listener = _serve_http(service, options.http_listen, guard or server_guard())
+            http = await stack.enter_async_context(http_listener)
         listener = serve(
-            [service],
+            [service, *service.companions],
             options.listen,
             guard=guard,
             credentials=credentials,
@@ -98,7 +115,14 @@ async def _run(options: ServerOptions, open_service: OpenService) -> None:
         address = await stack.enter_async_context(listener)
         readiness.started([service])
         name = service.descriptor.name
-        log.info("listening", service=name, address=address, status=status, tls=bool(credentials))
+        log.info(
+            "listening",
+            service=name,
+            address=address,
+            status=status,
+            http=http,
+            tls=bool(credentials),
+        )
         await stop.wait()
         readiness.stopping()
         log.info("draining", grace_seconds=options.grace_seconds)

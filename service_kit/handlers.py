@@ -45,7 +45,7 @@ class Router(grpc.GenericRpcHandler):
             f"/{service.descriptor.full_name}/{method.name}": (
                 method.name,
                 service.roles[method.name],
-                _handler(method, getattr(service.servicer, method.name)),
+                _handler(method, getattr(service.servicer, method.name), service.raw_requests),
             )
             for service in services
             for method in service.descriptor.methods
@@ -81,13 +81,13 @@ def _refusal(name: str, error: RuntallyError) -> Any:
     return grpc.stream_stream_rpc_method_handler(refuse)
 
 
-def _handler(method: MethodDescriptor, implementation: Any) -> Any:
+def _handler(method: MethodDescriptor, implementation: Any, raw_requests: bool) -> Any:
     name = method.name
     request_type = GetMessageClass(method.input_type)
 
     def parse(raw: bytes) -> Any:
         try:
-            return request_type.FromString(raw)
+            return raw if raw_requests else request_type.FromString(raw)
         except DecodeError as error:
             raise InvalidArgument(f"the request is not a {method.input_type.name}") from error
 
@@ -136,14 +136,15 @@ async def _outcome(name: str, context: Any) -> AsyncIterator[None]:
     except grpc.aio.AbortError:
         raise
     except Exception as caught:
-        error = _explain(name, caught)
+        error = explain(name, caught)
         RPCS.inc(method=name, status=error.status)
         await abort(context, error)
     else:
         RPCS.inc(method=name, status="OK")
 
 
-def _explain(name: str, error: Exception) -> RuntallyError:
+def explain(name: str, error: Exception) -> RuntallyError:
+    """What to tell the caller of a method that raised this."""
     if isinstance(error, RuntallyError):
         return error
     if isinstance(error, grpc.RpcError):

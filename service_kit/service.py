@@ -1,10 +1,16 @@
 """What a service hands to the server that hosts it."""
 
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
+from typing import TYPE_CHECKING
 
 from google.protobuf.descriptor import ServiceDescriptor
+
+if TYPE_CHECKING:
+    from starlette.types import ASGIApp
+
+    from service_kit.tokens import Guard
 
 
 class Role(StrEnum):
@@ -24,3 +30,9 @@ class Service:
     check_ready: Callable[[], Awaitable[None]]
     # Winds work down within the given seconds. RPCs are still served meanwhile.
     drain: Callable[[float], Awaitable[None]] | None = None
+    # Its methods are given each request as bytes, to check and parse off the event loop.
+    raw_requests: bool = False
+    # More gRPC services, which a server puts on the same port.
+    companions: Sequence["Service"] = ()
+    # Makes what a server with an HTTP port serves there. It must check callers with the guard.
+    http_app: "Callable[[Guard], ASGIApp] | None" = None

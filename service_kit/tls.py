@@ -38,6 +38,30 @@ def server_credentials() -> grpc.ServerCredentials | None:
     return grpc.dynamic_ssl_server_credentials(current.get(), current.get, mutual)
 
 
+def server_ssl_context() -> ssl.SSLContext | None:
+    """The same settings as `server_credentials`, for HTTP."""
+    if not _identity():
+        return None
+
+    def load() -> ssl.SSLContext:
+        _identity()
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        context.load_cert_chain(variable("RUNTALLY_TLS_CERT"), variable("RUNTALLY_TLS_KEY"))
+        if _authorities("RUNTALLY_TLS_CLIENT_CA"):
+            context.load_verify_locations(variable("RUNTALLY_TLS_CLIENT_CA"))
+            context.verify_mode = ssl.CERT_REQUIRED
+        return context
+
+    def use_current(connection: ssl.SSLObject | ssl.SSLSocket, _name: object, _old: object) -> None:
+        connection.context = current.get()
+
+    current = Watched(load)
+    first = current.get()
+    # It is called at the start of every handshake, with or without a server name.
+    first.sni_callback = use_current
+    return first
+
+
 # gRPC reports a bad file only as a failed handshake or bind, so OpenSSL reads each one first.
 
 

@@ -98,14 +98,16 @@ def serve() -> None:
 @serve.command()
 @_server_options(port=50052)
 @_option("--prices", "Your own prices. Default: RUNTALLY_HOME/prices.yaml.", type=_FILE)
-def accounting(db: str | None, prices: Path | None, **server: Any) -> None:
+@_option("--otlp-listen", "Receive OpenTelemetry over HTTP too.", default="", metavar="ADDR")
+def accounting(db: str | None, prices: Path | None, otlp_listen: str, **server: Any) -> None:
     """Store events, and price and add up their usage."""
-    from accounting_service.app import open_accounting
+    from accounting_service.app import open_accounting_server
     from service_kit.daemon import ServerOptions, run_server
 
     url, prices = _database_url(db, "accounting"), prices or default_prices_file(home_dir())
     garbage.collect_new_objects_only()
-    run_server(ServerOptions(**server), lambda: open_accounting(url, prices))
+    options = ServerOptions(http_listen=otlp_listen, **server)
+    run_server(options, lambda: open_accounting_server(url, prices))
 
 
 @serve.command()
