@@ -15,12 +15,10 @@ from accounting_service.store.tables import metadata
 from runtally_api.accounting.v1.accounting_pb2 import DESCRIPTOR
 from service_kit.database import Database
 from service_kit.migrations import Schema, ensure_schema
-from service_kit.service import Service
+from service_kit.service import CheckAccess, Service
 
 if TYPE_CHECKING:
     from starlette.types import ASGIApp
-
-    from service_kit.tokens import Guard
 
 SCHEMA = Schema("accounting", metadata, Path(__file__).parent / "migrations", head="0002")
 
@@ -60,9 +58,9 @@ async def open_accounting_server(
         assert isinstance(service.servicer, Accounting)
         with closing(Receiver(service.servicer.intake)) as receiver:
 
-            def http_app(guard: "Guard") -> "ASGIApp":
+            def http_app(check_access: CheckAccess) -> "ASGIApp":
                 from accounting_service.otlp import http
 
-                return http.http_app(receiver, guard)
+                return http.http_app(receiver, check_access)
 
             yield replace(service, companions=receiver.grpc_services(service), http_app=http_app)

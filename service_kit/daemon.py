@@ -67,32 +67,32 @@ def _access(listen: str) -> tuple[Guard | None, grpc.ServerCredentials | None]:
     if is_unix_socket(listen):
         return None, None
     credentials = server_credentials()
-    _check_listener(listen, tls=bool(credentials))
+    _require_tls_off_loopback(listen, tls=bool(credentials))
     return server_guard(), credentials
 
 
-def _check_listener(listen: str, *, tls: bool) -> None:
-    address = TcpAddress.parse(listen)
-    if not (tls or address.is_loopback or plaintext_allowed()):
+def _require_tls_off_loopback(listen: str, *, tls: bool) -> None:
+    if not (tls or TcpAddress.parse(listen).is_loopback or plaintext_allowed()):
         raise InvalidArgument(
             f"{listen} is not loopback, so tokens would cross the network in the clear; "
             "give --tls-cert and --tls-key, or --allow-plaintext"
         )
-    # An executor takes runs as it opens, so a port that is in use must show before that.
-    address.bind().close()
 
 
 def _serve_http(service: Service, listen: str, guard: Guard) -> AbstractAsyncContextManager[str]:
     from service_kit.asgi import serve_asgi
 
     assert service.http_app
-    return serve_asgi(service.http_app(guard), listen, tls=server_ssl_context())
+    return serve_asgi(service.http_app(guard.check), listen, tls=server_ssl_context())
 
 
 async def _run(options: ServerOptions, open_service: OpenService) -> None:
     guard, credentials = _access(options.listen)
+    if guard:
+        # An executor takes runs as it opens, so a port that is in use must show before that.
+        TcpAddress.parse(options.listen).bind().close()
     if options.http_listen:
-        _check_listener(options.http_listen, tls=bool(server_credentials()))
+        _require_tls_off_loopback(options.http_listen, tls=bool(server_credentials()))
     stop = _stop_on_signal()
     readiness = Readiness()
     async with AsyncExitStack() as stack:

@@ -10,13 +10,15 @@ from google.protobuf.descriptor import ServiceDescriptor
 if TYPE_CHECKING:
     from starlette.types import ASGIApp
 
-    from service_kit.tokens import Guard
-
 
 class Role(StrEnum):
     READ = "read"
     WRITE = "write"
     OPERATE = "operate"
+
+
+# Given an Authorization header, raises RuntallyError unless its token has the role.
+CheckAccess = Callable[[str, Role], None]
 
 
 @dataclass(frozen=True)
@@ -34,5 +36,5 @@ class Service:
     raw_requests: bool = False
     # More gRPC services, which a server puts on the same port.
     companions: Sequence["Service"] = ()
-    # Makes what a server with an HTTP port serves there. It must check callers with the guard.
-    http_app: "Callable[[Guard], ASGIApp] | None" = None
+    # Makes what a server with an HTTP port serves there. It must check each caller's access.
+    http_app: "Callable[[CheckAccess], ASGIApp] | None" = None

@@ -20,7 +20,7 @@ from accounting_service.otlp.limits import MAX_REQUEST_BYTES, check_size
 from accounting_service.otlp.receiver import ROLE, SIGNALS, Receiver, Signal
 from service_kit.errors import InvalidArgument, RuntallyError, Unavailable
 from service_kit.handlers import RPCS, explain
-from service_kit.tokens import Guard
+from service_kit.service import CheckAccess
 
 JSON, PROTOBUF = "application/json", "application/x-protobuf"
 # The bodies of all requests in progress, together.
@@ -44,8 +44,8 @@ class _UnsupportedMediaType(InvalidArgument):
     pass
 
 
-def http_app(receiver: Receiver, guard: Guard) -> Starlette:
-    endpoint = _Endpoint(receiver, guard)
+def http_app(receiver: Receiver, check_access: CheckAccess) -> Starlette:
+    endpoint = _Endpoint(receiver, check_access)
     return Starlette(
         routes=[
             Route(f"/v1/{name}", partial(endpoint.answer, signal), methods=["POST"])
@@ -55,9 +55,9 @@ def http_app(receiver: Receiver, guard: Guard) -> Starlette:
 
 
 class _Endpoint:
-    def __init__(self, receiver: Receiver, guard: Guard) -> None:
+    def __init__(self, receiver: Receiver, check_access: CheckAccess) -> None:
         self._receiver = receiver
-        self._guard = guard
+        self._check_access = check_access
         self._held_bytes = 0
 
     async def answer(self, signal: Signal, request: Request) -> Response:
@@ -74,7 +74,7 @@ class _Endpoint:
         return _response(exported, media_type, HTTPStatus.OK)
 
     async def _export(self, signal: Signal, request: Request, media_type: str) -> Message:
-        self._guard.check(request.headers.get("authorization", ""), ROLE)
+        self._check_access(request.headers.get("authorization", ""), ROLE)
         if media_type not in (JSON, PROTOBUF):
             raise _UnsupportedMediaType(f"Content-Type must be {PROTOBUF} or {JSON}")
         encoding = request.headers.get("content-encoding", "").lower()
