@@ -8,7 +8,18 @@ from runtally_api.executor.v1 import executor_pb2 as api
 from service_kit.errors import NotFound, Unavailable
 from tests.simulation.deployments import LEASE_SECONDS
 from tests.simulation.people import FINAL
-from tests.simulation.rules import BUG, ENDS, LOST, REPAID, SHORT, STALE, TWICE, UNASKED
+from tests.simulation.rules import (
+    BUG,
+    EARLY,
+    ENDS,
+    LOST,
+    REPAID,
+    RESTARTED,
+    SHORT,
+    STALE,
+    TWICE,
+    UNASKED,
+)
 
 # How long `spend` may take to catch up, or to notice that a backup was restored.
 _SPEND_SECONDS = 8
@@ -87,6 +98,13 @@ class Books:
         except NotFound:
             calls = []
         by_work = {name: call for call in calls for name in call.usage_by_model}
+        for before, work in job.restarted:
+            call = by_work.get(before.name)
+            if (call and call.session_id) or not self._may_be_lost(before):
+                world.found(RESTARTED, f"{work.name} did not go on from {before.name}: {work.task}")
+        for before, work in job.too_soon:
+            if not self._may_be_lost(before):
+                world.found(EARLY, f"{work.name} came before the reset that {before.name} gave")
         for before, work in job.repeated:
             call = by_work.get(before.name)
             was_stored = call and call.state == usage_pb2.CALL_STATE_COMPLETED

@@ -8,6 +8,7 @@ from accounting_service.app import open_accounting
 from executor_service.app import open_executor
 from executor_service.settings import ExecutorSettings
 from runtally_api.accounting.v1.accounting_pb2_grpc import AccountingServiceStub
+from runtally_api.executor.v1.executor_pb2 import WatchRunRequest
 from runtally_api.executor.v1.executor_pb2_grpc import ExecutorServiceStub
 from service_kit.errors import RuntallyError, Unavailable
 from service_kit.statuses import rpc_errors
@@ -155,6 +156,16 @@ class Embedded(_Deployment):
             await asyncio.sleep(0.01)
         try:
             address = executor if stub is ExecutorServiceStub else accounting
-            return await self._ask(stub, address, method, request)
+            response = await self._ask(stub, address, method, request)
+            for run in response.runs if method == "WakeRuns" else ():
+                # Leaving now would interrupt it.
+                await self._watch(executor, run.run_id)
+            return response
         finally:
             command.stop()
+
+    async def _watch(self, executor, run_id):
+        stub = ExecutorServiceStub(Channel(self._world, executor, reliable=True))
+        with rpc_errors():
+            async for _ in stub.WatchRun(WatchRunRequest(run_id=run_id)):
+                pass

@@ -7,7 +7,7 @@ for exactly that task.
 import json
 from enum import Enum
 
-from tests.simulation.workflows import FAN_OUT_ITEMS, LOOP_ENDS, READINGS, task
+from tests.simulation.workflows import FAN_OUT_ITEMS, LOOP_ENDS, READINGS, WAITS, task
 
 
 class State(Enum):
@@ -24,7 +24,7 @@ class Expectation:
         self._versions = versions
         # Every task that the workflow has reached, and its output or State.
         self.tasks = {}
-        # What each loop, sub-run and fan-out that it has reached is given.
+        # What each loop, sub-run, fan-out and wait that it has reached is given.
         self.given = {}
         self.result = self._graph(job.workflow.nodes, "-", "-", "")
 
@@ -47,9 +47,11 @@ class Expectation:
     def _node(self, node, item, given, previous, outputs):
         if not node.body:
             due = task(node, self._versions, self._job.name, item, given, previous, *outputs)
-            self.tasks[due] = self._job.result_of(due)
+            self.tasks[due] = self._job.result_of(node, due)
+            if node.kind in WAITS:
+                self.given[node.name, item, previous] = due
             return self.tasks[due]
-        given = self.given[node.name] = "+".join([given, *outputs])
+        given = self.given[node.name, item, previous] = "+".join([given, *outputs])
         if node.kind == "sub_run":
             return self._graph(node.body, item, given, "")
         if node.kind == "fan_out":

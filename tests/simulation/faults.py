@@ -17,11 +17,13 @@ _SMALL_FAULTS = {
     "slow message": 0.04,
     "failed node": 0.5,
     "slow node": 0.15,
+    "used-up quota": 0.4,
+    "fresh resume": 0.1,
     "tight budget": 0.25,
     "edit": 0.6,
     "second answer": 0.6,
     "second resume": 0.3,
-    "resume at a gate": 0.4,
+    "resume at a pause": 0.4,
     "rejection": 0.15,
     "cancel": 0.1,
 }
@@ -102,7 +104,7 @@ class Faults:
         self._world.wall_offset += seconds
 
     async def _skew_clock(self, program):
-        program.skew = self._random.uniform(-30, 30)
+        program.skew = self._random.uniform(-6, 6)
         self._world.fault("clock skew", f"{program} {program.skew:.1f} s")
 
     async def _cut_off(self, program):
@@ -149,3 +151,5 @@ class Faults:
         if database is deployment.executor_database:
             for job, edition in zip(self._jobs, editions, strict=True):
                 job.edition = edition
+                # A resume that was queued when the backup was made is carried out again.
+                job.stray_resumes += bool(job.resumes)

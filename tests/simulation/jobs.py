@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from tests.simulation.expectations import Expectation, State
 from tests.simulation.rules import AT_ONCE, STALE
 from tests.simulation.scheduler import Process
-from tests.simulation.workflows import Node
+from tests.simulation.workflows import DELAY_SECONDS, Node
 
 
 @dataclass
@@ -24,7 +24,10 @@ class Work:
     # How many resumes had been sent, and which edition of the files was known to be in use.
     resumes: int
     edition: int
+    session: str = ""
     tokens: int = 0
+    # When the limit that it ran into is lifted.
+    retry_at: float = 0.0
     ended: float | None = None
     result: str | State = State.WAITING
     # Its node has since been due with other inputs.
@@ -59,20 +62,29 @@ class Job:
         self.replaceable = set()
         # A person accepted that results were lost, so older ones or none may stand.
         self.forced = False
-        # Pairs of a completed Work and its repetition, for which only its loss is an excuse.
-        self.repeated = []
+        # A person has resumed with `fresh`.
+        self.began_afresh = False
+        # Pairs of a Work and a next one that may follow it only if its end or session was lost.
+        self.repeated, self.restarted, self.too_soon = [], [], []
         self._world = world
         self._by_task = {}
         self._by_place = {}
         self._given = {}
         self._checkout = {}
+        # The earliest time at which each delay may end.
+        self._delays = {}
         self._strays_used = Counter()
 
     @property
     def tokens(self):
         return sum(work.tokens for work in self.works)
 
-    def result_of(self, task):
+    def result_of(self, node, task):
+        if node.kind == "delay":
+            if task not in self._delays:
+                self._delays[task] = self._world.now + DELAY_SECONDS
+                self._world.after(DELAY_SECONDS, self.note_changed_inputs)
+            return "satisfied" if self._has_passed(self._delays[task]) else State.WAITING
         if task in self.decisions:
             return comment_on(task) if self.decisions[task] == "approve" else State.FAILED
         return self._by_task[task].result if task in self._by_task else State.WAITING
@@ -83,12 +95,14 @@ class Job:
     def expectations(self):
         return [Expectation(self, versions) for versions in self.editions[self.edition :]]
 
-    def begin(self, task):
+    def begin(self, task, session=""):
+        """`session` is that of the earlier Work which this one continues."""
         world = self._world
         node = self.workflow.by_name[task.partition("|")[0]]
         name = f"work-{self.name}-{len(self.works)}"
         work = Work(name, node, task, world.process, world.now, self.resumes, self.edition)
-        world.note(f"{name} begins {task}")
+        work.session = session or name
+        world.note(f"{name} begins {task}" + f" in the session of {session}" * bool(session))
         self._check_is_due(task)
         if before := self._by_place.get(_place(task)):
             self._check_repetition(before, work)
@@ -113,16 +127,22 @@ class Job:
             for task in expectation.tasks:
                 if (work := self._by_place.get(_place(task))) and work.task != task:
                     work.outdated = True
-            for name, given in expectation.given.items():
-                if self._given.setdefault(name, given) != given:
-                    self._given[name] = given
-                    self._outdate(self.workflow.by_name[name])
+            for place, given in expectation.given.items():
+                if self._given.setdefault(place, given) != given:
+                    self._given[place] = given
+                    self._outdate(self.workflow.by_name[place[0]])
 
     def _outdate(self, node):
-        """What has been done inside this loop or sub-run may be done again."""
+        """What was done inside this loop or sub-run, or after this wait, may be done again."""
         inside = {each.name for each in node.with_body()}
         for work in self._by_place.values():
-            work.outdated |= work.node.name in inside
+            follows_wait = not node.body and node.name in work.node.edited_with
+            work.outdated |= follows_wait or work.node.name in inside
+
+    def _has_passed(self, moment):
+        """Waits go by the wall clock, so one that is wrong may end them at any time."""
+        faults = self._world.faults
+        return self._world.now >= moment or faults["clock jump"] or faults["clock skew"]
 
     def _check_is_due(self, task):
         expectations = self.expectations()
@@ -135,6 +155,12 @@ class Job:
             self._world.found(AT_ONCE, f"{work.name} began during {before.name}: {work.task}")
         if before.task != work.task or before.outdated or self.forced or self._was_edited(before):
             return
+        if not (self._has_passed(before.retry_at) or self._was_resumed(before)):
+            self.too_soon.append((before, work))
+        is_unfinished = work.node.kind == "agent" and not isinstance(before.result, str)
+        may_restart = self.began_afresh or work.node.name in self.replaceable
+        if is_unfinished and work.session != before.session and not may_restart:
+            self.restarted.append((before, work))
         if isinstance(before.result, str):
             follows_failure = "none" in work.task.split("|")
             renewable = work.node.always_run or work.node.name in self.replaceable

@@ -1,6 +1,7 @@
 """The person who sees one job through: starts it, resumes it, edits it and answers its gates."""
 
 import asyncio
+import json
 
 from runtally_api.executor.v1 import executor_pb2 as api
 from service_kit.errors import DeadlineExceeded, FailedPrecondition, Unavailable
@@ -8,6 +9,7 @@ from tests.simulation.jobs import comment_on
 from tests.simulation.rules import ENDS
 
 FINAL = (api.RUN_STATUS_COMPLETED, api.RUN_STATUS_CANCELLED)
+_TIMED = ("wait", "quota")
 _UNDER_WAY = (api.RUN_STATUS_PENDING, api.RUN_STATUS_RUNNING)
 # After so many of a person's actions, their run meets no more small faults.
 _ACTIONS_WITH_FAULTS = 6
@@ -40,6 +42,8 @@ class Person:
             self._maybe_cancel()
             if run.HasField("gate") and not self._refused_as_lost:
                 await self._answer(run.gate)
+            elif (event := _awaited_event(run)) and not self._is_impatient():
+                await self._signal(event)
             else:
                 await self._resume()
         else:
@@ -48,6 +52,7 @@ class Person:
 
     async def _start(self):
         job = self._job
+        job.note_changed_inputs()
         request = api.StartRunRequest(
             source=self._files(),
             inputs={"job": job.name, "item": "-", "given": "-"},
@@ -66,15 +71,35 @@ class Person:
         while self._world.now < deadline:
             if response := await self._send("GetRun", api.GetRunRequest(run_id=self._job.run_id)):
                 run = response.run
-                if run.status not in _UNDER_WAY:
+                sleeps = run.pause.reason in _TIMED and (run.pause.due or not _awaited_event(run))
+                if run.status not in _UNDER_WAY and (not sleeps or self._is_impatient()):
                     return run
-                await asyncio.sleep(0.3)
+                if sleeps and run.pause.due and self._deployment.embedded:
+                    await self._send("WakeRuns", api.WakeRunsRequest())
+                else:
+                    await asyncio.sleep(0.3)
         status = api.RunStatus.Name(run.status) if run else "out of reach"
         return self._world.found(ENDS, f"job {self._job.name} stays {status}")
+
+    def _is_impatient(self):
+        return self._world.strikes("resume at a pause")
+
+    async def _signal(self, event):
+        job = self._job
+        wait = job.with_checkout(event)
+        job.decisions[wait] = "approve"
+        job.note_changed_inputs()
+        payload = json.dumps(comment_on(wait))
+        request = api.SignalRunRequest(run_id=job.run_id, event=event, payload=payload)
+        if self._world.strikes("second answer"):
+            self._aside(0.01, "SignalRun", request)
+        await self._send("SignalRun", request)
 
     async def _resume(self):
         world, job = self._world, self._job
         request = api.ResumeRunRequest(run_id=job.run_id, wait=self._waits())
+        if world.strikes("fresh resume"):
+            request.fresh = job.began_afresh = True
         if job.has_budget:
             request.budget.max_tokens = job.tokens + world.random.choice((2000, 10**6))
         if self._refused_as_lost:
@@ -116,7 +141,7 @@ class Person:
             self._give_up_on_sub_runs_around(gate)
         job.decisions[question] = request.decision
         job.note_changed_inputs()
-        if world.strikes("resume at a gate"):
+        if world.strikes("resume at a pause"):
             # The answer comes after someone has resumed the run, which may change the question.
             await self._resume()
             await self._wait_for_a_stop()
@@ -159,7 +184,8 @@ class Person:
             if not isinstance(error, FailedPrecondition):
                 await asyncio.sleep(world.random.uniform(0, 0.3))
             return None
-        self._books.check_response(job, response, asked)
+        if method != "WakeRuns":
+            self._books.check_response(job, response, asked)
         return response
 
     def _files(self):
@@ -169,3 +195,7 @@ class Person:
     def _waits(self):
         """A command that did not wait would interrupt its own run."""
         return self._deployment.embedded or self._world.random.random() < 0.8
+
+
+def _awaited_event(run):
+    return run.error.partition("waits for the event ")[2] if run.pause.reason == "wait" else ""

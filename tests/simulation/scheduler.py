@@ -85,6 +85,7 @@ class Process(asyncio.BaseEventLoop):
         self.name = name
         self.alive = True
         self.frozen = False
+        self.thawed_at = -1.0
         # How wrong its own wall clock is.
         self.skew = 0.0
         # Called when it ends, to do what the operating system would.
@@ -106,7 +107,7 @@ class Process(asyncio.BaseEventLoop):
             self.on_exit.pop()()
 
     def thaw(self):
-        self.frozen = False
+        self.frozen, self.thawed_at = False, self.world.now
         self._ask_for_turn()
 
     def spawn(self, work):

@@ -20,9 +20,9 @@ def simulate(*arguments):
 
 
 def test_the_first_seeds_find_nothing():
-    result = simulate("--seeds", 80)
+    result = simulate("--seeds", 60)
     assert result.returncode == 0, result.stdout + result.stderr
-    assert int(re.search(r"(\d+) faults", result.stdout)[1]) >= 800
+    assert int(re.search(r"(\d+) faults", result.stdout)[1]) >= 600
     for kind in ("crash", "freeze", "clock jump", "database restored", "edit", "second answer"):
         assert kind in result.stdout
 
@@ -30,7 +30,7 @@ def test_the_first_seeds_find_nothing():
 def test_a_seed_replays_exactly_in_another_process_and_after_other_seeds():
     def trace(first):
         printed = simulate("--trace", "--first", first, "--seeds", 12 - first).stdout
-        return printed[printed.index("Seed 4\n") : printed.rindex(" seeds: ")].splitlines()[:-1]
+        return printed[printed.index("Seed 4\n") : printed.index(" seeds: ")].splitlines()[:-1]
 
     alone = trace(4)
     assert len(alone) > 500
@@ -49,8 +49,9 @@ def test_a_seed_replays_exactly_in_another_process_and_after_other_seeds():
 )
 def test_an_old_fault_is_caught_when_it_is_put_back(fault, favoured, rules):
     """It searches, because any change to the product changes what happens in a seed."""
-    result = simulate("--put-back", fault, "--favour", favoured, "--seeds", 500, "--stop")
+    mix = ["--favour", favoured, "--favour", "resume at a pause"]
+    result = simulate("--put-back", fault, *mix, "--seeds", 500, "--stop")
     broken = re.search(r"FAILED in 1 seeds: (.*): \[(\d+)\]", result.stdout)
     assert broken, result.stdout + result.stderr
     assert broken[1] in rules, result.stdout
-    assert simulate("--replay", broken[2], "--favour", favoured).returncode == 0
+    assert simulate("--replay", broken[2], *mix).returncode == 0

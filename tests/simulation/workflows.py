@@ -12,13 +12,15 @@ LOOP_ENDS = "DONE"
 FAN_OUT_ITEMS = ("a", "b")
 # What a node that looks at the outside world may find there.
 READINGS = ("v1", "v2")
+WAITS = ("delay", "event")
+DELAY_SECONDS = 0.5
 _LENIENT_RULES = ("one_success", "none_failed_min_one_success", "all_done")
 
 
 @dataclass
 class Node:
     name: str
-    # "call", "prompt", "gate", "loop", "sub_run" or "fan_out".
+    # "call", "prompt", "agent", "gate", "delay", "event", "loop", "sub_run" or "fan_out".
     kind: str
     needs: list[str]
     rule: str = "all_success"
@@ -47,10 +49,11 @@ class Workflow:
         self._names = (f"n{number}" for number in itertools.count(1))
         self.rerun_uncertain = random.random() < 0.5
         self.max_parallel = random.choice((1, 2, 16))
-        kinds = {"call": 10, "prompt": 2, "gate": 4, "loop": 1, "sub_run": 3, "fan_out": 1}
+        kinds = {"call": 10, "prompt": 1, "agent": 3, "gate": 4, "delay": 1, "event": 1}
+        kinds |= {"loop": 1, "sub_run": 3, "fan_out": 1}
         # Some workflows are mostly gates, and others mostly sub-runs.
         kinds[random.choice(list(kinds))] *= 4
-        first = self._build_and_ship(kinds) if random.random() < 0.2 else []
+        first = self._build_and_ship(kinds) if random.random() < 0.3 else []
         self.nodes = self._graph(random.randint(2, 5), kinds, first)
         self.by_name = {each.name: each for node in self.nodes for each in node.with_body()}
         _note_edits(self.nodes, set())
@@ -61,9 +64,13 @@ class Workflow:
         self._write(files, "main", self.nodes, versions)
         return files
 
+    def field_of(self, name):
+        """The part of a wait's output that other nodes read. The rest says how long it took."""
+        return {"delay": ".status", "event": ".payload"}.get(self.by_name[name].kind, "")
+
     def _build_and_ship(self, kinds):
         """A common opening that chance would seldom give: a sub-run works on a fresh build."""
-        gives = self._random.choice(("new", "reading"))
+        gives = self._random.choice(("new", "reading", "same"))
         build = Node(next(self._names), "call", [], gives=gives, always_run=True)
         ship = Node(next(self._names), "sub_run", [build.name], reads_checkout=True)
         ship.body = self._graph(3, {**kinds, "sub_run": 0, "fan_out": 0})
@@ -76,6 +83,9 @@ class Workflow:
             if nodes and nodes[-1] not in earlier and self._random.random() < 0.75:
                 earlier.append(nodes[-1])
             nodes.append(self._node(earlier, kinds))
+        if nodes[-1].kind in WAITS:
+            # A graph's result is its last node's whole output, which the model must know.
+            nodes.append(self._node(nodes[-1:], {"call": 1}))
         return nodes
 
     def _node(self, needs, kinds):
@@ -101,11 +111,11 @@ class Workflow:
             node.body = self._graph(random.randint(2, 3), inner)
             node.reads_checkout = all(n.kind == "call" for n in needs) and random.random() < 0.5
         elif kind == "fan_out":
-            node.body = self._graph(random.randint(1, 2), {"call": 5, "prompt": 1})
+            node.body = self._graph(random.randint(1, 2), {"call": 5, "agent": 2, "delay": 1})
         return node
 
     def _loop_body(self, kinds):
-        first = self._random.choice(("", "call", "gate"))
+        first = self._random.choice(("", "call", "agent", "gate", "gate", *WAITS))
         body = [Node(next(self._names), first, [])] if first in kinds else []
         return [*body, Node(next(self._names), "call", [n.name for n in body], gives="round")]
 
@@ -126,7 +136,7 @@ class Workflow:
         keys = {"id": node.name, "depends_on": node.needs, "trigger_rule": node.rule}
         if node.condition:
             keys["when"] = f"${node.condition}.output == '{READINGS[0]}'"
-        outputs = [f"${name}.output" for name in node.needs]
+        outputs = [f"${name}.output{self.field_of(name)}" for name in node.needs]
         in_checkout = [f"@{name}" for name in node.needs]
         passed_on = "+".join([given, *(in_checkout if node.reads_checkout else outputs)])
         head = task(node, versions, "$INPUTS.job", "$INPUTS.item", given, previous)
@@ -140,6 +150,12 @@ class Workflow:
                 keys["timeout"] = 300
         elif node.kind == "prompt":
             keys["prompt"] = "|".join([head, *outputs])
+        elif node.kind == "agent":
+            keys |= {"prompt": "|".join([head, *outputs]), "provider": "claude", "context": "fresh"}
+        elif node.kind == "delay":
+            keys["wait"] = {"duration_ms": DELAY_SECONDS * 1000 + versions.get(node.name, 0)}
+        elif node.kind == "event":
+            keys["wait"] = {"event": "|".join([head, *outputs]), "deadline_ms": 86_400_000}
         elif node.kind == "gate":
             keys["approval"] = {"message": "|".join([head, *outputs]), "capture_response": True}
         elif node.kind == "loop":
