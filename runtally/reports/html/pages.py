@@ -3,6 +3,7 @@
 from base64 import b64encode
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from functools import cache
 from hashlib import sha256
 from pathlib import Path
 
@@ -10,7 +11,9 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from markupsafe import Markup
 
 from runtally.reports import figures, tables
+from runtally.reports.excerpts import excerpt, no_colours, shorten
 from runtally.reports.html import charts, graph_layout, timeline
+from runtally.reports.html.links import NO_LINKS, Links
 from runtally.reports.plain_text import one_line, printable
 from runtally.reports.run_report import run_facts
 from runtally.reports.run_view import NOTHING_SPENT, RunView
@@ -19,16 +22,27 @@ from runtally.reports.summary import caveats, run_caveats
 from runtally_api.accounting.v1.events_pb2 import Event
 from runtally_api.accounting.v1.spend_pb2 import GetSpendRequest, GetSpendResponse
 
+__all__ = ["Links", "environment", "run_body", "run_page", "spend_body", "spend_page", "stylesheet"]
+
 _TEMPLATES = Path(__file__).with_name("templates")
 
 
 def run_page(view: RunView, events: Sequence[Event]) -> str:
+    return _page("run.html", view=view, facts=run_facts(view), body=run_body(view, events))
+
+
+def spend_page(window: GetSpendRequest, splits: Mapping[str, GetSpendResponse]) -> str:
+    return _page("spend.html", window=window_in_words(window), body=spend_body(window, splits))
+
+
+def run_body(
+    view: RunView, events: Sequence[Event], links: Links = NO_LINKS, selected: str = ""
+) -> Markup:
     axis = timeline.TimeAxis(events)
     by_node = {node_id: node.usage for node_id, node in view.nodes.items()}
     return _render(
-        "run.html",
+        "run_body.html",
         view=view,
-        facts=run_facts(view),
         caveats=run_caveats(view),
         states=Counter(node.state for node in view.nodes.values()).most_common(),
         graph=graph_layout.lay_out(view.nodes),
@@ -41,12 +55,13 @@ def run_page(view: RunView, events: Sequence[Event]) -> str:
     )
 
 
-def spend_page(window: GetSpendRequest, splits: Mapping[str, GetSpendResponse]) -> str:
+def spend_body(
+    window: GetSpendRequest, splits: Mapping[str, GetSpendResponse], links: Links = NO_LINKS
+) -> Markup:
     """`splits` holds the same window by "day", and by whatever else the page should rank."""
     days = splits["day"]
     return _render(
-        "spend.html",
-        window=window_in_words(window),
+        "spend_body.html",
         spend=days,
         caveats=caveats(days.total, days.unpriced),
         daily=charts.daily_cost(days.rows),
@@ -59,18 +74,26 @@ def spend_page(window: GetSpendRequest, splits: Mapping[str, GetSpendResponse]) 
     )
 
 
-def _render(template: str, **values: object) -> str:
-    style = (_TEMPLATES / "style.css").read_text("utf-8")
-    environment = Environment(
-        loader=FileSystemLoader(_TEMPLATES),
+@cache
+def stylesheet() -> str:
+    return (_TEMPLATES / "style.css").read_text("utf-8")
+
+
+@cache
+def environment(*more_template_folders: Path) -> Environment:
+    templates = Environment(
+        loader=FileSystemLoader([*more_template_folders, _TEMPLATES]),
         autoescape=True,
         undefined=StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
+        auto_reload=False,
         finalize=lambda value: printable(value) if type(value) is str else value,
     )
-    environment.filters["one_line"] = one_line
-    environment.globals.update(
+    templates.filters.update(
+        one_line=one_line, no_colours=no_colours, excerpt=excerpt, shorten=shorten
+    )
+    templates.globals.update(
         figures=figures,
         tables=tables,
         charts=charts,
@@ -78,7 +101,15 @@ def _render(template: str, **values: object) -> str:
         WIDTH=graph_layout.WIDTH,
         LEFT=timeline.LEFT,
         RIGHT=timeline.RIGHT,
-        style=Markup(style),
-        style_hash=Markup(b64encode(sha256(style.encode()).digest()).decode()),
     )
-    return environment.get_template(template).render(values)
+    return templates
+
+
+def _page(template: str, **values: object) -> str:
+    style = stylesheet()
+    style_hash = b64encode(sha256(style.encode()).digest()).decode()
+    return str(_render(template, style=Markup(style), style_hash=Markup(style_hash), **values))
+
+
+def _render(template: str, **values: object) -> Markup:
+    return Markup(environment().get_template(template).render(values))
