@@ -28,7 +28,7 @@ from executor_service.store import retention
 from executor_service.workspaces.losses import check_nothing_lost
 from executor_service.workspaces.preparing import prepare
 from executor_service.workspaces.snapshots import SnapshotTaker
-from executor_service.workspaces.variables import read_variables
+from executor_service.workspaces.variables import load_variables
 from service_kit.errors import RuntallyError
 from service_kit.masking import hide_variables
 
@@ -82,7 +82,7 @@ class Execution:
         run, top, workflow, store = invocation.run, invocation.top, loaded.workflow, self._store
         if invocation.number > 1 and not invocation.hold:
             await asyncio.to_thread(_check_folders, invocation, workflow, history.snapshot, folders)
-        variables = read_variables(top.run.request.workspace)
+        variables = await load_variables(top.run.request.workspace)
         hide_variables({**variables, **workflow.settings.env})
         fork = run.request.fork
         if fork and any((name, "") not in history.snapshot.records for name in fork.taken):

@@ -11,7 +11,7 @@ from executor_service.engine.loading import WorkflowCache
 from executor_service.providers.stored_sessions import remove_sessions
 from executor_service.store import retention, runs
 from executor_service.workspaces.removing import remove_tree
-from executor_service.workspaces.variables import read_variables
+from executor_service.workspaces.variables import load_variables
 from service_kit.database import Database
 from service_kit.errors import FailedPrecondition, InvalidArgument
 
@@ -52,7 +52,7 @@ class Pruner:
             return False
         kept = ids & await self._database.read(retention.kept_sessions)
         # The run's variables may say where the agents keep their files.
-        env = await asyncio.to_thread(read_variables, run.request.workspace)
+        env = await load_variables(run.request.workspace)
         with suppress(InvalidArgument):  # A later version may refuse the workflow.
             loaded = await self._workflows.load(run.files_digest, run.request)
             env |= loaded.workflow.settings.env

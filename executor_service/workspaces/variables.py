@@ -1,5 +1,6 @@
 """The variables of `.env` files. They are read for each invocation, and never stored."""
 
+import asyncio
 import io
 import os
 from pathlib import Path
@@ -12,8 +13,22 @@ from service_kit.home import typed_path
 from service_kit.masking import hide_variables
 
 
+async def load_variables(request: WorkspaceRequest) -> dict[str, str]:
+    """`read_variables` for the event loop. A password manager's `.env` is a pipe, which blocks."""
+    # A clone keeps its URL, so a node's `git remote -v` would show the password in it.
+    hide_variables({"GIT_URL": request.git_url})
+    return await asyncio.to_thread(read_variables, request) if _files(request) else {}
+
+
 def read_variables(request: WorkspaceRequest) -> dict[str, str]:
     """Give it the top-level run's request. The project's files win over the user's."""
+    found: dict[str, str] = {}
+    for file in _files(request):
+        found |= _read(file)
+    return {name: value for name, value in found.items() if name not in SECRET_VARIABLES}
+
+
+def _files(request: WorkspaceRequest) -> list[Path]:
     folders = [typed_path(os.environ.get("ARCHON_HOME") or "~/.archon", "ARCHON_HOME")]
     # A clone's files are left alone: they may be a stranger's, and variables can run code.
     if request.directory:
@@ -21,13 +36,7 @@ def read_variables(request: WorkspaceRequest) -> dict[str, str]:
         # Git ignores these files, so a linked worktree seldom has its own.
         for root in dict.fromkeys([in_main_checkout(project), project]):
             folders += [root / ".archon", root / ".runtally"]
-    found: dict[str, str] = {}
-    for folder in folders:
-        if os.path.exists(file := folder / ".env"):
-            found |= _read(file)
-    # A clone keeps its URL, so a node's `git remote -v` would show the password in it.
-    hide_variables({"GIT_URL": request.git_url})
-    return {name: value for name, value in found.items() if name not in SECRET_VARIABLES}
+    return [file for folder in folders if os.path.exists(file := folder / ".env")]
 
 
 def _read(file: Path) -> dict[str, str]:

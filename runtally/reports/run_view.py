@@ -99,6 +99,8 @@ def recorded_run(recorded: RecordedRun) -> Run:
         invocation=recorded.invocation,
         labels=recorded.labels,
         parent_run_id=recorded.parent_run_id,
+        project=recorded.project,
+        owner=recorded.user,
         created_at=recorded.started_at,
         updated_at=recorded.updated_at,
     )

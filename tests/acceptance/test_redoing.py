@@ -67,7 +67,7 @@ def test_a_fork_pays_only_for_what_it_runs_again(provider, cli, model_server):
 
     compared = cli.json("compare", original["run_id"], fork["run_id"])
     assert compared["cheapest"] == fork["run_id"]
-    assert [run["result"] for run in compared["runs"]] == ["ok", "ok"]
+    assert [run["result"] for run in compared["runs"]] == [fork["nodes"]["n5"]["output"]] * 2
     assert [run["changes"]["changed_files"] for run in compared["runs"]] == [4, 4]
 
 
@@ -87,7 +87,7 @@ def test_resuming_from_a_node_runs_it_and_its_followers_again(cli, model_server)
     cli("run", "w", status=1)
 
     assert "nope" in cli("resume", "last", "--from", "nope", status=2).stderr
-    assert "--from" in cli("resume", "last", "--model", "claude-haiku-4-5", status=2).stderr
+    assert "to start from" in cli("resume", "last", "--model", "haiku", status=2).stderr
     run = cli.json("resume", "last", "--from", "ask", "--model", "claude-haiku-4-5")
 
     assert [times(cli, name) for name in ("first", "beside", "after")] == [1, 1, 2]
@@ -101,7 +101,7 @@ def test_changes_and_artifacts_come_from_a_remote_executor_until_removed(cli, tm
     artifact = "cd $ARTIFACTS_DIR; mkdir d; head -c 5000000 /dev/urandom > d/b"
     write_workflow(cli, "w", bash("make", "echo new > new.txt", artifact))
     cli.make_repository()
-    cli.serve("--allow-directory", cli.project)
+    cli.serve()
 
     shown = cli("run", "w", "--directory", cli.project).stdout
     run = cli.json("show", "last")

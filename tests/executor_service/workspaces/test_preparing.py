@@ -15,7 +15,7 @@ from executor_service.workspaces.losses import check_nothing_lost, with_folders_
 from executor_service.workspaces.model import Origin, Workspace, WorkspaceKind, WorkspaceRequest
 from executor_service.workspaces.preparing import check_checkout, place_without_git, prepare
 from executor_service.workspaces.state import state_key
-from executor_service.workspaces.variables import read_variables
+from executor_service.workspaces.variables import load_variables, read_variables
 from service_kit.errors import FailedPrecondition, InvalidArgument
 from service_kit.masking import mask
 
@@ -250,9 +250,9 @@ def test_a_bad_line_of_an_env_file_is_named_but_not_shown(repository):
         variables_of(repository, b'A=1\n\nKEY="secret\n')
 
 
-def test_the_password_of_a_git_url_is_masked():
+async def test_the_password_of_a_git_url_is_masked():
     url = "https://ada:a-long-password@example.invalid/code.git"
-    read_variables(WorkspaceRequest(git_url=url))
+    await load_variables(WorkspaceRequest(git_url=url))
     assert "a-long-password" not in mask(f"origin {url} (fetch)")
 
 
