@@ -15,6 +15,7 @@ from executor_service.lifecycle.run import Run
 from executor_service.store import files as stored_files
 from executor_service.store.files import Files
 from executor_service.store.outbox import OPEN_INVOCATION, EventBatch
+from executor_service.store.runs import search_text
 from executor_service.store.tables import runs
 from service_kit.batching import Batcher
 from service_kit.database import Database
@@ -92,14 +93,20 @@ def _create(given: Given, insert: Insert) -> Any:
 
 # The columns that are no fields of a run, such as `pruned`, begin as false.
 _FLAGS = {c.key: False for c in runs.c if c.key not in _FIELDS and isinstance(c.type, Boolean)}
-_CREATE = Template([column(key, runs.c[key].type) for key in [*_FIELDS, *_FLAGS]], _create)
+_CREATED = [*_FIELDS, *_FLAGS, "search_text"]
+_CREATE = Template([column(key, runs.c[key].type) for key in _CREATED], _create)
 
 
 def creation(new: Sequence[Run]) -> Statement:
     """Leaves out a run whose id or idempotency key is taken."""
     # One order for all executors, so that their transactions cannot deadlock.
     ordered = sorted(new, key=lambda run: run.idempotency_key or run.id)
-    return _CREATE.of([{f: _stored(run, f) for f in _FIELDS} | _FLAGS for run in ordered])
+    return _CREATE.of([_new_row(run) for run in ordered])
+
+
+def _new_row(run: Run) -> dict[str, object]:
+    fields = {field: _stored(run, field) for field in _FIELDS}
+    return {**fields, **_FLAGS, "search_text": search_text(run)}
 
 
 def _swap(pairs: Sequence[tuple[Run, Run]]) -> Statement:

@@ -13,11 +13,12 @@ _RUNS = "executor_runs"
 
 
 def upgrade() -> None:
-    for name in ("owner", "project", "caller_key"):
+    for name in ("owner", "project", "caller_key", "search_text"):
         op.add_column(_RUNS, sa.Column(name, sa.Text, nullable=False, server_default=""))
     op.add_column(_RUNS, sa.Column("answers", sa.Text, nullable=False, server_default="[]"))
     op.add_column(_RUNS, sa.Column("queued_at", sa.Double, nullable=False, server_default="0"))
     op.create_index("executor_runs_project", _RUNS, ["project", "number"])
+    op.create_index("executor_runs_updated", _RUNS, ["updated_at"])
     op.add_column("executor_shipped", sa.Column("written_at", sa.Double))
     op.create_table(
         "executor_receipts",
@@ -59,8 +60,8 @@ def upgrade() -> None:
 
 
 def _fill_in_runs() -> None:
-    names = ("number", "status", "updated_at", "request", "course", "ending")
-    runs = sa.table(_RUNS, *map(sa.column, (*names, "project", "queued_at")))
+    names = ("number", "workflow", "status", "updated_at", "request", "course", "ending")
+    runs = sa.table(_RUNS, *map(sa.column, (*names, "project", "queued_at", "search_text")))
     connection, after = op.get_bind(), 0
     page = sa.select(*[runs.c[name] for name in names]).order_by(runs.c.number).limit(1000)
     update = runs.update().where(runs.c.number == sa.bindparam("run_number"))
@@ -70,9 +71,17 @@ def _fill_in_runs() -> None:
 
 
 def _filled_in(
-    number: int, status: str, updated_at: float, request: str, course: str, ending: str
+    number: int,
+    workflow: str,
+    status: str,
+    updated_at: float,
+    request: str,
+    course: str,
+    ending: str,
 ) -> dict[str, object]:
-    state, end = json.loads(course), json.loads(ending)
+    asked, state, end = json.loads(request), json.loads(course), json.loads(ending)
+    labels = [f"{key}={value}" for key, value in asked.get("labels", {}).items()]
+    words = [workflow, *labels, asked.get("message", ""), *asked.get("inputs", {}).values()]
     if gate := end.get("gate"):
         gate["id"] = blake2b(json.dumps(gate).encode(), digest_size=6).hexdigest()
         end["pause"], state["last_gate_id"] = "gate", gate["id"]
@@ -82,7 +91,8 @@ def _filled_in(
     state["questions"] = bool(gate) + bool(state.get("recovery", {}).get("refreshed_in"))
     return {
         "run_number": number,
-        "project": json.loads(request).get("workspace", {}).get("directory", ""),
+        "project": asked.get("workspace", {}).get("directory", ""),
+        "search_text": " ".join(map(str, words))[:1000].casefold().replace("\0", " "),
         "queued_at": updated_at,
         "course": json.dumps(state),
         "ending": json.dumps(end),

@@ -17,7 +17,7 @@ from executor_service.engine.invocation import HeldRuns
 from executor_service.engine.loading import WorkflowCache
 from executor_service.lifecycle.run import UNDER_WAY, Run
 from executor_service.processes.transcripts import TranscriptReader
-from executor_service.rpc import housekeeping, messages, run_files
+from executor_service.rpc import feed, housekeeping, messages, run_files
 from executor_service.rpc.forks import Forks
 from executor_service.rpc.messages import run_message
 from executor_service.rpc.watching import Watching
@@ -29,7 +29,7 @@ from service_kit.paging import decode_page_token, fill_page, page_size
 from service_kit.service import Role
 
 ROLES = {
-    **dict.fromkeys(["ReadChanges", "ReadArtifacts"], Role.READ),
+    **dict.fromkeys(["ReadChanges", "ReadArtifacts", "WatchChanges"], Role.READ),
     **dict.fromkeys(["GetRun", "ListRuns", "WatchRun", "ReadLogs"], Role.READ),
     **dict.fromkeys(["StartRun", "ResumeRun", "CancelRun", "DecideApproval"], Role.OPERATE),
     **dict.fromkeys(
@@ -132,8 +132,14 @@ class ExecutorServicer:
     async def ListRuns(self, request: api.ListRunsRequest, context: Any) -> api.ListRunsResponse:
         if request.status and request.status not in messages.STATUS_FROM_WIRE:
             raise InvalidArgument(f"there is no status {request.status}")
-        if "\0" in request.workflow:
-            raise InvalidArgument("a workflow's name cannot hold a NUL character")
+        if "\0" in "".join([request.workflow, request.search, *request.run_ids]):
+            raise InvalidArgument(
+                "a workflow's name, a search or an id cannot hold a NUL character"
+            )
+        if len(request.search) > 1000 or len(request.search.split()) > 10:
+            raise InvalidArgument("a search may have 10 words and 1,000 characters")
+        if len(request.run_ids) > 1000:
+            raise InvalidArgument("give at most 1,000 ids")
         if len(request.labels) > 64:
             raise InvalidArgument("give at most 64 labels")
         parent = await self._find(request.parent_run_id, context) if request.parent_run_id else None
@@ -148,6 +154,8 @@ class ExecutorServicer:
             waiting=request.waiting,
             due_at=time.time() if request.due else None,
             labels=dict(request.labels),
+            search=request.search,
+            run_ids=list(request.run_ids),
             before=position[0] if position else None,
             limit=size + 1,
         )
@@ -163,6 +171,12 @@ class ExecutorServicer:
         after = (request.after_invocation, request.after_sequence)
         async for news in self._watching.watch(run, after):
             yield news
+
+    async def WatchChanges(
+        self, _request: api.WatchChangesRequest, _context: object
+    ) -> AsyncIterator[api.WatchChangesResponse]:
+        async for changes in feed.watch_changes(self._database):
+            yield changes
 
     async def ReadLogs(
         self, request: api.ReadLogsRequest, context: Any

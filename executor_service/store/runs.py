@@ -104,6 +104,14 @@ def tree(connection: Connection, run: Run) -> list[str]:
     return found
 
 
+def search_text(run: Run) -> str:
+    """What a search looks through. It is stored as the run is created."""
+    request = run.request
+    labels = [f"{key}={value}" for key, value in request.labels.items()]
+    parts = [run.workflow, *labels, run.owner, request.message, *request.inputs.values()]
+    return " ".join(map(str, parts))[:1000].casefold().replace("\0", " ")
+
+
 def newest(
     connection: Connection,
     *,
@@ -114,6 +122,8 @@ def newest(
     waiting: bool,
     due_at: float | None,
     labels: Mapping[str, str],
+    search: str,
+    run_ids: list[str],
     before: int | None,
     limit: int,
 ) -> dict[int, Run]:
@@ -123,6 +133,11 @@ def newest(
         query = query.where(_runs.c.status == status)
     if workflow:
         query = query.where(_runs.c.workflow == workflow)
+    if run_ids:
+        query = query.where(bulk.is_one_of(connection, _runs.c.id, run_ids))
+    for word in search.casefold().split():
+        is_in_text = _runs.c.search_text.contains(word, autoescape=True)
+        query = query.where(is_in_text | _runs.c.id.startswith(word, autoescape=True))
     if waiting:
         query = query.where(_NEEDS_A_PERSON)
     if due_at is not None:

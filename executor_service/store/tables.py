@@ -49,6 +49,7 @@ runs = Table(
     Column("signalled_at", Double),
     Column("pruned", Boolean, nullable=False),
     Column("cleaned", Boolean, nullable=False),
+    Column("search_text", Text, nullable=False, server_default=_EMPTY),
     Index("executor_runs_id", "id", unique=True),
     Index("executor_runs_idempotency_key", "idempotency_key", unique=True),
     Index("executor_runs_parent", "parent_id", "number"),
@@ -56,6 +57,7 @@ runs = Table(
     Index("executor_runs_wake", "wake_at"),
     Index("executor_runs_signalled", "signalled_at"),
     Index("executor_runs_status", "status", "number"),
+    Index("executor_runs_updated", "updated_at"),
 )
 
 # The copies of workflow files that runs execute, as a JSON object of text by path.

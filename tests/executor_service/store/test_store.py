@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+import time
 from contextlib import closing
 from unittest.mock import Mock
 
@@ -16,6 +17,7 @@ from executor_service.delivery.run_writer import Change, RunWriter
 from executor_service.lifecycle.happenings import Claimed, HolderLost
 from executor_service.lifecycle.run import Request, Run, Status
 from executor_service.lifecycle.table import advance
+from executor_service.rpc.feed import watch_changes
 from executor_service.store import files, leases, outbox, runs
 from executor_service.store.outbox import APPEND, EventBatch, OutboxTable
 from runtally_api.accounting.v1.events_pb2 import Event
@@ -273,3 +275,42 @@ async def test_a_connection_that_the_server_ended_is_replaced_without_an_error(p
             await eventually(lambda: not operator.execute(f"SELECT 1 {others}").fetchone())
         assert await writer.write(creation("a2"))
         await writer.close()
+
+
+async def test_a_search_finds_words_and_the_start_of_an_id(database):
+    await create(database, "a1", workflow="Fix-100%")
+    await create(database, "b2", workflow="review", owner="ada@desk")
+
+    async def found(search="", run_ids=()):
+        anything = dict.fromkeys(["status", "parent_id", "due_at", "before"])
+        anything |= {"workflow": "", "include_sub_runs": False, "waiting": False, "labels": {}}
+        page = await database.read(
+            runs.newest, search=search, run_ids=list(run_ids), limit=9, **anything
+        )
+        return [run.id for run in page.values()]
+
+    assert await found("É nul") == ["b2", "a1"]
+    assert await found("fix É") == await found("%") == await found(run_ids=["a1", "c"]) == ["a1"]
+    assert await found("ADA") == await found("b2") == ["b2"]
+    assert await found("fix ada") == await found("message") == await found("2") == []
+
+
+async def test_the_feed_names_runs_that_any_executor_changed(database):
+    await create(database, "ff", holder=None)
+    changes = watch_changes(database)
+    assert not (await anext(changes)).run_ids
+
+    async def news():
+        first, again = await anext(changes), await anext(changes)
+        assert again.run_ids == first.run_ids
+        return list(first.run_ids), first.status_changed
+
+    run = await create(database, "a1", parent_id="ff")
+    assert await news() == (["a1", "ff"], True)
+    await append(database, 2)
+    assert await news() == (["a1", "ff"], False)
+    # The clock of the executor that ends it is far behind.
+    await write(database, Change(run, replace(run, status=Status.FAILED, updated_at=2.0)))
+    assert await news() == (["a1", "ff"], True)
+    await create(database, "b2", holder=None, now=time.time())
+    assert await news() == (["b2"], True)

@@ -93,6 +93,11 @@ class ExecutorServiceStub:
                 request_serializer=runtally__api_dot_executor_dot_v1_dot_executor__pb2.WatchRunRequest.SerializeToString,
                 response_deserializer=runtally__api_dot_executor_dot_v1_dot_executor__pb2.WatchRunResponse.FromString,
                 _registered_method=True)
+        self.WatchChanges = channel.unary_stream(
+                '/runtally_api.executor.v1.ExecutorService/WatchChanges',
+                request_serializer=runtally__api_dot_executor_dot_v1_dot_executor__pb2.WatchChangesRequest.SerializeToString,
+                response_deserializer=runtally__api_dot_executor_dot_v1_dot_executor__pb2.WatchChangesResponse.FromString,
+                _registered_method=True)
         self.ReadLogs = channel.unary_stream(
                 '/runtally_api.executor.v1.ExecutorService/ReadLogs',
                 request_serializer=runtally__api_dot_executor_dot_v1_dot_executor__pb2.ReadLogsRequest.SerializeToString,
@@ -215,6 +220,14 @@ class ExecutorServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def WatchChanges(self, request, context):
+        """Says which runs have changed, on any replica, several times a second and until the caller
+        leaves. Nothing is kept for later: read what you show after the first message, which is empty.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def ReadLogs(self, request, context):
         """Streams the transcripts of a run's nodes: what agents said and did, and what scripts printed.
         """
@@ -306,6 +319,11 @@ def add_ExecutorServiceServicer_to_server(servicer, server):
                     servicer.WatchRun,
                     request_deserializer=runtally__api_dot_executor_dot_v1_dot_executor__pb2.WatchRunRequest.FromString,
                     response_serializer=runtally__api_dot_executor_dot_v1_dot_executor__pb2.WatchRunResponse.SerializeToString,
+            ),
+            'WatchChanges': grpc.unary_stream_rpc_method_handler(
+                    servicer.WatchChanges,
+                    request_deserializer=runtally__api_dot_executor_dot_v1_dot_executor__pb2.WatchChangesRequest.FromString,
+                    response_serializer=runtally__api_dot_executor_dot_v1_dot_executor__pb2.WatchChangesResponse.SerializeToString,
             ),
             'ReadLogs': grpc.unary_stream_rpc_method_handler(
                     servicer.ReadLogs,
@@ -612,6 +630,33 @@ class ExecutorService:
             '/runtally_api.executor.v1.ExecutorService/WatchRun',
             runtally__api_dot_executor_dot_v1_dot_executor__pb2.WatchRunRequest.SerializeToString,
             runtally__api_dot_executor_dot_v1_dot_executor__pb2.WatchRunResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def WatchChanges(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/runtally_api.executor.v1.ExecutorService/WatchChanges',
+            runtally__api_dot_executor_dot_v1_dot_executor__pb2.WatchChangesRequest.SerializeToString,
+            runtally__api_dot_executor_dot_v1_dot_executor__pb2.WatchChangesResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -83,6 +83,10 @@ class ExecutorServiceStub:
     """Streams a run's events and changes of status, and ends when the run ends or pauses. The last
     message holds the run as it ended. Leaving the stream does not affect the run.
     """
+    WatchChanges: _grpc.UnaryStreamMultiCallable[_executor_pb2.WatchChangesRequest, _executor_pb2.WatchChangesResponse]
+    """Says which runs have changed, on any replica, several times a second and until the caller
+    leaves. Nothing is kept for later: read what you show after the first message, which is empty.
+    """
     ReadLogs: _grpc.UnaryStreamMultiCallable[_executor_pb2.ReadLogsRequest, _executor_pb2.ReadLogsResponse]
     """Streams the transcripts of a run's nodes: what agents said and did, and what scripts printed."""
     ReadChanges: _grpc.UnaryStreamMultiCallable[_executor_pb2.ReadChangesRequest, _executor_pb2.ReadChangesResponse]
@@ -155,6 +159,10 @@ class ExecutorServiceAsyncStub(ExecutorServiceStub):
     WatchRun: _aio.UnaryStreamMultiCallable[_executor_pb2.WatchRunRequest, _executor_pb2.WatchRunResponse]  # type: ignore[assignment]
     """Streams a run's events and changes of status, and ends when the run ends or pauses. The last
     message holds the run as it ended. Leaving the stream does not affect the run.
+    """
+    WatchChanges: _aio.UnaryStreamMultiCallable[_executor_pb2.WatchChangesRequest, _executor_pb2.WatchChangesResponse]  # type: ignore[assignment]
+    """Says which runs have changed, on any replica, several times a second and until the caller
+    leaves. Nothing is kept for later: read what you show after the first message, which is empty.
     """
     ReadLogs: _aio.UnaryStreamMultiCallable[_executor_pb2.ReadLogsRequest, _executor_pb2.ReadLogsResponse]  # type: ignore[assignment]
     """Streams the transcripts of a run's nodes: what agents said and did, and what scripts printed."""
@@ -285,6 +293,16 @@ class ExecutorServiceServicer(metaclass=_abc_1.ABCMeta):
     ) -> _typing.Union[_abc.Iterator[_executor_pb2.WatchRunResponse], _abc.AsyncIterator[_executor_pb2.WatchRunResponse]]:
         """Streams a run's events and changes of status, and ends when the run ends or pauses. The last
         message holds the run as it ended. Leaving the stream does not affect the run.
+        """
+
+    @_abc_1.abstractmethod
+    def WatchChanges(
+        self,
+        request: _executor_pb2.WatchChangesRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_executor_pb2.WatchChangesResponse], _abc.AsyncIterator[_executor_pb2.WatchChangesResponse]]:
+        """Says which runs have changed, on any replica, several times a second and until the caller
+        leaves. Nothing is kept for later: read what you show after the first message, which is empty.
         """
 
     @_abc_1.abstractmethod

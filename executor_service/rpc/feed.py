@@ -1,0 +1,50 @@
+"""The feed of changes over all runs. It reads the database, so it sees every executor's work."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Mapping
+
+from executor_service.lifecycle.run import Status
+from executor_service.store.activity import Activity, recent_activity
+from runtally_api.executor.v1.executor_pb2 import WatchChangesResponse
+from service_kit.database import Database
+
+_TICK_SECONDS = 0.07
+# With very many runs the ticks grow longer, so that looking takes a tenth of the time at most.
+_REST_PER_LOOK = 9
+_LONGEST_TICK_SECONDS = 1.0
+# A change is stamped before it is committed, and perhaps by a clock that is behind this one.
+_LATE_SECONDS = 3.0
+
+
+async def watch_changes(database: Database) -> AsyncIterator[WatchChangesResponse]:
+    looked_at = time.time()
+    before = await database.read(recent_activity, looked_at - _LATE_SECONDS)
+    yield WatchChangesResponse()
+    changed_before: set[str] = set()
+    while True:
+        rest = (time.time() - looked_at) * _REST_PER_LOOK
+        await asyncio.sleep(min(max(_TICK_SECONDS, rest), _LONGEST_TICK_SECONDS))
+        since, looked_at = looked_at - _LATE_SECONDS, time.time()
+        after = await database.read(recent_activity, since)
+        changed, any_status = changes_between(before, after)
+        # Events reach accounting a moment after they are written, so each run is named twice.
+        if changed or changed_before:
+            run_ids = sorted(changed | changed_before)
+            yield WatchChangesResponse(run_ids=run_ids, status_changed=any_status)
+        before, changed_before = after, changed
+
+
+def changes_between(
+    before: Mapping[str, Activity], after: Mapping[str, Activity]
+) -> tuple[set[str], bool]:
+    """The runs that changed, with their parents and roots; and whether a status did."""
+    changed: set[str] = set()
+    any_status = False
+    for run_id, run in {**before, **after}.items():
+        old, new = before.get(run_id), after.get(run_id)
+        has_only_aged = new is None and run.status != Status.RUNNING
+        if old != new and not has_only_aged:
+            changed.update(filter(None, (run_id, run.parent_id, run.root_id)))
+            any_status |= not (old and new and old.updated_at == new.updated_at)
+    return changed, any_status
