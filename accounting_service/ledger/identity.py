@@ -6,7 +6,7 @@ from enum import IntEnum
 from msgspec import Struct
 from msgspec.structs import replace
 
-from accounting_service.ledger.reports import Report
+from accounting_service.ledger.reports import Report, is_provider_id
 
 
 class Rank(IntEnum):
@@ -63,10 +63,10 @@ def pair(
     Ids decide where both have one of the same kind. Otherwise responses are paired one to one by
     their counts, within the times that are given with the known one.
     """
-    by_id = {name: each for each, _ in known for name in (*each.names, *each.aliases)}
+    by_id = {name: each for each, _ in known for name in _provider_ids(each)}
     pairs, rest = [], []
     for each in offered:
-        same = next((by_id[name] for name in (*each.names, *each.aliases) if name in by_id), None)
+        same = next((by_id[name] for name in _provider_ids(each) if name in by_id), None)
         if same:
             pairs.append((same, each))
         else:
@@ -101,4 +101,8 @@ def pair(
 
 
 def _kinds_of_id(sighting: Sighting) -> set[str]:
-    return {name[:3] for name in (*sighting.names, *sighting.aliases)}
+    return {name[:3] for name in _provider_ids(sighting)}
+
+
+def _provider_ids(sighting: Sighting) -> list[str]:
+    return [*sighting.names, *filter(is_provider_id, sighting.aliases)]

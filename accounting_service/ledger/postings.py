@@ -22,7 +22,15 @@ from accounting_service.ledger.runs import (
     last_closed_invocation,
     traits_of,
 )
-from accounting_service.ledger.sums import NOTHING, UNKNOWN, Fate, Sum, add_to, without_zeros
+from accounting_service.ledger.sums import (
+    NOTHING,
+    UNKNOWN,
+    Fate,
+    Sum,
+    add_to,
+    total_of,
+    without_zeros,
+)
 
 
 class Split(IntEnum):
@@ -85,11 +93,12 @@ class Postings:
                     if trait[0].startswith(LABEL):
                         key = (_LABEL, 1, start, id_of((trait,)), 0, "", "", fate)
                         add_to(rows, key, amount)
-        for (split, _, start, origin, model, name, _, fate), amount in list(rows.items()):
+        days: dict[SpendKey, Sum] = {}
+        for (split, _, start, origin, model, name, _, fate), amount in rows.items():
             if split != _RUN:
                 day = start - start % QUARTERS_PER_DAY
-                add_to(rows, (split, QUARTERS_PER_DAY, day, origin, model, name, "", fate), amount)
-        return without_zeros(rows)
+                add_to(days, (split, QUARTERS_PER_DAY, day, origin, model, name, "", fate), amount)
+        return rows | without_zeros(days)
 
 
 class Side:
@@ -116,7 +125,11 @@ class Side:
 
     def close(self) -> None:
         run, by_model = self._run, self._postings.by_model
+        groups: dict[tuple[Fate, str], list[Sum]] = {}
         for (fate, _, _, model, _), amount in self.sums.items():
+            groups.setdefault((fate, model), []).append(amount)
+        for (fate, model), amounts in groups.items():
+            amount = total_of(amounts) if len(amounts) > 1 else amounts[0]
             add_to(by_model, model, amount)
             add_to(run.sums, fate, amount)
             if run.sums[fate] == NOTHING:

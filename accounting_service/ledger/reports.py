@@ -60,7 +60,7 @@ class Report(Stored):
     other_fees: bool = False
     # None if they are ordinary.
     terms: Terms | None = None
-    # The provider's other ids for it. An aggregate has its own id here.
+    # Its other ids. An aggregate has its own here, if that is a provider's.
     aliases: tuple[str, ...] = ()
     # Set if it is not that of its attempt.
     session_id: str = ""
@@ -75,7 +75,7 @@ def voided(report: Report) -> Report:
 
 def provider_ids_in(response_ids: Iterable[str]) -> list[str]:
     """The executor puts a prefix before the ids of Claude's subagents."""
-    return list(filter(is_provider_id, (each.removeprefix("subagent:") for each in response_ids)))
+    return [name for each in response_ids if is_provider_id(name := each.removeprefix("subagent:"))]
 
 
 def response_id_of(usage: Usage, position: int) -> str:
@@ -93,8 +93,10 @@ def validate(usage: Usage, response_id: str, time: int) -> Report:
     """The report as it will count, not yet priced. `time` is its event's."""
     problems: list[str] = []
     report = Report(response_id, tidy_name(usage.model), time, UNKNOWN)
-    if aliases := usage.aliases[:MAX_ALIASES] if response_id else [response_id_of(usage, 0)]:
-        report.aliases = tuple(sorted(filter(is_provider_id, aliases)))
+    if response_id == AGGREGATE:
+        report.aliases = tuple(provider_ids_in([response_id_of(usage, 0)]))
+    elif aliases := usage.aliases[:MAX_ALIASES]:
+        report.aliases = tuple(sorted({alias[:MAX_NAME_LENGTH] for alias in aliases}))
     if session_id := usage.session_id:
         report.session_id = tidy_name(session_id)
     input_tokens = _count(usage, "input_tokens", usage.input_tokens, problems)

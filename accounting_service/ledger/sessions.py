@@ -96,7 +96,7 @@ class Session:
                 added = True
                 continue
             merged = replace(known, aliases=tuple(sorted({*known.aliases, *report.aliases})))
-            if _fullness(report) > _fullness(known.report):
+            if _fullness(report, rank) > _fullness(known.report, rank):
                 merged.report = report
             if report.remainder:
                 merged.time = merged.report.time
@@ -136,6 +136,7 @@ class Session:
     def sightings(self) -> list[Sighting]:
         """Each response once, whether the log has it, telemetry or both. Call it once only."""
         logged, sent = (list(seen.values()) for seen in self.responses.values())
+        sent = _without_wrappers(sent)
         for each in (*logged, *sent):
             if each.time != each.report.time:
                 each.report = replace(each.report, time=each.time)
@@ -174,6 +175,19 @@ class Session:
         }
 
 
+def _without_wrappers(sent: list[Sighting]) -> list[Sighting]:
+    """A span that only wraps a response's own is among the aliases of that one, and ends later."""
+
+    def order(each: Sighting) -> tuple[int, bool, str]:
+        return each.time, not each.names, each.report.response_id
+
+    inner: dict[str, tuple[int, bool, str]] = {}
+    for each in sent:
+        for alias in each.aliases:
+            _keep(min, inner, alias, order(each))
+    return [each for each in sent if inner.get(each.report.response_id, order(each)) >= order(each)]
+
+
 def near(time: int) -> range:
     """A log dates a response by its start, and telemetry by its end."""
     return range(time - QUARTER, time + QUARTER)
@@ -198,11 +212,13 @@ def _keep(choose: Any, kept: dict[str, Any], key: str, offered: Any) -> bool:
     return bool(kept[key] != before)
 
 
-def _fullness(report: Report) -> tuple[Any, ...]:
+def _fullness(report: Report, rank: Rank) -> tuple[Any, ...]:
     """Prices play no part, so that an import after a change of prices adds nothing."""
     amount = report.amount
     tokens = amount.input + amount.output
-    size = (report.time, -tokens) if report.remainder else (-amount.short, tokens)
+    # Of several spans of one response, the innermost ends first and is closest to the provider.
+    earliness = -report.time if rank is Rank.TELEMETRY and not amount.short else 0
+    size = (report.time, -tokens) if report.remainder else (-amount.short, earliness, tokens)
     legs = (amount.cache_read, amount.cache_write, report.cache_write_1h or 0, amount.reasoning)
     details = (report.other_fees, report.terms or (), not report.model_assumed, report.model)
     return report.voided, amount.reports, size, -amount.short, legs, details, -report.time

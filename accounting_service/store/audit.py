@@ -14,7 +14,7 @@ from accounting_service.ledger.periods import QUARTER, QUARTERS_PER_DAY, to_date
 from accounting_service.ledger.postings import Postings, SpendKey, Split, post_run
 from accounting_service.ledger.runs import Spent
 from accounting_service.ledger.sums import NOTHING, Sum, add_to, total_of, without_zeros
-from accounting_service.store import books, events, nodes, replay, runs, spend, trees
+from accounting_service.store import books, events, mentions, nodes, replay, runs, spend, trees
 from accounting_service.store.books import Books
 from accounting_service.store.tables import backlog, rebuilds
 from service_kit import bulk
@@ -86,6 +86,7 @@ def _examine_runs(
     findings: Findings,
 ) -> None:
     stored = runs.load(connection, found.runs)
+    unindexed = mentions.runs_missing(connection, found.links.rows)
     pages: dict[str, list[tuple[NodeKey, Node]]] = {run_id: [] for run_id in found.runs}
     for key, _, page in nodes.pages_of_runs(connection, found.runs):
         pages[key[0]].append((key, page))
@@ -107,7 +108,7 @@ def _examine_runs(
             problem = "its nodes do not have the usage of their events"
         elif any(traits[number] != dict(postings[run_id].traits[number]) for number in used):
             problem = "its spend is filed under the wrong names"
-        elif run_id in found.unindexed:
+        elif run_id in unindexed:
             problem = "the index of responses lacks some of its own"
         else:
             continue

@@ -153,7 +153,7 @@ class Books:
     def _settle(self) -> None:
         """Replaces each node that shares a response or a session by what counts in it."""
         links = mentions.look_up(self._connection, self._changed, self._sessions.values())
-        mentions.add(self._connection, links.missing)
+        mentions.add(self._connection, links.rows)
         shared = links.holders | {key for key, node in self._changed.items() if node.shared}
         if not shared and not self._sessions:
             return

@@ -5,21 +5,23 @@ number cost a recount and nothing more.
 """
 
 from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from operator import itemgetter
+from typing import NamedTuple
 
 from sqlalchemy import Connection
 
 from accounting_service.ledger.names import number_of
 from accounting_service.ledger.nodes import Node, NodeKey
-from accounting_service.ledger.sessions import Session
+from accounting_service.ledger.sessions import Session, run_id_of
 from accounting_service.ledger.settling import provider_ids
+from accounting_service.store import runs
 from accounting_service.store.tables import mentions
 from service_kit import bulk
 
 _COLUMNS = "name, run_id, node_id, iteration, attempt"
 
-# A node's key, or a session's `holder_of`, and then a number that tells its attempts apart.
-_Mentioner = tuple[str, str, str, int]
+# The name's number, a node's key or a session's `holder_of`, and a number for the node's attempt.
+_Row = tuple[int, str, str, str, int]
 
 
 def holder_of(session_run_id: str) -> NodeKey:
@@ -29,60 +31,60 @@ def holder_of(session_run_id: str) -> NodeKey:
 class Links(NamedTuple):
     # Those of the given nodes and sessions that share something, and all with whom they share it.
     holders: set[NodeKey]
-    # The rows of the given ones that the index lacks.
-    missing: list[tuple[Any, ...]]
+    # Rows of the given ones. They include all that the index lacks.
+    rows: list[_Row]
 
 
 def look_up(
     connection: Connection, nodes: Mapping[NodeKey, Node], sessions: Iterable[Session]
 ) -> Links:
-    own: list[tuple[int, _Mentioner]] = []
-    # Attempts look for their session, and it for them. They need not find each other by it.
-    wanted: list[tuple[int, _Mentioner]] = []
-    drives: list[tuple[int, _Mentioner]] = []
+    responses: list[_Row] = []
+    # Attempts of one session need not find each other, so only the session looks for them.
+    attempts: list[_Row] = []
+    drivers: dict[str, list[NodeKey]] = {}
     for key, node in nodes.items():
         for attempt in node.attempts:
             who = (*key, (attempt.invocation << 30) + attempt.number)
-            for response_id in provider_ids(attempt):
-                own.append((number_of(response_id), who))
-            for session_id in attempt.sessions:
-                drives.append((number_of(f"ran in {session_id}"), who))
-                wanted.append((number_of(f"session {session_id}"), who))
-    for session in sessions:
-        who = (*holder_of(session.run_id), 0)
+            for name in provider_ids(attempt):
+                responses.append((number_of(name), *who))
+            for run_id in map(run_id_of, attempt.sessions):
+                attempts.append((number_of(run_id), *who))
+                drivers.setdefault(run_id, []).append(key)
+    observed = {number_of(session.run_id): session for session in sessions}
+    for session in observed.values():
+        run_id = session.run_id
         for seen in session.responses.values():
-            own += [(number_of(name), who) for name, each in seen.items() if each.names]
-        own.append((number_of(f"session {session.id}"), who))
-        wanted.append((number_of(f"ran in {session.id}"), who))
-
-    names = {name for name, _ in own}
-    is_repeated = len(names) < len(own)
-    names.update(name for name, _ in wanted)
-    rows = bulk.read_rows(connection, mentions, "name", [(n,) for n in sorted(names)], _COLUMNS)
-    stored = {(row[0], tuple(row[1:])) for row in rows}
-    exact = [(name, *who) for name, who in drives]
-    stored.update(
-        (row[0], tuple(row[1:]))
-        for row in bulk.read_rows(connection, mentions, _COLUMNS, exact, _COLUMNS)
-    )
-    missing = [(each[0], *each[1]) for each in (*own, *drives) if each not in stored]
+            responses += [
+                (number_of(n), run_id, "", "", 0) for n, each in seen.items() if each.names
+            ]
 
     holders: set[NodeKey] = set()
-    if stored or is_repeated or drives:
-        by_name: dict[int, set[Any]] = {}
-        for name, mentioner in (*stored, *own, *drives):
-            by_name.setdefault(name, set()).add(mentioner)
-        for name in {name for name, _ in own}:
-            if len(by_name[name]) > 1:
-                holders.update(each[:3] for each in by_name[name])
-        for name, who in wanted:
-            if name in by_name:
-                holders.update(each[:3] for each in (who, *by_name[name]))
-    return Links(holders, missing)
+    stored_sessions = {id_ for id_, run in runs.load(connection, drivers).items() if run.is_session}
+    for run_id in drivers.keys() & {*stored_sessions, *(each.run_id for each in observed.values())}:
+        holders.update((holder_of(run_id), *drivers[run_id]))
+
+    numbers = {row[0] for row in responses}
+    keys = [(number,) for number in (*sorted(numbers), *observed)]
+    stored = set(map(tuple, bulk.read_rows(connection, mentions, "name", keys, _COLUMNS)))
+    if stored or len(numbers) < len(responses):
+        first: dict[int, _Row] = {}
+        for row in (*responses, *stored):
+            if row[0] in observed:
+                holders.update((row[1:4], holder_of(observed[row[0]].run_id)))
+            elif first.setdefault(row[0], row) != row:
+                holders.update((row[1:4], first[row[0]][1:4]))
+        responses = [row for row in responses if row not in stored]
+    return Links(holders, responses + attempts)
 
 
-def add(connection: Connection, rows: list[tuple[Any, ...]]) -> None:
-    rows.sort()
+def runs_missing(connection: Connection, rows: list[_Row]) -> set[str]:
+    """The runs of those rows that the index lacks."""
+    stored = map(tuple, bulk.read_rows(connection, mentions, _COLUMNS, rows, _COLUMNS))
+    return {row[1] for row in set(rows).difference(stored)}
+
+
+def add(connection: Connection, rows: list[_Row]) -> None:
+    rows.sort(key=itemgetter(0))
     bulk.write_rows(connection, mentions, rows, "skip")
 
 

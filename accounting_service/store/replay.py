@@ -107,8 +107,7 @@ class Recount(NamedTuple):
     runs: dict[str, Run]
     # Those of each run, with every response that counts.
     nodes: dict[str, dict[NodeKey, Node]]
-    # The runs of which the index of mentions lacks something.
-    unindexed: set[str]
+    links: mentions.Links
 
 
 def recount(connection: Connection, run_ids: Collection[str]) -> Recount:
@@ -119,4 +118,4 @@ def recount(connection: Connection, run_ids: Collection[str]) -> Recount:
     for key, node in counted.items():
         if key[0] in by_run:
             by_run[key[0]][key] = node
-    return Recount(found.runs, by_run, {row[1] for row in links.missing})
+    return Recount(found.runs, by_run, links)

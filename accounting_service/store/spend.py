@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from datetime import tzinfo
 from functools import cache
+from itertools import pairwise, starmap
 from typing import Any
 
 from msgspec.structs import astuple
@@ -26,7 +27,7 @@ from sqlalchemy import (
 from accounting_service.ledger.periods import QUARTERS_PER_DAY, day_changes
 from accounting_service.ledger.postings import MODEL_KEYS, SpendKey, Split, label_id
 from accounting_service.ledger.runs import Traits
-from accounting_service.ledger.sums import Sum, add_to, without_zeros
+from accounting_service.ledger.sums import Sum, add_to, total_of, without_zeros
 from accounting_service.store.tables import SPEND_FIGURES, spend, traits
 from service_kit import bulk
 
@@ -40,6 +41,11 @@ _COLUMNS: dict[str, ColumnElement[str]] = {
     "run": spend.c.name,
     "session": spend.c.session,
 }
+_KEY = [column.name for column in spend.primary_key if column.name != "limb"]
+_DELETE_IF_EMPTY = delete(spend).where(
+    *(spend.c[name] == bindparam(name) for name in _KEY),
+    *(spend.c[figure] == literal_column("0") for figure in SPEND_FIGURES),
+)
 
 # The key whose values are quarters of an hour, each of which stands for part of one local day.
 TIME = "time"
@@ -50,6 +56,10 @@ def add(connection: Connection, changes: Mapping[SpendKey, Sum]) -> None:
     for key, amount in changes.items():
         _add_rows(rows, key, amount)
     bulk.write_rows(connection, spend, rows, "add")
+    # Each call that ends leaves the rows in which it counted while it ran.
+    left = [key for key, amount in changes.items() if amount.reports < 0 or amount.short < 0]
+    if left:
+        connection.execute(_DELETE_IF_EMPTY, [dict(zip(_KEY, key, strict=True)) for key in left])
 
 
 def save_traits(connection: Connection, named: Mapping[int, Traits], *, afresh: bool) -> None:
@@ -68,7 +78,10 @@ def load_traits(connection: Connection, ids: Iterable[int]) -> dict[int, dict[st
 
 def _add_rows(rows: list[tuple[Any, ...]], key: tuple[Any, ...], amount: Sum) -> None:
     figures = list(astuple(amount))
-    figures[_COST], attos = divmod(amount.cost, _NANO)
+    # Towards zero, so that taking an amount out undoes putting it in, column by column.
+    figures[_COST], attos = divmod(amount.cost, _NANO if amount.cost >= 0 else -_NANO)
+    if amount.cost < 0:
+        figures[_COST] = -figures[_COST]
     figures.append(attos)
     limb = 0
     while max(figures) >= LIMB or min(figures) <= -LIMB:
@@ -82,7 +95,7 @@ def of_label(connection: Connection, key: str, value: str, window: range) -> Sum
     values = {"origin": label_id(key, value)}
     for index, (_, part) in enumerate(_parts(window)):
         values |= {f"start{index}": part.start, f"stop{index}": part.stop}
-    return _sums(connection.execute(_label_query(), values)).get((), Sum())
+    return total_of(_read_row(row)[1] for row in connection.execute(_label_query(), values))
 
 
 @cache
@@ -113,7 +126,7 @@ def grouped(
     used = {*keys, *filters}
     split = Split.NODE if "node" in used else Split.RUN if used & _COLUMNS.keys() else Split.PLAIN
     cuts = day_changes(_days_with_spend(connection, window), zone) if TIME in keys else []
-    parts = [(1, window)] if cuts or split is Split.RUN else _parts(window)
+    parts = [(1, window)] if split is Split.RUN else _parts(window)
 
     source: FromClause = spend
     columns: list[ColumnElement[Any]] = []
@@ -129,12 +142,34 @@ def grouped(
     columns += [spend.c.fate, spend.c.limb]
     query: Select[Any] = select(*columns, *_SUMS).select_from(source).group_by(*columns)
     query = query.where(*(_matches(key, values) for key, values in filters.items()))
-    return _sums(
-        row
-        for span, part in parts
-        if part
-        for row in connection.execute(query.where(_within(split, span, part.start, part.stop)))
-    )
+    sums: dict[tuple[Any, ...], Sum] = {}
+    for span, part in parts:
+        if span > 1 and cuts:
+            rows = _cut_days(connection, query, split, part, cuts, keys.index(TIME))
+        else:
+            rows = _rows(connection, query.where(_within(split, span, part.start, part.stop)))
+        for row, amount in rows if part else ():
+            add_to(sums, row, amount)
+    return without_zeros(sums)
+
+
+def _cut_days(
+    connection: Connection, query: Select[Any], split: Split, days: range, cuts: list[int], at: int
+) -> Iterator[tuple[tuple[Any, ...], Sum]]:
+    """The longest part of a day is the day less its other parts, so its quarters are not read."""
+    longest = max(starmap(range, pairwise([0, *cuts, QUARTERS_PER_DAY])), key=len)
+
+    def in_longest(key: tuple[Any, ...]) -> tuple[Any, ...]:
+        return (*key[:at], key[at] - key[at] % QUARTERS_PER_DAY + longest.start, *key[at + 1 :])
+
+    whole = query.where(_within(split, QUARTERS_PER_DAY, days.start, days.stop))
+    yield from ((in_longest(key), amount) for key, amount in _rows(connection, whole))
+    elsewhere = ~(spend.c.start % QUARTERS_PER_DAY).between(longest.start, longest.stop - 1)
+    for key, amount in _rows(
+        connection, query.where(_within(split, 1, days.start, days.stop), elsewhere)
+    ):
+        yield key, amount
+        yield in_longest(key), -amount
 
 
 def days(connection: Connection) -> list[int]:
@@ -197,11 +232,9 @@ def _matches(key: str, values: Collection[str]) -> ColumnElement[bool]:
     return _id_of(key).in_(with_key.where(traits.c.value.in_(values)))
 
 
-def _sums(rows: Iterable[Any]) -> dict[tuple[Any, ...], Sum]:
-    sums: dict[tuple[Any, ...], Sum] = {}
-    for key, amount in map(_read_row, rows):
-        add_to(sums, tuple("" if value is None else value for value in key), amount)
-    return without_zeros(sums)
+def _rows(connection: Connection, query: Select[Any]) -> Iterator[tuple[tuple[Any, ...], Sum]]:
+    for key, amount in map(_read_row, connection.execute(query)):
+        yield tuple("" if value is None else value for value in key), amount
 
 
 def _read_row(row: Sequence[Any]) -> tuple[Any, Sum]:

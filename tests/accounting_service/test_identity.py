@@ -216,6 +216,18 @@ async def test_a_session_grows_and_is_short_only_while_a_gap_is_open(ledger):
     await assert_verified(ledger)
 
 
+@pytest.mark.parametrize("order", [1, -1])
+async def test_of_nested_spans_the_innermost_counts(ledger, order):
+    spans = [
+        usage(10, 300, ID, time=second(1), aliases=["span:outer"]),
+        usage(10, 301, ID, time=second(2)),
+        usage(10, 300, "span:outer", time=second(3)),
+    ]
+    for span in spans[::order]:
+        await ledger.send(observed("s", span, source="otlp", telemetry=True))
+    assert await tokens(ledger, "source") == {"otlp": "10/300"}
+
+
 async def test_a_forks_copy_counts_once(ledger):
     await ledger.send(observed("fork", usage(10, 1, ID), usage(5, 1, "msg_of_the_fork")))
     await ledger.send(observed("original", usage(10, 1, ID)))
