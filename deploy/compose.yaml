@@ -25,9 +25,14 @@ x-environment: &environment
 services:
   accounting:
     <<: *service
-    command: [serve, accounting, "--listen=0.0.0.0:50052", "--status-listen=127.0.0.1:9090"]
+    command:
+      - serve
+      - accounting
+      - --listen=0.0.0.0:50052
+      - --otlp-listen=0.0.0.0:4318
+      - --status-listen=127.0.0.1:9090
     environment: *environment
-    ports: ["127.0.0.1:50052:50052"]
+    ports: ["127.0.0.1:50052:50052", "127.0.0.1:4318:4318"]
 
   executor:
     <<: *service

@@ -103,6 +103,8 @@ def test_a_pod_agrees_with_its_command(overlay, service):
     ports = {port["name"]: port["containerPort"] for port in container["ports"]}
     assert options["listen"].endswith(f":{ports['grpc']}")
     assert options["status_listen"].endswith(f":{ports['status']}")
+    if service == "accounting":
+        assert options["otlp_listen"].endswith(f":{ports['otlp-http']}")
     before_stop = container["lifecycle"]["preStop"]["sleep"]["seconds"]
     assert before_stop + options["grace_seconds"] + 5 <= pod["terminationGracePeriodSeconds"]
     mounts = tuple(mount["mountPath"] for mount in container["volumeMounts"])
@@ -131,6 +133,7 @@ def test_compose_needs_its_secrets_and_publishes_only_on_loopback():
     config = json.loads(output(*command, "--format=json", env=env | {"RUNTALLY_TOKEN": "a-token"}))
     for name in SERVICES:
         service = config["services"][name]
-        (port,) = service["ports"]
-        assert port["host_ip"] == "127.0.0.1"
-        assert parse(service["command"])["listen"].endswith(f":{port['target']}")
+        options = parse(service["command"])
+        listeners = {options["listen"], options.get("otlp_listen", options["listen"])}
+        assert {port["host_ip"] for port in service["ports"]} == {"127.0.0.1"}
+        assert {f"0.0.0.0:{port['target']}" for port in service["ports"]} == listeners

@@ -35,6 +35,7 @@ spec:
             - serve
             - accounting
             - --listen=0.0.0.0:50052
+            - --otlp-listen=0.0.0.0:4318
             - --status-listen=0.0.0.0:9092
           envFrom:
             - configMapRef: {name: runtally-settings}
@@ -44,6 +45,7 @@ spec:
                 secretKeyRef: {name: runtally-database, key: accounting-url}
           ports:
             - {name: grpc, containerPort: 50052}
+            - {name: otlp-http, containerPort: 4318}
             - {name: status, containerPort: 9092}
           startupProbe:
             httpGet: {path: /livez, port: status}
@@ -92,3 +94,4 @@ spec:
   selector: {app.kubernetes.io/name: runtally-accounting}
   ports:
     - {name: grpc, port: 50052, targetPort: grpc, appProtocol: grpc}
+    - {name: otlp-http, port: 4318, targetPort: otlp-http}

@@ -25,7 +25,7 @@ spec:
     - from:
         - namespaceSelector:
             matchLabels: {runtally/client: "true"}
-      ports: [{port: grpc}]
+      ports: [{port: grpc}, {port: otlp-http}]
     - from:
         - namespaceSelector:
             matchLabels: {runtally/monitoring: "true"}
