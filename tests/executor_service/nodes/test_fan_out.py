@@ -80,3 +80,32 @@ async def test_items_and_children_can_each_ask_a_question(project):
         answers = [answer["text"] for answer in json.loads(outputs(run)["each"])]
         assert answers == ["PEAR", "BAD", "FIG"]
         assert sorted(project.lines("worked")) == ["bad", "fig", "pear"]
+
+
+async def test_a_fan_out_nests_in_a_group_and_in_another_block(project):
+    project.workflow("leaf", "nodes: [{id: say, bash: echo $INPUTS.n$INPUTS.mark}]")
+    project.workflow(
+        "row",
+        """
+        nodes:
+          - id: cells
+            include: leaf
+            with: {mark: $INPUTS.mark}
+            fan_out: {items: $INPUTS.row, as: n}
+        """,
+    )
+    run = await project.run("""
+        nodes:
+          - id: twice
+            loop_group:
+              max_iterations: 2
+              until_bash: test -e once || ! touch once
+              nodes:
+                - {id: mark, bash: echo "$LOOP_PREV.mark.output!"}
+                - id: rows
+                  depends_on: [mark]
+                  include: row
+                  with: {mark: $mark.output}
+                  fan_out: {items: "[[1, 2], [], [3]]", as: row}
+    """)
+    assert json.loads(outputs(run)["twice"]) == [["1!!", "2!!"], [], ["3!!"]]
