@@ -218,7 +218,7 @@ class RunControl:
         elif run.id not in held.given_up:
             await held.await_news(run.id, seconds or _POLL_SECONDS)
         if reason := held.given_up.get(run.id):
-            raise Unavailable(f"{reason}; once that is mended, `runtally resume {run.id}` goes on")
+            raise Unavailable(f"{reason}; once that is mended, {run.command('resume')} goes on")
         with suppress(Unavailable):  # The next look tries again.
             run = await self._database.read(runs.find, run.id)
         return run

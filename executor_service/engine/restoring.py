@@ -91,7 +91,7 @@ def reason_to_hold(invocation: Invocation, snapshot: Snapshot) -> Paused | None:
     if in_flight := [key for key, was in snapshot.records.items() if needs_a_person(was, recovery)]:
         return Paused(
             "its executor stopped with work in flight, which may have had effects: "
-            f"{_names(in_flight)}; `runtally resume {run.root_id}` goes on with that",
+            f"{_names(in_flight)}; {run.command('resume')} goes on with that",
             PauseKind.UNCERTAIN,
         )
     return None
@@ -120,7 +120,7 @@ async def report_usage_files(
 
 
 def _how_to_force(run: Run) -> str:
-    return f"accept paying for the lost nodes again with `runtally resume {run.root_id} --force`"
+    return f"accept paying for the lost nodes again with {run.command('resume', '--force')}"
 
 
 def _names(nodes: list[tuple[str, str]]) -> str:

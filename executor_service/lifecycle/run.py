@@ -150,3 +150,7 @@ class Run(Struct, frozen=True, kw_only=True):
     wake_at: float | None = None
     # When an event that it waits for was signalled, if that was after its latest claim.
     signalled_at: float | None = None
+
+    def command(self, name: str, *arguments: str) -> str:
+        """A command about its top-level run, to suggest in a message."""
+        return f"`{' '.join(['runtally', name, self.root_id[:12], *arguments])}`"

@@ -118,7 +118,7 @@ def diagram() -> str:
 def _refusal(run: Run, kind: type[Happening]) -> FailedPrecondition:
     text = _REFUSALS.get(kind, "run {id} is {status}")
     if kind is Resumed and run.status in FINAL:
-        text += ", but `runtally fork {id} --from NODE` makes a new run of it"
+        text += f", but {run.command('fork', '--from NODE')} makes a new run of it"
     return FailedPrecondition(text.format(id=run.id, status=run.status))
 
 
@@ -202,7 +202,7 @@ def _answered(run: Run, answered: Answered, now: float) -> Run:
     if answered.gate_id != gate.id and (answered.gate_id or needs_id):
         problem = "is for another question" if answered.gate_id else "does not name its question"
         raise FailedPrecondition(
-            f"this answer {problem}; `runtally show {run.id}` shows what {gate.node_id} asks now, "
+            f"this answer {problem}; {run.command('show')} shows what {gate.node_id} asks now, "
             f"and `--gate {gate.id}` answers that"
         )
     if gate.deadline and now >= gate.deadline:
