@@ -3,7 +3,15 @@
 from collections import Counter
 from decimal import Decimal
 
-from tests.chaos.workload import PLANNED_FAILURE, RERUN_WORKFLOW, RETRIED_NODE
+from runtally_api.accounting.v1.events_pb2 import STOP_REASON_SHUTDOWN
+from tests.chaos.workload import (
+    CONTINUED_NODE,
+    CONTINUED_RESPONSES,
+    PLANNED_FAILURE,
+    RERUN_WORKFLOW,
+    RETRIED_NODE,
+    WAIT_SECONDS,
+)
 
 _FINAL = ("completed", "cancelled")
 
@@ -44,8 +52,22 @@ def no_node_runs_again_unasked(run):
     starts = run.root.events("invocation_started")
     resumes = sum(event.invocation_started.cause == "resume" for event in starts)
     for node, times in Counter(note.node for note in run.notes if note.what == "began").items():
-        if times > 1 + resumes and node[0] != RETRIED_NODE and run.workflow != RERUN_WORKFLOW:
+        allowed = 1 + resumes + _calls_handed_over(run, node)
+        if times > allowed and node[0] != RETRIED_NODE and run.workflow != RERUN_WORKFLOW:
             yield f"{node} began {times} times, with {resumes} resumes"
+
+
+def an_interruption_costs_at_most_one_response(run):
+    billed = sum(note.what == "spent" and note.node[0] == CONTINUED_NODE for note in run.notes)
+    attempts = sum(event.node_id == CONTINUED_NODE for event in run.events("node_started"))
+    if billed > CONTINUED_RESPONSES + max(attempts - 1, 0):
+        yield f"a job of {CONTINUED_RESPONSES} responses was billed {billed} in {attempts} attempts"
+
+
+def no_wait_ends_early(run):
+    began = {note.node[0]: note.at for note in run.notes if note.what == "began"}
+    if "after" in began and (waited := began["after"] - began["before"]) < WAIT_SECONDS:
+        yield f"a wait of {WAIT_SECONDS} s ended after {waited:.2f} s"
 
 
 def no_former_holder_writes_an_outcome(run):
@@ -106,6 +128,8 @@ CHECKS = [
     no_line_of_a_usage_file_is_lost,
     no_completed_node_runs_again,
     no_node_runs_again_unasked,
+    an_interruption_costs_at_most_one_response,
+    no_wait_ends_early,
     no_former_holder_writes_an_outcome,
     every_run_ends_with_one_terminal_write,
     no_fault_fails_a_run,
@@ -163,6 +187,14 @@ def _reports(run):
             key = (_node(event), invocation, event.attempt, usage.response_id)
             furthest[key] = max(_tokens(usage), furthest.get(key, (0, 0)))
     return furthest
+
+
+def _calls_handed_over(run, node):
+    """A model call that a shutdown stopped in good order goes on unasked."""
+    if not any(_node(e) == node and e.node_started.provider for e in run.events("node_started")):
+        return 0
+    stops = [event.node_stopped for event in run.events("node_stopped") if _node(event) == node]
+    return sum(stop.reason == STOP_REASON_SHUTDOWN for stop in stops)
 
 
 def _was_disturbed(run):

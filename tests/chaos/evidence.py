@@ -123,6 +123,8 @@ def _notes(cluster):
     for request in cluster.models.requests():
         run_id, _, node_id = request["tag"].partition("/")
         assert node_id, f"a model call that no run can be billed for: {request}"
+        if request["status"] != 200:
+            continue
         node, at = (node_id, ""), request["started_at"]
         if request["step"] == 1:
             notes[run_id].append(Note("began", node, at))

@@ -9,8 +9,8 @@ from runtally_api.accounting.v1.events_pb2 import Event
 from runtally_api.accounting.v1.usage_pb2 import Totals
 from tests.chaos import checks
 from tests.chaos.cluster import open_cluster
-from tests.chaos.evidence import gather
-from tests.chaos.workload import SCRIPTS
+from tests.chaos.evidence import Note, gather
+from tests.chaos.workload import CONTINUED_NODE, CONTINUED_RESPONSES, SCRIPTS
 
 
 def _drop_an_event(run):
@@ -27,6 +27,10 @@ def _repeat(what):
         run.notes.append(note._replace(at=run.writes[-1].at))
 
     return spoil
+
+
+def _note(what, *nodes):
+    return lambda run: run.notes.extend(Note(what, (node, ""), 0.0) for node in nodes)
 
 
 def _end_with(**changes):
@@ -50,6 +54,10 @@ SPOILERS = {
     checks.no_line_of_a_usage_file_is_lost: [_repeat("filed")],
     checks.no_completed_node_runs_again: [_repeat("began")],
     checks.no_node_runs_again_unasked: [_repeat("began")],
+    checks.an_interruption_costs_at_most_one_response: [
+        _note("spent", *[CONTINUED_NODE] * (CONTINUED_RESPONSES + 1))
+    ],
+    checks.no_wait_ends_early: [_note("began", "before", "after")],
     checks.no_former_holder_writes_an_outcome: [_end_with(writer="another")],
     checks.every_run_ends_with_one_terminal_write: [_end_twice, _end_with(status="paused")],
     checks.no_fault_fails_a_run: [_end_with(status="failed")],

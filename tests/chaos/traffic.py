@@ -1,4 +1,7 @@
-"""The people of a chaos run: they start runs on any replica, and resume those that stop."""
+"""The people of a chaos run: they start runs on any replica, and resume those that stop.
+
+Runs that wait for a time or a quota are left to go on by themselves.
+"""
 
 import random
 import threading
@@ -24,6 +27,7 @@ _PASSING = {
 _STOPPED_RUNS = """
     SELECT id, ending::json -> 'gate' IS NOT NULL FROM executor_runs
     WHERE status IN ('paused', 'failed') AND parent_id IS NULL
+        AND coalesce(ending::json ->> 'pause', '') NOT IN ('wait', 'quota')
 """
 _OPEN_RUNS = "SELECT count(*) FROM executor_runs WHERE status NOT IN ('completed', 'cancelled')"
 

@@ -4,6 +4,8 @@ A line is `WHAT RUN NODE ITERATION TIME INPUT OUTPUT`. WHAT is `began`, `spent` 
 usage is reported) or `filed` (after it is in the usage file). Model calls are in the server's bill.
 """
 
+import json
+
 from tests.chaos.cluster import chain, source
 from tests.chaos.functions import MODEL
 from tests.support.runs import bash
@@ -12,6 +14,10 @@ PLANNED_FAILURE = "a planned failure"
 # These may begin again although nobody resumed their run.
 RETRIED_NODE = "flaky"
 RERUN_WORKFLOW = "rerun"
+# An agent's job, whose interruptions must each cost at most one response.
+CONTINUED_NODE, CONTINUED_RESPONSES = "job", 5
+# The node `after` begins at least this long after the node `before`.
+WAIT_SECONDS = 1.5
 
 
 def script(name, seconds, *more, ledger_id=None, iteration="-", **keys):
@@ -72,6 +78,19 @@ _RERUN = source(
 _PARENT = source("parent", *chain(function("a", 0), _SUB_RUN, function("b", 0.1)), uses=[_CHILD])
 _FAN = source("fan", *chain(script("list", 0, "echo '[1, 2, 3]'"), _FAN_OUT), uses=[_CHILD])
 AGENT = source("agent", *chain(model_call("a", "claude", "tools=1"), function("b", 0)))
+_WAIT = {"id": "wait", "wait": {"duration_ms": int(WAIT_SECONDS * 1000)}}
+_WAITS = source("waits", *chain(function("before", 0), _WAIT, function("after", 0)))
+_LIMITED = source("limited", *chain(model_call("a", "openai", "limit_s=2"), function("b", 0)))
+
+
+def _job(provider, directive=""):
+    job = model_call(CONTINUED_NODE, provider, f"tools={CONTINUED_RESPONSES - 1} {directive}")
+    # The checks know one model's price, and Codex takes that model only through an alias.
+    files = source(RERUN_WORKFLOW, job | {"model": "@served"}, on_uncertain="rerun")
+    alias = {"@served": {"provider": provider, "model": MODEL}}
+    files.files[".runtally/config.yaml"] = json.dumps({"aliases": alias})
+    return files
+
 
 _WEIGHTED = [
     (20, _FUNCTIONS),
@@ -85,7 +104,11 @@ _WEIGHTED = [
     (5, source("retry", *chain(_FLAKY, function("b", 0)))),
     (5, source("fails", *chain(function("a", 0.1), _fails_once("b", PLANNED_FAILURE)))),
     (3, source("gated", *chain(function("a", 0.1), _GATE, function("b", 0.1)))),
+    (4, _WAITS),
+    (4, _LIMITED),
     (1, AGENT),
+    (1, _job("claude")),
+    (1, _job("codex", "limit_s=2 fail_at=3")),
 ]
 
 
