@@ -7,13 +7,13 @@ from collections import defaultdict
 from itertools import count
 from pathlib import Path
 
-from bench import commands, features, ledger, peers, served
+from bench import commands, features, interruptions, ledger, peers, served
 from bench.timings import median_and_spread, print_table, rounded
 from runtally import garbage
 from service_kit.database import sqlite_url
 from tests.support.postgres import Postgres, find_postgres
 
-PARTS = ("peers", "commands", "ledger", "served", "features")
+PARTS = ("peers", "commands", "ledger", "served", "features", "interruptions")
 LEDGER_ROWS = {
     "events_per_second": "`RecordEvents`, events/s",
     "floor_events_per_second": "Floor: a bare stream into a bare insert, events/s",
@@ -62,6 +62,8 @@ def main() -> None:
             served.compare(postgres, options.rounds)
         if "features" in parts:
             features.compare(postgres)
+        if "interruptions" in parts:
+            interruptions.compare()
 
 
 if __name__ == "__main__":

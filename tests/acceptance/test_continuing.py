@@ -94,6 +94,7 @@ def test_a_subagent_in_flight_is_counted_once(provider, cli, model_server):
     job.write({"model": None}, subagent=1, **subagent)
     process = job.start()
     job.wait_for_hang(3)
+    wait_until(lambda: cli.json("show", "last")["usage"]["output_tokens"] > 2 * 900)
     process.interrupt()
     process.finish(3)
 

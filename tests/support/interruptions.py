@@ -17,7 +17,7 @@ SUBSCRIPTION = {"ANTHROPIC_API_KEY": "", "CLAUDE_CODE_OAUTH_TOKEN": "dummy"}
 
 
 class Job:
-    """Each response but the last makes one edit. Give one of the ways below its step."""
+    """Each response but the last makes one edit. `step` is the one that is interrupted."""
 
     def __init__(self, cli, models, provider, responses=20, *, fresh=False):
         self.cli, self.models, self.provider, self.responses = cli, models, provider, responses
@@ -55,7 +55,7 @@ class Job:
         wait_until(hangs, what=f"response {step}")
 
     def wait_until_stored(self):
-        """What the provider has reported so far."""
+        """The stand-in counts a figure as reported once it is written, before anyone reads it."""
 
         def stored():
             usage = self.cli.json("show", "last")["usage"]
@@ -68,16 +68,15 @@ class Job:
         return self.start().finish().json
 
     def signalled(self, number, *steps):
-        """Each of these responses is in flight when the command's process group gets the signal."""
+        """Each of these responses is in flight when the command gets the signal."""
         self.write(hang_once=",".join(map(str, steps)))
         process = self.start()
         for step in steps:
             self.wait_for_hang(step)
+            self.wait_until_stored()
             if number == signal.SIGINT:
                 process.interrupt()
             else:
-                if number == signal.SIGKILL:
-                    self.wait_until_stored()
                 process.send(number)
             process.finish(None)
             process = self.resume()
