@@ -1,5 +1,6 @@
 """The commands that import other tools' sessions and runs."""
 
+import asyncio
 import os
 import sys
 import time
@@ -12,7 +13,7 @@ from runtally.cli.exit_status import FAILED
 from runtally.cli.options import json_option, with_client
 from runtally.cli.output import emit, emit_json, tell, warn
 from runtally.client import AsyncClient, rpc_errors
-from runtally.importers.sessions.files import AGENTS, Agent
+from runtally.importers.sessions.files import AGENTS, Agent, find_sessions
 from runtally.importers.sessions.folders import import_folder, warn_of_problems
 from runtally.importers.sessions.sending import Imported
 from runtally.reports.documents import as_text
@@ -46,7 +47,7 @@ def _add_session_command(agent: Agent) -> None:
     @json_option
     @with_client
     async def command(client: AsyncClient, typed: str | None, once: bool, as_json: bool) -> int:
-        folder = _folder_of_logs(agent, typed)
+        folder = await asyncio.to_thread(_folder_of_logs, agent, typed, once)
         progress = _ProgressLine()
         try:
             result = await import_folder(
@@ -69,7 +70,7 @@ for _agent in AGENTS.values():
     _add_session_command(_agent)
 
 
-def _folder_of_logs(agent: Agent, typed: str | None) -> Path:
+def _folder_of_logs(agent: Agent, typed: str | None, once: bool) -> Path:
     if typed == "":
         raise click.UsageError("DIR is empty")
     folder = typed_path(typed, "DIR") if typed else agent.default_folder()
@@ -79,6 +80,9 @@ def _folder_of_logs(agent: Agent, typed: str | None) -> Path:
             f"{folder} {fault}; name the folder of {agent.title}'s logs, as in "
             f"`runtally import {agent.name} DIR`"
         )
+    # A mistaken DIR would be searched again by every `spend`.
+    if typed and not once and not find_sessions(agent, folder, problems := list[str]()):
+        raise NotFound("; ".join([f"{folder} has no logs of {agent.title}", *problems[:1]]))
     return folder.resolve()
 
 

@@ -92,6 +92,7 @@ def test_the_logs_of_the_real_codex_match_the_bill(cli, home, model_server):
 def test_a_newcomer_gets_an_answer_and_a_folder_is_followed_unless_once(cli, home, tmp_path):
     assert "runtally import claude" in cli("spend").stdout
     assert "does not exist" in cli("import", "claude", status=2).stderr
+    assert "has no logs" in cli("import", "codex", cli.project, status=2).stderr
     truth = write_corpus(home, 3, seed=41)
     # No SDK can be imported, as without the extras.
     for name in ("claude_agent_sdk", "openai_codex", "anthropic", "openai"):
@@ -120,7 +121,7 @@ def test_machines_add_up_in_a_remote_ledger_although_one_is_killed(cli, home, tm
     wait_until(lambda: not reader.is_running() or reader.status() == psutil.STATUS_ZOMBIE)
     both = [
         cli.spawn("import", "claude"),
-        cli.spawn("import", "claude", tmp_path / "other" / ".claude", env=other_machine),
+        cli.spawn("import", "claude", tmp_path / "other", env=other_machine),
     ]
     for process in both:
         process.finish()

@@ -1,6 +1,7 @@
 """Where each agent keeps its logs, and which files make up one session."""
 
 import os
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -11,6 +12,9 @@ from msgspec import Struct
 
 from service_kit.environment import variable
 from service_kit.home import typed_path
+
+# A session's id or, in older versions, a subagent's. Other programs write .jsonl files too.
+_CLAUDE_NAME = re.compile(rb"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}|agent-\w+$", re.IGNORECASE)
 
 
 class LogFile(Struct, array_like=True, gc=False):
@@ -26,7 +30,8 @@ def _claude_session(path: bytes) -> bytes:
     if not path.endswith((b".jsonl", b".jsonl.record")):
         return b""
     owner, within, _ = path.rpartition(b"/subagents/")
-    return _stem(owner if within else path)
+    name = _stem(owner if within else path)
+    return name if _CLAUDE_NAME.match(name) else b""
 
 
 def _codex_session(path: bytes) -> bytes:
@@ -64,10 +69,11 @@ AGENTS = {agent.name: agent for agent in (CLAUDE, CODEX)}
 
 
 def find_sessions(agent: Agent, folder: Path, problems: list[str]) -> dict[bytes, list[LogFile]]:
-    """`folder` is the agent's own, or any folder with logs in it."""
-    roots = [folder / name for name in agent.log_folders if os.path.isdir(folder / name)]
+    """`folder` is the agent's own, a home that has that in it, or any folder with logs in it."""
+    if _log_folders(agent, own := folder / f".{agent.name}"):
+        folder = own
     sessions = defaultdict(list)
-    for entry in _files_under(roots or [folder], problems):
+    for entry in _files_under(_log_folders(agent, folder) or [folder], problems):
         if name := agent.session_of(entry.path):
             # Reading it will report why a file could not be looked at.
             file = LogFile(entry.path, changed_ns=-1)
@@ -78,6 +84,10 @@ def find_sessions(agent: Agent, folder: Path, problems: list[str]) -> dict[bytes
     for files in sessions.values():
         files.sort(key=lambda file: file.path)
     return sessions
+
+
+def _log_folders(agent: Agent, folder: Path) -> list[Path]:
+    return [folder / name for name in agent.log_folders if os.path.isdir(folder / name)]
 
 
 def _files_under(roots: list[Path], problems: list[str]) -> Iterator[os.DirEntry[bytes]]:

@@ -3,9 +3,11 @@
 import asyncio
 import json
 import random
+import re
 import shutil
 import sqlite3
 from contextlib import asynccontextmanager, closing
+from uuid import UUID
 
 import msgspec
 import pytest
@@ -59,7 +61,8 @@ class Machine:
 
     def append(self, name, *lines):
         folder = ".codex/sessions" if name.startswith("rollout") else ".claude/projects/p"
-        path = self.home / folder / name
+        # One letter stands for the id in a Claude Code file's name.
+        path = self.home / folder / re.sub(r"^\w\b", lambda m: str(UUID(int=ord(m[0]))), name)
         path.parent.mkdir(parents=True, exist_ok=True)
         with path.open("ab") as file:
             for line in lines:
@@ -231,6 +234,7 @@ async def test_a_line_that_cannot_be_read_is_reported_until_it_is_removed(machin
 async def test_odd_lines_that_hide_nothing(machine):
     first, second = (json.dumps(answer(n, cwd="/a\ud83d", text="\ud83d")).encode() for n in (1, 2))
     unknown = {"type": "new-kind", "timestamp": 5, "message": "hello"}
+    machine.append("data.jsonl", b"no log of Claude Code's\n")
     machine.append("s.jsonl", b"\xef\xbb\xbf" + first + b"\r\n\n", unknown, second)
     assert await machine.totals() == (200, 20, set())
     assert machine.result.problems == []
