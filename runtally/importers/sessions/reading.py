@@ -134,7 +134,7 @@ class SessionReader:
             yield event
 
     def _event(self, log: Log, node: str, time: int) -> Event:
-        event = Event(node_id=node)
+        event = Event(node_id=node or "main")
         set_time(event.time, time or log.time or log.file.changed_ns // 1_000_000 or 1)
         observed = event.session_observed
         observed.session_id, observed.parent_session_id = log.session_id, log.parent_session_id
