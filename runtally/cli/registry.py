@@ -32,7 +32,7 @@ SECTIONS: dict[str, list[tuple[str, str, str]]] = {
         ("spend", "spending:spend", "Say where the money went."),
         ("budget", "budgeting:budget", "Set, list and delete standing budgets."),
         ("reprice", "spending:reprice", "Price past usage again with today's prices."),
-        ("import", "importing:import_", "Import the runs of another tool."),
+        ("import", "importing:import_", "Import the usage of Claude Code, Codex or Archon."),
     ],
     "Set up a project": [
         ("init", "setup:init", "Write a starter workflow."),
