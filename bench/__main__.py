@@ -7,13 +7,12 @@ from collections import defaultdict
 from itertools import count
 from pathlib import Path
 
-from bench import commands, features, interruptions, ledger, peers, served
+from bench import commands, features, interruptions, ledger, peers, served, snapshots, waiting
 from bench.timings import median_and_spread, print_table, rounded
 from runtally import garbage
 from service_kit.database import sqlite_url
 from tests.support.postgres import Postgres, find_postgres
 
-PARTS = ("peers", "commands", "ledger", "served", "features", "interruptions")
 LEDGER_ROWS = {
     "events_per_second": "`RecordEvents`, events/s",
     "floor_events_per_second": "Floor: a bare stream into a bare insert, events/s",
@@ -43,6 +42,18 @@ def time_ledger(postgres: Postgres, rounds: int) -> None:
     print_table(["Accounting", "SQLite", "PostgreSQL"], rows)
 
 
+PARTS = {
+    "interruptions": lambda _postgres, _rounds: interruptions.compare(),
+    "peers": peers.compare,
+    "commands": lambda _postgres, rounds: commands.compare(rounds),
+    "snapshots": lambda _postgres, rounds: snapshots.compare(rounds),
+    "ledger": time_ledger,
+    "served": served.compare,
+    "waiting": waiting.compare,
+    "features": lambda postgres, _rounds: features.compare(postgres),
+}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
     parser.add_argument("--only", choices=PARTS, action="append", help="default: all")
@@ -52,18 +63,8 @@ def main() -> None:
     if not find_postgres():
         parser.error("the benchmark needs PostgreSQL's server programs; install `postgresql`")
     with Postgres() as postgres:
-        if "peers" in parts:
-            peers.compare(postgres, options.rounds)
-        if "commands" in parts:
-            commands.compare(options.rounds)
-        if "ledger" in parts:
-            time_ledger(postgres, options.rounds)
-        if "served" in parts:
-            served.compare(postgres, options.rounds)
-        if "features" in parts:
-            features.compare(postgres)
-        if "interruptions" in parts:
-            interruptions.compare()
+        for part in parts:
+            PARTS[part](postgres, options.rounds)
 
 
 if __name__ == "__main__":

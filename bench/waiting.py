@@ -88,8 +88,3 @@ async def _wake_delays(client: AsyncClient) -> str:
 
     # Their times are spread, so that they fall on every part of the executor's rhythm.
     return median_and_spread(await asyncio.gather(*[delay(3000 + 370 * n) for n in range(_WAKES)]))
-
-
-if __name__ == "__main__":
-    with Postgres() as server:
-        compare(server, rounds=3)

@@ -93,7 +93,8 @@ class SubRuns:
         ending = ended.ending
         if ended.status is Status.PAUSED:
             reason = f"in sub-run {ended.id[:8]}, {ending.error}"
-            return Paused(reason, ending.pause or PauseKind.INTERRUPTED, ending.gate, ended.wake_at)
+            kind = ending.pause or PauseKind.INTERRUPTED
+            return Paused(reason, kind, ending.gate, ended.wake_at, ending.events)
         if ended.status is Status.FAILED and (refusal := budgets.refusal_from_above):
             # It is not the child's failure, so no join may pass over it.
             self._limits.budgets.refusal_from_above = refusal

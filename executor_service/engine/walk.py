@@ -342,7 +342,8 @@ class _Director:
         if is_over and not self.scope.stopped:
             return None
         subject = f"waits for the event {event}" if event else "waits for its time"
-        return Paused(f"node {node_id} {subject}", PauseKind.WAIT, until=until)
+        events = (event,) if event else ()
+        return Paused(f"node {node_id} {subject}", PauseKind.WAIT, until=until, events=events)
 
     def ask(self, question: Question) -> Decision | Paused | Failed:
         invocation, node_id = self.tools.invocation, self.events.node_id

@@ -92,4 +92,6 @@ def most_urgent(unfinished: Sequence[Paused | Cancelled]) -> Paused | Cancelled:
     if len(pauses) < len(unfinished):
         return next(each for each in unfinished if isinstance(each, Cancelled))
     first = min(pauses, key=lambda pause: (list(PauseKind).index(pause.kind), pause == NOT_STARTED))
-    return replace(first, until=min((pause.until for pause in pauses if pause.until), default=None))
+    until = min((pause.until for pause in pauses if pause.until), default=None)
+    events = {event for pause in pauses for event in pause.events}
+    return replace(first, until=until, events=tuple(sorted(events)))

@@ -90,6 +90,8 @@ class Paused:
     gate: Gate | None = None
     # When to go on unasked, in seconds since 1970.
     until: float | None = None
+    # Those that would let it go on before then.
+    events: tuple[str, ...] = ()
 
 
 NOT_STARTED = Paused("it was not started", PauseKind.INTERRUPTED)

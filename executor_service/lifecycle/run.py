@@ -113,6 +113,8 @@ class Ending(Struct, frozen=True, omit_defaults=True):
     error: str = ""
     pause: PauseKind | None = None
     gate: Gate | None = None
+    # Those that its `wait` nodes listen for.
+    events: tuple[str, ...] = ()
     outcome: str = ""
     result_node: str = ""
     result_structured: bool = False

@@ -102,7 +102,7 @@ def conclusion(run: Run, finished: Finished) -> tuple[Status, Ending]:
         return PENDING, Ending()
     if stop:
         return PAUSED, Ending(stop.detail, PauseKind.INTERRUPTED)
-    return PAUSED, Ending(result.reason, result.kind, result.gate)
+    return PAUSED, Ending(result.reason, result.kind, result.gate, result.events)
 
 
 def diagram() -> str:

@@ -128,6 +128,7 @@ def run_message(run: Run) -> api.Run:
             message.started_from.commit = workspace.start_commit
     if run.status is Status.PAUSED:
         message.pause.reason, message.pause.due = ending.pause or "", is_due(run, time.time())
+        message.pause.events.extend(ending.events)
         if run.wake_at:
             message.pause.until.FromMilliseconds(int(run.wake_at * 1000))
     if fork := run.request.fork:

@@ -4,6 +4,7 @@ import re
 import shlex
 import time
 from decimal import Decimal
+from itertools import islice
 
 import click
 
@@ -22,6 +23,7 @@ from runtally_api.accounting.v1.events_pb2 import STOP_REASON_BUDGET
 from runtally_api.executor.v1.executor_pb2 import Changes, Gate, Run
 
 _LONGEST_RESULT = 6000
+_EVENTS_SHOWN = 5
 _TO_THE_SECOND = "%b %d %H:%M:%S"
 _HAS_PASSWORD = re.compile(r"://[^/]*:.*@|password", re.IGNORECASE)
 
@@ -95,8 +97,8 @@ def awaited_event(run: Run) -> str:
 
 
 def _how_to_signal(run: Run) -> list[str]:
-    event = awaited_event(run)
-    return [f"Send the event with: {_command('signal', run, one_line(event))}"] if event else []
+    commands = (_command("signal", run, one_line(event)) for event in run.pause.events)
+    return [f"Send the event with: {command}" for command in islice(commands, _EVENTS_SHOWN)]
 
 
 def _result(run: Run, result: str) -> list[str]:
@@ -145,7 +147,7 @@ def _way_on(view: RunView, is_seen_to: bool) -> list[str]:
     waking = _how_it_wakes(run, is_seen_to) if run.pause.HasField("until") else []
     if view.status == "paused" and run.HasField("gate"):
         waits_for_more = waking and run.pause.until != run.gate.deadline
-        other_wait = [*waking, ""] if waits_for_more else []
+        other_wait = [*_how_to_signal(run), *waking, ""] if waits_for_more else []
         return [*other_wait, *question_lines(run.gate), "", *_how_to_answer(run)]
     if waking:
         return [f"Cause: {run.error}", *_how_to_signal(run), *waking]

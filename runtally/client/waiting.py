@@ -4,25 +4,21 @@ A woken run gets the environment of the process that woke it. So each process th
 locks a byte of one shared file, and leaves the waking to any process with a better claim.
 """
 
-from __future__ import annotations
-
 import asyncio
 import fcntl
 import time
 import zlib
+from collections.abc import Sequence
 from enum import IntEnum
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from typing import Protocol, Self
 
 from executor_service.workspaces.locks import open_lock
-from runtally.client.connections import Patience
+from runtally.client.connections import Patience, Services
 from runtally_api.executor.v1.executor_pb2 import GetRunRequest, Run
 from service_kit.channels import rpc_errors
 from service_kit.errors import Unavailable
-
-if TYPE_CHECKING:
-    from runtally.client.asynchronous import AsyncClient
 
 _POLL_SECONDS = 0.4
 _DUE_POLL_SECONDS = 0.1
@@ -48,10 +44,24 @@ def goes_on_by_itself(run: Run) -> bool:
     return run.pause.due or (run.pause.HasField("until") and not run.HasField("gate"))
 
 
+class _Client(Protocol):
+    """What a waiter needs of AsyncClient, which itself uses waiters."""
+
+    home: Path
+
+    @property
+    def services(self) -> Services: ...
+
+    @property
+    def embedded(self) -> bool: ...
+
+    async def wake(self, run_id: str) -> Sequence[Run]: ...
+
+
 class Waiter:
     """Other processes know of its claim for the length of a `with` block."""
 
-    def __init__(self, client: AsyncClient, run_id: str, claim: Claim) -> None:
+    def __init__(self, client: _Client, run_id: str, claim: Claim) -> None:
         self._client = client
         self._run_id = run_id
         self._claim = claim
@@ -99,7 +109,7 @@ class Waiter:
             try:
                 await self._client.services.connect()
                 with rpc_errors():
-                    return (await self._client.executor.GetRun(request)).run
+                    return (await self._client.services.executor.GetRun(request)).run
             except Unavailable as error:
                 await patience.wait_or_raise(error)
 

@@ -62,7 +62,11 @@ def run_header_json(run: Run) -> Json:
         "project": run.project or None,
         "owner": run.owner or None,
         "started_from": {"ref": start.ref, "commit": start.commit} if start.commit else None,
-        "pause": {"reason": pause.reason, "until": time_json(pause.until)}
+        "pause": {
+            "reason": pause.reason,
+            "until": time_json(pause.until),
+            "events": [*pause.events],
+        }
         if pause.reason
         else None,
         "answers": [_answer_json(answer) for answer in run.answers],

@@ -96,7 +96,8 @@ def test_remote_runs_keep_to_their_caller_and_project(cli, tmp_path, model_serve
     assert theirs["owner"].startswith("colleague@")
 
     gate_id = mine["gate"]["id"]
-    assert (mine["message"], mine["pause"]) == ("ship it", {"reason": "gate", "until": None})
+    assert mine["message"] == "ship it"
+    assert mine["pause"] == {"reason": "gate", "until": None, "events": []}
     assert f"runtally approve {mine['run_id'][:12]} --gate {gate_id}" in cli("show", "last").stdout
     cli("approve", "last", "--gate", "another", status=2)
     done = cli.json("approve", "last", "fine", "--gate", gate_id)

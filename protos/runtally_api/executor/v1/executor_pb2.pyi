@@ -227,6 +227,7 @@ class Pause(_message.Message):
     REASON_FIELD_NUMBER: _builtins.int
     UNTIL_FIELD_NUMBER: _builtins.int
     DUE_FIELD_NUMBER: _builtins.int
+    EVENTS_FIELD_NUMBER: _builtins.int
     reason: _builtins.str
     """"gate", "wait", "quota", "interrupted" or "uncertain"."""
     due: _builtins.bool
@@ -235,16 +236,21 @@ class Pause(_message.Message):
     def until(self) -> _timestamp_pb2.Timestamp:
         """When it goes on by itself. Unset if it waits for a person."""
 
+    @_builtins.property
+    def events(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The events that its `wait` nodes listen for. See SignalRun."""
+
     def __init__(
         self,
         *,
         reason: _builtins.str = ...,
         until: _timestamp_pb2.Timestamp | None = ...,
         due: _builtins.bool = ...,
+        events: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["until", b"until"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["due", b"due", "reason", b"reason", "until", b"until"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["due", b"due", "events", b"events", "reason", b"reason", "until", b"until"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
