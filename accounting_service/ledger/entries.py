@@ -18,6 +18,7 @@ MAX_LABELS = 64
 MAX_NOTES = 20
 MAX_SESSION_ID_BYTES = 240
 SESSION_RUN_PREFIX = "session:"
+MAIN_AGENT = "main"
 
 ABSURD_TIME = "the event's time is not in the years 1970 to 9998, so its arrival is used"
 
@@ -114,7 +115,7 @@ def entry_of(event: Event, time: int, body: bytes) -> Entry:
         body,
     )
     if kind == "session_observed":
-        entry.agent = event.node_id or "main"
+        entry.agent = event.node_id or MAIN_AGENT
     return entry
 
 

@@ -3,6 +3,7 @@
 Its events may overlap and repeat. Taking them in is a merge, which gives the same in any order.
 """
 
+from bisect import bisect
 from collections.abc import Iterable
 from math import isfinite
 from typing import Any, NamedTuple
@@ -153,7 +154,7 @@ class Session:
             kept.report = voided[0] if voided else kept.report
         return logged + rest
 
-    def nodes(self, counted: Iterable[Sighting], gaps: Iterable[Gap]) -> dict[NodeKey, Node]:
+    def nodes(self, counted: Iterable[Sighting], gaps: list[Gap]) -> dict[NodeKey, Node]:
         """A node for each of its agents, with one call that has what counts in this session."""
         start = Start(SESSION, provider=_PROVIDERS.get(self.fact("source"), ""))
         attempts, lines = {}, {agent: list[Report]() for agent in self._spans}
@@ -164,8 +165,14 @@ class Session:
             )
         for each in counted:
             lines[each.agent].append(each.report)
+        used = {
+            agent: sorted((line.time, line.model) for line in lines[agent]) or [(0, "")]
+            for agent in {gap.agent for gap in gaps}
+        }
         for gap in gaps:
-            lines[gap.agent].append(Report("", "", gap.time, UNKNOWN))
+            # What is missing was most likely spent on the model that answered before it.
+            _, model = used[gap.agent][max(bisect(used[gap.agent], (gap.time, "")) - 1, 0)]
+            lines[gap.agent].append(Report("", model, gap.time, UNKNOWN))
             attempt = attempts[gap.agent]
             if gap.reason and gap.reason not in attempt.notes and len(attempt.notes) < MAX_NOTES:
                 attempt.notes += (gap.reason,)

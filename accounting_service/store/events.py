@@ -6,7 +6,7 @@ from typing import Any
 from msgspec import Struct, json, msgpack
 from sqlalchemy import ColumnElement, Connection, func, select, tuple_
 
-from accounting_service.ledger.entries import Entry, entry_of
+from accounting_service.ledger.entries import MAIN_AGENT, Entry, entry_of
 from accounting_service.ledger.nodes import Position
 from accounting_service.ledger.periods import read_time
 from accounting_service.ledger.reports import Report
@@ -62,6 +62,7 @@ def _entries_in(row: Any) -> Iterator[tuple[Event, Entry]]:
         if not event.sequence:
             # Accounting numbered it.
             event.run_id, event.invocation, event.sequence = row.run_id, row.invocation, sequence
+            event.node_id = event.node_id or MAIN_AGENT
         entry = entry_of(event, stored.time, stored.body)
         entry.reports, entry.digest = reports, stored.digest
         entry.absurd_time = event.HasField("time") and read_time(event.time) is None

@@ -186,21 +186,26 @@ async def find_run(
             return found, True
         if ambiguous:
             raise ambiguous
-        events = await gather_events(accounting, await _recorded_id(accounting, run_id))
-    run = recorded_run(_as_recorded(events))
+        events = await gather_events(accounting, (await _recorded(accounting, run_id)).run_id)
+    # Only accounting can merge a session's events.
+    is_session = events[0].HasField("session_observed")
+    run = recorded_run(
+        await _recorded(accounting, events[0].run_id) if is_session else _as_recorded(events)
+    )
     return GetRunResponse(run=run, nodes=implied_graph(events)), False
 
 
-async def _recorded_id(accounting: AccountingServiceAsyncStub, prefix: str) -> str:
-    request = ledger.ListRecordedRunsRequest(
-        run_id_prefix=prefix, include_sub_runs=True, page_size=2
-    )
-    runs = (await accounting.ListRecordedRuns(request)).runs
-    if not runs:
-        raise NotFound(f"no run matches {prefix!r}; `runtally runs` lists them")
-    if len(runs) > 1:
-        raise InvalidArgument(f"several runs start with {prefix!r}; give more of the id")
-    return runs[0].run_id
+async def _recorded(accounting: AccountingServiceAsyncStub, prefix: str) -> ledger.RecordedRun:
+    """A session's run is found by the session's own id too."""
+    for start in (prefix, f"session:{prefix}"):
+        request = ledger.ListRecordedRunsRequest(run_id_prefix=start, include_sub_runs=True)
+        runs = (await accounting.ListRecordedRuns(request)).runs
+        runs_named = [run for run in runs if run.run_id == start] or runs
+        if len(runs_named) > 1:
+            raise InvalidArgument(f"several runs start with {prefix!r}; give more of the id")
+        if runs_named:
+            return runs_named[0]
+    raise NotFound(f"no run matches {prefix!r}; `runtally runs` lists them")
 
 
 def _as_recorded(events: Sequence[Event]) -> ledger.RecordedRun:
@@ -210,6 +215,8 @@ def _as_recorded(events: Sequence[Event]) -> ledger.RecordedRun:
         run_id=last.run_id,
         workflow=origin.workflow,
         labels=origin.labels,
+        project=origin.project,
+        user=origin.user,
         parent_run_id=origin.parent_run_id,
         invocation=last.invocation,
         started_at=events[0].time,

@@ -199,6 +199,7 @@ async def test_a_session_grows_and_is_short_only_while_a_gap_is_open(ledger):
     first = observed("s", usage(100, 1, ID, partial=True), gaps=[gap], project="/shop", user="ada")
     assert (await ledger.send(first, first)).verdicts == [pb.VERDICT_STORED, pb.VERDICT_DUPLICATE]
     assert await ledger.total("session:s") == ">=100/1 >=$0.000315"
+    assert await tokens(ledger, "model") == {"m-5": ">=100/1"}
     assert gap["reason"] in (await ledger.calls("session:s"))[0].notes
 
     later = observed("s", usage(100, 10, ID), time=second(5), project="/shop/sub")

@@ -52,5 +52,5 @@ async def every_view(ledger, *run_ids):
         texts[f"spend-{by}.txt"] = as_text(spend_report(request, spend))
         texts[f"spend-{by}.md"] = as_markdown(spend_report(request, spend))
         texts[f"spend-{by}.json"] = json.dumps(spend_json(request, spend))
-        texts[f"spend-{by}.csv"] = spend_csv(spend)
+        texts[f"spend-{by}.csv"] = spend_csv(request, spend)
     return texts
