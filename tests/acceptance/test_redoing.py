@@ -94,7 +94,7 @@ def test_resuming_from_a_node_runs_it_and_its_followers_again(cli, model_server)
     models = [request["model"] for request in model_server.requests()]
     assert models == ["claude-opus-4-8", "claude-haiku-4-5"]
     assert figures(run["usage"]) == (120, 20, True)
-    assert figures(run["completed_usage"]) == (110, 15, True)
+    assert figures(cli.json("report", "last")["waste"]["repeated"]) == (10, 5, True)
 
 
 def test_changes_and_artifacts_come_from_a_remote_executor_until_removed(cli, tmp_path):
