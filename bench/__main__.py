@@ -7,7 +7,17 @@ from collections import defaultdict
 from itertools import count
 from pathlib import Path
 
-from bench import commands, features, interruptions, ledger, peers, served, snapshots, waiting
+from bench import (
+    commands,
+    features,
+    interruptions,
+    ledger,
+    peers,
+    served,
+    sessions,
+    snapshots,
+    waiting,
+)
 from bench.timings import median_and_spread, print_table, rounded
 from runtally import garbage
 from service_kit.database import sqlite_url
@@ -48,6 +58,7 @@ PARTS = {
     "commands": lambda _postgres, rounds: commands.compare(rounds),
     "snapshots": lambda _postgres, rounds: snapshots.compare(rounds),
     "ledger": time_ledger,
+    "sessions": lambda _postgres, rounds: sessions.compare(rounds),
     "served": served.compare,
     "waiting": waiting.compare,
     "features": lambda postgres, _rounds: features.compare(postgres),

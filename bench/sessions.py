@@ -82,12 +82,14 @@ class Bench:
 
     def peak_megabytes(self, *commands: list[str]) -> float:
         """The resident memory of all their processes together, looked at every 20 ms."""
+        others = set(psutil.Process().children())
         running = threading.Thread(target=lambda: list(map(self.run, commands)))
         running.start()
         peak = 0
         while running.is_alive():
             with suppress(psutil.Error):
-                processes = psutil.Process().children(recursive=True)
+                ours = set(psutil.Process().children()) - others
+                processes = ours.union(*(each.children(recursive=True) for each in ours))
                 peak = max(peak, sum(process.memory_info().rss for process in processes))
             time.sleep(0.02)
         return peak / 1e6
@@ -112,7 +114,12 @@ class Bench:
                 sys.exit(f"wrong {leg} total: {total[f'{leg}_tokens']}, and not {true}")
 
 
-def compare(folder: Path, megabytes: float, rounds: int) -> None:
+def compare(rounds: int, megabytes: float = 3000, keep: Path | None = None) -> None:
+    with tempfile.TemporaryDirectory() as scratch:
+        _compare_in((keep or Path(scratch)).absolute(), megabytes, rounds)
+
+
+def _compare_in(folder: Path, megabytes: float, rounds: int) -> None:
     peers = {name: find_peer(name, folder / "peers") for name in PEERS}
     bench = Bench(folder, megabytes)
     shutil.rmtree(bench.state, ignore_errors=True)
@@ -139,8 +146,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--keep", type=Path, help="keep the logs and peers here, to use them again")
     options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as scratch:
-        compare((options.keep or Path(scratch)).absolute(), options.mb, options.rounds)
+    compare(options.rounds, options.mb, options.keep)
 
 
 if __name__ == "__main__":
