@@ -68,6 +68,7 @@ def _codex_stream_event(record: Record, found: Observations) -> None:
         usage = Usage(
             response_id=record.digest(*counts),
             model=given.text("model"),
+            model_assumed=True,
             input_tokens=counts[0],
             output_tokens=counts[1],
             cache_read_tokens=given.count("cached_token_count"),

@@ -80,7 +80,7 @@ def logs(body: bytes) -> Iterator[Record]:
     for group in _parse(body).resource_logs or ():
         resource = Resource(_attributes(group.resource))
         for scoped in group.scope_logs or ():
-            for log in scoped.log_records or ():
+            for log in filter(_has_attributes, scoped.log_records or ()):
                 time = log.time_unix_nano or log.observed_time_unix_nano or 0
                 yield Record(resource, _scope(scoped), log.event_name or "", _attributes(log), time)
 
@@ -89,7 +89,7 @@ def spans(body: bytes) -> Iterator[Record]:
     for group in _parse(body).resource_spans or ():
         resource = Resource(_attributes(group.resource))
         for scoped in group.scope_spans or ():
-            for span in scoped.spans or ():
+            for span in filter(_has_attributes, scoped.spans or ()):
                 yield Record(
                     resource,
                     _scope(scoped),
@@ -99,6 +99,7 @@ def spans(body: bytes) -> Iterator[Record]:
                     _hex_id(span.trace_id),
                     _hex_id(span.span_id),
                     _hex_id(span.parent_span_id),
+                    span.start_time_unix_nano or 0,
                     failed=bool(span.status and span.status.code in _ERROR_STATUSES),
                 )
 
@@ -124,6 +125,10 @@ def _hex_id(text: str | None) -> str:
         return bytes.fromhex(text or "").hex()
     except ValueError as error:
         raise InvalidArgument("in OTLP's JSON, trace and span ids are written in hex") from error
+
+
+def _has_attributes(record: _Described) -> bool:
+    return bool(record.attributes)
 
 
 def _attributes(owner: _Described | None) -> Attributes:

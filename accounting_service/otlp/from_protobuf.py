@@ -7,7 +7,8 @@ from google.protobuf.message import DecodeError
 from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsServiceRequest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from opentelemetry.proto.common.v1.common_pb2 import KeyValue
-from opentelemetry.proto.trace.v1.trace_pb2 import Status
+from opentelemetry.proto.logs.v1.logs_pb2 import LogRecord
+from opentelemetry.proto.trace.v1.trace_pb2 import Span, Status
 
 from accounting_service.otlp.limits import check_protobuf_fields
 from accounting_service.otlp.records import Attributes, Record, Resource
@@ -23,7 +24,7 @@ def logs(body: bytes) -> Iterator[Record]:
         resource = Resource(_attributes(group.resource.attributes))
         for scoped in group.scope_logs:
             scope = scoped.scope.name
-            for log in scoped.log_records:
+            for log in filter(_has_attributes, scoped.log_records):
                 time = log.time_unix_nano or log.observed_time_unix_nano
                 yield Record(resource, scope, log.event_name, _attributes(log.attributes), time)
 
@@ -33,7 +34,7 @@ def spans(body: bytes) -> Iterator[Record]:
         resource = Resource(_attributes(group.resource.attributes))
         for scoped in group.scope_spans:
             scope = scoped.scope.name
-            for span in scoped.spans:
+            for span in filter(_has_attributes, scoped.spans):
                 yield Record(
                     resource,
                     scope,
@@ -43,6 +44,7 @@ def spans(body: bytes) -> Iterator[Record]:
                     span.trace_id.hex(),
                     span.span_id.hex(),
                     span.parent_span_id.hex(),
+                    span.start_time_unix_nano,
                     failed=span.status.code == Status.STATUS_CODE_ERROR,
                 )
 
@@ -53,6 +55,10 @@ def _parse(kind: type[Request], body: bytes) -> Request:
         return kind.FromString(body)
     except DecodeError as error:
         raise InvalidArgument(f"the request is not a protobuf {kind.__name__}") from error
+
+
+def _has_attributes(record: LogRecord | Span) -> bool:
+    return bool(record.attributes)
 
 
 def _attributes(pairs: Iterable[KeyValue]) -> Attributes:

@@ -17,7 +17,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from accounting_service.otlp.limits import MAX_REQUEST_BYTES, check_size
-from accounting_service.otlp.receiver import ROLE, SIGNALS, Receiver, Signal
+from accounting_service.otlp.receiver import ROLE, Receiver, Signal
 from service_kit.errors import InvalidArgument, RuntallyError, Unavailable
 from service_kit.handlers import RPCS, explain
 from service_kit.service import CheckAccess
@@ -49,7 +49,7 @@ def http_app(receiver: Receiver, check_access: CheckAccess) -> Starlette:
     return Starlette(
         routes=[
             Route(f"/v1/{name}", partial(endpoint.answer, signal), methods=["POST"])
-            for name, signal in SIGNALS.items()
+            for name, signal in receiver.signals.items()
         ]
     )
 

@@ -1,7 +1,5 @@
 """Bounds on a request, checked before it is decoded."""
 
-import gzip
-import io
 import zlib
 
 from google.protobuf.descriptor import Descriptor
@@ -41,11 +39,15 @@ def check_usage_records(records: int) -> None:
 
 
 def gunzip(body: bytes) -> bytes:
-    """Stops one byte past the limit, which is enough for `check_size` to refuse it."""
+    unpacker = zlib.decompressobj(wbits=16 + zlib.MAX_WBITS)
     try:
-        return gzip.GzipFile(fileobj=io.BytesIO(body)).read(MAX_REQUEST_BYTES + 1)
-    except (OSError, EOFError, zlib.error) as error:
+        plain = unpacker.decompress(body, MAX_REQUEST_BYTES + 1)
+    except zlib.error as error:
         raise InvalidArgument(f"the body is not valid gzip: {error}") from error
+    check_size(len(plain))
+    if not unpacker.eof or unpacker.unused_data:
+        raise InvalidArgument("the body is not one whole gzip stream")
+    return plain
 
 
 def check_protobuf_fields(body: bytes, message: Descriptor) -> None:

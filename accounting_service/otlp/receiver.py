@@ -19,7 +19,7 @@ from accounting_service.otlp.agents import observe_logs
 from accounting_service.otlp.limits import check_size, gunzip
 from accounting_service.otlp.observations import Observations
 from accounting_service.otlp.records import Record
-from accounting_service.otlp.spans import observe_spans
+from accounting_service.otlp.spans import SpanObserver
 from accounting_service.rpc.intake import Intake
 from runtally_api.accounting.v1 import accounting_pb2 as pb
 from service_kit.logs import get_logger
@@ -46,36 +46,38 @@ def _unread(_body: bytes) -> Iterable[Record]:
     return ()
 
 
-# By the last part of its HTTP path.
-SIGNALS = {
-    "logs": Signal(
-        logs_service_pb2.DESCRIPTOR.services_by_name["LogsService"],
-        "rejected_log_records",
-        from_protobuf.logs,
-        from_json.logs,
-        observe_logs,
-    ),
-    "traces": Signal(
-        trace_service_pb2.DESCRIPTOR.services_by_name["TraceService"],
-        "rejected_spans",
-        from_protobuf.spans,
-        from_json.spans,
-        observe_spans,
-    ),
-    # Metrics repeat the logs, with no ids. A sender that was refused would log it every minute.
-    "metrics": Signal(
-        metrics_service_pb2.DESCRIPTOR.services_by_name["MetricsService"],
-        "rejected_data_points",
-        _unread,
-        _unread,
-        lambda _records: Observations(),
-    ),
-}
+def _signals() -> dict[str, Signal]:
+    """By the last part of the HTTP path."""
+    return {
+        "logs": Signal(
+            logs_service_pb2.DESCRIPTOR.services_by_name["LogsService"],
+            "rejected_log_records",
+            from_protobuf.logs,
+            from_json.logs,
+            observe_logs,
+        ),
+        "traces": Signal(
+            trace_service_pb2.DESCRIPTOR.services_by_name["TraceService"],
+            "rejected_spans",
+            from_protobuf.spans,
+            from_json.spans,
+            SpanObserver().observe,
+        ),
+        # Metrics repeat the logs, with no ids. A sender that is refused logs that every minute.
+        "metrics": Signal(
+            metrics_service_pb2.DESCRIPTOR.services_by_name["MetricsService"],
+            "rejected_data_points",
+            _unread,
+            _unread,
+            lambda _records: Observations(),
+        ),
+    }
 
 
 class Receiver:
     def __init__(self, intake: Intake) -> None:
         self._intake = intake
+        self.signals = _signals()
         # With one thread, only one request at a time is held in its decoded form.
         self._decoding = ThreadPoolExecutor(1, "otlp")
 
@@ -91,15 +93,16 @@ class Receiver:
                 roles={"Export": ROLE},
                 raw_requests=True,
             )
-            for signal in SIGNALS.values()
+            for signal in self.signals.values()
         ]
 
     async def export(
         self, signal: Signal, body: bytes, *, is_json: bool = False, gzipped: bool = False
     ) -> Message:
+        check_size(len(body))
+
         def observe() -> Observations:
             plain = gunzip(body) if gzipped else body
-            check_size(len(plain))
             return signal.observe((signal.from_json if is_json else signal.from_protobuf)(plain))
 
         found = await asyncio.get_running_loop().run_in_executor(self._decoding, observe)

@@ -59,6 +59,7 @@ class Record:
     trace_id: str = ""
     span_id: str = ""
     parent_span_id: str = ""
+    start_time: int = 0
     failed: bool = False
 
     @property

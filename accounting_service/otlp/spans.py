@@ -5,12 +5,13 @@ may arrive in different requests. The innermost span is believed, which is the o
 """
 
 import re
+from collections import OrderedDict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 from accounting_service.ledger.reports import is_provider_id
 from accounting_service.otlp.agents import CLAUDE_SCOPE
-from accounting_service.otlp.limits import check_usage_records
+from accounting_service.otlp.limits import MAX_USAGE_RECORDS, check_usage_records
 from accounting_service.otlp.observations import Observations
 from accounting_service.otlp.records import Attributes, Record
 from accounting_service.otlp.span_usage import model_of, usage_of, with_litellm_usage
@@ -31,21 +32,44 @@ class _Response:
         return self.usage.HasField("input_tokens") or self.usage.HasField("output_tokens")
 
 
-def observe_spans(spans: Iterable[Record]) -> Observations:
-    responses = []
-    for span in spans:
-        if response := _response_in(span):
-            responses.append(response)
-            check_usage_records(len(responses))
-    found = Observations()
-    for response in _innermost(responses):
-        span = response.span
-        if span.trace_id:
-            # All spans of a response share a trace, while only some may name the conversation.
-            found.add(span, "otlp", span.trace_id, usage=response.usage)
-        else:
-            found.rejected["a span with usage has no trace id"] += 1
-    return found
+class SpanObserver:
+    """Remembers recent responses that have an id, to recognise a second span of one that has none.
+
+    OpenInference's span of a stream has no id, and is not even in the trace of the SDK's span.
+    """
+
+    def __init__(self) -> None:
+        self._recent_ends: OrderedDict[tuple[str, str, float, float], int] = OrderedDict()
+
+    def observe(self, spans: Iterable[Record]) -> Observations:
+        responses = []
+        for span in spans:
+            if response := _response_in(span):
+                responses.append(response)
+                check_usage_records(len(responses))
+        found = Observations()
+        for response in _innermost(responses):
+            span = response.span
+            if not span.trace_id:
+                found.rejected["a span with usage has no trace id"] += 1
+            elif not self._repeats_recent(response):
+                # A trace has the nested spans of a response, while only some name the conversation.
+                found.add(span, "otlp", span.trace_id, usage=response.usage)
+        return found
+
+    def _repeats_recent(self, response: _Response) -> bool:
+        """Whether the same service finished a response with the same counts during this span."""
+        span, usage, ends = response.span, response.usage, self._recent_ends
+        service = span.resource.text("service.name")
+        key = (service, usage.model, usage.input_tokens, usage.output_tokens)
+        if not is_provider_id(usage.response_id):
+            has_no_id = usage.response_id == _name_of(span.span_id)
+            return has_no_id and 0 < span.start_time <= ends.get(key, 0) <= span.time
+        ends[key] = span.time
+        ends.move_to_end(key)
+        if len(ends) > MAX_USAGE_RECORDS:
+            ends.popitem(last=False)
+        return False
 
 
 def _response_in(span: Record) -> _Response | None:

@@ -1,18 +1,16 @@
 """What the ledger holds after each kind of record, in both encodings."""
 
-import asyncio
 import itertools
 
 import pytest
 
 from accounting_service.app import open_accounting_server
-from accounting_service.otlp.receiver import SIGNALS
 from runtally_api.accounting.v1 import spend_pb2
 from runtally_api.accounting.v1.accounting_pb2 import ListEventsRequest
-from service_kit.errors import Unavailable
 from tests.support.ledger import figures
 from tests.support.telemetry import (
     JSON,
+    NOON,
     PROTOBUF,
     claude_request,
     encode,
@@ -33,7 +31,10 @@ class Books:
     async def send(self, request):
         signal = "logs" if "resourceLogs" in request else "traces"
         body = encode(signal, request, self._media_type)
-        return await self._receiver.export(SIGNALS[signal], body, is_json=self._media_type == JSON)
+        receiver = self._receiver
+        return await receiver.export(
+            receiver.signals[signal], body, is_json=self._media_type == JSON
+        )
 
     async def spend(self, key="source"):
         answer = await self.accounting.GetSpend(spend_pb2.GetSpendRequest(group_by=[key]), None)
@@ -124,16 +125,6 @@ async def test_bad_records_are_a_partial_success_and_the_rest_count(books):
     assert await books.tokens() == {"claude-code": ">=200/21"}
 
 
-async def test_the_answer_waits_for_the_commit(books, monkeypatch):
-    async def refuse(*_arguments):
-        await asyncio.sleep(0.01)
-        raise Unavailable("the database is down")
-
-    monkeypatch.setattr(books.accounting._database, "write", refuse)
-    with pytest.raises(Unavailable):
-        await books.send(logs(claude_request()))
-
-
 LITELLM_ANSWER = (
     "{'input_tokens': 100, 'cache_read_input_tokens': 7, 'cache_creation_input_tokens': 9, "
     "'cache_creation': {'ephemeral_1h_input_tokens': 0}, 'output_tokens': 300}"
@@ -174,13 +165,8 @@ def libraries(message):
     }
 
 
-ACROSS_REQUESTS = pytest.mark.xfail(reason="the ledger does not yet join such spans")
-
-
-@pytest.mark.parametrize(
-    "splits", [["together"], pytest.param(["apart", "reversed"], marks=ACROSS_REQUESTS)]
-)
-async def test_each_librarys_spans_count_once_however_they_are_split(books, splits):
+async def test_each_librarys_spans_count_once_however_they_are_split(books):
+    splits = ("together", "apart", "reversed")
     for trace, (library, split) in enumerate(itertools.product(libraries(""), splits), 1):
         made = [
             span(number, attributes, parent=parent, trace=trace)
@@ -191,6 +177,15 @@ async def test_each_librarys_spans_count_once_however_they_are_split(books, spli
             await books.send(spans(*batch))
         total = f"{116 * trace}/{300 * trace}"
         assert await books.tokens("workflow") == {"shop": total}, (library, split)
+
+
+async def test_openinferences_span_of_a_stream_is_known_in_another_trace(books):
+    await books.send(spans(span(1, chat(response_id="msg_00000001"), trace=1)))
+    await books.send(spans(span(2, OPENINFERENCE, trace=2, startTimeUnixNano=NOON)))
+    assert await books.tokens() == {"otlp": "116/300"}
+    # One that began after the first had ended is another response.
+    await books.send(spans(span(3, OPENINFERENCE, trace=3, startTimeUnixNano=NOON + 2 * 10**6)))
+    assert await books.tokens() == {"otlp": "232/600"}
 
 
 async def test_what_a_span_counts_as(books):

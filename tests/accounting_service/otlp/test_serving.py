@@ -1,5 +1,6 @@
 """The real server, over HTTP and gRPC."""
 
+import asyncio
 import gzip
 import json
 import resource
@@ -21,8 +22,12 @@ from opentelemetry.exporter.otlp.proto.http import trace_exporter as over_http
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 
+from accounting_service.app import open_accounting_server
+from accounting_service.otlp import http
 from accounting_service.otlp.limits import MAX_PARTS, MAX_REQUEST_BYTES, MAX_USAGE_RECORDS
 from runtally_api.accounting.v1 import accounting_pb2_grpc, spend_pb2
+from service_kit.asgi import serve_asgi
+from service_kit.errors import Unavailable
 from tests.support.certificates import Authority
 from tests.support.cli import RUNTALLY
 from tests.support.models import scrubbed_environment
@@ -148,6 +153,32 @@ def test_answers_are_those_of_the_specification(receiver):
     halves = logs(claude_request("req_00000003", prompt="\ud83d", answer="\ude00 \U0001f600"))
     assert receiver.post("logs", encode("logs", halves, JSON), JSON).json() == {}
     assert receiver.input_tokens("claude-code") == 200
+
+
+async def test_a_sender_is_told_to_try_again_until_its_request_is_committed(tmp_path, monkeypatch):
+    async def refuse(*_arguments):
+        raise Unavailable("the database is down")
+
+    body = encode("logs", logs(claude_request()), PROTOBUF)
+    async with (
+        open_accounting_server(f"sqlite:///{tmp_path}/ledger.db", None) as service,
+        serve_asgi(service.http_app(lambda _token, _role: None), "0") as address,
+    ):
+        session = requests.Session()
+        session.trust_env, session.headers["Content-Type"] = False, PROTOBUF
+
+        async def post():
+            answer = await asyncio.to_thread(session.post, f"http://{address}/v1/logs", body)
+            return answer.status_code, answer.headers.get("Retry-After")
+
+        with monkeypatch.context() as outage:
+            outage.setattr(service.servicer._database, "write", refuse)
+            assert await post() == (503, "1")
+        monkeypatch.setattr(http, "MAX_HELD_BYTES", len(body) - 1)
+        assert await post() == (503, "1")
+        # It fits only if the refused requests have given their room back.
+        monkeypatch.setattr(http, "MAX_HELD_BYTES", len(body))
+        assert await post() == (200, None)
 
 
 def field(number, content):
