@@ -93,6 +93,7 @@ def test_commands_work(page, cli, request):
         ports = {"executor": executor.port, "accounting": accounting.port}
     for service, default in DEFAULT_PORTS.items():
         script = re.sub(rf"\b{default}\b", str(ports[service]), script)
+    script = script.replace(":4318", f":{free_port()}")
     for url in sorted(set(POSTGRES_URL.findall(script)), key=len, reverse=True):
         database = request.getfixturevalue("postgres").create_database()
         script = re.sub(re.escape(url) + r"(?![^\s'\"])", database, script)
