@@ -25,7 +25,7 @@ from executor_service.processes.capture import OUTPUT_LIMIT_BYTES, OUTPUT_TOO_LA
 
 if TYPE_CHECKING:
     from executor_service.expressions.scope import Scope
-    from executor_service.graph.contexts import Attempt, Step
+    from executor_service.graph.model import Attempt, Step
 
 _ERROR_CHARACTERS = 2000
 

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from decimal import Decimal
 
     from executor_service.expressions.scope import Scope
-    from executor_service.graph.contexts import Attempt, Step
+    from executor_service.graph.model import Attempt, Step
 
 
 class CallContext:

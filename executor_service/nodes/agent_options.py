@@ -9,7 +9,7 @@ import msgspec
 
 from executor_service.expressions.scope import Scope
 from executor_service.expressions.templates import parse_template
-from executor_service.graph.contexts import Step
+from executor_service.graph.model import Step
 from executor_service.nodes.hooks import checked_hooks
 from executor_service.nodes.keys import KEBAB_CASE
 from executor_service.nodes.kind import Site

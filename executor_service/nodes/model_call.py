@@ -8,9 +8,8 @@ import msgspec
 
 from executor_service import providers
 from executor_service.expressions.templates import Template
-from executor_service.graph.contexts import Attempt, Step
 from executor_service.graph.failures import FailureKind
-from executor_service.graph.model import Retry, Work
+from executor_service.graph.model import Attempt, Retry, Step, Work
 from executor_service.graph.outcomes import Completed, Failed, Stopped
 from executor_service.nodes.agent_options import agent_options
 from executor_service.nodes.keys import retry_policy

@@ -11,7 +11,7 @@ from weakref import WeakSet
 from service_kit.masking import StreamMask
 
 if TYPE_CHECKING:
-    from executor_service.graph.contexts import Attempt
+    from executor_service.graph.model import Attempt
 
 OUTPUT_LIMIT_BYTES = 64 << 20
 OUTPUT_TOO_LARGE = (

@@ -9,7 +9,7 @@ from executor_service.processes import USAGE_FILE_VARIABLE
 from service_kit.environment import SECRET_VARIABLES
 
 if TYPE_CHECKING:
-    from executor_service.graph.contexts import Attempt
+    from executor_service.graph.model import Attempt
 
 
 def inherited_environment() -> dict[str, str]:

@@ -27,7 +27,7 @@ from executor_service.processes.watchdog import watching_session
 from service_kit.errors import FailedPrecondition, ResourceExhausted
 
 if TYPE_CHECKING:
-    from executor_service.graph.contexts import Attempt
+    from executor_service.graph.model import Attempt
 
 # Names the descriptor from which a program reads its `Command.handed`.
 HANDED_FD_VARIABLE = "RUNTALLY_VALUES_FD"

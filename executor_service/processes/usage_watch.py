@@ -16,7 +16,7 @@ from executor_service.processes.usage_file import UsageReader
 if TYPE_CHECKING:
     import psutil
 
-    from executor_service.graph.contexts import Attempt
+    from executor_service.graph.model import Attempt
     from runtally_api.accounting.v1.events_pb2 import Usage
 
 _POLL_SECONDS = 0.02

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Awaitable
 
-from executor_service.graph.contexts import Attempt
+from executor_service.graph.model import Attempt
 from executor_service.graph.outcomes import Completed, Failed, Stopped
 from executor_service.providers.registry import check_available, get_provider
 from executor_service.providers.replies import accept_reply

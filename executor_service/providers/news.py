@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from executor_service.graph.contexts import Attempt
+from executor_service.graph.model import Attempt
 from runtally_api.accounting.v1.events_pb2 import Usage
 from service_kit.environment import redact
 from service_kit.masking import mask

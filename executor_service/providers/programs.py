@@ -5,7 +5,7 @@ import os
 from contextlib import suppress
 from typing import Protocol
 
-from executor_service.graph.contexts import Attempt
+from executor_service.graph.model import Attempt
 from executor_service.graph.outcomes import Failed, Stopped
 from executor_service.processes.trees import end_processes, list_processes
 from executor_service.providers.request import Reply, Request

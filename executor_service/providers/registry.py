@@ -11,7 +11,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Protocol, cast
 
-from executor_service.graph.contexts import Attempt
+from executor_service.graph.model import Attempt
 from executor_service.graph.outcomes import Failed, Stopped
 from executor_service.providers.request import Reply, Request
 from service_kit.errors import FailedPrecondition, InvalidArgument

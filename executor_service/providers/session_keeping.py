@@ -12,7 +12,7 @@ from typing import ClassVar, Generic, Protocol, TypeVar
 
 import msgspec
 
-from executor_service.graph.contexts import Attempt
+from executor_service.graph.model import Attempt
 from executor_service.providers.news import notice, publish
 from executor_service.providers.request import Request
 from executor_service.providers.shared_sessions import SharedSession

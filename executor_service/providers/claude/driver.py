@@ -10,8 +10,8 @@ from typing import Any
 
 import claude_agent_sdk as sdk
 
-from executor_service.graph.contexts import Attempt
 from executor_service.graph.failures import FailureKind
+from executor_service.graph.model import Attempt
 from executor_service.graph.outcomes import Failed, Stopped
 from executor_service.providers import failures
 from executor_service.providers.claude.debug_log import shows_lost_usage

@@ -12,8 +12,8 @@ import msgspec
 from openai_codex.client import CodexConfig
 from openai_codex.errors import CodexError, JsonRpcError, TransportClosedError
 
-from executor_service.graph.contexts import Attempt
 from executor_service.graph.failures import FailureKind
+from executor_service.graph.model import Attempt
 from executor_service.graph.outcomes import Failed, Stopped
 from executor_service.providers import failures
 from executor_service.providers.codex.connection import HTTP_LOG, Connection, UnsupportedSdk

@@ -6,7 +6,7 @@ from typing import Any
 
 import anthropic
 
-from executor_service.graph.contexts import Attempt
+from executor_service.graph.model import Attempt
 from executor_service.graph.outcomes import Failed
 from executor_service.providers import failures
 from executor_service.providers.plain.exchange import TIMEOUT, exchange, tls_context

@@ -10,8 +10,8 @@ from typing import Any, Protocol
 
 import httpx2
 
-from executor_service.graph.contexts import Attempt
 from executor_service.graph.failures import FailureKind
+from executor_service.graph.model import Attempt
 from executor_service.graph.outcomes import Failed
 from executor_service.providers import failures
 from executor_service.providers.news import News, Short, publish
