@@ -9,7 +9,8 @@ from runtally.cli.options import run_argument, with_client
 from runtally.client import AsyncClient
 from runtally.reports.compare import comparison, comparison_json
 from runtally.reports.documents import as_markdown, as_text
-from runtally.reports.gather import gather_events, gather_for_comparison, gather_run
+from runtally.reports.gather import gather_for_comparison, gather_run
+from runtally.reports.history import gather_history
 from runtally.reports.run_json import report_json
 from runtally.reports.run_report import run_report
 
@@ -21,13 +22,17 @@ from runtally.reports.run_report import run_report
 async def report(client: AsyncClient, run_id: str, form: str, file: Path | None) -> None:
     """Report what RUN used: by node, model and invocation, and on work that was thrown away."""
     executor = client.services.optional_executor
-    view = await gather_run(executor, client.accounting, run_id, large_outputs=form == "json")
+    view = await gather_run(executor, client.accounting, run_id, large_outputs=form != "md")
+    if form == "json":
+        deliver(report_json(view), file)
+        return
+    history = await gather_history(client.accounting, view)
     if form == "html":
         from runtally.reports.html.pages import run_page
 
-        deliver(run_page(view, await gather_events(client.accounting, view.run.run_id)), file)
+        deliver(run_page(view, history), file)
     else:
-        deliver(report_json(view) if form == "json" else as_markdown(run_report(view)), file)
+        deliver(as_markdown(run_report(view, history)), file)
 
 
 @click.command()

@@ -192,7 +192,7 @@ def node_views(
     for node_id, node in nodes.items():
         record = latest.get(node_id, not_started)
         state = _node_state(run, node, record)
-        usage = _add(spent[node_id]) if node_id in spent else nothing
+        usage = add_totals(spent[node_id]) if node_id in spent else nothing
         restored = state == "completed" and record.invocation < run.invocation
         views[node_id] = NodeView(node, state, usage, record, restored)
     return views
@@ -239,8 +239,8 @@ def _waits_at_gate(run: Run, node: GraphNode) -> bool:
     )
 
 
-def _add(parts: Sequence[Totals]) -> Totals:
-    """Folds a group's body and a node's helpers into their top-level node."""
+def add_totals(parts: Sequence[Totals]) -> Totals:
+    """The sum is a lower bound if any part is."""
     if len(parts) == 1:
         return parts[0]
     total = Totals(

@@ -4,7 +4,8 @@ import json
 
 from runtally.reports.compare import comparison, comparison_json
 from runtally.reports.documents import as_markdown, as_text
-from runtally.reports.gather import gather_events, gather_run
+from runtally.reports.gather import gather_run
+from runtally.reports.history import gather_history
 from runtally.reports.html.pages import run_page, spend_page
 from runtally.reports.run_json import report_json
 from runtally.reports.run_report import run_report
@@ -26,7 +27,13 @@ async def view_of(ledger, run_id="r"):
 
 
 async def page_of(ledger, run_id="r"):
-    return run_page(await view_of(ledger, run_id), await gather_events(ledger.stub, run_id))
+    view = await view_of(ledger, run_id)
+    return run_page(view, await gather_history(ledger.stub, view))
+
+
+async def markdown_of(ledger, run_id="r"):
+    view = await view_of(ledger, run_id)
+    return as_markdown(run_report(view, await gather_history(ledger.stub, view)))
 
 
 async def spend_splits(ledger):
@@ -39,7 +46,7 @@ async def every_view(ledger, *run_ids):
     splits = await spend_splits(ledger)
     texts = {
         "summary.txt": run_summary(views[0]),
-        "report.md": as_markdown(run_report(views[0])),
+        "report.md": await markdown_of(ledger, run_ids[0]),
         "report.json": json.dumps(report_json(views[0])),
         "report.html": await page_of(ledger, run_ids[0]),
         "compare.txt": as_text(comparison(views)),

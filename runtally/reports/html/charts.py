@@ -1,21 +1,22 @@
-"""The geometry of the charts of cost. Figures for people come from `figures`, never from here."""
+"""The geometry of the charts of cost, in percent of their width and height."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from datetime import date, timedelta
+from datetime import date
 from decimal import Decimal
+from itertools import islice
 
 from runtally.reports import figures
-from runtally.reports.html.timeline import LEFT, RIGHT, TimeAxis, seconds
+from runtally.reports.html.timeline import TimeAxis
+from runtally.reports.run_times import seconds
 from runtally.reports.run_view import RunView, call_usage
 from runtally.reports.tables import NO_KEY
 from runtally_api.accounting.v1.spend_pb2 import SpendRow
 from runtally_api.accounting.v1.usage_pb2 import CALL_STATE_NOT_SENT, Totals
 
-TOP, BOTTOM = 40, 190
-DAYS_LEFT = 76
+PERIODS = ("day", "week", "month")
 MOST_BARS = 10
-_HALF_LABEL = 30
+_MOST_LABELS = 8
 
 
 class CostAxis:
@@ -30,7 +31,7 @@ class CostAxis:
         self.ticks = [(figures.dollars(amount), self.y(amount)) for amount in amounts]
 
     def y(self, amount: Decimal) -> float:
-        return round(BOTTOM - (BOTTOM - TOP) * float(amount / self._top), 1)
+        return round(100 - 100 * float(amount / self._top), 2)
 
 
 @dataclass(frozen=True)
@@ -69,8 +70,8 @@ def cumulative_cost(view: RunView, time: TimeAxis) -> CumulativeCost | None:
     short = bool(view.missing_events) or unexplained
     axis, spent = CostAxis(total), Decimal()
     stretches = []
-    from_x: float = LEFT
-    from_y: float = BOTTOM
+    from_x: float = 0
+    from_y: float = 100
     heights: dict[float, float] = {}
     for x, usage in steps:
         if not short and not figures.is_exact(usage):
@@ -78,7 +79,7 @@ def cumulative_cost(view: RunView, time: TimeAxis) -> CumulativeCost | None:
             short, from_x, from_y, heights = True, x, axis.y(spent), {}
         spent += figures.cost_of(usage) or 0
         heights[x] = axis.y(spent)
-    stretches.append(_stretch(from_x, from_y, heights, RIGHT, lower_bound=short))
+    stretches.append(_stretch(from_x, from_y, heights, 100, lower_bound=short))
     return CumulativeCost(axis, stretches, axis.y(total))
 
 
@@ -86,7 +87,7 @@ def _stretch(
     x: float, y: float, heights: dict[float, float], to_x: float, *, lower_bound: bool
 ) -> Stretch:
     line = f"M{x} {y}{''.join(f'H{at}V{height}' for at, height in heights.items())}H{to_x}"
-    return Stretch(line, f"{line}V{BOTTOM}H{x}Z", lower_bound)
+    return Stretch(line, f"{line}V100H{x}Z", lower_bound)
 
 
 @dataclass(frozen=True)
@@ -94,21 +95,24 @@ class RankedBar:
     label: str
     usage: Totals
     percent: float
+    link: str | None
 
 
-def ranked_bars(dearest: Sequence[tuple[str, Totals]]) -> list[RankedBar]:
+def ranked_bars(dearest: Iterable[tuple[str, Totals, str | None]]) -> list[RankedBar]:
     """The first few of `dearest`, as long as they cost. An unknown cost gets a stub."""
-    spenders = [item for item in dearest if figures.exact_cost(item[1]) != 0][:MOST_BARS]
-    costs = [figures.cost_of(usage) or Decimal() for _, usage in spenders]
+    spenders = list(
+        islice((item for item in dearest if figures.exact_cost(item[1]) != 0), MOST_BARS)
+    )
+    costs = [figures.cost_of(usage) or Decimal() for _, usage, _ in spenders]
     longest = max(costs, default=0) or 1
     return [
-        RankedBar(label or NO_KEY, usage, max(1, round(float(100 * cost / longest), 1)))
-        for (label, usage), cost in zip(spenders, costs, strict=True)
+        RankedBar(label or NO_KEY, usage, max(1, round(float(100 * cost / longest), 1)), link)
+        for (label, usage, link), cost in zip(spenders, costs, strict=True)
     ]
 
 
 @dataclass(frozen=True)
-class DayColumn:
+class Column:
     row: SpendRow
     x: float
     y: float
@@ -116,36 +120,50 @@ class DayColumn:
 
 
 @dataclass(frozen=True)
-class DailyCost:
+class CostByPeriod:
     axis: CostAxis
-    columns: list[DayColumn]
+    columns: list[Column]
     column_width: float
     labels: list[tuple[str, float]]
 
 
-def daily_cost(rows: Sequence[SpendRow]) -> DailyCost | None:
-    """A column for each day, at its place in the calendar."""
-    days = {date.fromisoformat(row.key): row for row in rows if row.key}
-    if not days:
+def cost_by_period(period: str, rows: Sequence[SpendRow]) -> CostByPeriod | None:
+    """A column for each day, week or month, at its place in the calendar."""
+    numbered = {_number(period, row.key): row for row in rows if row.key}
+    if not numbered:
         return None
-    first = min(days)
-    count = (max(days) - first).days + 1
-    slot = (RIGHT - DAYS_LEFT) / count
-    width = max(1, min(56, slot * 0.72))
-    axis = CostAxis(max(figures.cost_of(row.usage) or Decimal() for row in days.values()))
+    first = min(numbered)
+    count = max(numbered) - first + 1
+    slot = 100 / count
+    width = max(0.15, min(8, slot * 0.72))
+    axis = CostAxis(max(figures.cost_of(row.usage) or Decimal() for row in numbered.values()))
 
-    def middle(day: date) -> float:
-        return round(DAYS_LEFT + slot * ((day - first).days + 0.5), 1)
+    def middle(number: int) -> float:
+        return round(slot * (number - first + 0.5), 2)
 
     columns = [
-        DayColumn(
+        Column(
             row,
-            round(middle(day) - width / 2, 1),
-            min(BOTTOM - 2, axis.y(figures.cost_of(row.usage) or Decimal())),
+            round(middle(number) - width / 2, 2),
+            min(99, axis.y(figures.cost_of(row.usage) or Decimal())),
             axis.y(figures.cost_of(row.waste.total) or Decimal()),
         )
-        for day, row in days.items()
+        for number, row in numbered.items()
     ]
-    marked = (first + timedelta(offset) for offset in range(0, count, -(-count // 8)))
-    labels = [(str(day), middle(day)) for day in marked if middle(day) < RIGHT - _HALF_LABEL]
-    return DailyCost(axis, columns, round(width, 1), labels)
+    marked = range(first, first + count, -(-count // _MOST_LABELS))
+    labels = [(_label(period, number), middle(number)) for number in marked]
+    return CostByPeriod(axis, columns, round(width, 2), labels)
+
+
+def _number(period: str, key: str) -> int:
+    """Periods that follow each other have numbers that do."""
+    if period == "month":
+        return int(key[:4]) * 12 + int(key[5:]) - 1
+    return date.fromisoformat(key).toordinal() // (7 if period == "week" else 1)
+
+
+def _label(period: str, number: int) -> str:
+    if period == "month":
+        return f"{date(number // 12, number % 12 + 1, 1):%b %Y}"
+    day = date.fromordinal(number * 7 + 1 if period == "week" else number)
+    return f"{day:%b} {day.day}"

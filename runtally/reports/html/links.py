@@ -1,5 +1,6 @@
 """Where the parts of a page lead."""
 
+from runtally.reports.outline import Part
 from runtally_api.accounting.v1.spend_pb2 import SpendRow
 
 
@@ -15,6 +16,11 @@ class Links:
 
     def spend_row(self, by: str, row: SpendRow) -> str | None:
         return None
+
+    def part(self, part: Part) -> str | None:
+        if part.node_id:
+            return self.node(part.node_id, part.run_id, part.iteration)
+        return self.run(part.run_id) if part.run_id else None
 
 
 NO_LINKS = Links()

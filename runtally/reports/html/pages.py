@@ -2,7 +2,7 @@
 
 from base64 import b64encode
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from functools import cache
 from hashlib import sha256
 from pathlib import Path
@@ -11,15 +11,16 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from markupsafe import Markup
 
 from runtally.reports import figures, tables
-from runtally.reports.excerpts import excerpt, no_colours, shorten
+from runtally.reports.excerpts import excerpt, no_colours, short_names, shorten
+from runtally.reports.history import History
 from runtally.reports.html import charts, graph_layout, timeline
 from runtally.reports.html.links import NO_LINKS, Links
+from runtally.reports.outline import Outline
 from runtally.reports.plain_text import one_line, printable
 from runtally.reports.run_report import run_facts
 from runtally.reports.run_view import NOTHING_SPENT, RunView
 from runtally.reports.spend import spend_table, window_in_words
 from runtally.reports.summary import caveats, run_caveats
-from runtally_api.accounting.v1.events_pb2 import Event
 from runtally_api.accounting.v1.spend_pb2 import GetSpendRequest, GetSpendResponse
 
 __all__ = ["Links", "environment", "run_body", "run_page", "spend_body", "spend_page", "stylesheet"]
@@ -27,8 +28,8 @@ __all__ = ["Links", "environment", "run_body", "run_page", "spend_body", "spend_
 _TEMPLATES = Path(__file__).with_name("templates")
 
 
-def run_page(view: RunView, events: Sequence[Event]) -> str:
-    return _page("run.html", view=view, facts=run_facts(view), body=run_body(view, events))
+def run_page(view: RunView, history: History) -> str:
+    return _page("run.html", view=view, facts=run_facts(view), body=run_body(view, history))
 
 
 def spend_page(window: GetSpendRequest, splits: Mapping[str, GetSpendResponse]) -> str:
@@ -36,41 +37,64 @@ def spend_page(window: GetSpendRequest, splits: Mapping[str, GetSpendResponse]) 
 
 
 def run_body(
-    view: RunView, events: Sequence[Event], links: Links = NO_LINKS, selected: str = ""
+    view: RunView, history: History, links: Links = NO_LINKS, selected: str = ""
 ) -> Markup:
-    axis = timeline.TimeAxis(events)
-    by_node = {node_id: node.usage for node_id, node in view.nodes.items()}
+    """All of a run's page below its header. `selected` is the node whose panel is open."""
+    outline, axis = Outline(view, history), timeline.TimeAxis(history)
+    graph = graph_layout.lay_out(view.nodes)
+    by_node = tables.dearest_first({node_id: node.usage for node_id, node in view.nodes.items()})
+    by_model = tables.dearest_first(view.breakdown.by_model)
+    rankings = {
+        "Cost by node": charts.ranked_bars((key, usage, links.node(key)) for key, usage in by_node),
+        "Cost by model": charts.ranked_bars((key, usage, None) for key, usage in by_model),
+    }
+    if any(part.parts for part in outline.parts):
+        rankings["Dearest calls"] = charts.ranked_bars(
+            (place, usage, links.part(part)) for place, part, usage in outline.calls()
+        )
     return _render(
         "run_body.html",
         view=view,
+        links=links,
+        is_static=links is NO_LINKS,
+        selected=selected,
         caveats=run_caveats(view),
         states=Counter(node.state for node in view.nodes.values()).most_common(),
-        graph=graph_layout.lay_out(view.nodes),
+        graph=graph,
+        names=short_names(view.nodes, graph.shape.characters),
+        outline=outline,
+        failures=outline.failures(),
         axis=axis,
-        working_seconds=sum(period.end - period.start for period in axis.periods),
-        timeline=timeline.timeline(view, events, axis),
+        rows=timeline.timeline(outline.parts, axis) if axis.periods else [],
         cumulative=charts.cumulative_cost(view, axis),
-        node_bars=charts.ranked_bars(tables.dearest_first(by_node)),
-        model_bars=charts.ranked_bars(tables.dearest_first(view.breakdown.by_model)),
+        rankings=rankings,
     )
 
 
 def spend_body(
     window: GetSpendRequest, splits: Mapping[str, GetSpendResponse], links: Links = NO_LINKS
 ) -> Markup:
-    """`splits` holds the same window by "day", and by whatever else the page should rank."""
-    days = splits["day"]
+    """`splits` holds one window by several keys. A period is charted, and the others ranked."""
+    period = next((by for by in splits if by in charts.PERIODS), "")
+    spend = splits[period or next(iter(splits))]
     return _render(
         "spend_body.html",
-        spend=days,
-        caveats=caveats(days.total, days.unpriced),
-        daily=charts.daily_cost(days.rows),
+        spend=spend,
+        links=links,
+        caveats=caveats(spend.total, spend.unpriced),
+        period=period,
+        chart=charts.cost_by_period(period, spend.rows) if period else None,
         rankings={
-            by: charts.ranked_bars([(row.key, row.usage) for row in spend.rows])
-            for by, spend in splits.items()
-            if by != "day"
+            by: charts.ranked_bars(
+                (row.key, row.usage, links.spend_row(by, row)) for row in split.rows
+            )
+            for by, split in splits.items()
+            if by not in charts.PERIODS
         },
-        details=[spend_table(by, spend) for by, spend in splits.items()],
+        details=[
+            (spend_table(by, split), [links.spend_row(by, row) for row in split.rows])
+            for by, split in splits.items()
+        ],
     )
 
 
@@ -98,9 +122,6 @@ def environment(*more_template_folders: Path) -> Environment:
         tables=tables,
         charts=charts,
         NOTHING_SPENT=NOTHING_SPENT,
-        WIDTH=graph_layout.WIDTH,
-        LEFT=timeline.LEFT,
-        RIGHT=timeline.RIGHT,
     )
     return templates
 

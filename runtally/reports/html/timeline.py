@@ -1,25 +1,20 @@
-"""A run's attempts over time. The waits between invocations are cut out of the axis."""
+"""A run's parts over time. Places are percentages of the width, so that any width will do."""
 
 from bisect import bisect_right
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from google.protobuf.timestamp_pb2 import Timestamp
-
 from runtally.reports import figures
-from runtally.reports.run_view import STOP_REASONS, STOPPED_STATES, RunView, call_usage
-from runtally_api.accounting.v1.events_pb2 import Event
-from runtally_api.accounting.v1.usage_pb2 import CALL_STATE_NOT_SENT
+from runtally.reports.history import Attempt, History
+from runtally.reports.outline import Part
+from runtally.reports.run_view import add_totals
+from runtally_api.accounting.v1.usage_pb2 import Totals
 
-LEFT, RIGHT = 132, 1072
-_GAP = 14
-_ROWS_HEIGHT = 320
-_MOST_LABELLED_ROWS = 40
-
-
-def seconds(time: Timestamp) -> float:
-    return time.seconds + time.nanos / 1e9
+_GAP = 1.5
+_NARROWEST_BAR = 0.6
+_MOST_ROWS = 40
+# Rows open up until the timeline has about this many in all.
+_MOST_ROWS_IN_ALL = 400
 
 
 @dataclass
@@ -30,31 +25,25 @@ class Period:
     last: int
     start: float
     end: float
-    x: float = LEFT
+    x: float = 0
     width: float = 0
 
     @property
     def label(self) -> str:
-        numbers = str(self.first) if self.first == self.last else f"{self.first} to {self.last}"
-        if self.width < 150:
-            return numbers if self.width > 8 * len(numbers) else ""
-        return f"invocation {numbers} · {figures.duration(self.end - self.start)}"
+        return figures.duration(self.end - self.start) if self.width > 20 else ""
 
 
 class TimeAxis:
-    def __init__(self, events: Sequence[Event]) -> None:
-        spans: dict[int, Period] = {}
-        for event in events:
-            at, number = seconds(event.time), event.invocation
-            span = spans.setdefault(number, Period(number, number, at, at))
-            span.start, span.end = min(span.start, at), max(span.end, at)
-        self.ends = {number: span.end for number, span in spans.items()}
+    """The waits between invocations are cut out of it."""
+
+    def __init__(self, history: History) -> None:
         self.periods: list[Period] = []
-        for span in sorted(spans.values(), key=lambda span: span.start):
-            if self.periods and span.start < (previous := self.periods[-1]).end:
-                previous.end, previous.last = max(previous.end, span.end), span.last
+        for number, (start, end) in sorted(history.spans().items(), key=lambda item: item[1][0]):
+            if self.periods and start < (previous := self.periods[-1]).end:
+                previous.end, previous.last = max(previous.end, end), number
             else:
-                self.periods.append(span)
+                self.periods.append(Period(number, number, start, end))
+        self.working_seconds = sum(period.end - period.start for period in self.periods)
         self._share_out_width()
 
     def x(self, at: float, invocation: int = 0) -> float:
@@ -66,114 +55,86 @@ class TimeAxis:
             index -= 1
         period = self.periods[index]
         share = (at - period.start) / (period.end - period.start or 1)
-        return round(period.x + period.width * min(1, max(0, share)), 1)
+        return round(period.x + period.width * min(1, max(0, share)), 2)
 
     def _share_out_width(self) -> None:
-        count = len(self.periods) or 1
-        gap = min(_GAP, 100 / count)
-        room = RIGHT - LEFT - gap * (count - 1)
-        busy = sum(period.end - period.start for period in self.periods)
-        x: float = LEFT
+        count, busy = len(self.periods) or 1, self.working_seconds
+        gap = min(_GAP, 10 / count)
+        room = 100 - gap * (count - 1)
+        x = 0.0
         for period in self.periods:
             # A tenth is shared equally, so that the shortest invocation can still be seen.
             share = (period.end - period.start) / busy if busy else 1 / count
-            period.x, period.width = round(x, 1), round(room * (0.1 / count + 0.9 * share), 1)
+            period.x, period.width = round(x, 2), round(room * (0.1 / count + 0.9 * share), 2)
             x += period.width + gap
-
-
-@dataclass
-class Attempt:
-    first: Event
-    number: int
-    end: float
-    state: str
-    reason: str = ""
 
 
 @dataclass(frozen=True)
 class Bar:
     x: float
-    y: float
     width: float
     state: str
     lower_bound: bool
     tip: str
-    cost: str
 
 
-@dataclass(frozen=True)
-class Timeline:
+@dataclass
+class Row:
+    part: Part
     bars: list[Bar]
-    # Each node's name and height. Empty if there are too many to read.
-    labels: list[tuple[str, float]]
-    bar_height: float
-    height: float
+    rows: list["Row"]
 
 
-def attempts_of(events: Sequence[Event], axis: TimeAxis, live_invocation: int) -> list[Attempt]:
-    attempts: list[Attempt] = []
-    unended: dict[tuple[int, str, str], Attempt] = {}
-    counts: Counter[tuple[int, str, str]] = Counter()
-    for event in events:
-        kind = event.WhichOneof("payload")
-        if kind not in ("node_started", "node_completed", "node_failed", "node_stopped"):
-            continue
-        key = event.invocation, event.node_id, event.iteration
-        if kind == "node_started" or key not in unended:
-            counts[key] += 1
-            state = "running" if event.invocation == live_invocation else "uncertain"
-            unended[key] = Attempt(event, event.attempt or counts[key], axis.ends[key[0]], state)
-            attempts.append(unended[key])
-        if kind != "node_started":
-            attempt = unended.pop(key)
-            attempt.end, attempt.state = seconds(event.time), kind.removeprefix("node_")
-            if kind == "node_stopped":
-                attempt.state = STOPPED_STATES.get(event.node_stopped.reason, "uncertain")
-                attempt.reason = STOP_REASONS.get(event.node_stopped.reason, "")
-    for attempt in unended.values():
-        if attempt.first.node_started.spends_nothing and attempt.state == "uncertain":
-            attempt.state = "paused"
-    return attempts
+def timeline(parts: Sequence[Part], axis: TimeAxis) -> list[Row]:
+    """Filled level by level, so that a large run loses its deepest details first."""
+    rows = _rows(parts, axis)
+    queue = list(rows)
+    for row in queue:
+        if len(queue) < _MOST_ROWS_IN_ALL:
+            row.rows = _rows(row.part.parts, axis)
+            queue += sorted(row.rows, key=lambda row: row.part.interest, reverse=True)
+    return rows
 
 
-def timeline(view: RunView, events: Sequence[Event], axis: TimeAxis) -> Timeline:
-    live = view.run.invocation if view.status in ("running", "unknown") else 0
-    attempts = attempts_of(events, axis, live)
-    node_ids = dict.fromkeys(attempt.first.node_id for attempt in attempts)
-    labelled = len(node_ids) <= _MOST_LABELLED_ROWS
-    step = 26 if labelled else _ROWS_HEIGHT / len(node_ids)
-    tops = {node_id: round(32 + row * step, 1) for row, node_id in enumerate(node_ids)}
-    calls = {
-        (call.invocation, call.node_id, call.iteration, call.attempt): call
-        for call in view.calls
-        if call.run_id == view.run.run_id
-    }
-    bars = []
-    for attempt in attempts:
-        event = attempt.first
-        start = seconds(event.time)
-        x = axis.x(start, event.invocation)
-        width = max(3, round(axis.x(attempt.end, event.invocation) - x, 1))
-        call = calls.get((event.invocation, event.node_id, event.iteration, attempt.number))
-        usage = call_usage(call) if call else None
-        tip = [
-            f"{event.node_id}{event.iteration and f' [{event.iteration}]'}",
-            f"attempt {attempt.number}: {attempt.reason or attempt.state}",
-            figures.duration(max(0, attempt.end - start)),
-        ]
-        spent = call is not None and call.state != CALL_STATE_NOT_SENT
-        bars.append(
-            Bar(
-                x,
-                tops[event.node_id],
-                width,
-                attempt.state,
-                spent and not figures.is_exact(usage),
-                "\n".join([*tip, figures.usage_line(usage)] if spent else tip),
-                figures.cost(usage) if spent and labelled else "",
-            )
-        )
-    # Where bars overlap, what went wrong is on top.
-    bars.sort(key=lambda bar: bar.state != "completed" or bar.lower_bound)
-    labels = list(tops.items()) if labelled else []
-    return Timeline(bars, labels, 18 if labelled else max(2, step - 1), 40 + step * len(node_ids))
+def _rows(parts: Sequence[Part], axis: TimeAxis) -> list[Row]:
+    """Of very many, the dull ones share the last row."""
+    if len(parts) <= _MOST_ROWS:
+        return [Row(part, list(_bars(part, axis)), []) for part in parts]
+    ranked = sorted(parts, key=lambda part: part.interest, reverse=True)
+    shown, rest = set(map(id, ranked[: _MOST_ROWS - 1])), ranked[_MOST_ROWS - 1 :]
+    others = Part(f"{len(rest):,} more", "", "", add_totals([part.usage for part in rest]), [])
+    spans = sorted(
+        (attempt.state, *_span(part, attempt, axis))
+        for part in rest
+        for attempt, _ in part.attempts
+    )
+    rows = _rows([part for part in parts if id(part) in shown], axis)
+    return [*rows, Row(others, _merged(spans), [])]
+
+
+def _span(part: Part, attempt: Attempt, axis: TimeAxis) -> tuple[float, float]:
+    invocation = 0 if part.run_id else attempt.invocation
+    x = min(axis.x(attempt.start, invocation), 100 - _NARROWEST_BAR)
+    return x, round(max(_NARROWEST_BAR, axis.x(attempt.end, invocation) - x), 2)
+
+
+def _bars(part: Part, axis: TimeAxis) -> Iterable[Bar]:
+    for attempt, usage in part.attempts:
+        state = "mixed" if attempt.state == "completed" and part.hides_failure else attempt.state
+        lower_bound = usage is not None and not figures.is_exact(usage)
+        yield Bar(*_span(part, attempt, axis), state, lower_bound, _tip(attempt, usage))
+
+
+def _tip(attempt: Attempt, usage: Totals | None) -> str:
+    tip = f"{attempt.state}, {figures.duration(attempt.end - attempt.start)}"
+    return tip if usage is None else f"{tip}\n{figures.usage_line(usage)}"
+
+
+def _merged(spans: Iterable[tuple[str, float, float]]) -> list[Bar]:
+    bars: list[Bar] = []
+    for state, x, width in spans:
+        if bars and bars[-1].state == state and x <= bars[-1].x + bars[-1].width:
+            earlier = bars.pop()
+            x, width = earlier.x, round(max(earlier.width, x + width - earlier.x), 2)
+        bars.append(Bar(x, width, state, False, state))
+    return bars

@@ -7,7 +7,7 @@ import pytest
 import pytest_asyncio
 from playwright.async_api import async_playwright
 
-from runtally.reports.gather import gather_events
+from runtally.reports.history import gather_history
 from runtally.reports.html.pages import run_page, spend_page
 from runtally_api.accounting.v1.spend_pb2 import GetSpendRequest
 from tests.support.ledger import Script, at, cents, usage
@@ -63,7 +63,7 @@ async def layered_page(ledger, count, run_id="r"):
     view = await view_of(ledger, run_id)
     for number in range(1, count):
         view.nodes[f"n{number}"].node.depends_on.append(f"n{max(0, number - 7)}")
-    return run_page(view, await gather_events(ledger.stub, run_id))
+    return run_page(view, await gather_history(ledger.stub, view))
 
 
 @pytest.mark.parametrize(("count", "scheme"), [(3, "light"), (3, "dark"), (300, "dark")])
@@ -72,7 +72,7 @@ async def test_every_node_is_drawn_apart_and_inside_the_page(ledger, load, count
 
     boxes = await page.locator("#graph .node rect").evaluate_all(BOXES)
     frame = await page.locator("#graph svg").bounding_box()
-    assert len(boxes) == count == await page.locator("#timeline .attempt").count()
+    assert len(boxes) == count
     assert await page.locator("#graph .edge").count() == count - 1
     for box in boxes:
         assert frame["x"] <= box["left"] < box["right"] <= frame["x"] + frame["width"]
@@ -96,14 +96,17 @@ async def test_lower_bounds_are_drawn_as_such_across_invocations(ledger, load):
 
     page = await load(await page_of(ledger))
 
-    one, two = await page.locator("#timeline svg").first.locator(".period").evaluate_all(BOXES)
+    one, two = await page.locator("#timeline .period").evaluate_all(BOXES)
     assert one["width"] == pytest.approx(two["width"]) and 0 < two["left"] - one["right"] < 30
     assert await page.locator(".attempt .hatch").count() == 1
     assert await page.locator(".attempt.failed .hatch").count() == 1
     assert await page.locator("#cumulative .line").count() == 2
     assert await page.locator("#cumulative .line.short").count() == 1
-    assert await page.locator("#cumulative .amount").text_content() == "≥$1.00 PARTIAL"
-    assert await page.locator(".ranking tr:has(.hatch) th").all_inner_texts() == ["review", "cent"]
+    assert await page.locator("#timeline .total .spent").text_content() == "≥$1.00 PARTIAL"
+    assert await page.locator(".ranking li:has(.hatch) .label").all_inner_texts() == [
+        "review",
+        "cent",
+    ]
 
     page = await load(spend_page(GetSpendRequest(), await spend_splits(ledger)))
 
