@@ -52,7 +52,10 @@ def _belief(sighting: Sighting) -> tuple[int, ...]:
     amount = sighting.report.amount
     finished = bool(amount.reports and not amount.short)
     rank = -sighting.rank if finished else 0
-    return not sighting.report.voided, amount.reports, finished, rank, amount.input + amount.output
+    # Of several spans of one response, the innermost ends first and is closest to the provider.
+    earliness = -sighting.time if finished and sighting.rank is Rank.TELEMETRY else 0
+    tokens = amount.input + amount.output
+    return not sighting.report.voided, amount.reports, finished, rank, earliness, tokens
 
 
 def pair(

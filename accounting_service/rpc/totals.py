@@ -150,6 +150,7 @@ def _recorded_run(run_id: str, tree: Mapping[str, Run]) -> pb.RecordedRun:
         workflow=run.origin.workflow,
         labels=run.origin.labels,
         parent_run_id=run.origin.parent_run_id,
+        parent_node_id=run.origin.parent_node_id,
         source=run.origin.source,
         project=run.origin.project,
         user=run.origin.user,

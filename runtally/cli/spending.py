@@ -95,6 +95,7 @@ async def spend(
     if form == "html":
         from runtally.reports.html.pages import spend_page
 
+        request.include_sub_runs |= not any(key in ("workflow", "run") for key, _ in where)
         splits = {}
         for key in dict.fromkeys([*by, "model", "workflow", "node", "day"]):
             request.group_by[:] = [key]

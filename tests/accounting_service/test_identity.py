@@ -226,6 +226,7 @@ async def test_of_nested_spans_the_innermost_counts(ledger, order):
     ]
     for span in spans[::order]:
         await ledger.send(observed("s", span, source="otlp", telemetry=True))
+    await ledger.send(observed("another trace", spans[1], source="otlp", telemetry=True))
     assert await tokens(ledger, "source") == {"otlp": "10/300"}
 
 

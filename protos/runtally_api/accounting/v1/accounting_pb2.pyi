@@ -781,9 +781,10 @@ class RecordedRun(_message.Message):
     SOURCE_FIELD_NUMBER: _builtins.int
     PROJECT_FIELD_NUMBER: _builtins.int
     USER_FIELD_NUMBER: _builtins.int
+    PARENT_NODE_ID_FIELD_NUMBER: _builtins.int
     run_id: _builtins.str
     workflow: _builtins.str
-    """Fields 2 to 4 are from its earliest invocation_started."""
+    """Fields 2 to 4 and 11 to 14 are from its earliest invocation_started."""
     parent_run_id: _builtins.str
     status: _builtins.str
     """From the invocation_ended of its latest invocation. Empty if there is none."""
@@ -793,6 +794,7 @@ class RecordedRun(_message.Message):
     source: _builtins.str
     project: _builtins.str
     user: _builtins.str
+    parent_node_id: _builtins.str
     @_builtins.property
     def labels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
     @_builtins.property
@@ -821,10 +823,11 @@ class RecordedRun(_message.Message):
         source: _builtins.str = ...,
         project: _builtins.str = ...,
         user: _builtins.str = ...,
+        parent_node_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["started_at", b"started_at", "updated_at", b"updated_at", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "invocation", b"invocation", "labels", b"labels", "parent_run_id", b"parent_run_id", "project", b"project", "run_id", b"run_id", "source", b"source", "started_at", b"started_at", "status", b"status", "updated_at", b"updated_at", "usage", b"usage", "user", b"user", "workflow", b"workflow"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "invocation", b"invocation", "labels", b"labels", "parent_node_id", b"parent_node_id", "parent_run_id", b"parent_run_id", "project", b"project", "run_id", b"run_id", "source", b"source", "started_at", b"started_at", "status", b"status", "updated_at", b"updated_at", "usage", b"usage", "user", b"user", "workflow", b"workflow"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
