@@ -1,11 +1,8 @@
-"""RecordEvents beside another commit's, and the intake of imported sessions.
-
-    python -m bench.intake [--against COMMIT] [--rounds N] [--responses N]
+"""RecordEvents beside the first release's, and the intake of imported sessions.
 
 Each measurement is a process of its own, and the two versions take turns.
 """
 
-import argparse
 import json
 import os
 import random
@@ -28,6 +25,9 @@ from runtally_api.accounting.v1.events_pb2 import Event
 from runtally_api.accounting.v1.spend_pb2 import GetSpendRequest
 from service_kit.database import sqlite_url
 
+RELEASE = "2a30dd6"
+# About as many as 3 GB of logs hold.
+IMPORTED_RESPONSES = 260_000
 PACKAGES = ["accounting_service", "executor_service", "runtally", "service_kit", "protos"]
 WORKLOADS = {"scripts": "Nodes with no provider's id", "agents": "Each with an id and a session"}
 RESPONSES_PER_SESSION = 40
@@ -90,16 +90,9 @@ def _in_a_process(code: Path, *arguments: object) -> Any:
     return json.loads(subprocess.check_output(command, env={**os.environ, "PYTHONPATH": path}))
 
 
-def main() -> None:
-    from tests.support.postgres import Postgres
-
-    parser = argparse.ArgumentParser(prog="python -m bench.intake", description=__doc__)
-    parser.add_argument("--against", default="2a30dd6", metavar="COMMIT")
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--responses", type=int, default=260_000, help="of imported sessions")
-    options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as folder, Postgres() as postgres:
-        archive = subprocess.check_output(["git", "archive", options.against, *PACKAGES], cwd=ROOT)
+def compare(postgres: Any, rounds: int) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        archive = subprocess.check_output(["git", "archive", RELEASE, *PACKAGES], cwd=ROOT)
         subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
         files = (sqlite_url(Path(folder, f"{number}.db")) for number in count())
         rows = []
@@ -107,18 +100,14 @@ def main() -> None:
             for workload, title in WORKLOADS.items():
                 turns = [
                     [_in_a_process(code, new(), workload, 20_000) for code in (Path(folder), ROOT)]
-                    for _ in range(options.rounds)
+                    for _ in range(rounds)
                 ]
                 shares = (
                     statistics.median(then[clock] / now[clock] for then, now in turns)
                     for clock in ("seconds", "cpu_seconds")
                 )
                 rows.append([f"{title}, {name}", *map(rounded, shares)])
-        print_table([f"Speed as a share of {options.against}'s", "By the clock", "By CPU"], rows)
-        imported = _in_a_process(ROOT, next(files), "sessions", options.responses)
-        row = [f"{options.responses:,} responses, SQLite", *map(rounded, imported.values())]
+        print_table([f"Speed as a share of {RELEASE}'s", "By the clock", "By CPU"], rows)
+        imported = _in_a_process(ROOT, next(files), "sessions", IMPORTED_RESPONSES)
+        row = [f"{IMPORTED_RESPONSES:,} responses, SQLite", *map(rounded, imported.values())]
         print_table(["Imported sessions", "Seconds", "CPU seconds"], [row])
-
-
-if __name__ == "__main__":
-    main()

@@ -1,12 +1,9 @@
 """A month of spend by two keys with a filter, on a large ledger.
 
-    python -m bench.questions [--sqlite RESPONSES] [--postgres RESPONSES]
-
 Sending that many events would take too long. So SQL writes the rows of the spend table that they
 would have made, which is all that these questions read. A test compares the two on a small ledger.
 """
 
-import argparse
 import asyncio
 import tempfile
 import time
@@ -112,21 +109,12 @@ async def measure(database_url: str, responses: int) -> list[list[str]]:
         ]
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m bench.questions", description=__doc__)
-    parser.add_argument("--sqlite", type=int, default=1_000_000, help="0 leaves it out")
-    parser.add_argument("--postgres", type=int, default=10_000_000, help="0 leaves it out")
-    options = parser.parse_args()
+def compare(postgres: Postgres) -> None:
     print("Seconds, with this process's CPU seconds in brackets.")
-    if options.sqlite:
-        with tempfile.TemporaryDirectory() as folder:
-            rows = asyncio.run(measure(sqlite_url(Path(folder, "ledger.db")), options.sqlite))
-        print_table([f"SQLite, {options.sqlite:,} responses", *ZONES], rows)
-    if options.postgres:
-        with Postgres(durable=False) as postgres:
-            rows = asyncio.run(measure(postgres.create_database(), options.postgres))
-        print_table([f"PostgreSQL, {options.postgres:,} responses", *ZONES], rows)
-
-
-if __name__ == "__main__":
-    main()
+    with tempfile.TemporaryDirectory() as folder:
+        for name, url, responses in (
+            ("SQLite", sqlite_url(Path(folder, "ledger.db")), 1_000_000),
+            ("PostgreSQL", postgres.create_database(), 10_000_000),
+        ):
+            rows = asyncio.run(measure(url, responses))
+            print_table([f"{name}, {responses:,} responses", *ZONES], rows)
