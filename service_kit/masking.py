@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Callable, Iterator, Mapping
 from functools import cache, lru_cache
+from typing import Any
 
 from service_kit.environment import HIDDEN, hidden_texts, hide
 
@@ -29,6 +30,9 @@ _ORDINARY_WORDS = frozenset(
 # A shorter piece of a secret, left by a cut, gives too little away to be worth masking.
 _SHORTEST_PIECE = 8
 _LABEL = re.compile(r"\[hidden:[0-9a-f]{6}\]")
+# Text that only looks like a label is stored with one more colon.
+_LOOKALIKE = re.compile(r"\[hidden(:+[0-9a-f]{6}\])")
+_ESCAPED = re.compile(r"\[hidden:(:+[0-9a-f]{6}\])")
 
 
 def hide_variables(variables: Mapping[str, str]) -> None:
@@ -44,6 +48,15 @@ def mask(text: str) -> str:
     return _replace(text, lambda _: HIDDEN)
 
 
+def mask_within(value: Any) -> Any:
+    """A JSON value with all its text masked."""
+    if isinstance(value, dict):
+        return {mask(key): mask_within(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return [mask_within(each) for each in value]
+    return mask(value) if isinstance(value, str) else value
+
+
 def mask_excerpt(text: str) -> str:
     """For text that was cut from a longer one, perhaps in the middle of a secret."""
     text = mask(text)
@@ -57,18 +70,17 @@ def mask_excerpt(text: str) -> str:
 
 def conceal(output: str) -> str:
     """An output as it is stored: each secret becomes a label, which `reveal` can turn back."""
-    return _replace(output, _label)
+    return _replace(_LOOKALIKE.sub(r"[hidden:\1", output), _label)
 
 
 def reveal(stored: str) -> str | None:
     """The whole output, or None if this process does not have one of its secrets."""
-    labels = set(_LABEL.findall(stored))
-    if not labels:
-        return stored
-    secrets = {_label(secret): secret for secret in _secrets()}
-    if not labels <= secrets.keys():
-        return None
-    return _LABEL.sub(lambda label: secrets[label[0]], stored)
+    if labels := set(_LABEL.findall(stored)):
+        secrets = {_label(secret): secret for secret in _secrets()}
+        if not labels <= secrets.keys():
+            return None
+        stored = _LABEL.sub(lambda label: secrets[label[0]], stored)
+    return _ESCAPED.sub(r"[hidden\1", stored)
 
 
 class StreamMask:

@@ -53,6 +53,12 @@ def test_a_secret_that_was_cut_is_masked():
     assert mask_excerpt(f"{KEY[5:]} and {KEY[:-5]}") == "[hidden] and [hidden]"
 
 
+def test_an_output_that_only_quotes_a_label_is_restored_as_it_was():
+    hide_variables({"A_TOKEN": KEY})
+    output = f"[hidden:3fa9c1] [hidden::3fa9c1] {conceal(KEY)} {KEY}"
+    assert reveal(conceal(output)) == output
+
+
 def test_a_stored_output_is_whole_again_only_with_the_same_secret(monkeypatch):
     hide_variables({"A_TOKEN": KEY})
     output = f'{{"key": "{KEY}", "note": "[hidden]"}}'
