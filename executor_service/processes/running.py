@@ -38,8 +38,9 @@ _LINGER_SECONDS = 0.5
 _LONGEST_POLL_SECONDS = 0.05
 # Further programs are polled, which needs no descriptor.
 _MOST_EXIT_DESCRIPTORS = 32
-# A shell exits with 128 plus the number of the signal that ended its last command.
-_SIGNAL_STATUSES = range(129, 129 + signal.NSIG)
+# A shell exits with 128 plus the number of the signal that ended its last command, and
+# `timeout` with 124 if it has sent one.
+_SIGNAL_STATUSES = (124, *range(129, 129 + signal.NSIG))
 # What bash prints when a signal ends any other command.
 _KILL_NOTICE = re.compile(r"line \d+: +\d+ (Killed|Aborted|Segmentation fault)|^Terminated", re.M)
 

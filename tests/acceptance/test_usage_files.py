@@ -37,6 +37,7 @@ def test_a_report_that_may_be_lost_marks_the_figure(cli):
         bash("server", f"( {HOLD} ) {quiet} &"),
         bash("killed", "sh -c 'kill -9 $$'", "exit $?"),
         bash("killed-and-ignored", "sh -c 'kill -9 $$'", "true"),
+        bash("timed-out", one, "timeout 0.1 sleep 60"),
         bash("fails", one, "exit 1"),
     )
     try:
@@ -53,6 +54,7 @@ def test_a_report_that_may_be_lost_marks_the_figure(cli):
         "server": (0, 0, True),
         "killed": (None, None, False),
         "killed-and-ignored": (None, None, False),
+        "timed-out": (100, 10, False),
         "fails": (100, 10, True),
     }
 
