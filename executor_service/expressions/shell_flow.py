@@ -126,6 +126,8 @@ class Flow:
                 self._copies[_target(option[2:])] += texts[1:]
             case "for" | "select", [variable, *_]:
                 self._copies[variable].append("$@")
+            case "getopts", _:
+                self._copies["OPTARG"] += texts[2:]
             case "[[", _ if "=~" in texts:
                 self._filters["BASH_REMATCH"] += texts
             case "read" | "mapfile" | "readarray", _:

@@ -46,6 +46,7 @@ f() { echo "§"; }; echo $(( $(f) + 1 ))
 f() { for n; do echo $((n + 1)); done; }; f "§"
 set -- "§"; echo $((${1} + 1))
 set -- -n "§"; getopts n: o; echo $((OPTARG + 1))
+getopts n: o -n "§"; echo $((OPTARG + 1))
 bash -c 'echo $(($1 + 1))' - "§"
 n=$(echo "§"); echo $((n + 1))
 n=`echo "§" | tr -d ' '`; echo $((n + 1))
