@@ -19,6 +19,7 @@ from executor_service.store.runs import search_text
 from executor_service.store.tables import runs
 from service_kit.batching import Batcher
 from service_kit.database import Database
+from service_kit.masking import mask, mask_within
 from service_kit.statements import Given, Insert, Statement, Template, insert_all
 
 _FIELDS = Run.__struct_fields__
@@ -65,7 +66,7 @@ class RunWriter:
             [
                 stored_files.insertion([change.files for change in changes if change.files]),
                 creation([change.new for change in changes if not change.old]),
-                _swap([(change.old, change.new) for change in changes if change.old]),
+                _swap([(each.old, _without_secrets(each.new)) for each in changes if each.old]),
                 OPEN_INVOCATION.of([batch._asdict() for batch in openings.values()]),
             ]
         )
@@ -78,6 +79,14 @@ class RunWriter:
             replace(run, cancel_requested=to_cancel[run.id]) if run.id in to_cancel else None
             for run in (change.new for change in changes)
         ]
+
+
+def _without_secrets(run: Run) -> Run:
+    """A sub-run's message and inputs come from outputs. Its parent gives them anew each time."""
+    if not run.parent_id:
+        return run
+    message, inputs = mask(run.request.message), mask_within(run.request.inputs)
+    return replace(run, request=replace(run.request, message=message, inputs=inputs))
 
 
 def _stored(run: Run, field: str) -> object:
@@ -101,7 +110,7 @@ def creation(new: Sequence[Run]) -> Statement:
     """Leaves out a run whose id or idempotency key is taken."""
     # One order for all executors, so that their transactions cannot deadlock.
     ordered = sorted(new, key=lambda run: run.idempotency_key or run.id)
-    return _CREATE.of([_new_row(run) for run in ordered])
+    return _CREATE.of([_new_row(_without_secrets(run)) for run in ordered])
 
 
 def _new_row(run: Run) -> dict[str, object]:

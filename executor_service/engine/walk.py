@@ -59,7 +59,7 @@ from executor_service.graph.schedule import Schedule
 from executor_service.workspaces.snapshots import SnapshotTaker
 from service_kit.errors import RuntallyError
 from service_kit.logs import get_logger
-from service_kit.masking import reveal
+from service_kit.masking import mask, reveal
 
 log = get_logger(__name__)
 
@@ -200,9 +200,9 @@ class Walk:
             self._tools.history.note_pause(events)
             return
         if node.output_type and isinstance(outcome, Completed):
-            write = self._tools.folders.write_typed_output
+            write, text = self._tools.folders.write_typed_output, mask(outcome.output)
             with suppress(OSError, RuntallyError):  # The format makes this file best effort.
-                await asyncio.to_thread(write, node.ledger_id, node.output_type, outcome.output)
+                await asyncio.to_thread(write, node.ledger_id, node.output_type, text)
         self._end(node, outcome)
 
     def _standing(self, record: Recorded | None, node: Node, fingerprint: str) -> Ended | None:

@@ -18,6 +18,7 @@ from executor_service.store.files import Files
 from executor_service.workspaces.model import WorkspaceRequest
 from runtally_api.executor.v1 import executor_pb2 as api
 from service_kit.errors import InvalidArgument
+from service_kit.masking import mask
 
 MAX_PARALLEL = 1000
 MAX_PAYLOAD_BYTES = 256 * 1024
@@ -115,7 +116,7 @@ def run_message(run: Run) -> api.Run:
         result_node_id=ending.result_node,
         owner=run.owner,
         project=run.project,
-        message=run.request.message,
+        message=mask(run.request.message),
     )
     message.created_at.FromNanoseconds(int(run.created_at * 1e9))
     message.updated_at.FromNanoseconds(int(run.updated_at * 1e9))
@@ -135,7 +136,7 @@ def run_message(run: Run) -> api.Run:
         message.forked_from_run_id, message.forked_from_node_id = fork.run_id, fork.node
     for past in run.answers:
         answer = message.answers.add(gate_id=past.gate_id, node_id=past.node_id, by=past.by)
-        answer.decision, answer.comment = past.decision, past.comment
+        answer.decision, answer.comment = past.decision, mask(past.comment)
         answer.at.FromNanoseconds(int(past.at * 1e9))
     if run.request.budget != Budget():
         message.budget.CopyFrom(limit_from(run.request.budget))

@@ -34,6 +34,26 @@ def test_secrets_that_nodes_print_are_masked_everywhere(cli):
     assert KEY.encode() not in executor and PASSWORD.encode() not in executor
 
 
+def test_a_secret_that_is_passed_to_a_sub_run_reaches_it_and_is_not_stored(cli):
+    cli.env["A_TOKEN"] = KEY
+    use = bash("use", 'echo "$ARGUMENTS$INPUTS_V" >> got', "test -e go")
+    write_workflow(cli, "child", use)
+    write_workflow(
+        cli,
+        "w",
+        bash("a", 'echo "$A_TOKEN"', output_type="note"),
+        {"id": "message", "workflow": "child", "input": "$a.output", "depends_on": ["a"]},
+        {"id": "input", "workflow": "child", "with": {"v": "$a.output"}, "depends_on": ["a"]},
+    )
+    cli("run", "w", status=1)
+    cli.write("go", "")
+    cli("resume", "last")
+    assert (cli.project / "got").read_text().splitlines() == [KEY] * 4
+    assert KEY not in cli("runs", "--all", "--json").stdout
+    stored = [path for path in cli.home.rglob("*") if path.is_file()]
+    assert [path.name for path in stored if KEY.encode() in path.read_bytes()] == []
+
+
 def test_a_later_node_gets_an_output_whole_also_after_a_resume(cli):
     write_workflow(
         cli,
