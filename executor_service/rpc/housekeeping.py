@@ -28,8 +28,10 @@ async def prune_runs(
 ) -> api.PruneRunsResponse:
     before, after, response = _ended_before(request), 0, api.PruneRunsResponse()
     pruner = Pruner(database, ledger, data_dir)
-    while found := await database.read(retention.due, "pruned", before, after):
-        run_ids, after = list(found.values()), max(found)
+    spared = await database.read(retention.read_by_forks, before)
+    while found := await database.read(retention.due, "pruned", before, after, spared):
+        # Newest first, since Codex keeps a session for as long as a fork's needs it.
+        run_ids, after = list(found.values())[::-1], max(found)
         if request.dry_run:
             response.pruned_runs += len(run_ids)
             continue
@@ -91,7 +93,8 @@ async def _tree_to_clean(database: Database, run: Run) -> list[str]:
 
 async def _clean(workspace: Workspace, folder: Path, request: api.CleanWorkspacesRequest) -> str:
     try:
-        kept = "" if request.force else await cleaning.reason_to_keep(workspace, folder)
+        find_reason = cleaning.reason_not_to_force if request.force else cleaning.reason_to_keep
+        kept = await find_reason(workspace, folder)
         if not (kept or request.dry_run):
             await cleaning.remove(workspace, folder, request.force)
     except (FailedPrecondition, OSError) as error:

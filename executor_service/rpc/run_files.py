@@ -40,11 +40,17 @@ async def read_changes(
     summary.changed_files = len(files)
     summary.added_lines = sum(file.added for file in files)
     summary.removed_lines = sum(file.removed for file in files)
-    for path, added, removed in files[:MOST_FILES]:
-        summary.files.add(path=sendable(path), added_lines=added, removed_lines=removed)
+    for file in files[:MOST_FILES]:
+        summary.files.add(
+            path=sendable(file.path),
+            added_lines=file.added,
+            removed_lines=file.removed,
+            binary=file.is_binary,
+            renamed_from="" if file.old_path == file.path else sendable(file.old_path),
+        )
     yield api.ReadChangesResponse(summary=summary)
     for span in () if request.summary_only else spans:
-        patch = os.fsencode(mask(await changes.patch(store, span)))
+        patch = os.fsencode(mask(await changes.patch(store, span, request.binary)))
         for start in range(0, len(patch), _PART_BYTES):
             yield api.ReadChangesResponse(patch=patch[start : start + _PART_BYTES])
 

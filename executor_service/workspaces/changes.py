@@ -25,9 +25,12 @@ class Span(NamedTuple):
 
 class ChangedFile(NamedTuple):
     path: str
+    # The same as `path`, unless it was renamed.
+    old_path: str
     # Lines. Both are 0 for a binary file.
     added: int
     removed: int
+    is_binary: bool
 
 
 def marks_of(marks: Sequence[Mark], node_id: str) -> list[Mark]:
@@ -75,20 +78,24 @@ async def span_of_run(store: SnapshotStore, workspace: Workspace, is_under_way: 
     return Span(marks[0].snapshot.tree, last.tree)
 
 
-async def patch(store: SnapshotStore, span: Span) -> str:
-    text = await store.git(*_DIFF, *_PREFIXES, *span, "--")
+async def patch(store: SnapshotStore, span: Span, binary: bool) -> str:
+    text = await store.git(*_DIFF, *_PREFIXES, *["--binary"] * binary, *span, "--")
     return f"{text}\n" if text else ""
 
 
 async def changed_files(store: SnapshotStore, spans: Sequence[Span]) -> list[ChangedFile]:
     found: dict[str, ChangedFile] = {}
     for span in spans:
-        listing = await store.git("diff", "--numstat", "--no-renames", "-z", *span, "--")
-        for line in listing.split("\0")[:-1]:
-            *counts, path = line.split("\t", 2)
+        fields = iter((await store.git(*_DIFF, "--numstat", "-z", *span, "--")).split("\0")[:-1])
+        for field in fields:
+            *counts, path = field.split("\t", 2)
+            # The two paths of a renamed file follow in fields of their own.
+            old, path = (path, path) if path else (next(fields), next(fields))
             added, removed = (0 if count == "-" else int(count) for count in counts)
-            so_far = found.get(path, ChangedFile(path, 0, 0))
-            found[path] = ChangedFile(path, so_far.added + added, so_far.removed + removed)
+            so_far = found.pop(old, ChangedFile(old, old, 0, 0, False))
+            found[path] = ChangedFile(
+                path, so_far.old_path, so_far.added + added, so_far.removed + removed, "-" in counts
+            )
     return list(found.values())
 
 

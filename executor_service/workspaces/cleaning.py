@@ -30,7 +30,7 @@ async def reason_to_keep(place: Workspace, folder: Path) -> str:
     if has_submodules(folder) and await has_unpushed_submodule(folder):
         return "one of its submodules has commits that are not pushed"
     if place.kind is WorkspaceKind.CLONE:
-        if await _has_linked_worktrees(folder):
+        if await _linked_worktrees(folder):
             return "other worktrees, such as its sub-runs', depend on it until they are removed"
         unmerged = ["HEAD", "--exclude=refs/tags/*", "--all", "--not", "--remotes"]
     else:
@@ -42,6 +42,16 @@ async def reason_to_keep(place: Workspace, folder: Path) -> str:
     has_own = await git(folder, "rev-list", "--max-count=1", *unmerged)
     if has_own and not await _was_squashed(place, folder, unmerged):
         return "it has commits that are neither merged nor pushed"
+    return ""
+
+
+async def reason_not_to_force(place: Workspace, folder: Path) -> str:
+    """A person who gives up one run's work has not given up its forks', which its clone holds."""
+    if place.kind is WorkspaceKind.CLONE:
+        with suppress(GitFailed):  # A broken repository holds nothing.
+            for worktree in await _linked_worktrees(folder):
+                if worktree.parent == folder.parent.resolve():
+                    return f"it holds the commits of run {worktree.name}; clean that run first"
     return ""
 
 
@@ -77,9 +87,10 @@ async def _merges_to_nothing(folder: Path, base: str) -> bool:
     return merged == await git(folder, "rev-parse", f"{base}^{{tree}}")
 
 
-async def _has_linked_worktrees(repository: Path) -> bool:
+async def _linked_worktrees(repository: Path) -> list[Path]:
     _main, *linked = (await git(repository, "worktree", "list", "--porcelain")).split("\n\n")
-    return any("\nprunable" not in entry for entry in linked)
+    there = (entry for entry in linked if "\nprunable" not in entry)
+    return [Path(entry.partition("\n")[0].removeprefix("worktree ")) for entry in there]
 
 
 async def remove(place: Workspace, folder: Path, force: bool = False) -> None:

@@ -55,7 +55,7 @@ async def clean(
     for one in workspaces:
         verb = "Kept" if one.kept_because else "Would remove" if dry_run else "Removed"
         emit(one_line(f"{verb} {one.directory}{one.kept_because and f': {one.kept_because}'}"))
-    if status:
+    if status and not force:
         tell("To remove it all the same, add --force.")
     elif run_id and not workspaces:
         emit("The run has no workspace of its own.")

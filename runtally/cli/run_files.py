@@ -23,11 +23,14 @@ _COLOURS = {"+": "green", "-": "red", "@": "cyan"}
 @run_argument
 @click.argument("node", default="", metavar="[NODE]")
 @click.option("--stat", is_flag=True, help="List the changed files instead.")
+@click.option("--binary", is_flag=True, help="Include binary files' contents, for `git apply`.")
 @json_option
 @with_executed_run
-async def diff(client: AsyncClient, run_id: str, node: str, stat: bool, as_json: bool) -> None:
+async def diff(
+    client: AsyncClient, run_id: str, node: str, stat: bool, binary: bool, as_json: bool
+) -> None:
     """Print what RUN, or one of its nodes, changed in its checkout, whether committed or not."""
-    request = ReadChangesRequest(run_id=run_id, node_id=node, summary_only=stat)
+    request = ReadChangesRequest(run_id=run_id, node_id=node, summary_only=stat, binary=binary)
     first, *parts = [part async for part in client.executor.ReadChanges(request)]
     summary, patch = first.summary, b"".join(part.patch for part in parts)
     if summary.nodes_beside:
@@ -37,7 +40,13 @@ async def diff(client: AsyncClient, run_id: str, node: str, stat: bool, as_json:
             changes_json(summary) | {"patch": None if stat else patch.decode(errors="replace")}
         )
     elif stat:
-        rows = [(file.path, f"+{file.added_lines} -{file.removed_lines}") for file in summary.files]
+        rows = [
+            (
+                f"{file.renamed_from} => {file.path}" if file.renamed_from else file.path,
+                "binary" if file.binary else f"+{file.added_lines} -{file.removed_lines}",
+            )
+            for file in summary.files
+        ]
         emit("\n".join([*aligned(rows), changes_in_words(summary)]))
     elif not patch:
         tell("No file was changed.")

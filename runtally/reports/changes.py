@@ -45,6 +45,8 @@ def changes_json(changes: Changes) -> dict[str, object]:
                 "path": file.path,
                 "added_lines": file.added_lines,
                 "removed_lines": file.removed_lines,
+                "binary": file.binary,
+                "renamed_from": file.renamed_from or None,
             }
             for file in changes.files
         ],

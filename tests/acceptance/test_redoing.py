@@ -116,3 +116,34 @@ def test_changes_and_artifacts_come_from_a_remote_executor_until_removed(cli, tm
     assert not Path(run["directory"]).exists()
     assert not list(made.parents[2].glob("snapshots"))
     assert "clean" in cli("diff", "last", status=2).stderr
+
+
+def test_forks_of_a_run_in_a_clone_outlive_its_pruning_and_cleaning(cli):
+    cli.write("old.txt", "old\n")
+    write_workflow(
+        cli,
+        "w",
+        bash("make", "printf 'a\\0b' > new.bin", "mv old.txt 'new name.txt'"),
+        bash("check", '[ ! -e "$HOME/fail" ]', depends_on=["make"]),
+    )
+    cli.make_repository()
+    original = cli.json("run", "w", "--git-url", cli.project)["run_id"]
+    middle = cli.json("fork", "last", "--from", "check")
+    Path(cli.env["HOME"], "fail").touch()
+    cli("fork", "last", "--from", "check", status=1)
+
+    assert cli.json("prune", "--older-than", 0)["pruned_runs"] == 0
+    assert "clean that run first" in cli("clean", original, "--force", status=1).stdout
+    assert cli.git("log", "--format=%s", cwd=middle["directory"]) == "Start"
+
+    changes = cli.json("diff", original, "make", "--binary")
+    assert [tuple(file.values()) for file in changes["files"]] == [
+        ("new name.txt", 0, 0, False, "old.txt"),
+        ("new.bin", 0, 0, True, None),
+    ]
+    (cli.project / "patch").write_text(changes["patch"])
+    cli.git("apply", "patch")
+    assert (cli.project / "new.bin").read_bytes() == b"a\0b"
+
+    cli("cancel", "last", "--abandon")
+    assert cli.json("prune", "--older-than", 0)["pruned_runs"] == 3

@@ -787,21 +787,25 @@ class ReadChangesRequest(_message.Message):
     RUN_ID_FIELD_NUMBER: _builtins.int
     NODE_ID_FIELD_NUMBER: _builtins.int
     SUMMARY_ONLY_FIELD_NUMBER: _builtins.int
+    BINARY_FIELD_NUMBER: _builtins.int
     run_id: _builtins.str
     node_id: _builtins.str
     """Default: the whole run."""
     summary_only: _builtins.bool
     """Leave out the patch."""
+    binary: _builtins.bool
+    """Put the contents of binary files in the patch, which `git apply` needs."""
     def __init__(
         self,
         *,
         run_id: _builtins.str = ...,
         node_id: _builtins.str = ...,
         summary_only: _builtins.bool = ...,
+        binary: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["node_id", b"node_id", "run_id", b"run_id", "summary_only", b"summary_only"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["binary", b"binary", "node_id", b"node_id", "run_id", b"run_id", "summary_only", b"summary_only"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -888,19 +892,27 @@ class ChangedFile(_message.Message):
     PATH_FIELD_NUMBER: _builtins.int
     ADDED_LINES_FIELD_NUMBER: _builtins.int
     REMOVED_LINES_FIELD_NUMBER: _builtins.int
+    BINARY_FIELD_NUMBER: _builtins.int
+    RENAMED_FROM_FIELD_NUMBER: _builtins.int
     path: _builtins.str
     added_lines: _builtins.int
     removed_lines: _builtins.int
+    binary: _builtins.bool
+    """Its lines are not counted."""
+    renamed_from: _builtins.str
+    """The path that it had before, if that was another."""
     def __init__(
         self,
         *,
         path: _builtins.str = ...,
         added_lines: _builtins.int = ...,
         removed_lines: _builtins.int = ...,
+        binary: _builtins.bool = ...,
+        renamed_from: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["added_lines", b"added_lines", "path", b"path", "removed_lines", b"removed_lines"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["added_lines", b"added_lines", "binary", b"binary", "path", b"path", "removed_lines", b"removed_lines", "renamed_from", b"renamed_from"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
