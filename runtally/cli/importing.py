@@ -24,6 +24,10 @@ from service_kit.errors import NotFound, PermissionDenied
 from service_kit.home import typed_path
 
 _MOST_WARNINGS = 10
+_NO_USAGE_OF_THEIR_OWN = (
+    "They have no usage of their own. What a run spent in a session counts once, in that run: "
+    "see `runtally spend --by workflow`."
+)
 _WHY_THEY_DIFFER = (
     "The totals that Archon recorded differ from the sum of its rows for the runs above. It counts "
     "a resumed sub-run again in its parent, and stores no total for a run that was killed."
@@ -140,8 +144,11 @@ async def _show_spend(client: AsyncClient, agent: Agent) -> None:
         spend = await gather_spend(client.accounting, request)
         limits = (await client.accounting.ListLimits(ListLimitsRequest())).limits
         own_limits = [limit for limit in limits if limit.source == agent.source]
-        report = spend_report(request, spend, limit_lines(own_limits))
-        emit(f"\n{as_text(report)}")
+        notes = limit_lines(own_limits)
+        if spend.rows:
+            emit(f"\n{as_text(spend_report(request, spend, notes))}")
+        else:
+            emit("\n".join([_NO_USAGE_OF_THEIR_OWN, *notes]))
 
 
 @import_.command()

@@ -133,6 +133,8 @@ class ClaudeLog(Log):
     # A fork begins with copies of another session's lines: the last one's time and session.
     copied_until: int = 0
     copied_from: str = ""
+    # The time and the input of each response that it copied.
+    copies: dict[str, tuple[int, float]] = field(default_factory=dict)
     # The totals that the fork began with, if they are known.
     inherited: Exit | None = None
 
@@ -221,6 +223,7 @@ class ClaudeLog(Log):
         for usage in read_usage(message.usage, message.id, message.model, message.stop_reason):
             self._describe(usage, line, self.time)
             found.copies[self.copied_from, usage.response_id] = usage
+            self.copies[usage.response_id] = (self.time, usage.input_tokens)
 
     def _read_side_call(self, line: _Line, call: _Attachment, found: Findings) -> None:
         compacts = call.source == "compact"

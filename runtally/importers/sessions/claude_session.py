@@ -22,6 +22,7 @@ from runtally_api.accounting.v1.events_pb2 import Usage
 
 _COMPACTION = "compaction:"
 _SUBAGENT = "subagent:"
+_FORK = "fork"
 _NOTHING = [0.0] * (len(LEGS) + 1)
 
 
@@ -58,14 +59,29 @@ def inherits_totals(log: ClaudeLog) -> bool:
     return bool(log.exits) and log.copied_until >= log.exits[0].start
 
 
+def note_unknown_inheritance(main: ClaudeLog, logs: Sequence[ClaudeLog]) -> None:
+    """Opens a gap if a fork's first totals hold input that may be its own or its original's."""
+    main.gaps.pop(_FORK, None)
+    if inherits_totals(main) and not main.inherited:
+        first = main.exits[0]
+        rests = _unitemised(first, None, _covered_by(first, logs)).values()
+        copied = sum(tokens for time, tokens in main.copies.values() if time >= first.start)
+        if sum(max(0.0, rest[0]) for rest in rests) > copied:
+            main.gaps[_FORK] = (first.time, "a fork's totals cannot be told from its original's")
+
+
+def _covered_by(this: Exit, logs: Sequence[ClaudeLog]) -> list[Itemised]:
+    responses = {name: each for log in logs for name, each in log.responses.items()}.values()
+    return [each for each in responses if this.start <= each.time < (this.next_request or inf)]
+
+
 def remainders(main: ClaudeLog, logs: Sequence[ClaudeLog]) -> Iterator[Usage]:
     """For each exit and model, what the remainder has grown by since the exit before."""
-    responses = {name: each for log in logs for name, each in log.responses.items()}.values()
     cuts = [time for log in logs for time, reason in log.gaps.values() if reason == UNANSWERED]
     counted: dict[tuple[int, str], list[float]] = {}
     for number, this in enumerate(main.exits):
         end = this.next_request or inf
-        covered = [each for each in responses if this.start <= each.time < end]
+        covered = _covered_by(this, logs)
         is_forked = main.copied_until >= this.start
         base = main.inherited if is_forked else None
         for model, rest in _unitemised(this, base, covered).items():

@@ -87,6 +87,7 @@ class SessionReader:
                 original = ClaudeLog(LogFile(file.path))
                 _read_file(claude_log.FORMAT, original, file)
                 log.inherited = claude_session.inheritance(log, original)
+        claude_session.note_unknown_inheritance(log, together)
         for usage in claude_session.remainders(log, together):
             found.responses["", usage.response_id] = usage
             found.remainders[usage.response_id] = usage.time.ToMilliseconds()

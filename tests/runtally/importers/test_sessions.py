@@ -282,7 +282,8 @@ CLAUDE_CASES = {
     "an estimate": ([*exchange(1), request(2), exit_with(200, 40), STOPPED], (200, 11, True)),
     "a gateway's name": ([*exchange(1), exit_with(100, 10, "ours")], (100, 10, False)),
     "a gateway's one id": (SAME_ID, (200, 20, False)),
-    "a fork of what is gone": ([COPY, *exchange(2), exit_with(900, 90)], (200, 20, False)),
+    "a fork of what is gone": ([COPY, *exchange(2), exit_with(200, 20)], (200, 20, False)),
+    "and with side requests": ([COPY, *exchange(2), exit_with(900, 90)], (200, 20, True)),
 }
 
 
