@@ -134,6 +134,7 @@ def run_message(run: Run) -> api.Run:
             message.pause.until.FromMilliseconds(int(run.wake_at * 1000))
     if fork := run.request.fork:
         message.forked_from_run_id, message.forked_from_node_id = fork.run_id, fork.node
+        message.taken_node_ids.extend(fork.taken)
     for past in run.answers:
         answer = message.answers.add(gate_id=past.gate_id, node_id=past.node_id, by=past.by)
         answer.decision, answer.comment = past.decision, mask(past.comment)

@@ -11,7 +11,7 @@ from runtally.reports.figures import LEGS, UNKNOWN
 from runtally.reports.plain_text import one_line
 from runtally.reports.run_json import Json, breakdown_json, keyed_json
 from runtally.reports.run_times import seconds_taken
-from runtally.reports.run_view import RunView, short_id
+from runtally.reports.run_view import NOTHING_SPENT, RunView, add_totals, short_id, top_level_id
 from runtally.reports.tables import LEG_TITLES, NO_KEY, Document, Table, reported_legs
 from runtally_api.accounting.v1.usage_pb2 import Totals
 
@@ -26,16 +26,48 @@ def cost_difference(usage: Totals, baseline: Totals) -> Decimal | None:
         return None if cost is None or base is None else (cost - base).normalize()
 
 
+def nodes_left_out(views: Sequence[RunView]) -> list[str]:
+    """Those that a fork took at no cost, which would make it look cheaper than it is."""
+    if len({view.run.workflow for view in views}) > 1:
+        return []
+    taken = {
+        name
+        for view in views
+        for name in view.run.taken_node_ids
+        if name in view.nodes and not _has_spent(view, name)
+    }
+    return sorted(name for name in taken if any(_has_spent(view, name) for view in views))
+
+
+def _has_spent(view: RunView, node_id: str) -> bool:
+    node = view.nodes.get(node_id)
+    return node is not None and bool(node.usage.input_tokens or figures.cost_of(node.usage))
+
+
+def _compared(views: Sequence[RunView]) -> list[Totals]:
+    """What each run spent on the nodes that are compared."""
+    left_out = nodes_left_out(views)
+
+    def of(view: RunView) -> Totals:
+        if not (left_out and figures.is_exact(view.usage)):
+            return view.usage
+        spent = view.breakdown.by_node.items()
+        rest = [usage for name, usage in spent if top_level_id(name, view.nodes) not in left_out]
+        return add_totals(rest) if rest else NOTHING_SPENT
+
+    return [of(view) for view in views]
+
+
 def cheapest(views: Sequence[RunView]) -> list[RunView]:
     """The runs that cost the least. Empty unless every cost is exact."""
-    costs = [cost for view in views if (cost := figures.exact_cost(view.usage)) is not None]
+    costs = [cost for usage in _compared(views) if (cost := figures.exact_cost(usage)) is not None]
     if len(costs) < len(views):
         return []
     return [view for view, cost in zip(views, costs, strict=True) if cost == min(costs)]
 
 
 def comparison_json(views: Sequence[RunView]) -> Json:
-    least = cheapest(views)
+    least, compared = cheapest(views), _compared(views)
     return {
         "runs": [
             {
@@ -48,12 +80,13 @@ def comparison_json(views: Sequence[RunView]) -> Json:
                 "changes": changes_json(view.changes) if view.changes else None,
                 "usage": figures.totals_json(view.usage),
                 "completed_usage": figures.totals_json(view.completed_usage),
-                "difference": _difference_json(view.usage, views[0].usage),
+                "difference": _difference_json(usage, compared[0]),
                 **breakdown_json(view),
                 "by_node": keyed_json(_by_node(view)),
             }
-            for view in views
+            for view, usage in zip(views, compared, strict=True)
         ],
+        "nodes_left_out": nodes_left_out(views),
         "cheapest": least[0].run.run_id if len(least) == 1 else None,
     }
 
@@ -62,7 +95,8 @@ def comparison(views: Sequence[RunView]) -> Document:
     def row(name: str, cell: Callable[[RunView], object]) -> list[str]:
         return [name, *(str(cell(view)) for view in views)]
 
-    usages = [view.usage for view in views]
+    usages, compared = [view.usage for view in views], _compared(views)
+    left_out = one_line(", ".join(nodes_left_out(views)))
     rows = [
         row("Workflow", lambda view: view.run.workflow),
         row("Status", lambda view: view.status),
@@ -80,7 +114,8 @@ def comparison(views: Sequence[RunView]) -> Document:
         row("Cost", lambda view: figures.marked_cost(view.usage)),
         row("Completed work", lambda view: figures.marked_cost(view.completed_usage)),
         row("Thrown away", lambda view: figures.marked_cost(view.breakdown.waste.total)),
-        ["Against the first", "", *(_change(usage, usages[0]) for usage in usages[1:])],
+        *([["Nodes that all ran", *map(figures.marked_cost, compared)]] if left_out else []),
+        ["Against the first", "", *(_change(usage, compared[0]) for usage in compared[1:])],
     ]
     names = [short_id(view.run.run_id) for view in views]
     right = range(1, len(views) + 1)
@@ -88,6 +123,9 @@ def comparison(views: Sequence[RunView]) -> Document:
     by_model = _rows([view.breakdown.by_model for view in views], figures.marked_cost)
     times = _rows([view.seconds_by_node for view in views], figures.duration)
     exact = all(map(figures.is_exact, usages))
+    notes = [_verdict(views)]
+    if left_out:
+        notes.append(f"The comparison leaves out what a fork took at no cost: {left_out}.")
     return Document(
         "Runs compared",
         [],
@@ -97,7 +135,7 @@ def comparison(views: Sequence[RunView]) -> Document:
             Table("Time by node", ["Node", *names], times, right),
             Table("Cost by model", ["Model", *names], by_model, right),
         ],
-        [_verdict(views), *([] if exact else [figures.LEGEND]), figures.LIST_PRICES],
+        [*notes, *([] if exact else [figures.LEGEND]), figures.LIST_PRICES],
     )
 
 

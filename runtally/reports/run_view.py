@@ -193,7 +193,8 @@ def node_views(
         record = latest.get(node_id, not_started)
         state = _node_state(run, node, record)
         usage = add_totals(spent[node_id]) if node_id in spent else nothing
-        restored = state == "completed" and record.invocation < run.invocation
+        is_taken = node_id in run.taken_node_ids and record.invocation == 1
+        restored = state == "completed" and (is_taken or record.invocation < run.invocation)
         views[node_id] = NodeView(node, state, usage, record, restored)
     return views
 

@@ -67,6 +67,9 @@ def test_a_fork_pays_only_for_what_it_runs_again(provider, cli, model_server):
 
     compared = cli.json("compare", original["run_id"], fork["run_id"])
     assert compared["cheapest"] == fork["run_id"]
+    assert compared["nodes_left_out"] == ["n1", "n2", "n3"]
+    assert compared["runs"][1]["difference"]["input_tokens"] == 0
+    assert [node["restored"] for node in fork["nodes"].values()] == [True] * 3 + [False] * 2
     assert [run["result"] for run in compared["runs"]] == [fork["nodes"]["n5"]["output"]] * 2
     assert [run["changes"]["changed_files"] for run in compared["runs"]] == [4, 4]
 

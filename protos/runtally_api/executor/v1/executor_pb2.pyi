@@ -103,6 +103,7 @@ class Run(_message.Message):
     ARTIFACTS_DIRECTORY_FIELD_NUMBER: _builtins.int
     FORKED_FROM_RUN_ID_FIELD_NUMBER: _builtins.int
     FORKED_FROM_NODE_ID_FIELD_NUMBER: _builtins.int
+    TAKEN_NODE_IDS_FIELD_NUMBER: _builtins.int
     run_id: _builtins.str
     workflow: _builtins.str
     status: Global___RunStatus.ValueType
@@ -160,6 +161,10 @@ class Run(_message.Message):
     def answers(self) -> _containers.RepeatedCompositeFieldContainer[Global___Answer]:
         """The answers that its gates, and those of its sub-runs, were given. Oldest first."""
 
+    @_builtins.property
+    def taken_node_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Set on a fork: the top-level nodes whose results it took from the original, at no cost."""
+
     def __init__(
         self,
         *,
@@ -188,10 +193,11 @@ class Run(_message.Message):
         artifacts_directory: _builtins.str = ...,
         forked_from_run_id: _builtins.str = ...,
         forked_from_node_id: _builtins.str = ...,
+        taken_node_ids: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["budget", b"budget", "created_at", b"created_at", "gate", b"gate", "metadata", b"metadata", "pause", b"pause", "started_from", b"started_from", "updated_at", b"updated_at"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["answers", b"answers", "artifacts_directory", b"artifacts_directory", "branch", b"branch", "budget", b"budget", "created_at", b"created_at", "directory", b"directory", "error", b"error", "forked_from_node_id", b"forked_from_node_id", "forked_from_run_id", b"forked_from_run_id", "gate", b"gate", "invocation", b"invocation", "labels", b"labels", "message", b"message", "metadata", b"metadata", "outcome", b"outcome", "owner", b"owner", "parent_run_id", b"parent_run_id", "pause", b"pause", "project", b"project", "result_node_id", b"result_node_id", "run_id", b"run_id", "started_from", b"started_from", "status", b"status", "updated_at", b"updated_at", "workflow", b"workflow"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["answers", b"answers", "artifacts_directory", b"artifacts_directory", "branch", b"branch", "budget", b"budget", "created_at", b"created_at", "directory", b"directory", "error", b"error", "forked_from_node_id", b"forked_from_node_id", "forked_from_run_id", b"forked_from_run_id", "gate", b"gate", "invocation", b"invocation", "labels", b"labels", "message", b"message", "metadata", b"metadata", "outcome", b"outcome", "owner", b"owner", "parent_run_id", b"parent_run_id", "pause", b"pause", "project", b"project", "result_node_id", b"result_node_id", "run_id", b"run_id", "started_from", b"started_from", "status", b"status", "taken_node_ids", b"taken_node_ids", "updated_at", b"updated_at", "workflow", b"workflow"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
