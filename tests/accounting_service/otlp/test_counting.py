@@ -44,10 +44,12 @@ class Books:
         return {name: text.split()[0] for name, text in (await self.spend(key)).items()}
 
 
-@pytest.fixture(params=[PROTOBUF, JSON], ids=["protobuf", "json"])
-async def books(request, tmp_path):
-    async with open_accounting_server(f"sqlite:///{tmp_path}/ledger.db", None) as service:
-        yield Books(service, request.param)
+@pytest.fixture
+async def books(database_url):
+    # Decoding is over before the database is used, so each encoding needs only one of them.
+    media_type = JSON if database_url.startswith("sqlite") else PROTOBUF
+    async with open_accounting_server(database_url, None) as service:
+        yield Books(service, media_type)
 
 
 def codex(second, thread="t", **more):
