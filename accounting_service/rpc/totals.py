@@ -127,6 +127,8 @@ def list_runs(
 
 
 def _matches(request: pb.ListRecordedRunsRequest, filters: Filters, run: Run) -> bool:
+    if request.HasField("sessions") and run.is_session != request.sessions:
+        return False
     # All of a session that runtally drove counts in another run.
     if run.is_session and not run.sums and not request.run_id_prefix:
         return False

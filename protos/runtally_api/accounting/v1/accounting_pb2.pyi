@@ -680,6 +680,7 @@ class ListRecordedRunsRequest(_message.Message):
     STATUS_FIELD_NUMBER: _builtins.int
     PARENT_RUN_ID_FIELD_NUMBER: _builtins.int
     WHERE_FIELD_NUMBER: _builtins.int
+    SESSIONS_FIELD_NUMBER: _builtins.int
     page_token: _builtins.str
     page_size: _builtins.int
     """Default 100, at most 1,000."""
@@ -693,6 +694,8 @@ class ListRecordedRunsRequest(_message.Message):
     """As in RecordedRun: "completed", "failed", "cancelled", "paused" or "pending"."""
     parent_run_id: _builtins.str
     """Only this run's direct sub-runs."""
+    sessions: _builtins.bool
+    """Only sessions that logs or telemetry showed, or if false, only other runs. Default: both."""
     @_builtins.property
     def where(self) -> _containers.RepeatedCompositeFieldContainer[_spend_pb2.Filter]:
         """As in GetSpendRequest, for the keys "workflow", "project", "user", "source" and "label:KEY"."""
@@ -710,12 +713,15 @@ class ListRecordedRunsRequest(_message.Message):
         status: _builtins.str = ...,
         parent_run_id: _builtins.str = ...,
         where: _abc.Iterable[_spend_pb2.Filter] | None = ...,
+        sessions: _builtins.bool | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_sessions", b"_sessions", "sessions", b"sessions"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["include_sub_runs", b"include_sub_runs", "label_key", b"label_key", "label_value", b"label_value", "page_size", b"page_size", "page_token", b"page_token", "parent_run_id", b"parent_run_id", "run_id_prefix", b"run_id_prefix", "status", b"status", "where", b"where", "workflow", b"workflow"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_sessions", b"_sessions", "include_sub_runs", b"include_sub_runs", "label_key", b"label_key", "label_value", b"label_value", "page_size", b"page_size", "page_token", b"page_token", "parent_run_id", b"parent_run_id", "run_id_prefix", b"run_id_prefix", "sessions", b"sessions", "status", b"status", "where", b"where", "workflow", b"workflow"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__sessions: _TypeAlias = _typing.Literal["sessions"]  # noqa: Y015
+    _WhichOneofArgType__sessions: _TypeAlias = _typing.Literal["_sessions", b"_sessions"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__sessions) -> _WhichOneofReturnType__sessions | None: ...
 
 Global___ListRecordedRunsRequest: _TypeAlias = ListRecordedRunsRequest  # noqa: Y015
 
