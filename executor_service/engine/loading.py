@@ -8,7 +8,6 @@ from executor_service.graph.model import Workflow
 from executor_service.lifecycle.run import Request
 from executor_service.store import files as stored_files
 from executor_service.store.files import Files
-from executor_service.workflows.loader import load_workflow
 from service_kit.database import Database
 
 _WORKFLOWS_KEPT = 32
@@ -42,6 +41,8 @@ class WorkflowCache:
             files = await self._database.read(stored_files.load, files)
 
         def load() -> Workflow:
+            from executor_service.workflows.loader import load_workflow
+
             return load_workflow(
                 files.by_path,
                 request.source_workflow,

@@ -17,7 +17,6 @@ from executor_service.graph.outcomes import Completed, Failed, Paused, PauseKind
 from executor_service.graph.recovery import needs_a_person
 from executor_service.lifecycle.run import Fork, Run
 from executor_service.processes.usage_file import read_usage_file
-from executor_service.providers.left_behind import read_left_behind
 from service_kit.errors import FailedPrecondition
 from service_kit.masking import reveal
 
@@ -106,6 +105,8 @@ async def report_usage_files(
             events = NodeEvents(invocation.journal, node_id, iteration)
             find = partial(folders.left_behind, node_id, iteration, record.invocation)
             for attempt, path in (await asyncio.to_thread(find, "scratch")).items():
+                from executor_service.providers.left_behind import read_left_behind
+
                 session, responses = await asyncio.to_thread(read_left_behind, path)
                 if session:
                     events.record_usage(
