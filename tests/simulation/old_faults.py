@@ -25,7 +25,13 @@ def _answers_go_to_any_question():
 
 def _skips_hide_results():
     """A node that was skipped on one resume is paid for again on the next."""
-    return patch.object(recovery.Recorded, "earlier", property(lambda _: None, lambda *_: None))
+    stored = recovery.Recorded.earlier
+
+    def unless_completed(record):
+        earlier = stored.__get__(record)
+        return None if earlier and isinstance(earlier.outcome, Completed) else earlier
+
+    return patch.object(recovery.Recorded, "earlier", property(unless_completed, stored.__set__))
 
 
 def _sub_runs_ignore_new_inputs():
