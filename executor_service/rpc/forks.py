@@ -13,7 +13,7 @@ from executor_service.engine.control import Caller, RunControl
 from executor_service.engine.folders import RunFolders
 from executor_service.graph.model import Budget, Graph, Workflow
 from executor_service.graph.outcomes import Skipped
-from executor_service.graph.recovery import Recorded
+from executor_service.graph.recovery import Recorded, was_superseded
 from executor_service.graph.redoing import nodes_named, with_ancestors, with_followers
 from executor_service.lifecycle.run import Fork, Run
 from executor_service.store.files import Files
@@ -125,6 +125,10 @@ def _has_begun(records: Mapping[str, Recorded], names: list[str]) -> bool:
     return any(name in records and not isinstance(records[name].outcome, Skipped) for name in names)
 
 
+def _is_unfinished(record: Recorded | None) -> bool:
+    return record is None or record.was_in_flight or record.note.will_retry
+
+
 def _results_to_take(
     before: Graph,
     graph: Graph,
@@ -150,6 +154,17 @@ def _results_to_take(
         changed_nothing = len({(mark.snapshot.tree, mark.snapshot.artifacts) for mark in own}) < 2
         if not (had_ended or changed_nothing):
             again.add(name)
-    again |= {name for name in graph.nodes if name not in records or records[name].was_in_flight}
-    again = with_followers(graph, again)
+    again |= {name for name in graph.nodes if _is_unfinished(records.get(name))}
+    while True:
+        again = with_followers(graph, again)
+        # A check that runs again may pass this time.
+        reprieved = {
+            name
+            for name, node in graph.nodes.items()
+            if was_superseded(records.get(name))
+            and any(entry.check in again for entry in node.superseded_by)
+        }
+        if reprieved <= again:
+            break
+        again |= reprieved
     return {name: records[name].invocation for name in graph.nodes if name not in again}
