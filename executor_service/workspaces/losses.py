@@ -56,7 +56,8 @@ def check_folder(folder: Path, role: str) -> None:
 def check_still_there(place: Workspace) -> None:
     """Checks the folders that exist before any node runs."""
     folder = place.checkout or (place.directory if place.kind is WorkspaceKind.SHARED else "")
-    if folder and not os.path.isdir(folder):
+    # Without `.git`, git would work on whichever repository lies above the folder.
+    if folder and not os.path.exists(os.path.join(folder, ".git" if place.checkout else "")):
         how = ""
         if place.kind is WorkspaceKind.WORKTREE:
             command = shlex.join(["git", "worktree", "add", "--force", folder, place.branch])

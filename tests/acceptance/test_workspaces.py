@@ -36,6 +36,8 @@ def test_a_run_whose_worktree_is_gone_says_how_to_get_it_back(cli):
 
     error = cli.json("resume", "last", status=1)["error"]
     assert f"{worktree}, where the run works, is gone" in error and not worktree.exists()
+    worktree.mkdir()
+    assert cli.json("resume", "last", status=1)["error"] == error
     cli.git(*shlex.split(error.split("`")[1])[1:])
     assert cli.json("resume", "last")["nodes"]["b"]["output"] == "draft"
 
