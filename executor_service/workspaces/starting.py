@@ -44,7 +44,7 @@ async def head_of(checkout: Path) -> Start:
 async def check_start_is_chosen(
     checkout: Path, request: WorkspaceRequest, configured_base: str
 ) -> None:
-    """On a branch with commits of its own, the caller may mean that branch or the base branch."""
+    """On a branch with its own commits, or at an old tag, the caller may mean that or the base."""
     branch = request.branch
     if branch and (
         existing := await _first_of(
@@ -62,14 +62,21 @@ async def check_start_is_chosen(
     if request.git_ref or request.base_branch or configured_base:
         return
     base = await default_branch(checkout)
-    if base and await has_commits(checkout, "HEAD", beyond=[base, f"origin/{base}"]):
-        here = (await head_of(checkout)).ref
-        raise FailedPrecondition(
-            f"{here} has commits that {base} lacks, so say where the run starts: --from HEAD for a "
-            f"worktree of {here}, --base {base} for one of {base}, or --no-worktree for this "
-            "checkout itself. `worktree.baseBranch` in config.yaml chooses for every run",
-            facts={"current_branch": here, "base_branch": base},
-        )
+    if not base:
+        return
+    if await has_commits(checkout, "HEAD", beyond=[base, f"origin/{base}"]):
+        difference = f"has commits that {base} lacks"
+    elif not await current_branch(checkout) and await _is_older(checkout, request, base):
+        difference = f"is at an older commit than {base}"
+    else:
+        return
+    here = (await head_of(checkout)).ref
+    raise FailedPrecondition(
+        f"{here} {difference}, so say where the run starts: --from HEAD for a worktree of {here}, "
+        f"--base {base} for one of {base}, or --no-worktree for this checkout itself. "
+        "`worktree.baseBranch` in config.yaml chooses for every run",
+        facts={"current_branch": here, "base_branch": base},
+    )
 
 
 async def uncommitted_warnings(checkout: Path) -> list[str]:
@@ -95,3 +102,8 @@ async def _is_behind(checkout: Path, local: str, remote: str) -> bool:
     return await has_commits(checkout, remote, beyond=[local]) and not await has_commits(
         checkout, local, beyond=[remote]
     )
+
+
+async def _is_older(checkout: Path, request: WorkspaceRequest, base: str) -> bool:
+    start = await find_start(checkout, request, base, request.branch)
+    return await has_commits(checkout, start.commit, beyond=["HEAD"])

@@ -182,7 +182,7 @@ def _ask_where_to_start(current_branch: str, base_branch: str) -> Workspace:
         "1": (f"{current_branch} (--from HEAD)", Workspace(git_ref="HEAD")),
         "2": (f"{base_branch} (--base {base_branch})", Workspace(base_branch=base_branch)),
     }
-    tell(f"{current_branch} has commits that {base_branch} lacks. Where should the run start?")
+    tell(f"{current_branch} differs from {base_branch}. Where should the run start?")
     for key, (text, _) in choices.items():
         tell(f"  {key}  {text}")
     names = {current_branch: "1", base_branch: "2"}
