@@ -13,9 +13,9 @@ from threading import Thread
 from unittest.mock import patch
 
 from accounting_service.prices import catalog
-from executor_service.engine import loading
 from executor_service.functions import calling
 from executor_service.providers import registry
+from executor_service.workflows import loader
 from executor_service.workflows.loader import load_workflow
 from service_kit import database as database_module
 from service_kit.database import Database
@@ -52,7 +52,7 @@ class Seams:
         replacements += [
             (os, "urandom", lambda size: self._world.random.randbytes(size)),
             (registry.Provider, "load_driver", lambda _: steps),
-            (loading, "load_workflow", self._load_once),
+            (loader, "load_workflow", self._load_once),
             (registry, "find_spec", cache(registry.find_spec)),
             # Each Work is a model of its own, and looking for its price would take most of a seed.
             (catalog, "list_price", lambda *_: None),
