@@ -12,13 +12,16 @@ PROTOC = .venv/bin/python -m grpc_tools.protoc -I protos --python_out=$(1) --grp
 PROTO_BASE ?= $(shell git describe --tags --abbrev=0 2>/dev/null \
 	|| git log -2 --format=%H -- '*.proto' | tail -n 1)
 
-.PHONY: help demo test lint format generate bench chaos simulate check-image pins
+.PHONY: help demo demo-ui test lint format generate bench chaos simulate check-image pins
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1	/p' Makefile | expand -t 13
 
 demo: .venv/.base ## Run a workflow that fails, resume it and print its totals; needs no API key
 	@bash examples/demo.sh
+
+demo-ui: .venv/.base ## Open the dashboard on sample runs; needs no API key
+	@.venv/bin/python examples/dashboard/demo.py $(ARGS)
 
 test: .venv/.dev ## Run the tests; ARGS go to pytest
 	.venv/bin/pytest --numprocesses auto --dist worksteal $(ARGS)

@@ -140,11 +140,22 @@ class ProjectSettings:
 
 
 @dataclass(frozen=True, slots=True)
+class DeclaredInput:
+    """An input of a workflow, as a form shows it."""
+
+    name: str
+    required: bool
+    default: str
+    description: str
+
+
+@dataclass(frozen=True, slots=True)
 class Workflow:
     name: str
     graph: Graph
     # Checks the given inputs against the declared ones and adds defaults; raises InvalidArgument.
     bind_inputs: Callable[[Mapping[str, object]], dict[str, object]]
+    inputs: tuple[DeclaredInput, ...] = ()
     settings: ProjectSettings = field(default_factory=ProjectSettings)
     description: str = ""
     # The `returns` node, else the sinks in file order.

@@ -7,6 +7,7 @@ from typing import Any
 from msgspec import UNSET, Struct
 
 from executor_service.expressions.environment import input_variable
+from executor_service.graph.model import DeclaredInput
 from executor_service.nodes.inputs import check_input_names
 from executor_service.workflows.problems import Location, Problems, suggestion
 from executor_service.workflows.shapes import convert
@@ -71,6 +72,19 @@ def check_given(workflow: str, declared: Declared, given: Collection[str]) -> No
     ]
     if complaints:
         raise InvalidArgument("\n".join(complaints))
+
+
+def described(declared: Declared) -> tuple[DeclaredInput, ...]:
+    each = {name: keys or InputKeys() for name, keys in (declared or {}).items()}
+    return tuple(
+        DeclaredInput(
+            name,
+            keys.required,
+            "" if keys.default is UNSET else str(keys.default),
+            keys.description,
+        )
+        for name, keys in each.items()
+    )
 
 
 def defaults(declared: Declared) -> dict[str, object]:

@@ -121,6 +121,7 @@ def _build(load: Load) -> Workflow:
         name=keys.name.strip(),
         graph=graph,
         bind_inputs=partial(inputs.bind_inputs, keys.name, keys.inputs),
+        inputs=inputs.described(keys.inputs),
         settings=load.bundle.config.settings(),
         description=keys.description.strip(),
         result_nodes=(returns.node_id,) if returns else plan.members.sinks(),

@@ -113,7 +113,7 @@ async def logs(client: AsyncClient, run_id: str, node: str, follow: bool, as_jso
         await _check_node(client, run_id, node)
     request = ReadLogsRequest(run_id=run_id, node_id=node, follow=follow)
     async for part in client.executor.ReadLogs(request):
-        heading = _attempt_heading(part)
+        heading = attempt_heading(part)
         if as_json:
             texts.setdefault(heading, []).append(part.text)
         else:
@@ -186,7 +186,7 @@ async def _all_runs(
         return found, {}
 
 
-def _attempt_heading(part: ReadLogsResponse) -> str:
+def attempt_heading(part: ReadLogsResponse) -> str:
     iteration = f", iteration {part.iteration}" if part.iteration else ""
     return one_line(
         f"== {part.node_id} (invocation {part.invocation}{iteration}, attempt {part.attempt}) =="

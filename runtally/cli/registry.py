@@ -4,7 +4,8 @@ from importlib import import_module
 
 import click
 
-# By section of the help: a command's name, its "module:attribute" in this package, and a summary.
+# By section of the help: a command's name, its "module:attribute", and a summary. The module is in
+# this package, or with a dot before it in the one above.
 SECTIONS: dict[str, list[tuple[str, str, str]]] = {
     "Run workflows": [
         ("run", "running:run", "Run a workflow."),
@@ -17,6 +18,7 @@ SECTIONS: dict[str, list[tuple[str, str, str]]] = {
         ("cancel", "running:cancel", "Stop a run for good."),
     ],
     "Look at runs": [
+        ("ui", ".ui.command:ui", "Open the live dashboard in a browser."),
         ("runs", "reading:runs", "List runs, newest first."),
         ("show", "reading:show", "Show a run's nodes, result and usage."),
         ("watch", "running:watch", "Follow a run until it ends or needs a person."),
@@ -69,7 +71,7 @@ class LazyGroup(click.Group):
     ) -> tuple[str | None, click.Command | None, list[str]]:
         if location := self._locations.get(args[0]):
             module, attribute = location.split(":")
-            self.add_command(getattr(import_module(f"{__package__}.{module}"), attribute), args[0])
+            self.add_command(getattr(import_module(f".{module}", __package__), attribute), args[0])
         return super().resolve_command(ctx, args)
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:

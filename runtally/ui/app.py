@@ -1,0 +1,241 @@
+"""The dashboard's routes, and the checks that every request passes first."""
+
+import asyncio
+import mimetypes
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import TypeVar
+
+import msgspec
+from starlette.applications import Starlette
+from starlette.datastructures import Headers, MutableHeaders
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import (
+    HTMLResponse,
+    JSONResponse,
+    PlainTextResponse,
+    Response,
+    StreamingResponse,
+)
+from starlette.routing import Route
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from runtally.client import rpc_errors
+from runtally.ui import actions, downloads
+from runtally.ui.access import Access
+from runtally.ui.live import Drawing, LivePages
+from runtally.ui.pages import changes, compare, now, run, runs, spend, start
+from runtally.ui.rendering import assets, render
+from runtally.ui.visits import Page, PageMaker, Site, Visit
+from service_kit.errors import InvalidArgument, NotFound, RuntallyError, Unavailable
+
+T = TypeVar("T")
+
+_PAGES: dict[str, PageMaker] = {
+    "/": now.page,
+    "/runs": runs.page,
+    "/runs/{run_id:path}": run.page,
+    "/changes/{run_id:path}": changes.fragment,
+    "/compare": compare.page,
+    "/start": start.page,
+    "/spend": spend.page,
+    "/spend/runs": spend.runs_page,
+}
+_DOWNLOADS: dict[str, downloads.Download] = {
+    "/spend.csv": downloads.spend,
+    "/output/{run_id:path}": downloads.output,
+    "/transcript/{run_id:path}": downloads.transcript,
+    "/patch/{run_id:path}": downloads.patch,
+}
+_HEADERS = {
+    "content-security-policy": (
+        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' data:; "
+        "connect-src 'self'; form-action 'self'; base-uri 'none'; frame-ancestors 'none'"
+    ),
+    "x-content-type-options": "nosniff",
+    "referrer-policy": "same-origin",
+    "cross-origin-opener-policy": "same-origin",
+    "cross-origin-resource-policy": "same-origin",
+    "cache-control": "no-store",
+}
+_HTTP_STATUSES = {
+    "INVALID_ARGUMENT": 400,
+    "UNAUTHENTICATED": 401,
+    "PERMISSION_DENIED": 403,
+    "NOT_FOUND": 404,
+    "ALREADY_EXISTS": 409,
+    "FAILED_PRECONDITION": 409,
+    "RESOURCE_EXHAUSTED": 429,
+    "UNAVAILABLE": 503,
+}
+_LARGEST_FORM_BYTES = 1024 * 1024
+_DRAWING_SECONDS = 30
+
+
+def dashboard(site: Site, access: Access, live: LivePages) -> ASGIApp:
+    answers = _Answers(site, access, live)
+    routes = [
+        *(Route(path, partial(answers.page, make)) for path, make in _PAGES.items()),
+        *(Route(path, partial(answers.download, read)) for path, read in _DOWNLOADS.items()),
+        Route("/static/{name}", _asset),
+        Route("/sign-in", answers.sign_in, methods=["POST"]),
+        Route("/sign-out", answers.sign_out, methods=["POST"]),
+        Route("/actions/{action}", answers.act, methods=["POST"]),
+    ]
+    handlers = {RuntallyError: answers.refusal, 404: answers.refusal}
+    return _Guarded(access, Starlette(routes=routes, exception_handlers=handlers))
+
+
+@dataclass(frozen=True)
+class _Guarded:
+    access: Access
+    app: ASGIApp
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def send_with_headers(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                headers = MutableHeaders(scope=message)
+                for name, value in _HEADERS.items():
+                    headers.setdefault(name, value)
+            await send(message)
+
+        reason = _why_foreign(self.access, scope["method"], Headers(scope=scope))
+        answer = PlainTextResponse(reason, 403) if reason else self.app
+        await answer(scope, receive, send_with_headers)
+
+
+def _why_foreign(access: Access, method: str, headers: Headers) -> str:
+    ours = access.origin_of(headers.get("host", "").lower())
+    if ours is None:
+        return "The dashboard is not served under this host name; see `runtally ui --url`."
+    is_reading = method in ("GET", "HEAD")
+    # Another site may link to a page, and may do nothing else.
+    is_link = is_reading and headers.get("sec-fetch-dest") == "document"
+    from_elsewhere = headers.get("sec-fetch-site") in ("cross-site", "same-site")
+    if headers.get("origin", ours if is_reading else "") != ours or (
+        from_elsewhere and not is_link
+    ):
+        return "The dashboard answers only its own pages."
+    return ""
+
+
+async def _asset(request: Request) -> Response:
+    name = request.path_params["name"]
+    if name not in assets():
+        raise HTTPException(404)
+    kept = {"cache-control": "max-age=31536000, immutable"}
+    return Response(assets()[name], media_type=mimetypes.guess_type(name)[0], headers=kept)
+
+
+class _Answers:
+    def __init__(self, site: Site, access: Access, live: LivePages) -> None:
+        self._site = site
+        self._access = access
+        self._live = live
+
+    async def page(self, make: PageMaker, request: Request) -> Response:
+        """The same address gives a page, or to an EventSource each new state of it."""
+        visit = await self._visit(request)
+        draw = partial(self._draw, make, visit)
+        if request.headers.get("accept") == "text/event-stream":
+            events = self._live.stream(visit.visitor, str(request.url), draw)
+            unbuffered = {"x-accel-buffering": "no"}
+            return StreamingResponse(events, media_type="text/event-stream", headers=unbuffered)
+        drawn_at = {"x-drawn-at": str(time.time())}
+        return HTMLResponse((await draw()).html, headers=drawn_at)
+
+    async def download(self, read: downloads.Download, request: Request) -> Response:
+        name, parts = read(await self._visit(request))
+        with rpc_errors():  # An error can be shown only before the first part is sent.
+            first = await anext(parts, b"")
+
+        async def whole() -> AsyncIterator[bytes]:
+            yield first
+            async for part in parts:
+                yield part
+
+        saved_as = {"content-disposition": f'attachment; filename="{name}"'}
+        return StreamingResponse(whole(), media_type="text/plain", headers=saved_as)
+
+    async def act(self, request: Request) -> Response:
+        visit = await self._visit(request)
+        self._access.check_proof(self._cookie(request), request.headers.get("x-proof", ""))
+        action = actions.BY_NAME.get(request.path_params["action"])
+        if action is None:
+            raise NotFound("there is no such action")
+        fields = await _fields(request)
+        return JSONResponse({"location": await _asking(visit, partial(action, visit, fields))})
+
+    async def sign_in(self, request: Request) -> Response:
+        access = self._access
+        session = await access.sign_in(await _fields(request))
+        response = JSONResponse({"proof": session.proof})
+        self._set_cookie(request, response, session.cookie, access.session_seconds)
+        return response
+
+    async def sign_out(self, request: Request) -> Response:
+        response = JSONResponse({"location": "/"})
+        self._set_cookie(request, response, "", 0)
+        return response
+
+    async def refusal(self, request: Request, error: Exception) -> Response:
+        if not isinstance(error, RuntallyError):
+            error = NotFound("there is no such page")
+        status = _HTTP_STATUSES.get(error.status, 500)
+        if request.method == "POST":
+            return JSONResponse({"error": str(error)}, status)
+        values = {"error": str(error), "status": status}
+        template = "sign_in.html" if status == 401 else "error.html"
+        page = Page(template, values, refresh_seconds=status == 503)
+        return HTMLResponse(await self._render(page), status)
+
+    async def _visit(self, request: Request) -> Visit:
+        visitor = await self._access.visitor(self._cookie(request))
+        run_id = request.path_params.get("run_id", "")
+        return Visit(self._site, visitor, request.query_params, run_id)
+
+    async def _draw(self, make: PageMaker, visit: Visit) -> Drawing:
+        try:
+            async with asyncio.timeout(_DRAWING_SECONDS):
+                page = await _asking(visit, partial(make, visit))
+        except TimeoutError:
+            raise Unavailable(f"the services gave no answer in {_DRAWING_SECONDS} s") from None
+        return Drawing(await self._render(page), page.run_id, page.refresh_seconds)
+
+    async def _render(self, page: Page) -> str:
+        shell = {
+            "site": self._site,
+            "takes_tokens": self._access.takes_tokens,
+            "is_live": bool(page.refresh_seconds),
+        }
+        return await asyncio.to_thread(render, page.template, {**shell, **page.values})
+
+    def _cookie(self, request: Request) -> str:
+        return request.cookies.get(self._access.cookie_name, "")
+
+    def _set_cookie(self, request: Request, response: Response, value: str, seconds: int) -> None:
+        secure = request.headers["origin"].startswith("https:")
+        response.set_cookie(self._access.cookie_name, value, seconds, secure=secure, httponly=True)
+
+
+async def _asking(visit: Visit, ask: Callable[[], Awaitable[T]]) -> T:
+    try:
+        with rpc_errors():
+            return await ask()
+    except Unavailable as error:
+        raise visit.client.services.explain(error) from error
+
+
+async def _fields(request: Request) -> dict[str, str]:
+    body = bytearray()
+    async for part in request.stream():
+        body += part
+        if len(body) > _LARGEST_FORM_BYTES:
+            raise InvalidArgument(f"a form may hold {_LARGEST_FORM_BYTES >> 20} MiB")
+    try:
+        return msgspec.json.decode(body, type=dict[str, str])
+    except (msgspec.DecodeError, UnicodeError) as error:
+        raise InvalidArgument(f"the form is not a JSON object of text: {error}") from None

@@ -1,0 +1,158 @@
+"""Keeps open pages up to date.
+
+One feed says which runs have changed. A page that shows one is drawn again, once for all the
+browsers that have it open, and is sent to them as a server-sent event.
+"""
+
+import asyncio
+import json
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import suppress
+from typing import NamedTuple
+
+from runtally.client import AsyncClient, rpc_errors
+from runtally.ui.visits import Visitor
+from runtally_api.executor.v1.executor_pb2 import WatchChangesRequest
+from service_kit.errors import RuntallyError, Unauthenticated, Unavailable
+
+# While changes keep coming, all pages together are being drawn for at most this share of the time.
+_DRAWING_SHARE = 0.06
+# A page may be this far ahead of its share, so that the first changes after a calm show at once.
+_HEAD_START_SECONDS = 5.0
+_URGENT_HEAD_START_SECONDS = 15.0
+_LONGEST_REST_SECONDS = 10.0
+_RETRY_SECONDS = 0.5
+_KEEP_ALIVE_SECONDS = 15.0
+
+
+class Drawing(NamedTuple):
+    html: str
+    # As in Page.
+    run_id: str
+    refresh_seconds: float
+
+
+Draw = Callable[[], Awaitable[Drawing]]
+
+
+def _event(name: str, **data: object) -> bytes:
+    return f"event: {name}\ndata: {json.dumps(data)}\n\n".encode()
+
+
+class _OpenPage:
+    def __init__(self, draw: Draw, busy_pages: Callable[[], int]) -> None:
+        self.browsers: set[asyncio.Event] = set()
+        self.message = b""
+        self.run_id = ""
+        # When its share of the time will have paid for its drawings so far.
+        self.paid_at = 0.0
+        self._draw = draw
+        self._busy_pages = busy_pages
+        self._sent_html = ""
+        self._outdated, self._urgent = asyncio.Event(), asyncio.Event()
+        self.task = asyncio.create_task(self._keep_drawing())
+
+    def outdate(self, *, urgent: bool) -> None:
+        self._outdated.set()
+        if urgent:
+            self._urgent.set()
+
+    def add(self, browser: asyncio.Event) -> None:
+        self.browsers.add(browser)
+        self._sent_html = ""
+        self.outdate(urgent=True)
+
+    async def _keep_drawing(self) -> None:
+        while True:
+            await asyncio.sleep(self.paid_at - _URGENT_HEAD_START_SECONDS - time.monotonic())
+            await _wait(self._urgent, self.paid_at - _HEAD_START_SECONDS - time.monotonic())
+            self._outdated.clear()
+            self._urgent.clear()
+            await _wait(self._outdated, await self._draw_and_send())
+
+    async def _draw_and_send(self) -> float:
+        """Returns the seconds after which it is to be drawn again anyway."""
+        began, drawn_at = time.monotonic(), time.time()
+        try:
+            drawing = await self._draw()
+        except RuntallyError as error:
+            name = "refused" if isinstance(error, Unauthenticated) else "outage"
+            self._send(_event(name, reason=str(error)), "")
+            return _RETRY_SECONDS if isinstance(error, Unavailable) else _LONGEST_REST_SECONDS
+        now = time.monotonic()
+        rest = (now - began) * max(1, self._busy_pages()) / _DRAWING_SHARE
+        self.paid_at = max(self.paid_at, now) + min(rest, _LONGEST_REST_SECONDS)
+        self.run_id = drawing.run_id
+        if drawing.html != self._sent_html:
+            self._send(_event("page", html=drawing.html, drawn_at=drawn_at), drawing.html)
+        return drawing.refresh_seconds
+
+    def _send(self, message: bytes, html: str) -> None:
+        """A slow browser skips to the latest message."""
+        self.message, self._sent_html = message, html
+        for browser in self.browsers:
+            browser.set()
+
+
+class LivePages:
+    def __init__(self) -> None:
+        self._pages: dict[tuple[Visitor, str], _OpenPage] = {}
+        self._is_closed = False
+
+    async def stream(self, visitor: Visitor, url: str, draw: Draw) -> AsyncIterator[bytes]:
+        key, news = (visitor, url), asyncio.Event()
+        if key not in self._pages:
+            self._pages[key] = _OpenPage(draw, self._busy_pages)
+        page = self._pages[key]
+        page.add(news)
+        try:
+            yield f"retry: {_RETRY_SECONDS * 1000:.0f}\n\n".encode()
+            while await _wait(news, _KEEP_ALIVE_SECONDS) or not page.task.done():
+                if self._is_closed:
+                    return
+                message = page.message if news.is_set() else b":\n\n"
+                news.clear()
+                yield message
+        finally:
+            page.browsers.remove(news)
+            if not page.browsers:
+                self._pages.pop(key).task.cancel()
+
+    async def follow_changes(self) -> None:
+        """The feed only says when to draw, so any visitor's client will do for it."""
+        while True:
+            for visitor in {visitor for visitor, _ in self._pages}:
+                with suppress(RuntallyError):
+                    await self._follow(visitor.client)
+                self._outdate_all()
+            await asyncio.sleep(_RETRY_SECONDS)
+
+    def close(self) -> None:
+        self._is_closed = True
+        for page in self._pages.values():
+            for browser in page.browsers:
+                browser.set()
+
+    async def _follow(self, client: AsyncClient) -> None:
+        with rpc_errors():
+            async for changes in client.executor.WatchChanges(WatchChangesRequest()):
+                run_ids = {"", *changes.run_ids}
+                for page in self._pages.values():
+                    if page.run_id in run_ids or not changes.run_ids:
+                        page.outdate(urgent=changes.status_changed)
+
+    def _outdate_all(self) -> None:
+        for page in self._pages.values():
+            page.outdate(urgent=True)
+
+    def _busy_pages(self) -> int:
+        now = time.monotonic()
+        return sum(page.paid_at > now for page in self._pages.values())
+
+
+async def _wait(event: asyncio.Event, seconds: float) -> bool:
+    with suppress(TimeoutError):
+        async with asyncio.timeout(max(0.0, seconds)):
+            await event.wait()
+    return event.is_set()

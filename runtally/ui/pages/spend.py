@@ -1,0 +1,119 @@
+"""Spend: any grouping and filter over any window, and the runs behind each bar."""
+
+import asyncio
+from collections.abc import Sequence
+from dataclasses import dataclass
+from decimal import Decimal
+
+from runtally.client import AsyncClient
+from runtally.reports import figures
+from runtally.reports.gather import pages
+from runtally.reports.html.pages import spend_body
+from runtally.reports.spend import spend_request, spend_table
+from runtally.ui.links import SpendLinks, window_url
+from runtally.ui.pages.runs import PAGE_SIZE
+from runtally.ui.visits import Page, Visit
+from runtally_api.accounting.v1.budgets_pb2 import BudgetStatus, ListBudgetsRequest
+from runtally_api.accounting.v1.spend_pb2 import GetSpendRequest, GetSpendResponse
+from runtally_api.executor.v1.executor_pb2 import ListRunsRequest
+from service_kit.errors import InvalidArgument
+
+_WINDOWS = {"today": "Today", "7d": "7 days", "30d": "30 days", "month": "This month", "all": "All"}
+_KEYS = ("workflow", "model", "node", "project", "user", "source", "provider", "run", "session")
+_PERIODS = ("day", "week", "month")
+_MOST_KEYS = 8
+_MOST_ROWS = 100
+_MOST_PERIODS = 10_000
+
+
+@dataclass(frozen=True)
+class Meter:
+    status: BudgetStatus
+    # Of whichever limit is nearer. It may be over 100.
+    percent: int
+
+
+def window_of(visit: Visit) -> GetSpendRequest:
+    since = visit.given("since") or "30d"
+    by = list(dict.fromkeys(filter(None, map(str.strip, visit.query.getlist("by")))))
+    if len(by) > _MOST_KEYS:
+        raise InvalidArgument(f"group by at most {_MOST_KEYS} keys")
+    return spend_request(
+        by or ["workflow", "model"],
+        [_filter(text) for text in dict.fromkeys(visit.query.getlist("where")) if text.strip()],
+        "" if since == "all" else since,
+        visit.given("until"),
+        visit.site.time_zone,
+        include_sub_runs=True,
+    )
+
+
+async def page(visit: Visit) -> Page:
+    client, window = visit.client, window_of(visit)
+    period = next((key for key in window.group_by if key in _PERIODS), "day")
+    ranked = [key for key in window.group_by if key not in _PERIODS]
+    together, columns, *rankings = await asyncio.gather(
+        _spend(client, window, window.group_by, _MOST_ROWS),
+        _spend(client, window, [period], _MOST_PERIODS),
+        *(_spend(client, window, [key], _MOST_ROWS) for key in ranked),
+    )
+    splits = {period: columns, **dict(zip(ranked, rankings, strict=True))}
+    values = {
+        "window": window,
+        "windows": _WINDOWS,
+        "keys": list(dict.fromkeys([*_KEYS, *_PERIODS, *window.group_by])),
+        "body": await asyncio.to_thread(spend_body, window, splits, SpendLinks(window)),
+        "is_empty": not columns.rows,
+        "together": len(window.group_by) > 1 and spend_table(list(window.group_by), together),
+        "is_cut": bool(together.next_page_token),
+        "meters": await budget_meters(client),
+    }
+    return Page("spend.html", values)
+
+
+async def runs_page(visit: Visit) -> Page:
+    client, window = visit.client, window_of(visit)
+    spend = await _spend(client, window, ["run", "workflow"], PAGE_SIZE, visit.given("page"))
+    request = ListRunsRequest(run_ids=[row.key for row in spend.rows], include_sub_runs=True)
+    executed = (await client.executor.ListRuns(request)).runs if spend.rows else ()
+    token = spend.next_page_token
+    values = {
+        "window": window,
+        "spend": spend,
+        "executed": {run.run_id: run for run in executed},
+        "cheaper": token and window_url("/spend/runs", window, page=token),
+    }
+    return Page("spend_runs.html", values)
+
+
+async def budget_meters(client: AsyncClient) -> list[Meter]:
+    """The fullest first."""
+    listed = await pages(client.accounting.ListBudgets, ListBudgetsRequest())
+    meters = [Meter(status, _percent(status)) for page in listed for status in page.budgets]
+    return sorted(meters, key=lambda meter: -meter.percent)
+
+
+def _percent(status: BudgetStatus) -> int:
+    limit, spent, pairs = status.budget.limit, status.spent, []
+    if limit.max_cost_usd:
+        pairs.append((figures.cost_of(spent) or Decimal(), Decimal(limit.max_cost_usd)))
+    if limit.HasField("max_tokens"):
+        pairs.append((Decimal(spent.input_tokens + spent.output_tokens), Decimal(limit.max_tokens)))
+    return max((int(100 * used / most) if most else 100 for used, most in pairs), default=0)
+
+
+async def _spend(
+    client: AsyncClient, window: GetSpendRequest, by: Sequence[str], rows: int, token: str = ""
+) -> GetSpendResponse:
+    request = GetSpendRequest()
+    request.CopyFrom(window)
+    request.group_by[:] = by
+    request.page_size, request.page_token = rows, token
+    return await client.accounting.GetSpend(request)
+
+
+def _filter(text: str) -> tuple[str, str]:
+    key, equals, value = text.partition("=")
+    if not equals:
+        raise InvalidArgument(f"write a filter as KEY=VALUE, such as user=ada; {text!r} is not one")
+    return key.strip(), value
