@@ -49,6 +49,10 @@ class RunFolders:
         """Those of all runs, since a session can outlive its run. It may not exist."""
         return self.data_dir / "sessions"
 
+    def session_note(self, key: str, which: str) -> Path:
+        """Holds the id of a session that a `persist_session` node had. It may not exist."""
+        return self.root / f"session-{short_hash(key)}.{which}"
+
     def scratch_dir(self, node_id: str, iteration: str, invocation: int, attempt: int) -> Path:
         return self.usage_file(node_id, iteration, invocation, attempt).with_suffix(".scratch")
 

@@ -1,6 +1,8 @@
 """What nodes may know of their run."""
 
+import asyncio
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -45,6 +47,7 @@ class LiveRunContext:
         self.shared_sessions_dir = folders.shared_sessions if settings.shares_runs else None
         self.moved_folders = run.request.fork.moved if run.request.fork else {}
         self.may_lose_context = top.resume_state.fresh_resume > 0
+        self._original = run.request.fork.run_id if run.request.fork else ""
         self._workspace = run.workspace
         self._state_key = state_key(top.request.workspace, top.workspace, top.workflow)
         self._files = files
@@ -73,10 +76,28 @@ class LiveRunContext:
         return self.folders.write_files(self._files.digest, self._files.by_path)
 
     async def load_session(self, key: str) -> str:
-        return await self._store.read(sessions.load, self._session_key(key))
+        """A fork gets the one that its original first had, until it has kept one of its own."""
+        session_id = await self._store.read(sessions.load, self._session_key(key))
+
+        def settle(session_id: str) -> str:
+            if self._original:
+                original = RunFolders(self.folders.data_dir, self._original)
+                for note in (
+                    original.session_note(key, "first"),
+                    self.folders.session_note(key, "kept"),
+                ):
+                    with suppress(FileNotFoundError):
+                        session_id = note.read_text()
+            if not self.folders.session_note(key, "first").exists():
+                self._note_session(key, "first", session_id)
+            return session_id
+
+        return await asyncio.to_thread(settle, session_id)
 
     async def keep_session(self, key: str, session_id: str) -> None:
         await self._store.write(sessions.keep, self._session_key(key), session_id)
+        if self._original:
+            await asyncio.to_thread(self._note_session, key, "kept", session_id)
 
     def check_folders(self, with_files: bool) -> None:
         """Make the folders that a process is given, and notice if an earlier node removed one.
@@ -86,6 +107,11 @@ class LiveRunContext:
         check_folder(self.directory, "where the run works")
         check_folder(self.artifacts_dir, "which held the run's artifacts")
         _ = self.log_dir, self.state_dir, with_files and self.files_dir
+
+    def _note_session(self, key: str, which: str, session_id: str) -> None:
+        note = self.folders.session_note(key, which)
+        private_dir(note.parent)
+        note.write_text(session_id)
 
     def _session_key(self, key: str) -> str:
         return short_hash(self._state_key, self.workflow_name, key)

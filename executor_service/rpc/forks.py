@@ -12,10 +12,10 @@ from executor_service.delivery.ledger import Ledger
 from executor_service.engine.control import Caller, RunControl
 from executor_service.engine.folders import RunFolders
 from executor_service.graph.model import Budget, Graph, Workflow
-from executor_service.graph.outcomes import Skipped
+from executor_service.graph.outcomes import Failed, Skipped, Stopped
 from executor_service.graph.recovery import Recorded, was_superseded
 from executor_service.graph.redoing import nodes_named, with_ancestors, with_followers
-from executor_service.lifecycle.run import Fork, Run
+from executor_service.lifecycle.run import Fork, Run, Status
 from executor_service.store.files import Files
 from executor_service.workspaces import forking
 from executor_service.workspaces.changes import marks_of
@@ -51,14 +51,20 @@ class Forks:
         store = self._store_of(original)
         marks = await asyncio.to_thread(store.marks) if store else []
         began = [own[0] for name in starts if (own := marks_of(marks, name))]
+        earlier = original.request.fork
+        if earlier and store and not began and earlier.taken.keys() >= set(starts):
+            raise FailedPrecondition(
+                f"run {original.id} took node {node} from run {earlier.run_id}; fork that run"
+            )
         if snapshot.pruned or (store and not began) or not _has_begun(records, starts):
             raise FailedPrecondition(
                 f"run {original.id} has no record of how node {node} began: it did not run in "
                 "that run, or `prune` or `clean` has removed it"
             )
         start = min(began, key=lambda mark: mark.at, default=None)
+        failed = set() if original.status is Status.COMPLETED else _failed_nodes(records)
         taken = _results_to_take(
-            before.workflow.graph, workflow.graph, starts, records, marks, start
+            before.workflow.graph, workflow.graph, starts, records, marks, start, failed
         )
         again = [name for name in workflow.graph.nodes if name not in taken]
         request = replace(request, redone={}, digest="")
@@ -76,6 +82,9 @@ class Forks:
             original.workspace.checkout or original.workspace.directory: workspace.checkout
             or workspace.directory,
         }
+        if earlier:
+            # The conversations that it passes on still name the folders of the runs before it.
+            moved |= {old: moved.get(new, new) for old, new in earlier.moved.items()}
         moved = {old: new for old, new in moved.items() if old != new}
         run = Run(
             id=run_id,
@@ -102,11 +111,11 @@ class Forks:
         assert source
         artifacts = self._folders(run_id).root / "artifacts"
         if store and start:
-            workspace = await forking.fork_checkout(
+            workspace, warnings = await forking.fork_checkout(
                 self._data_dir, run_id, source, store, start.snapshot, workflow
             )
             await forking.restore_artifacts(store, start.snapshot, artifacts)
-            return workspace, []
+            return workspace, warnings
         copy = (self._folders(original.id).root / "artifacts", artifacts)
         workspace = await asyncio.to_thread(
             forking.fork_without_git, self._data_dir, run_id, source, copy
@@ -129,6 +138,15 @@ def _is_unfinished(record: Recorded | None) -> bool:
     return record is None or record.was_in_flight or record.note.will_retry
 
 
+def _failed_nodes(records: Mapping[str, Recorded]) -> set[str]:
+    """A fork that took their results could never complete."""
+    return {
+        name
+        for name, record in records.items()
+        if isinstance(record.outcome, Failed | Stopped) and not was_superseded(record)
+    }
+
+
 def _results_to_take(
     before: Graph,
     graph: Graph,
@@ -136,6 +154,7 @@ def _results_to_take(
     records: Mapping[str, Recorded],
     marks: list[Mark],
     start: Mark | None,
+    failed: set[str],
 ) -> dict[str, int]:
     """The nodes that the fork does not run, each with the invocation of its result."""
     above = with_ancestors(graph, starts) - set(starts)
@@ -152,7 +171,7 @@ def _results_to_take(
         own = marks_of(marks, name)
         had_ended = start is None or bool(own and own[-1].at <= start.at)
         changed_nothing = len({(mark.snapshot.tree, mark.snapshot.artifacts) for mark in own}) < 2
-        if not (had_ended or changed_nothing):
+        if name in failed or not (had_ended or changed_nothing):
             again.add(name)
     again |= {name for name in graph.nodes if _is_unfinished(records.get(name))}
     while True:

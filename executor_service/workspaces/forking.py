@@ -8,6 +8,7 @@ from tempfile import TemporaryDirectory
 from msgspec.structs import replace
 
 from executor_service.graph.model import Workflow
+from executor_service.graph.text import sendable
 from executor_service.workspaces.copying import mirror
 from executor_service.workspaces.git import git
 from executor_service.workspaces.model import Workspace, WorkspaceKind, WorkspaceRequest
@@ -24,8 +25,8 @@ async def fork_checkout(
     store: SnapshotStore,
     snapshot: Snapshot,
     workflow: Workflow,
-) -> Workspace:
-    """A worktree on a branch of its own, with the same commits and the same uncommitted files."""
+) -> tuple[Workspace, list[str]]:
+    """A worktree on a branch of its own, with the same commits and uncommitted files; warnings."""
     if not snapshot.head:
         raise FailedPrecondition(
             "the repository had no commit then, so a fork can have no worktree"
@@ -38,14 +39,16 @@ async def fork_checkout(
     borrowing = {"GIT_ALTERNATE_OBJECT_DIRECTORIES": str(store.folder / "objects")}
     await git(checkout, "read-tree", "--reset", "-u", snapshot.tree, env=borrowing)
     await git(checkout, "reset", "--quiet", env=borrowing)
+    warnings = []
     if original.kind is not WorkspaceKind.SHARED:
-        await _copy_ignored(store.checkout, checkout, snapshot.at)
-    return replace(
+        warnings = await _copy_ignored(store.checkout, checkout, snapshot.at)
+    workspace = replace(
         workspace,
         start_ref=original.start_ref,
         start_commit=original.start_commit,
         state_key=original.state_key,
     )
+    return workspace, warnings
 
 
 async def restore_artifacts(store: SnapshotStore, snapshot: Snapshot, artifacts: Path) -> None:
@@ -72,15 +75,26 @@ def fork_without_git(
     return workspace
 
 
-async def _copy_ignored(source: Path, target: Path, before: float) -> None:
+async def _copy_ignored(source: Path, target: Path, before: float) -> list[str]:
     """Snapshots leave out what git ignores, such as the packages that an earlier node installed."""
     listing = await git(source, "ls-files", "-z", "--others", "--ignored", "--exclude-standard")
 
-    def copy() -> None:
+    def copy() -> list[str]:
         names = listing.split("\0")[:-1]
-        mirror(source, target, [n for n in names if (source / n).lstat().st_ctime <= before])
+        later = {name for name in names if _written_at(source / name) > before}
+        mirror(source, target, [name for name in names if name not in later])
+        return sorted(later)
 
-    await asyncio.to_thread(copy)
+    if not (later := await asyncio.to_thread(copy)):
+        return []
+    named = ", ".join(later[:3]) + ", ..." * (len(later) > 3)
+    return [sendable(f"the fork lacks ignored files written since the node began: {named}")]
+
+
+def _written_at(file: Path) -> float:
+    """Package managers link one file into many projects, and each new link moves its `ctime`."""
+    status = file.lstat()
+    return status.st_mtime if status.st_nlink > 1 else status.st_ctime
 
 
 async def _is_never_over(_run_id: str) -> bool:

@@ -20,9 +20,10 @@ def test_a_node_that_a_check_superseded_runs_if_the_check_passes_in_the_fork(cli
     (cli.project / "mended").unlink()
     failed = cli.json("run", "w", status=1)
     cli.write("mended", "")
-    same_check = cli.json("fork", failed["run_id"], "--from", "other", status=1)
-    assert states(same_check)["review"] == states(failed)["review"] != "completed"
-    assert states(cli.json("fork", failed["run_id"], "--from", "test"))["review"] == "completed"
+    assert states(failed)["review"] != "completed"
+    # The failed check runs again wherever the fork starts, since it could not complete otherwise.
+    for start in ("other", "test"):
+        assert states(cli.json("fork", failed["run_id"], "--from", start))["review"] == "completed"
 
 
 def test_a_call_that_waited_for_its_provider_is_made_in_the_fork(cli, model_server):

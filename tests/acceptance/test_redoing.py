@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.runs import bash, figures, spend, states, tally, times, write_workflow
+from tests.support.runs import bash, figures, once, spend, states, tally, times, write_workflow
 
 MODELS = {
     "claude": ("claude-opus-4-8", "claude-haiku-4-5"),
@@ -150,3 +150,32 @@ def test_forks_of_a_run_in_a_clone_outlive_its_pruning_and_cleaning(cli):
 
     cli("cancel", "last", "--abandon")
     assert cli.json("prune", "--older-than", 0)["pruned_runs"] == 3
+
+
+def test_a_fork_of_a_fork_goes_on_from_what_the_node_first_had(cli, model_server):
+    install = "echo 1 | tee deps.linked > deps.changed; ln deps.linked ~/cache"
+    cli.write(".gitignore", "deps.*\n")
+    write_workflow(
+        cli,
+        "w",
+        bash("install", install),
+        {"id": "plan", "prompt": "[[model tag=plan]]", "depends_on": ["install"]},
+        {"id": "code", "prompt": "Code.", "depends_on": ["plan"], "persist_session": True},
+        bash("later", "echo 2 > deps.changed; ln -f ~/cache ~/other", depends_on=["code"]),
+        bash("flaky", once("flaky", "exit 1")),
+        provider="codex",
+        model="gpt-5.5",
+    )
+    cli.make_repository()
+    original = cli.json("run", "w", status=1)
+
+    forking = cli("fork", "last", "--from", "code", "--json")
+    assert "since the node began: deps.changed\n" in forking.stderr
+    assert Path(forking.json["directory"], "deps.linked").exists()
+    assert original["run_id"] in cli("fork", "last", "--from", "plan", status=2).stderr
+
+    last = cli.json("fork", "last", "--from", "code")
+    assert f"use {last['directory']}, never {original['directory']}" in cli("logs", "last").stdout
+    (rollout,) = Path(cli.env["HOME"]).rglob(f"rollout-*{last['nodes']['code']['session_id']}*")
+    heading = json.loads(rollout.read_text().partition("\n")[0])["payload"]
+    assert heading["forked_from_id"] == original["nodes"]["plan"]["session_id"]
