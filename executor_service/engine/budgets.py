@@ -106,7 +106,7 @@ class BudgetKeeper:
         self._checking: asyncio.Task[None] | None = None
         self._unchecked = False
         # On the top-level run: a node whose model answered, under a budget, and reported nothing.
-        self._unmeasured_node = ""
+        self.unmeasured_node = invocation.run.resume_state.unmeasured_node
         # Why a call was refused by a budget that covers more than this run.
         self.refusal_from_above = ""
 
@@ -130,7 +130,7 @@ class BudgetKeeper:
                 break
             with invocation.waiting(answer.reason):
                 await asyncio.sleep(_ASK_AGAIN_SECONDS)
-        unmeasured = self._top._unmeasured_node
+        unmeasured = self._top.unmeasured_node
         if unmeasured and self._limited and attempt.work.provider:
             detail = (
                 f"the model of node {unmeasured} reported no usage, so the budget cannot be kept; "
@@ -143,7 +143,7 @@ class BudgetKeeper:
     def note_answer(self, attempt: LiveAttempt) -> None:
         """A model has answered. If its cost is unknown, it must not pass as zero."""
         if self._limited and not attempt.has_counts:
-            self._top._unmeasured_node = attempt.events.node_id
+            self._top.unmeasured_node = attempt.events.node_id
 
     def forget(self, attempt: LiveAttempt) -> None:
         if attempt in self._admitted:

@@ -74,7 +74,8 @@ class Driver:
             if not invocation.ownership.stopped:
                 stop, hand_over = invocation.nodes.stopped, self._held.is_handing_over
                 with Stoppable(invocation.ownership):
-                    finished = Finished(result, stop, invocation.hold, hand_over)
+                    unmeasured = limits.budgets.unmeasured_node
+                    finished = Finished(result, stop, invocation.hold, hand_over, unmeasured)
                     stored = await self._finish(invocation, invocation.run, finished)
             if stored is None:
                 await self._let_go(invocation)

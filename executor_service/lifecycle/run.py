@@ -101,6 +101,8 @@ class ResumeState(Struct, frozen=True, omit_defaults=True):
     # A person has accepted, with `force`, that results are lost, and that this many events are.
     forced: bool = False
     accepted_missing: int = 0
+    # A node whose model reported no usage under a budget. No call is made until a person resumes.
+    unmeasured_node: str = ""
     answer: Answer | None = None
     # How many different questions the run has asked, and the latest of them.
     questions: int = 0

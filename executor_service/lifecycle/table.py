@@ -155,6 +155,8 @@ def _claimed(run: Run, claim: Claimed, now: float) -> Run:
 
 def _finished(run: Run, finished: Finished, now: float) -> Run:
     status, ending = conclusion(run, finished)
+    if node := finished.unmeasured_node:
+        run = replace(run, resume_state=replace(run.resume_state, unmeasured_node=node))
     if status is PENDING:
         # It has had its turn in the queue already.
         return _pending(run, run.created_at, cause=Cause.TAKEOVER)
@@ -191,7 +193,9 @@ def _tried_again(run: Run, resumes: int, fresh: bool, now: float) -> Run:
         recovery = replace(recovery, afresh_in=coming)
         run = replace(run, resume_state=replace(state, fresh_resume=resumes))
     run = replace(run, cancel_requested=False)
-    return _pending(run, now, cause=Cause.RESUME, recovery=recovery, resumes=resumes)
+    return _pending(
+        run, now, cause=Cause.RESUME, recovery=recovery, resumes=resumes, unmeasured_node=""
+    )
 
 
 def _answered(run: Run, answered: Answered, now: float) -> Run:

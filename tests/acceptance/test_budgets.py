@@ -108,6 +108,15 @@ def test_a_model_that_reports_nothing_is_not_free(cli, model_server):
     assert len(model_server.requests()) == 1
 
 
+def test_a_wait_does_not_make_a_run_forget_a_model_that_reported_nothing(cli, model_server):
+    wait = {"id": "wait", "wait": {"duration_ms": 1000}, "depends_on": ["first"]}
+    second = asks("second", "") | {"depends_on": ["wait"]}
+    write_workflow(cli, "w", asks("first", "usage=none"), wait, second, provider="anthropic")
+    assert "reported no usage" in cli.json("run", "w", "--max-tokens", 100, status=1)["error"]
+    assert len(model_server.requests()) == 1
+    cli("resume", "last")
+
+
 def test_a_fan_out_does_not_pass_over_children_that_a_budget_refused(cli):
     call = asks("a", "in=90000 out=0", maxBudgetUsd=0.3)
     write_workflow(cli, "child", call, provider="anthropic", mutates_checkout=False)
