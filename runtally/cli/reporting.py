@@ -26,7 +26,7 @@ async def report(client: AsyncClient, run_id: str, form: str, file: Path | None)
     if form == "json":
         deliver(report_json(view), file)
         return
-    history = await gather_history(client.accounting, view)
+    history = await gather_history(client.accounting, view, every_sub_run=True)
     if form == "html":
         from runtally.reports.html.pages import run_page
 

@@ -2,17 +2,18 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Mapping
 from os.path import commonprefix
 
 from runtally.reports.plain_text import one_line
 
 # A terminal's commands for colours and the cursor, for links and titles, and for character sets.
 _TERMINAL_CODES = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(?:\x07|\x1b\\)|\([0-B])")
+_COLOURS_IN_JSON = re.compile(r"(?<!\\)\\u001b\[[\d;]*m")
 
 
-def no_colours(text: str) -> str:
-    return _TERMINAL_CODES.sub("", text)
+def no_colours(text: str, is_json: bool = False) -> str:
+    return (_COLOURS_IN_JSON if is_json else _TERMINAL_CODES).sub("", text)
 
 
 def shorten(text: str, limit: int) -> str:
@@ -24,17 +25,29 @@ def shorten(text: str, limit: int) -> str:
     return f"{line[:start]}…{line[len(line) - (limit - 1 - start) :]}"
 
 
-def short_names(names: Iterable[str], limit: int) -> dict[str, str]:
-    """Names that would look the same once shortened show the part in which they differ."""
+def short_names(names: Collection[str], limit: int) -> dict[str, str]:
+    """Long names that begin alike are shown from the word in which they differ."""
+    half = limit // 2
     short = {name: shorten(name, limit) for name in names}
-    alike = defaultdict(list)
-    for name, text in short.items():
-        alike[text].append(name)
-    for group in alike.values():
-        if len(group) > 1:
-            start = max(0, len(commonprefix(group)) - 3)  # noqa: RUF071
-            short.update((name, f"…{one_line(name[start:], limit - 1)}") for name in group)
+    for shared, group in _alike({name: name[:half] for name in names if len(name) > limit}):
+        if word := max(shared.rfind(mark) + 1 for mark in "-_. "):
+            short.update((name, f"…{shorten(name[word:], limit - 1)}") for name in group)
+    for shared, group in _alike(short):
+        for name in group:
+            short[name] = f"{short[name][: half - 1]}…{one_line(name[len(shared) :], limit - half)}"
     return short
+
+
+def _alike(looks: Mapping[str, str]) -> list[tuple[str, list[str]]]:
+    """The groups of names that look the same, each with the start that its names share."""
+    groups = defaultdict(list)
+    for name, look in looks.items():
+        groups[look].append(name)
+    return [(commonprefix(each), each) for each in groups.values() if len(each) > 1]  # noqa: RUF071
+
+
+def last_line(text: str) -> str:
+    return no_colours(text).strip().rpartition("\n")[2]
 
 
 def excerpt(text: str, limit: int = 2000) -> str:

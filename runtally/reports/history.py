@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import time
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 
 _ENDS = ("node_completed", "node_failed", "node_stopped")
 _READS_AT_ONCE = 8
+_MOST_OF_A_SORT = 20
 
 
 @dataclass(slots=True)
@@ -92,7 +94,10 @@ def _ending(event: Event) -> tuple[str, str]:
     return STOPPED_STATES.get(stop.reason, "uncertain"), reason
 
 
-async def gather_history(accounting: AccountingServiceAsyncStub, view: RunView) -> History:
+async def gather_history(
+    accounting: AccountingServiceAsyncStub, view: RunView, *, every_sub_run: bool = False
+) -> History:
+    """Of a large fan-out, only the sub-runs that stand out get their events, unless all must."""
     now = time.time() if view.status == "running" else None
     turns = asyncio.Semaphore(_READS_AT_ONCE)
     # Recorded runs may name each other as parents.
@@ -109,7 +114,22 @@ async def gather_history(accounting: AccountingServiceAsyncStub, view: RunView) 
                 )
         runs = [run for page in listed for run in page.runs if run.run_id not in seen][::-1]
         seen.update(run.run_id for run in runs)
-        histories = await asyncio.gather(*(read(run.run_id) for run in runs))
-        return History(events, now, list(zip(runs, histories, strict=True)))
+        chosen = [run.run_id for run in runs] if every_sub_run else _standing_out(runs, view)
+        histories = dict(zip(chosen, await asyncio.gather(*map(read, chosen)), strict=True))
+        unread = History([], now)
+        return History(events, now, [(run, histories.get(run.run_id, unread)) for run in runs])
 
     return await read(view.run.run_id)
+
+
+def _standing_out(runs: Sequence[RecordedRun], view: RunView) -> list[str]:
+    """Some that did not complete, and those with the dearest calls."""
+    if len(runs) <= 2 * _MOST_OF_A_SORT:
+        return [run.run_id for run in runs]
+    dearest_call: dict[str, float] = {}
+    for call in view.calls:
+        cost = float(call.usage.cost_usd or 0)
+        dearest_call[call.run_id] = max(cost, dearest_call.get(call.run_id, 0))
+    dearest = sorted(runs, key=lambda run: -dearest_call.get(run.run_id, 0))
+    unfinished = [run for run in dearest if run.status != "completed"]
+    return list({run.run_id for run in [*unfinished[:_MOST_OF_A_SORT], *dearest[:_MOST_OF_A_SORT]]})

@@ -155,9 +155,7 @@ class Outline:
         nodes = {node_id: self._node(node_id, each, run_id) for node_id, each in by_node.items()}
         unattached: list[Part] = []
         for run, inner in history.sub_runs:
-            starts = (e.invocation_started for e in inner.events)
-            node_id = next((start.parent_node_id for start in starts if start.parent_node_id), "")
-            node = nodes.get(top_level_id(node_id, top))
+            node = nodes.get(top_level_id(run.parent_node_id, top))
             (node.parts if node else unattached).append(self._sub_run(run, inner))
         for node in nodes.values():
             if node.parts:
@@ -206,13 +204,14 @@ class Outline:
         state = run.status or ("running" if self._is_live else "uncertain")
         if state not in (*_BY_URGENCY, "cancelled", "pending"):
             state = "unknown"
-        spans = history.spans() or {
-            run.invocation: (seconds(run.started_at), seconds(run.updated_at))
-        }
+        end = (history.now if state == "running" else None) or seconds(run.updated_at)
+        spans = history.spans() or {run.invocation: (seconds(run.started_at), end)}
         invocations = [
             Attempt("", "", number, 1, "", *span, "paused") for number, span in spans.items()
         ]
-        invocations[-1].state, invocations[-1].reason = state, run.error
+        # The event has all of the error, and the list of runs only a part.
+        error = history.events[-1].invocation_ended.error if history.events else ""
+        invocations[-1].state, invocations[-1].reason = state, error or run.error
         return Part(
             f"{run.workflow} {short_id(run.run_id)}".strip(),
             "sub-run",

@@ -8,7 +8,7 @@ from runtally.reports.run_view import RunView, starting_point
 from runtally.reports.summary import run_caveats
 from runtally.reports.tables import Document, Table
 
-_ERROR_CHARACTERS = 1000
+_ERROR_CHARACTERS = 600
 _DEAREST_CALLS = 10
 
 

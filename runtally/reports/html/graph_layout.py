@@ -11,9 +11,14 @@ from fast_sugiyama import from_edges
 
 from runtally.reports.run_view import NodeView
 
-_PAGE_WIDTH = 1130
+_WIDE_PAGE, _NARROW_PAGE = 1130, 340
 _MARGIN = 4
 _MOST_CARDS = 40
+_MOST_LAYERS_ACROSS = 7
+# A graph of more nodes abreast than this has to be scrolled.
+_MOST_ABREAST = 9
+# An edge runs through the middle of its place, so this much of it is free on either side.
+_BEND_INSET = 0.45
 # An edge needs a place in every layer that it passes, so long edges can far outnumber the nodes.
 _MOST_PASSES = 5000
 
@@ -35,7 +40,8 @@ class Shape:
 
 
 _CARDS = Shape("cards", 160, 54, 32, 14, False, 19)
-_ROWS = Shape("rows", 300, 34, 22, 16, True, 22)
+_NARROW_CARDS = Shape("cards", 156, 54, 30, 8, True, 19)
+_ROWS = Shape("rows", 300, 34, 26, 16, True, 19)
 _PILLS = Shape("pills", 132, 22, 36, 6, False, 18)
 
 
@@ -51,7 +57,38 @@ class GraphLayout:
     height: int
 
 
-def lay_out(nodes: Mapping[str, NodeView]) -> GraphLayout:
+@dataclass(frozen=True)
+class Plan:
+    """The place of each node that has an edge, and the places along each edge."""
+
+    places: dict[int, Place]
+    routes: list[list[Place]]
+
+    @property
+    def layers(self) -> int:
+        return max((layer + 1 for layer, _ in self.places.values()), default=0)
+
+    @property
+    def breadth(self) -> float:
+        return max((across + 1 for route in self.routes for _, across in route), default=0)
+
+    def packed(self) -> "Plan":
+        """Each layer keeps its order and starts at the side, so the first view is never empty."""
+        nodes = set(self.places.values())
+        used: dict[int, float] = defaultdict(float)
+        moved = {}
+        for place in sorted({place for route in self.routes for place in route}):
+            layer, inset = place[0], 0 if place in nodes else _BEND_INSET
+            moved[place] = layer, used[layer] - inset
+            used[layer] += 1 - 2 * inset
+        return Plan(
+            {node: moved[place] for node, place in self.places.items()},
+            [[moved[place] for place in route] for route in self.routes],
+        )
+
+
+def lay_out(nodes: Mapping[str, NodeView]) -> tuple[GraphLayout, ...]:
+    """One for a wide page and, if it helps, one for a narrow page."""
     numbers = {node_id: number for number, node_id in enumerate(nodes)}
     edges = {
         (numbers[other], number)
@@ -63,26 +100,35 @@ def lay_out(nodes: Mapping[str, NodeView]) -> GraphLayout:
 
 
 @lru_cache(maxsize=32)
-def _lay_out(count: int, edges: tuple[Edge, ...]) -> GraphLayout:
-    drawn = _drawable(edges)
-    places, routes = _layers(drawn, count)
-    layers = 1 + max((layer for layer, _ in places.values()), default=0)
-    breadth = 1 + max((across for _, across in places.values()), default=0)
+def _lay_out(count: int, edges: tuple[Edge, ...]) -> tuple[GraphLayout, ...]:
+    plan = _layered(_drawable(edges), count)
     shape = _CARDS if count <= _MOST_CARDS else _PILLS
-    if layers > 7 and breadth * _ROWS.width < _PAGE_WIDTH:
+    if plan.layers > _MOST_LAYERS_ACROSS and plan.breadth * _ROWS.width < _WIDE_PAGE:
         shape = _ROWS
-    # Nodes without edges fill a grid beside the others.
-    per_line = layers if shape.downward else _PAGE_WIDTH // (shape.width + shape.layer_gap)
-    first_line = breadth if places else 0
-    for index, node in enumerate([node for node in range(count) if node not in places]):
-        places[node] = index % per_line, first_line + index // per_line
+    fitted = plan.packed() if plan.breadth > _MOST_ABREAST else plan
+    wide = _drawn(fitted, count, len(edges), shape, _WIDE_PAGE)
+    if count > _MOST_CARDS or wide.width <= _NARROW_PAGE:
+        return (wide,)
+    fitted = plan.packed() if plan.breadth * _NARROW_CARDS.width > _NARROW_PAGE else plan
+    narrow = _drawn(fitted, count, len(edges), _NARROW_CARDS, _NARROW_PAGE)
+    return (wide, narrow) if narrow.width < wide.width else (wide,)
+
+
+def _drawn(plan: Plan, count: int, edge_count: int, shape: Shape, page_width: int) -> GraphLayout:
+    places, layers, breadth = dict(plan.places), plan.layers, plan.breadth
+    # Nodes without edges fill a grid below the others.
+    columns = page_width // (shape.width + (shape.node_gap if shape.downward else shape.layer_gap))
+    for index, node in enumerate(node for node in range(count) if node not in plan.places):
+        row, column = divmod(index, columns)
+        places[node] = (layers + row, column) if shape.downward else (column, breadth + row)
     corners = [_corner(places[node], shape) for node in range(count)]
-    extents = [*corners, *(_corner(place, shape) for route in routes for place in route)]
+    bends = [(layer, across - _BEND_INSET) for route in plan.routes for layer, across in route]
+    extents = [*corners, *(_corner(place, shape) for place in bends)]
     return GraphLayout(
         shape,
         corners,
-        [_path(route, shape) for route in routes],
-        len(edges) - len(drawn),
+        [_path(route, shape) for route in plan.routes],
+        edge_count - len(plan.routes),
         max((x for x, _ in extents), default=0) + shape.width + _MARGIN,
         max((y for _, y in extents), default=0) + shape.height + _MARGIN,
     )
@@ -106,10 +152,9 @@ def _drawable(edges: Sequence[Edge]) -> list[Edge]:
     return drawn
 
 
-def _layers(edges: Sequence[Edge], count: int) -> tuple[dict[int, Place], list[list[Place]]]:
-    """The place of each node that has an edge, and the places along each edge."""
+def _layered(edges: Sequence[Edge], count: int) -> Plan:
     if not edges:
-        return {}, []
+        return Plan({}, [])
     # The library wants numbers without gaps, and gives the next ones to the bends of edges.
     linked = sorted({node for edge in edges for node in edge})
     numbers = {node: number for number, node in enumerate(linked)}
@@ -120,12 +165,14 @@ def _layers(edges: Sequence[Edge], count: int) -> tuple[dict[int, Place], list[l
     ((positions, _, _, segments),) = from_edges(
         pairs,
         vertex_spacing=1,
+        dummy_size=0.3,
         ranking_type="up",
         transpose=count <= _MOST_CARDS,
         check_layout=False,
     )
     points = {int(number): point for number, point in positions if number != root}
-    top, left = max(y for _, y in points.values()), min(x for x, _ in points.values())
+    top = max(y for _, y in points.values())
+    left = min(x + (_BEND_INSET if number > root else 0) for number, (x, _) in points.items())
     places = {number: (round(top - y), x - left) for number, (x, y) in points.items()}
     steps = sorted((int(source), int(target)) for source, target in segments or ())
     after = dict(steps)
@@ -133,7 +180,7 @@ def _layers(edges: Sequence[Edge], count: int) -> tuple[dict[int, Place], list[l
     for route in routes:
         while route[-1] > root:
             route.append(after[route[-1]])
-    return (
+    return Plan(
         {node: places[number] for node, number in numbers.items()},
         [[places[number] for number in route] for route in routes],
     )

@@ -11,7 +11,7 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from markupsafe import Markup
 
 from runtally.reports import figures, tables
-from runtally.reports.excerpts import excerpt, no_colours, short_names, shorten
+from runtally.reports.excerpts import excerpt, last_line, no_colours, short_names, shorten
 from runtally.reports.history import History
 from runtally.reports.html import charts, graph_layout, timeline
 from runtally.reports.html.links import NO_LINKS, Links
@@ -41,7 +41,9 @@ def run_body(
 ) -> Markup:
     """All of a run's page below its header. `selected` is the node whose panel is open."""
     outline, axis = Outline(view, history), timeline.TimeAxis(history)
-    graph = graph_layout.lay_out(view.nodes)
+    graphs = graph_layout.lay_out(view.nodes)
+    mixed = {node_id for node_id, part in outline.nodes.items() if part.hides_failure}
+    states = Counter("mixed" if key in mixed else node.state for key, node in view.nodes.items())
     by_node = tables.dearest_first({node_id: node.usage for node_id, node in view.nodes.items()})
     by_model = tables.dearest_first(view.breakdown.by_model)
     rankings = {
@@ -59,9 +61,9 @@ def run_body(
         is_static=links is NO_LINKS,
         selected=selected,
         caveats=run_caveats(view),
-        states=Counter(node.state for node in view.nodes.values()).most_common(),
-        graph=graph,
-        names=short_names(view.nodes, graph.shape.characters),
+        states=states.most_common(),
+        graphs=graphs,
+        names=short_names(view.nodes, graphs[0].shape.characters),
         outline=outline,
         failures=outline.failures(),
         axis=axis,
@@ -115,7 +117,11 @@ def environment(*more_template_folders: Path) -> Environment:
         finalize=lambda value: printable(value) if type(value) is str else value,
     )
     templates.filters.update(
-        one_line=one_line, no_colours=no_colours, excerpt=excerpt, shorten=shorten
+        one_line=one_line,
+        no_colours=no_colours,
+        excerpt=excerpt,
+        last_line=last_line,
+        shorten=shorten,
     )
     templates.globals.update(
         figures=figures,
