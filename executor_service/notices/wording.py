@@ -22,6 +22,7 @@ BUDGET_MARKS = (80, 100)
 SHORT_WAIT_SECONDS = 3600
 _TEXT_CHARACTERS = 16_000
 _MESSAGE_CHARACTERS = 300
+_EVENTS_NAMED = 5
 _EVENTS: dict[Status, NoticeEvent] = {
     Status.PAUSED: "paused",
     Status.FAILED: "failed",
@@ -143,7 +144,8 @@ def _next_steps(run: Run) -> list[list[str]]:
     if gate := run.ending.gate:
         return [_answer(run, gate, decision) for decision in gate.decisions]
     needs_a_person = run.status is not Status.COMPLETED and run.wake_at is None
-    return [["resume" if needs_a_person else "show", run.id]]
+    signals = [["signal", run.id, event] for event in run.ending.events[:_EVENTS_NAMED]]
+    return signals or [["resume" if needs_a_person else "show", run.id]]
 
 
 def _answer(run: Run, gate: Gate, decision: str) -> list[str]:

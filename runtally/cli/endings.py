@@ -92,10 +92,6 @@ def takes_only_text(gate: Gate) -> bool:
     return list(gate.decisions) == ["approve"] and not gate.several
 
 
-def awaited_event(run: Run) -> str:
-    return run.error.partition(" waits for the event ")[2] if run.pause.reason == "wait" else ""
-
-
 def _how_to_signal(run: Run) -> list[str]:
     commands = (_command("signal", run, one_line(event)) for event in run.pause.events)
     return [f"Send the event with: {command}" for command in islice(commands, _EVENTS_SHOWN)]

@@ -223,7 +223,10 @@ def _node_state(run: Run, node: GraphNode, record: NodeRecord) -> str:
     if node.kind in _ENDED_BY_A_CANCEL and run.status == executor_pb2.RUN_STATUS_CANCELLED:
         return "cancelled"
     live = run.status in (executor_pb2.RUN_STATUS_RUNNING, executor_pb2.RUN_STATUS_UNSPECIFIED)
-    return "running" if live and record.invocation >= run.invocation else "uncertain"
+    if live and record.invocation >= run.invocation:
+        return "running"
+    # Just after its answer, the run has not come back to a gate yet.
+    return "pending" if node.kind == "approval" and run.status in _UNFINISHED else "uncertain"
 
 
 def _waits_at_gate(run: Run, node: GraphNode) -> bool:

@@ -78,6 +78,11 @@ def test_a_lower_bound_is_marked_and_a_decision_is_quoted():
     assert notice.commands == [f"runtally decide {RUN.id} 'a b;c' --gate g"]
 
 
+def test_a_wait_for_an_event_names_the_command_that_sends_it():
+    notice = paused(1, WAIT, seconds=60, ending=Ending(pause=WAIT, events=("ci done",)))
+    assert notice.commands == [f"runtally signal {RUN.id} 'ci done'"]
+
+
 def marks(cost, team="a", asked_at=NOON, now=NOON):
     limit = Limit(max_cost_usd="10")
     budget = StandingBudget(

@@ -20,6 +20,7 @@ def node(status, kind="prompt", gate=None, state=None, reason=None, invocation=2
         (node("RUNNING"), "pending"),
         (node("RUNNING", state="STARTED"), "running"),
         (node("RUNNING", state="STARTED", invocation=1), "uncertain"),
+        (node("RUNNING", "approval", state="STARTED", invocation=1), "pending"),
         (node("RUNNING", "loop", state="COMPLETED", iteration="1"), "running"),
         (node("PAUSED", state="STARTED"), "uncertain"),
         (node("PAUSED", "approval", state="STARTED"), "paused"),
