@@ -7,7 +7,7 @@ SPEND = (
 )
 CHILD = f"""
 nodes:
-  - id: work
+  - id: check
     bash: |
       {SPEND}
       test "$ARGUMENTS" != 2 || {{ seq 2000 >&2; printf '\\033[31mno rows\\033[0m' >&2; exit 1; }}
@@ -42,6 +42,9 @@ def test_failures_and_sub_runs_are_in_the_reports(cli):
         assert "exit status 1: not fixed" in report and "1 of 3 failed" in report
         assert "no rows" in report and "[31m" not in report
 
+    cli.workflow("other", f"nodes:\n  - id: work\n    bash: |\n      {SPEND}\n")
+    cli("run", "other", "--no-worktree")
     page = cli("spend", "--format", "html").stdout
-    assert ranking(page, "cost-by-workflow") == {"parent": "$4.00"}
-    assert ranking(page, "cost-by-node") == {"work (child)": "$3.00", "work (parent)": "$1.00"}
+    assert ranking(page, "cost-by-workflow") == {"parent": "$4.00", "other": "$1.00"}
+    nodes = {"check": "$3.00", "work (other)": "$1.00", "work (parent)": "$1.00"}
+    assert ranking(page, "cost-by-node") == nodes
