@@ -66,7 +66,8 @@ def note_unknown_inheritance(main: ClaudeLog, logs: Sequence[ClaudeLog]) -> None
         first = main.exits[0]
         rests = _unitemised(first, None, _covered_by(first, logs)).values()
         copied = sum(tokens for time, tokens in main.copies.values() if time >= first.start)
-        if sum(max(0.0, rest[0]) for rest in rests) > copied:
+        # With less, it copied responses that the totals lack, and those may hide its own.
+        if sum(rest[0] for rest in rests) != copied:
             main.gaps[_FORK] = (first.time, "a fork's totals cannot be told from its original's")
 
 

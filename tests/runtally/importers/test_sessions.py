@@ -284,6 +284,7 @@ CLAUDE_CASES = {
     "a gateway's one id": (SAME_ID, (200, 20, False)),
     "a fork of what is gone": ([COPY, *exchange(2), exit_with(200, 20)], (200, 20, False)),
     "and with side requests": ([COPY, *exchange(2), exit_with(900, 90)], (200, 20, True)),
+    "and behind its copies": ([COPY, *exchange(2), exit_with(150, 15)], (200, 20, True)),
 }
 
 
