@@ -47,6 +47,7 @@ async def show(client: AsyncClient, run_id: str, as_json: bool) -> None:
 )
 @click.option("--parent", default="", metavar="RUN", help="The sub-runs of this run.")
 @click.option("--all", "sub_runs", is_flag=True, help="Sub-runs too; their parents count them.")
+@click.option("--sessions", is_flag=True, help="Sessions from logs and telemetry instead.")
 @click.option(
     "--limit", type=click.IntRange(1, 10**9), metavar="N", help="[default: 20; 1,000 with --json]"
 )
@@ -60,16 +61,20 @@ async def runs(
     labels: dict[str, str],
     parent: str,
     sub_runs: bool,
+    sessions: bool,
     limit: int | None,
     as_json: bool,
 ) -> None:
     """List runs, newest first, with what each has cost."""
+    if sessions and waiting:
+        raise click.UsageError("a session never waits; leave out --sessions or --waiting")
     limit = limit or (1000 if as_json else 20)
     filters = ListRecordedRunsRequest(
         status=status or "",
         workflow=workflow,
         parent_run_id=parent and await _whole_id(client, parent),
         include_sub_runs=sub_runs,
+        sessions=None if parent and not sessions else sessions,
         where=[Filter(key=f"label:{key}", value=value) for key, value in labels.items()],
     )
     found, so_far = await _all_runs(client, filters, waiting, limit + 1)
@@ -77,8 +82,10 @@ async def runs(
         emit_json([run_header_json(run) for run in found[:limit]])
     elif found:
         emit(run_table(found[:limit], so_far))
+    elif waiting:
+        tell("No run needs a person.")
     else:
-        tell("No run needs a person." if waiting else "No runs.")
+        tell("No sessions." if sessions else "No runs. `--sessions` lists imported sessions.")
     if len(found) > limit:
         tell(f"These are the newest {limit:,}; --limit shows more.")
 
@@ -156,7 +163,7 @@ async def _all_runs(
     client: AsyncClient, filters: ListRecordedRunsRequest, waiting: bool, limit: int
 ) -> tuple[list[Run], dict[str, Totals]]:
     """The executor's runs and the imported or recorded ones, and the totals of those that run."""
-    executor, found = client.services.optional_executor, []
+    executor, found = None if filters.sessions else client.services.optional_executor, []
     if executor or waiting:
         with suppress(NotFound):  # The parent may be one that only accounting knows.
             found = await client.list(
@@ -168,7 +175,7 @@ async def _all_runs(
                 waiting=waiting,
                 limit=limit,
             )
-    if not client.services.has_accounting:
+    if not (client.services.has_accounting or filters.sessions):
         return found, {}
     try:
         with rpc_errors():

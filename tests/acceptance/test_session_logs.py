@@ -101,6 +101,8 @@ def test_a_newcomer_gets_an_answer_and_a_folder_is_followed_unless_once(cli, hom
     assert "claude-" in cli("import", "claude", "--once").stdout
     shown = cli("import", "codex").stdout
     assert "gpt-" in shown and "5-hour limit" in shown
+    assert "--sessions" in cli("runs").stderr
+    assert {run["workflow"] for run in cli.json("runs", "--sessions")} == {"claude-code", "codex"}
 
     more = write_corpus(home, 3, seed=42)
     assert reported(cli, "claude") == expected(truth, "claude")
