@@ -64,16 +64,22 @@ def note_unknown_inheritance(main: ClaudeLog, logs: Sequence[ClaudeLog]) -> None
     main.gaps.pop(_FORK, None)
     if inherits_totals(main) and not main.inherited:
         first = main.exits[0]
-        rests = _unitemised(first, None, _covered_by(first, logs)).values()
+        rests = _first_rests(first, logs).values()
         copied = sum(tokens for time, tokens in main.copies.values() if time >= first.start)
         # With less, it copied responses that the totals lack, and those may hide its own.
         if sum(rest[0] for rest in rests) != copied:
             main.gaps[_FORK] = (first.time, "a fork's totals cannot be told from its original's")
 
 
-def _covered_by(this: Exit, logs: Sequence[ClaudeLog]) -> list[Itemised]:
+def _first_rests(first: Exit, logs: Sequence[ClaudeLog]) -> dict[str, list[float]]:
+    """The most that a fork can have begun with. Later lines may belong to a later compaction."""
+    rests = _unitemised(first, None, _between(first.start, first.time + 1, logs))
+    return {model: [max(0.0, leg) for leg in rest] for model, rest in rests.items()}
+
+
+def _between(start: int, end: float, logs: Sequence[ClaudeLog]) -> list[Itemised]:
     responses = {name: each for log in logs for name, each in log.responses.items()}.values()
-    return [each for each in responses if this.start <= each.time < (this.next_request or inf)]
+    return [each for each in responses if start <= each.time < end]
 
 
 def remainders(main: ClaudeLog, logs: Sequence[ClaudeLog]) -> Iterator[Usage]:
@@ -82,14 +88,15 @@ def remainders(main: ClaudeLog, logs: Sequence[ClaudeLog]) -> Iterator[Usage]:
     counted: dict[tuple[int, str], list[float]] = {}
     for number, this in enumerate(main.exits):
         end = this.next_request or inf
-        covered = _covered_by(this, logs)
+        covered = _between(this.start, end, logs)
         is_forked = main.copied_until >= this.start
         base = main.inherited if is_forked else None
-        for model, rest in _unitemised(this, base, covered).items():
-            if is_forked and not base and number == 0:
-                # What the fork began with is unknown, so only later growth can count.
+        if is_forked and not base and number == 0:
+            # What the fork began with is unknown, so only later growth can count.
+            for model, rest in _first_rests(this, logs).items():
                 counted[this.start, model] = rest
-                continue
+            continue
+        for model, rest in _unitemised(this, base, covered).items():
             own = [each for each in covered if each.family == family_of(model)]
             if any(each.aborted for each in own):
                 # The totals hold an estimate of a stopped response's output. A cut one has 1.

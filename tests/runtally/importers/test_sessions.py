@@ -274,6 +274,8 @@ REFUSED = line("system", 1.5, subtype="api_error", error={"status": 529})
 CUT = line("system", 1.5, subtype="api_error", error={"connection": {}})
 STOPPED = answer(2, stop=None, output=1, isAbortedMidStream=True)
 COPY = answer(1, requestSessionId="gone")
+CALL = {"type": "model_call", "sent": {"model": "claude-sonnet-4-6"}}
+SIDE_CALL = line("attachment", 5, uuid="u", attachment=CALL | {"came": {"usage": counts(100)}})
 SAME_ID = [each for n in (1, 2) for each in (request(n), answer(n, name="msg_everywhere"))]
 CLAUDE_CASES = {
     "an HTTP error is free": ([request(1), REFUSED, *exchange(2)], (100, 10, False)),
@@ -285,6 +287,10 @@ CLAUDE_CASES = {
     "a fork of what is gone": ([COPY, *exchange(2), exit_with(200, 20)], (200, 20, False)),
     "and with side requests": ([COPY, *exchange(2), exit_with(900, 90)], (200, 20, True)),
     "and behind its copies": ([COPY, *exchange(2), exit_with(150, 15)], (200, 20, True)),
+    "and a later side call": (
+        [COPY, *exchange(2), exit_with(200, 20), SIDE_CALL, exit_with(300, 30)],
+        (300, 30, False),
+    ),
 }
 
 
