@@ -2,13 +2,16 @@
 
 import asyncio
 from collections import OrderedDict
+from contextlib import suppress
 from typing import NamedTuple
 
 from executor_service.graph.model import Workflow
-from executor_service.lifecycle.run import Request
+from executor_service.lifecycle.run import Request, Run
 from executor_service.store import files as stored_files
 from executor_service.store.files import Files
+from executor_service.workspaces.variables import load_variables
 from service_kit.database import Database
+from service_kit.errors import InvalidArgument
 
 _WORKFLOWS_KEPT = 32
 # Files up to this size load faster than a hand-off to a thread is worth.
@@ -35,6 +38,13 @@ class WorkflowCache:
         while len(self._kept) > _WORKFLOWS_KEPT:
             self._kept.popitem(last=False)
         return loaded
+
+    async def variables_of(self, top: Run) -> dict[str, str]:
+        """What the nodes of a top-level run get from `.env` files and its config."""
+        variables = await load_variables(top.request.workspace)
+        with suppress(InvalidArgument):  # A later version may refuse the workflow.
+            variables |= (await self.load(top.files_digest, top.request)).workflow.settings.env
+        return variables
 
     async def _load(self, files: Files | str, request: Request) -> Loaded:
         if isinstance(files, str):

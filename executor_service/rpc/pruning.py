@@ -1,7 +1,6 @@
 """Removes what one run has left on the executor's disk: its folder, and its agents' sessions."""
 
 import asyncio
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,9 +10,8 @@ from executor_service.engine.loading import WorkflowCache
 from executor_service.providers.stored_sessions import remove_sessions
 from executor_service.store import retention, runs
 from executor_service.workspaces.removing import remove_tree
-from executor_service.workspaces.variables import load_variables
 from service_kit.database import Database
-from service_kit.errors import FailedPrecondition, InvalidArgument
+from service_kit.errors import FailedPrecondition
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,10 +50,7 @@ class Pruner:
             return False
         kept = ids & await self._database.read(retention.kept_sessions)
         # The run's variables may say where the agents keep their files.
-        env = await load_variables(run.request.workspace)
-        with suppress(InvalidArgument):  # A later version may refuse the workflow.
-            loaded = await self._workflows.load(run.files_digest, run.request)
-            env |= loaded.workflow.settings.env
+        env = await self._workflows.variables_of(run)
         shared_dir = RunFolders(self._data_dir, run_id).shared_sessions
         try:
             await asyncio.to_thread(remove_sessions, ids - kept, env, shared_dir)

@@ -25,6 +25,7 @@ from executor_service.store import runs
 from runtally_api.executor.v1 import executor_pb2 as api
 from service_kit.database import Database
 from service_kit.errors import InvalidArgument, NotFound, Unavailable
+from service_kit.masking import hide_variables
 from service_kit.paging import decode_page_token, fill_page, page_size
 from service_kit.service import Role
 
@@ -197,6 +198,10 @@ class ExecutorServicer:
         self, request: api.ReadChangesRequest, context: Any
     ) -> AsyncIterator[api.ReadChangesResponse]:
         run = await self._find(request.run_id, context)
+        if run.workspace and run.workspace.checkout:
+            # This process may never have run it, and so not know its secrets.
+            top = await self._find(run.root_id, context)
+            hide_variables(await self._workflows.variables_of(top))
         async for part in run_files.read_changes(run, RunFolders(self._data_dir, run.id), request):
             yield part
 

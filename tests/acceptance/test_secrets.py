@@ -54,6 +54,15 @@ def test_a_secret_that_is_passed_to_a_sub_run_reaches_it_and_is_not_stored(cli):
     assert [path.name for path in stored if KEY.encode() in path.read_bytes()] == []
 
 
+def test_a_diff_masks_the_secrets_of_the_config_and_of_env_files(cli):
+    cli.write(".runtally/config.yaml", f"env: {{DEPLOY_TOKEN: {TOKEN}}}")
+    write_workflow(cli, "w", bash("a", 'echo "$DEPLOY_TOKEN $DB_PASSWORD" > dump'))
+    cli.make_repository()
+    cli.write(".archon/.env", f"DB_PASSWORD={PASSWORD}\n")
+    cli("run", "w")
+    assert "+[hidden] [hidden]\n" in cli("diff", "last").stdout
+
+
 def test_a_later_node_gets_an_output_whole_also_after_a_resume(cli):
     write_workflow(
         cli,
