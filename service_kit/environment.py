@@ -3,6 +3,7 @@
 import os
 import re
 import threading
+from functools import cache
 
 SECRET_VARIABLES = (
     "RUNTALLY_TOKEN",
@@ -62,3 +63,15 @@ def redact(text: str) -> str:
     for secret in sorted(_secrets, key=len, reverse=True):
         text = text.replace(secret, HIDDEN)
     return text
+
+
+@cache
+def user_at_host() -> str:
+    """Whom runs and imported sessions name."""
+    import getpass
+
+    try:
+        name = getpass.getuser()
+    except (KeyError, OSError):  # A container's user may have no name.
+        name = str(os.getuid())
+    return f"{name}@{os.uname().nodename}"

@@ -46,7 +46,7 @@ class Session:
         # The latest reading of each limit, with its time.
         self.limits: dict[str, tuple[int, bytes]] = {}
         # What describes the run. Each value follows the rank and time of the event that gave it.
-        self._facts: dict[str, tuple[Rank, int, str]] = {}
+        self._facts: dict[str, tuple[int, int, str]] = {}
         # The earliest and latest time of each agent.
         self._spans: dict[str, tuple[int, int]] = {}
         self._gaps: dict[str, Gap] = {}
@@ -82,7 +82,9 @@ class Session:
         added = False
         for key, value in facts.items():
             if value:
-                added |= _keep(min, self._facts, key, (rank, entry.time, tidy_name(value)))
+                # A team sets these in its telemetry, and an import must not move its usage.
+                order = -rank if key in ("user", "project") else rank
+                added |= _keep(min, self._facts, key, (order, entry.time, tidy_name(value)))
         return added
 
     @staticmethod

@@ -1,16 +1,15 @@
 """Tells the executor who is calling and from which project, so that `last` can mean their run."""
 
-import getpass
 import os
-import socket
 from contextlib import suppress
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
 from executor_service.workspaces.git import in_main_checkout
 from runtally.client.projects import project_root
+from service_kit.environment import user_at_host
 from service_kit.errors import InvalidArgument
 
 Headers = tuple[tuple[str, str], ...]
@@ -19,7 +18,7 @@ Headers = tuple[tuple[str, str], ...]
 def caller_headers(project: Path | None, user: str = "") -> Headers:
     """The linked worktrees of a repository count as one project."""
     values = {
-        "runtally-user": user or _user(),
+        "runtally-user": user or user_at_host(),
         "runtally-project": in_main_checkout(project) if project else "",
     }
     return tuple((name, quote(os.fsencode(value))) for name, value in values.items())
@@ -46,12 +45,3 @@ class Caller:
             self.headers = caller_headers(project, self.user)
         headers = dict(self.headers) | dict(tuple(metadata or ()))
         return method(*args, metadata=tuple(headers.items()), **options)
-
-
-@cache
-def _user() -> str:
-    try:
-        name = getpass.getuser()
-    except (KeyError, OSError):  # A container's user may have no name.
-        name = str(os.getuid())
-    return f"{name}@{socket.gethostname()}"

@@ -9,6 +9,7 @@ import codex_cli_bin
 import psutil
 import pytest
 
+from service_kit.environment import user_at_host
 from tests.support.cli import TOKEN
 from tests.support.session_logs import expected, reported, write_corpus
 from tests.support.waiting import wait_until
@@ -103,6 +104,7 @@ def test_a_newcomer_gets_an_answer_and_a_folder_is_followed_unless_once(cli, hom
     assert "gpt-" in shown and "5-hour limit" in shown
     assert "--sessions" in cli("runs").stderr
     assert {run["workflow"] for run in cli.json("runs", "--sessions")} == {"claude-code", "codex"}
+    assert [row["key"] for row in cli.json("spend", "--by", "user")["rows"]] == [user_at_host()]
 
     more = write_corpus(home, 3, seed=42)
     assert reported(cli, "claude") == expected(truth, "claude")

@@ -194,6 +194,13 @@ async def test_the_finished_figure_counts_where_the_call_was_made(ledger, order)
     await assert_verified(ledger)
 
 
+async def test_a_log_does_not_move_a_session_from_the_user_and_project_of_its_telemetry(ledger):
+    await ledger.send(observed("s", usage(100, 1, ID), user="root@laptop", project="/shop"))
+    await ledger.send(observed("s", time=second(5), telemetry=True, user="ada", project="shop"))
+    assert await tokens(ledger, "user") == {"ada": "100/1"}
+    assert await tokens(ledger, "project") == {"shop": "100/1"}
+
+
 async def test_a_session_grows_and_is_short_only_while_a_gap_is_open(ledger):
     gap = {"id": "request 2", "reason": "a request has no answer"}
     first = observed("s", usage(100, 1, ID, partial=True), gaps=[gap], project="/shop", user="ada")

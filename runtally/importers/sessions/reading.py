@@ -1,10 +1,8 @@
 """Turns what is new in a session's files into events."""
 
-import getpass
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from functools import cache
 from itertools import groupby
 from os.path import basename
 from typing import Any, TypeVar
@@ -18,6 +16,7 @@ from runtally.importers.sessions.cursors import Claims, Cursor
 from runtally.importers.sessions.files import CLAUDE, Agent, LogFile, as_text
 from runtally.importers.sessions.logs import Findings, Log, set_time
 from runtally_api.accounting.v1.events_pb2 import Event, Usage
+from service_kit.environment import user_at_host
 
 T = TypeVar("T")
 L = TypeVar("L", ClaudeLog, CodexLog)
@@ -139,7 +138,8 @@ class SessionReader:
         set_time(event.time, time or log.time or log.file.changed_ns // 1_000_000 or 1)
         observed = event.session_observed
         observed.session_id, observed.parent_session_id = log.session_id, log.parent_session_id
-        observed.source, observed.project, observed.user = self._agent.source, log.project, _user()
+        observed.source, observed.project = self._agent.source, log.project
+        observed.user = user_at_host().encode(errors="replace").decode()
         if log.branch:
             observed.labels["branch"] = log.branch
         return event
@@ -161,10 +161,3 @@ def _read_file(line_format: Any, log: ClaudeLog | CodexLog, file: LogFile) -> Fi
         for lines in line_format.new_lines(log, file, found):
             log.read(lines, found)
     return found
-
-
-@cache
-def _user() -> str:
-    with suppress(KeyError, OSError):
-        return getpass.getuser().encode(errors="replace").decode()
-    return ""
