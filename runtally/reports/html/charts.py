@@ -12,7 +12,12 @@ from runtally.reports.run_times import seconds
 from runtally.reports.run_view import RunView, call_usage
 from runtally.reports.tables import NO_KEY
 from runtally_api.accounting.v1.spend_pb2 import SpendRow
-from runtally_api.accounting.v1.usage_pb2 import CALL_STATE_NOT_SENT, Totals
+from runtally_api.accounting.v1.usage_pb2 import (
+    CALL_STATE_NOT_SENT,
+    CALL_STATE_RUNNING,
+    Call,
+    Totals,
+)
 
 PERIODS = ("day", "week", "month")
 MOST_BARS = 10
@@ -53,17 +58,14 @@ def cumulative_cost(view: RunView, time: TimeAxis) -> CumulativeCost | None:
     total = figures.cost_of(view.usage)
     if not total or not time.periods:
         return None
-    steps = [
-        (
-            time.x(
-                seconds(call.ended_at if call.HasField("ended_at") else call.started_at),
-                call.invocation if call.run_id == view.run.run_id else 0,
-            ),
-            call_usage(call),
-        )
-        for call in view.calls
-        if call.state != CALL_STATE_NOT_SENT
-    ]
+
+    def x_of(call: Call) -> float:
+        if call.state == CALL_STATE_RUNNING:
+            return 100
+        at = seconds(call.ended_at if call.HasField("ended_at") else call.started_at)
+        return time.x(at, call.invocation if call.run_id == view.run.run_id else 0)
+
+    steps = [(x_of(c), call_usage(c)) for c in view.calls if c.state != CALL_STATE_NOT_SENT]
     steps.sort(key=lambda step: step[0])
     # If no call explains why the total is short, no part of the line is known to be exact.
     unexplained = not figures.is_exact(view.usage) and all(figures.is_exact(u) for _, u in steps)

@@ -40,7 +40,7 @@ class Shape:
 
 
 _CARDS = Shape("cards", 160, 54, 32, 14, False, 19)
-_NARROW_CARDS = Shape("cards", 156, 54, 30, 8, True, 19)
+_NARROW_CARDS = Shape("cards", 150, 54, 30, 6, True, 19)
 _ROWS = Shape("rows", 300, 34, 26, 16, True, 19)
 _PILLS = Shape("pills", 132, 22, 36, 6, False, 18)
 

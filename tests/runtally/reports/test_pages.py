@@ -104,7 +104,7 @@ async def test_lower_bounds_are_drawn_as_such_across_invocations(ledger, load):
     assert await page.locator(".attempt.failed .hatch").count() == 1
     assert await page.locator("#cumulative .line").count() == 2
     assert await page.locator("#cumulative .line.short").count() == 1
-    assert await page.locator("#timeline .total .spent").text_content() == "≥$1.00 PARTIAL"
+    assert await page.locator("#timeline .cumulative .spent").text_content() == "≥$1.00 PARTIAL"
     assert await page.locator(".ranking li:has(.hatch) .label").all_inner_texts() == [
         "review",
         "cent",
