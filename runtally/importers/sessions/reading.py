@@ -23,6 +23,8 @@ L = TypeVar("L", ClaudeLog, CodexLog)
 
 # An event with this many responses is far below the 4 MiB that a request may hold.
 _PER_EVENT = 2000
+# The gap of a session whose log is gone. Its own log closes it, whichever is imported first.
+_COPIED = "copied"
 
 
 class SessionReader:
@@ -101,8 +103,13 @@ class SessionReader:
         for (session_id, node), usages in owners.items():
             for part in _parts(usages):
                 event = self._event(log, node, part[0].time.ToMilliseconds())
-                event.session_observed.session_id = session_id
-                event.session_observed.responses.extend(part)
+                observed = event.session_observed
+                observed.session_id = session_id
+                observed.responses.extend(part)
+                if session_id != log.session_id:
+                    observed.gaps.add(id=_COPIED, reason="only what a fork copied is known of it")
+                elif self._agent is CLAUDE:
+                    observed.closed_gaps.append(_COPIED)
                 yield event
         if found.limits:
             if not event:

@@ -298,7 +298,16 @@ CLAUDE_CASES = {
 async def test_claude(machine, case):
     lines, (tokens, output, is_short) = CLAUDE_CASES[case]
     machine.append("s.jsonl", *lines)
-    assert await machine.totals() == (tokens, output, {"s"} if is_short else set())
+    short = ({"s"} if is_short else set()) | ({"gone"} if COPY in lines else set())
+    assert await machine.totals() == (tokens, output, short)
+
+
+async def test_an_original_that_was_imported_stays_exact_when_only_its_fork_is_left(machine):
+    original = machine.append("g.jsonl", *exchange(1, session="gone"))
+    await machine.run_import()
+    original.unlink()
+    machine.append("s.jsonl", COPY, *exchange(2))
+    assert await machine.totals() == (200, 20, set())
 
 
 @pytest.mark.parametrize(
