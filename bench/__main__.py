@@ -9,6 +9,7 @@ from pathlib import Path
 
 from bench import (
     commands,
+    dashboard,
     features,
     intake,
     interruptions,
@@ -65,6 +66,7 @@ PARTS = {
     "sessions": lambda _postgres, rounds: sessions.compare(rounds),
     "served": served.compare,
     "waiting": waiting.compare,
+    "dashboard": dashboard.compare,
     "features": lambda postgres, _rounds: features.compare(postgres),
 }
 

@@ -91,7 +91,6 @@ async def _signal(visit: Visit, fields: Fields) -> str:
 
 
 async def _cancel(visit: Visit, fields: Fields) -> str:
-    # In embedded mode, this process does the cancelling of a run that nothing holds.
     await visit.client.cancel(_needed(fields, "run"), abandon=bool(fields.get("abandon")))
     return ""
 

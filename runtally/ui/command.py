@@ -1,6 +1,7 @@
 """`runtally ui`."""
 
 import asyncio
+import re
 import threading
 import webbrowser
 from contextlib import AsyncExitStack
@@ -30,6 +31,7 @@ from service_kit.errors import InvalidArgument
 from service_kit.tls import plaintext_allowed, server_ssl_context
 
 _IMPORT_SECONDS = 30
+_ORIGIN = re.compile(r"https?://([\w.-]+|\[::1\])(:\d+)?/?", re.ASCII)
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
 
@@ -65,7 +67,7 @@ def ui(
 
 async def _serve(listen: str, url: str, db: str | None, site: Site, open_browser: bool) -> None:
     tls = server_ssl_context()
-    _check_exposure(TcpAddress.parse(listen), url, has_tls=bool(tls))
+    check_exposure(TcpAddress.parse(listen), url, has_tls=bool(tls))
     live, scheme = LivePages(), "https" if tls else "http"
     access: Access
     async with AsyncExitStack() as stack:
@@ -90,7 +92,7 @@ async def _serve(listen: str, url: str, db: str | None, site: Site, open_browser
         await interrupted.wait()
 
 
-def _check_exposure(listen: TcpAddress, url: str, has_tls: bool) -> None:
+def check_exposure(listen: TcpAddress, url: str, has_tls: bool) -> None:
     services = service_addresses()
     if len(services) == 1:
         raise InvalidArgument("the dashboard needs both RUNTALLY_EXECUTOR and RUNTALLY_ACCOUNTING")
@@ -101,16 +103,16 @@ def _check_exposure(listen: TcpAddress, url: str, has_tls: bool) -> None:
         )
     if not url:
         return
-    parts = urlsplit(url)
-    if parts.scheme not in ("http", "https") or not parts.hostname or parts.path.strip("/"):
+    if not _ORIGIN.fullmatch(url):
         raise InvalidArgument(f"--url is {url!r}; write it as https://runtally.example.com")
     if not services or any(address.startswith("unix:") for address in services.values()):
         raise InvalidArgument(
             "a shared dashboard needs servers that check each visitor's token; set "
             "RUNTALLY_EXECUTOR and RUNTALLY_ACCOUNTING to their HOST:PORT"
         )
+    parts = urlsplit(url)
     is_encrypted = parts.scheme == "https" and (has_tls or listen.is_loopback)
-    is_local = listen.is_loopback and TcpAddress(parts.hostname, 0).is_loopback
+    is_local = listen.is_loopback and TcpAddress(parts.hostname or "", 0).is_loopback
     if not (is_encrypted or is_local or plaintext_allowed()):
         raise InvalidArgument(
             "visitors' tokens would cross the network in the clear; give an https --url with "

@@ -8,6 +8,8 @@ import pytest
 import yaml
 
 from runtally.cli.serving import serve
+from runtally.ui.command import check_exposure, ui
+from service_kit.addresses import TcpAddress
 from tests.support.certificates import Authority
 from tests.support.manifests import DEPLOY, environment_of, new_secrets, output, pod_of, render
 from tests.support.programs import require_program
@@ -111,6 +113,20 @@ def test_a_pod_agrees_with_its_command(overlay, service):
     assert all(value.startswith(mounts) for value in env.values() if value.startswith("/"))
     assert ("RUNTALLY_TLS_KEY" in env) == (overlay == "production")
     assert ("RUNTALLY_ALLOW_PLAINTEXT" in env) == (overlay == "dev")
+
+
+@pytest.mark.parametrize("overlay", OVERLAYS)
+def test_the_dashboard_would_start_and_has_no_token(overlay, monkeypatch):
+    objects = render(overlay)
+    (container,) = pod_of(objects, "dashboard")["containers"]
+    env = environment_of(container, objects)
+    for name, value in env.items():
+        monkeypatch.setenv(name, value)
+    options = ui.make_context("ui", container["args"][1:]).params
+    listen = TcpAddress.parse(options["listen"])
+    check_exposure(listen, options["url"], has_tls="RUNTALLY_TLS_KEY" in env)
+    assert listen.port == container["ports"][0]["containerPort"]
+    assert not {"RUNTALLY_TOKEN", "RUNTALLY_TOKEN_FILE", "RUNTALLY_DB"} & set(env)
 
 
 @pytest.mark.parametrize("overlay", OVERLAYS)

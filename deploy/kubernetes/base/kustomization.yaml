@@ -6,6 +6,7 @@ resources:
   - namespace.yaml
   - accounting.yaml
   - executor.yaml
+  - dashboard.yaml
   - network.yaml
 labels:
   - pairs: {app.kubernetes.io/part-of: runtally}

@@ -27,6 +27,10 @@ spec:
             matchLabels: {runtally/client: "true"}
       ports: [{port: grpc}, {port: otlp-http}]
     - from:
+        - podSelector:
+            matchLabels: {app.kubernetes.io/name: runtally-dashboard}
+      ports: [{port: grpc}]
+    - from:
         - namespaceSelector:
             matchLabels: {runtally/monitoring: "true"}
       ports: [{port: status}]
@@ -67,3 +71,22 @@ spec:
             cidr: 0.0.0.0/0
             except: [10.0.0.0/8, 100.64.0.0/10, 169.254.0.0/16, 172.16.0.0/12, 192.168.0.0/16]
       ports: [{port: 443}, {port: 22}]
+---
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: runtally-dashboard
+spec:
+  podSelector:
+    matchLabels: {app.kubernetes.io/name: runtally-dashboard}
+  policyTypes: [Ingress, Egress]
+  ingress:
+    - from:
+        - namespaceSelector:
+            matchLabels: {runtally/client: "true"}
+      ports: [{port: web}]
+  egress:
+    - to:
+        - podSelector:
+            matchLabels: {app.kubernetes.io/part-of: runtally}
+      ports: [{port: 50051}, {port: 50052}]

@@ -14,3 +14,6 @@ configMapGenerator:
     behavior: merge
     literals:
       - RUNTALLY_ALLOW_PLAINTEXT=1
+  - name: runtally-dashboard
+    literals:
+      - RUNTALLY_UI_URL=http://localhost:50080

@@ -17,3 +17,6 @@ configMapGenerator:
       - RUNTALLY_TLS_KEY=/etc/runtally/tls/tls.key
       - RUNTALLY_TLS_CA=/etc/runtally/tls/ca.crt
       # For mutual TLS, add RUNTALLY_TLS_CLIENT_CA=/etc/runtally/tls/ca.crt
+  - name: runtally-dashboard
+    literals:
+      - RUNTALLY_UI_URL=https://runtally.example

@@ -1,5 +1,6 @@
 """Runs: the executor's, or those that only the ledger has, with a search and filters."""
 
+import asyncio
 from collections.abc import Sequence
 
 from runtally.client import AsyncClient
@@ -45,6 +46,21 @@ async def costs_of(client: AsyncClient, runs: Sequence[Run]) -> dict[str, Totals
     """By id, the totals now. A run that has not begun has none."""
     so_far = await update_totals(client.accounting, runs)
     return _stored_costs(runs) | so_far
+
+
+async def runs_by_id(client: AsyncClient, run_ids: Sequence[str]) -> dict[str, Run]:
+    """Of a run that neither service lists, this has just the id."""
+    runs = {run_id: Run(run_id=run_id) for run_id in run_ids}
+    if runs:
+        request = ListRunsRequest(run_ids=run_ids, include_sub_runs=True)
+        runs |= {run.run_id: run for run in (await client.executor.ListRuns(request)).runs}
+    lookups = (
+        ListRecordedRunsRequest(run_id_prefix=run_id, include_sub_runs=True, page_size=5)
+        for run_id, run in runs.items()
+        if not run.status
+    )
+    listed = await asyncio.gather(*map(client.accounting.ListRecordedRuns, lookups))
+    return runs | {run.run_id: recorded_run(run) for page in listed for run in page.runs}
 
 
 def _stored_costs(runs: Sequence[Run]) -> dict[str, Totals]:

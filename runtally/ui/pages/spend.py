@@ -11,11 +11,10 @@ from runtally.reports.gather import pages
 from runtally.reports.html.pages import spend_body
 from runtally.reports.spend import spend_request, spend_table
 from runtally.ui.links import SpendLinks, window_url
-from runtally.ui.pages.runs import PAGE_SIZE
+from runtally.ui.pages.runs import PAGE_SIZE, runs_by_id
 from runtally.ui.visits import Page, Visit
 from runtally_api.accounting.v1.budgets_pb2 import BudgetStatus, ListBudgetsRequest
 from runtally_api.accounting.v1.spend_pb2 import GetSpendRequest, GetSpendResponse
-from runtally_api.executor.v1.executor_pb2 import ListRunsRequest
 from service_kit.errors import InvalidArgument
 
 _WINDOWS = {"today": "Today", "7d": "7 days", "30d": "30 days", "month": "This month", "all": "All"}
@@ -73,14 +72,12 @@ async def page(visit: Visit) -> Page:
 
 async def runs_page(visit: Visit) -> Page:
     client, window = visit.client, window_of(visit)
-    spend = await _spend(client, window, ["run", "workflow"], PAGE_SIZE, visit.given("page"))
-    request = ListRunsRequest(run_ids=[row.key for row in spend.rows], include_sub_runs=True)
-    executed = (await client.executor.ListRuns(request)).runs if spend.rows else ()
+    spend = await _spend(client, window, ["run"], PAGE_SIZE, visit.given("page"))
     token = spend.next_page_token
     values = {
         "window": window,
         "spend": spend,
-        "executed": {run.run_id: run for run in executed},
+        "runs": await runs_by_id(client, [row.key for row in spend.rows]),
         "cheaper": token and window_url("/spend/runs", window, page=token),
     }
     return Page("spend_runs.html", values)

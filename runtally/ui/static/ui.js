@@ -18,6 +18,7 @@ function morph(old, fresh) {
     old.nodeValue = fresh.nodeValue;
     return;
   }
+  if (old.matches("dialog[open]")) return;
   if (old.dataset.fragment && old.dataset.fragment === fresh.dataset.fragment) return;
   for (const name of new Set([...old.getAttributeNames(), ...fresh.getAttributeNames()])) {
     const value = fresh.getAttribute(name);
@@ -202,12 +203,12 @@ async function send(form, button) {
     if (answer.location) return location.assign(answer.location);
     if ("proof" in answer) return location.reload();
     form.closest("dialog")?.close();
+    form.reset();
     await load(location.href);
   } catch (error) {
-    // An open dialog covers the rest of the page.
-    const inDialog = form.closest("dialog[open]");
-    say(byId("refusal"), error.message);
-    if (inDialog) inDialog.close();
+    // An open dialog covers the rest of the page, so it has its own place for this.
+    const inDialog = form.closest("dialog[open]")?.querySelector("output");
+    say(inDialog ?? byId("refusal"), error.message);
   } finally {
     form.inert = false;
   }

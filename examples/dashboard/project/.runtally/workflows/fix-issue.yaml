@@ -1,7 +1,7 @@
 name: fix-issue
 description: Plans a fix, makes it, checks it, and asks before it opens a pull request.
 inputs:
-  pace: {default: quick, description: "`slow` keeps it running for a quarter of an hour"}
+  pace: {default: quick, description: "Type slow, and it runs for a quarter of an hour"}
 nodes:
   - id: plan
     call: stand_in:agent

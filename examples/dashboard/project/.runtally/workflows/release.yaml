@@ -1,5 +1,5 @@
 name: release
-description: Writes the notes, and waits for the event `ci-passed`.
+description: Writes the notes, and waits for the event ci-passed.
 nodes:
   - id: notes
     call: stand_in:agent

@@ -1,7 +1,7 @@
 name: review-pr
 description: Reviews each changed file in a sub-run, and sums up.
 inputs:
-  pace: {default: quick, description: "`slow` keeps it running for a quarter of an hour"}
+  pace: {default: quick, description: "Type slow, and it runs for a quarter of an hour"}
 nodes:
   - id: changed-files
     bash: echo '["cart.py", "checkout.py", "prices.py", "vendor.min.js"]'

@@ -1,0 +1,50 @@
+"""A real `runtally ui`, and Chromium."""
+
+import re
+from contextlib import contextmanager
+
+import requests
+from playwright.sync_api import sync_playwright
+
+from tests.support.programs import require_program
+from tests.support.waiting import free_port
+
+
+@contextmanager
+def chromium():
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(
+            executable_path=require_program("chromium"), args=["--disable-gpu", "--disable-quic"]
+        )
+
+
+class Dashboard:
+    """It keeps its port when it starts again."""
+
+    def __init__(self, cli):
+        self._cli = cli
+        self.address = f"127.0.0.1:{free_port()}"
+        self.url = f"http://{self.address}"
+
+    def start(self, *arguments):
+        self.process = self._cli.spawn("ui", "--no-open", "--listen", self.address, *arguments)
+        self.process.wait_for("The dashboard is at")
+        return self
+
+    @property
+    def link(self):
+        """The one that has not been used."""
+        return re.findall(r"\S+#key=\S+", self.process.stderr)[-1]
+
+    def session(self):
+        """An HTTP client with no key. It names the dashboard's origin, as its pages do."""
+        session = requests.Session()
+        session.trust_env = False
+        session.headers["origin"] = self.url
+        return session
+
+    def signed_in(self):
+        session, key = self.session(), self.link.partition("=")[2]
+        proof = session.post(f"{self.url}/sign-in", json={"key": key}).json()["proof"]
+        session.headers["x-proof"] = proof
+        return session
