@@ -141,7 +141,7 @@ def note_entry(run: Run, entry: Entry) -> None:
         if entry.sequence > invocation.ended:
             invocation.ended = entry.sequence
             invocation.status = tidy_name(entry.payload.status)
-            invocation.error = entry.payload.error[:MAX_ERROR_LENGTH]
+            invocation.error = _both_ends(entry.payload.error)
         return
     invocation.will_end |= entry.payload.will_end
     if run.origin.position is None or position < run.origin.position:
@@ -253,3 +253,9 @@ def _missing_from(run: Run, last_sequences: dict[int, int]) -> int:
 def usage_of(runs: Collection[Run], fates: Iterable[Fate] = Fate, missing: int = 0) -> Sum:
     amount = total_of(run.sums[fate] for run in runs for fate in fates if fate in run.sums)
     return amount + UNKNOWN if missing or awaits_events(runs) else amount
+
+
+def _both_ends(error: str) -> str:
+    """The cause of an error is often in its last line."""
+    half = MAX_ERROR_LENGTH // 2
+    return error if len(error) <= MAX_ERROR_LENGTH else f"{error[: half - 1]}…{error[-half:]}"

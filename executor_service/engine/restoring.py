@@ -64,13 +64,13 @@ class History:
         self._attempts[events.node_id, events.iteration] = events.attempt
 
 
-def lost_events_reason(run: Run, missing_events: int) -> str | None:
-    """Why the run must not go on unasked. The top-level run answers for its whole tree."""
-    if run.parent_id or missing_events <= run.resume_state.accepted_missing:
+def lost_events_reason(top: Run, missing_events: int) -> str | None:
+    """Why a run must not go on unasked. What a person has accepted is kept in the top-level run."""
+    if missing_events <= top.resume_state.accepted_missing:
         return None
     return (
         f"accounting lacks {missing_events} of this run's events, as after restoring an old "
-        f"backup or with the wrong database; restore them, or {_how_to_force(run)}"
+        f"backup or with the wrong database; restore them, or {_how_to_force(top)}"
     )
 
 
@@ -79,10 +79,18 @@ def lost_output_pause(run: Run, what: str) -> Paused:
     return Paused(reason, PauseKind.UNCERTAIN)
 
 
+def lost_secret_pause(run: Run, node_id: str) -> Paused:
+    reason = (
+        f"the output of {node_id} holds the value of a secret variable that has changed or is "
+        f"unset here; set it and resume, or {_how_to_force(run)}"
+    )
+    return Paused(reason, PauseKind.UNCERTAIN)
+
+
 def reason_to_hold(invocation: Invocation, snapshot: Snapshot) -> Paused | None:
     """Why no node may start until a person has said so."""
     run = invocation.run
-    if reason := lost_events_reason(run, snapshot.missing_events):
+    if reason := lost_events_reason(invocation.top.run, snapshot.missing_events):
         return Paused(reason, PauseKind.UNCERTAIN)
     if snapshot.pruned and not invocation.top.run.resume_state.forced:
         return lost_output_pause(run, _names(snapshot.pruned))

@@ -18,7 +18,7 @@ from executor_service.delivery.patience import is_set_within
 from executor_service.engine.folders import RunFolders
 from executor_service.engine.invocation import Invocation
 from executor_service.engine.node_events import NodeEvents
-from executor_service.engine.restoring import History
+from executor_service.engine.restoring import History, lost_secret_pause
 from executor_service.engine.run_store import RunStore
 from executor_service.engine.stopping import Stoppable, StopScope
 from executor_service.engine.sub_runs import SubRuns
@@ -37,6 +37,7 @@ from executor_service.graph.model import (
     Signal,
     Step,
     Supersede,
+    Work,
     Workflow,
 )
 from executor_service.graph.outcomes import (
@@ -181,7 +182,10 @@ class Walk:
     async def _visit(self, node: Node) -> None:
         record, fingerprint = self._record_of(node), self._fingerprints.of(node)
         if restored := self._standing(record, node, fingerprint):
-            self._end(node, restored)
+            if isinstance(restored, Paused):
+                self._unfinished[node.id] = restored
+            else:
+                self._end(node, restored)
             return
         events = self._tools.history.events_of(node.ledger_id, self._iteration)
         outcome: Outcome | None
@@ -190,9 +194,10 @@ class Walk:
         elif outcome := None if record else self._tools.history.taken.get(node.ledger_id):
             events.record_restored(node, outcome, AttemptNote(fingerprint))
         elif (earlier := record and record.earlier) and isinstance(
-            outcome := self._standing(earlier, node, fingerprint), Completed
+            outcome := self._standing(earlier, node, fingerprint), Completed | Paused
         ):
-            events.record_restored(node, outcome, earlier.note)
+            if isinstance(outcome, Completed):
+                events.record_restored(node, outcome, earlier.note)
         else:
             outcome = await self._run_in_scope(node, events, fingerprint, record)
         if isinstance(outcome, Paused | Cancelled):
@@ -205,16 +210,25 @@ class Walk:
                 await asyncio.to_thread(write, node.ledger_id, node.output_type, text)
         self._end(node, outcome)
 
-    def _standing(self, record: Recorded | None, node: Node, fingerprint: str) -> Ended | None:
+    def _standing(
+        self, record: Recorded | None, node: Node, fingerprint: str
+    ) -> Ended | Paused | None:
         """The recorded outcome, if it is to be taken instead of running the node."""
-        in_loop = bool(self._iteration)
+        in_loop, invocation = bool(self._iteration), self._tools.invocation
         if not (record and still_stands(record, node, fingerprint, self._recovery, in_loop)):
             return None
+        if recovery.was_superseded(record) and node.id not in self._superseded:
+            return None  # Its check has run again, and passed.
         if not isinstance(outcome := record.outcome, Completed):
             return outcome
         # It is stored without its secrets, and is of no use if one of those has changed.
-        output = reveal(outcome.output)
-        return None if output is None else dataclasses.replace(outcome, output=output)
+        if (output := reveal(outcome.output)) is not None:
+            return dataclasses.replace(outcome, output=output)
+        is_script = isinstance(node.action, Work) and not node.action.provider
+        is_resumed = self._recovery.resumed_in == invocation.number
+        if invocation.top.run.resume_state.forced or (is_script and is_resumed):
+            return None
+        return lost_secret_pause(invocation.run, node.ledger_id)
 
     def _reason_not_to_start(self, node: Node) -> Skipped | Failed | Stopped | None:
         if not is_triggered(node.trigger_rule, node.depends_on, self._outcomes):

@@ -95,9 +95,6 @@ class Effect(Enum):
     FETCH_TOTALS = auto()
     # Store a notice for the targets of `notify:`, which goes out once the run is stored too.
     NOTIFY = auto()
-    # Claim the run at once if there is room, or else leave it in the queue.
-    DISPATCH = auto()
-    # Claim it even if there is no room, since it will start no node.
+    # A pending run is claimed when there is room. This one starts no node, and need not wait.
     DISPATCH_AT_ONCE = auto()
-    DRIVE = auto()
     STOP_NODES = auto()

@@ -41,24 +41,24 @@ class Transition(NamedTuple):
     happening: type[Happening]
     before: tuple[Status, ...]
     after: Status
-    effects: tuple[Effect, ...]
+    effects: tuple[Effect, ...] = ()
 
 
 TABLE = (
-    Transition(Claimed, (PENDING,), RUNNING, (Effect.DRIVE,)),
+    Transition(Claimed, (PENDING,), RUNNING),
     Transition(Finished, (RUNNING,), COMPLETED, (Effect.CANCEL_SUB_RUNS, *_REPORT)),
     Transition(Finished, (RUNNING,), CANCELLED, (Effect.CANCEL_SUB_RUNS, *_CLOSE_BOOKS)),
     Transition(Finished, (RUNNING,), FAILED, (Effect.CLOSE_SUB_RUNS, *_REPORT)),
     Transition(Finished, (RUNNING,), PAUSED, (Effect.CLOSE_SUB_RUNS, *_REPORT)),
     Transition(Finished, (RUNNING,), PENDING, (Effect.RECORD_END,)),
-    Transition(HolderLost, (RUNNING,), PENDING, (Effect.DISPATCH,)),
-    Transition(Resumed, (PAUSED, FAILED, RUNNING), PENDING, (Effect.DISPATCH,)),
-    Transition(Answered, (PAUSED,), PENDING, (Effect.DISPATCH,)),
-    Transition(Woken, (PAUSED,), PENDING, (Effect.DISPATCH,)),
+    Transition(HolderLost, (RUNNING,), PENDING),
+    Transition(Resumed, (PAUSED, FAILED, RUNNING), PENDING),
+    Transition(Answered, (PAUSED,), PENDING),
+    Transition(Woken, (PAUSED,), PENDING),
     Transition(CancelAsked, (RUNNING,), RUNNING, (Effect.STOP_NODES,)),
     Transition(CancelAsked, (PENDING, PAUSED, FAILED), PENDING, (Effect.DISPATCH_AT_ONCE,)),
     # A sub-run that has completed is entered again only if its workflow was edited.
-    Transition(Entered, (PENDING, PAUSED, FAILED, COMPLETED), PENDING, (Effect.DISPATCH,)),
+    Transition(Entered, (PENDING, PAUSED, FAILED, COMPLETED), PENDING),
 )
 
 _ALLOWED = {(row.happening, status) for row in TABLE for status in row.before}

@@ -116,6 +116,19 @@ def test_resume_holds_a_superseded_node_until_its_check_has_ended(cli):
     assert figures(again["usage"]) == (300, 41, False)
 
 
+def test_a_superseded_node_runs_once_its_check_passes_after_an_answer(cli):
+    after_tests = {"depends_on": ["tests"], "trigger_rule": "all_done"}
+    write_workflow(
+        cli,
+        "w",
+        bash("tests", once("tests", "exit 1")),
+        bash("review", "true", superseded_by=["tests"], **after_tests),
+        {"id": "gate", "approval": {"message": "Go on?"}, **after_tests},
+    )
+    assert states(cli.json("run", "w", status=3))["review"] == "superseded"
+    assert states(cli.json("approve", "last", status=None))["review"] == "completed"
+
+
 def test_a_node_superseded_before_it_is_sent_leaves_the_total_exact(cli):
     entry = {"node": "triage", "when": "$triage.output == 'trivial'"}
     write_workflow(

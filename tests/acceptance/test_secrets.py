@@ -78,3 +78,19 @@ def test_a_later_node_gets_an_output_whole_also_after_a_resume(cli):
     got = (cli.project / "got").read_text().splitlines()
     assert got == [f"Bearer {KEY}", f"Bearer {KEY}", f"Bearer {TOKEN}"]
     assert TOKEN not in cli("show", "last", "--json").stdout
+
+
+def test_an_answer_from_a_terminal_without_the_secret_runs_nothing_again(cli):
+    write_workflow(
+        cli,
+        "w",
+        bash("a", tally("a"), 'echo "Bearer $A_TOKEN"'),
+        {"id": "gate", "approval": {"message": "Go on?"}, "depends_on": ["a"]},
+    )
+    cli("run", "w", status=3, env={"A_TOKEN": KEY})
+
+    paused = cli.json("approve", "last", status=3)
+
+    assert paused["pause"]["reason"] == "uncertain" and "secret variable" in paused["error"]
+    assert cli.json("resume", "last", status=3, env={"A_TOKEN": KEY})["gate"]["node"] == "gate"
+    assert times(cli, "a") == 1
