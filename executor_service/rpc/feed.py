@@ -27,24 +27,26 @@ async def watch_changes(database: Database) -> AsyncIterator[WatchChangesRespons
         await asyncio.sleep(min(max(_TICK_SECONDS, rest), _LONGEST_TICK_SECONDS))
         since, looked_at = looked_at - _LATE_SECONDS, time.time()
         after = await database.read(recent_activity, since)
-        changed, any_status = changes_between(before, after)
-        # Events reach accounting a moment after they are written, so each run is named twice.
-        if changed or changed_before:
-            run_ids = sorted(changed | changed_before)
-            yield WatchChangesResponse(run_ids=run_ids, status_changed=any_status)
+        changed, moved = _changes_between(before, after)
+        # Events reach accounting a moment after they are written, so they are told a tick late.
+        if moved or changed_before:
+            run_ids = sorted(moved | changed_before)
+            yield WatchChangesResponse(run_ids=run_ids, status_changed=bool(moved))
         before, changed_before = after, changed
 
 
-def changes_between(
+def _changes_between(
     before: Mapping[str, Activity], after: Mapping[str, Activity]
-) -> tuple[set[str], bool]:
-    """The runs that changed, with their parents and roots; and whether a status did."""
+) -> tuple[set[str], set[str]]:
+    """The runs that changed at all, and those whose status did, with their parents and roots."""
     changed: set[str] = set()
-    any_status = False
+    moved: set[str] = set()
     for run_id, run in {**before, **after}.items():
         old, new = before.get(run_id), after.get(run_id)
         has_only_aged = new is None and run.status != Status.RUNNING
         if old != new and not has_only_aged:
-            changed.update(filter(None, (run_id, run.parent_id, run.root_id)))
-            any_status |= not (old and new and old.updated_at == new.updated_at)
-    return changed, any_status
+            family = {run_id, run.parent_id or run_id, run.root_id}
+            changed |= family
+            if not (old and new and old.updated_at == new.updated_at):
+                moved |= family
+    return changed, moved

@@ -14,6 +14,7 @@ from typing import NamedTuple
 from runtally.client import AsyncClient, rpc_errors
 from runtally.ui.visits import Visitor
 from runtally_api.executor.v1.executor_pb2 import WatchChangesRequest
+from service_kit.background import stop_task
 from service_kit.errors import RuntallyError, Unauthenticated, Unavailable
 
 # While changes keep coming, all pages together are being drawn for at most this share of the time.
@@ -51,7 +52,9 @@ class _OpenPage:
         self._busy_pages = busy_pages
         self._sent_html = ""
         self._outdated, self._urgent = asyncio.Event(), asyncio.Event()
+        # However it ends, the streams end with it, and their browsers connect again.
         self.task = asyncio.create_task(self._keep_drawing())
+        self.task.add_done_callback(lambda _: self._send(b"", ""))
 
     def outdate(self, *, urgent: bool) -> None:
         self._outdated.set()
@@ -69,7 +72,9 @@ class _OpenPage:
             await _wait(self._urgent, self.paid_at - _HEAD_START_SECONDS - time.monotonic())
             self._outdated.clear()
             self._urgent.clear()
-            await _wait(self._outdated, await self._draw_and_send())
+            seconds = await self._draw_and_send()
+            # Drawing with no news leaves the head start for news.
+            await _wait(self._outdated, max(seconds, self.paid_at - time.monotonic()))
 
     async def _draw_and_send(self) -> float:
         """Returns the seconds after which it is to be drawn again anyway."""
@@ -79,6 +84,7 @@ class _OpenPage:
         except RuntallyError as error:
             name = "refused" if isinstance(error, Unauthenticated) else "outage"
             self._send(_event(name, reason=str(error)), "")
+            self.paid_at = 0.0
             return _RETRY_SECONDS if isinstance(error, Unavailable) else _LONGEST_REST_SECONDS
         now = time.monotonic()
         rest = (now - began) * max(1, self._busy_pages()) / _DRAWING_SHARE
@@ -98,7 +104,6 @@ class _OpenPage:
 class LivePages:
     def __init__(self) -> None:
         self._pages: dict[tuple[Visitor, str], _OpenPage] = {}
-        self._is_closed = False
 
     async def stream(self, visitor: Visitor, url: str, draw: Draw) -> AsyncIterator[bytes]:
         key, news = (visitor, url), asyncio.Event()
@@ -108,10 +113,8 @@ class LivePages:
         page.add(news)
         try:
             yield f"retry: {_RETRY_SECONDS * 1000:.0f}\n\n".encode()
-            while await _wait(news, _KEEP_ALIVE_SECONDS) or not page.task.done():
-                if self._is_closed:
-                    return
-                message = page.message if news.is_set() else b":\n\n"
+            while not page.task.done():
+                message = page.message if await _wait(news, _KEEP_ALIVE_SECONDS) else b":\n\n"
                 news.clear()
                 yield message
         finally:
@@ -123,19 +126,21 @@ class LivePages:
         """The feed only says when to draw, so any visitor's client will do for it."""
         while True:
             for visitor in {visitor for visitor, _ in self._pages}:
-                with suppress(RuntallyError):
-                    await self._follow(visitor.client)
+                following = asyncio.create_task(self._follow(visitor.client))
+                try:
+                    while self._pages and not following.done():
+                        await asyncio.wait([following], timeout=_KEEP_ALIVE_SECONDS)
+                finally:
+                    await stop_task(following)
                 self._outdate_all()
             await asyncio.sleep(_RETRY_SECONDS)
 
     def close(self) -> None:
-        self._is_closed = True
         for page in self._pages.values():
-            for browser in page.browsers:
-                browser.set()
+            page.task.cancel()
 
     async def _follow(self, client: AsyncClient) -> None:
-        with rpc_errors():
+        with suppress(RuntallyError), rpc_errors():
             async for changes in client.executor.WatchChanges(WatchChangesRequest()):
                 run_ids = {"", *changes.run_ids}
                 for page in self._pages.values():

@@ -9,7 +9,8 @@ from dataclasses import dataclass, field
 from runtally.cli.reading import attempt_heading
 from runtally.client import AsyncClient, rpc_errors
 from runtally.reports.history import Attempt, History
-from runtally.reports.run_view import NodeView, RunView, call_usage, recorded_run, top_level_id
+from runtally.reports.outline import Outline
+from runtally.reports.run_view import NodeView, RunView, recorded_run, top_level_id
 from runtally_api.accounting.v1.accounting_pb2 import ReadOutputRequest
 from runtally_api.accounting.v1.usage_pb2 import Totals
 from runtally_api.executor.v1.executor_pb2 import ReadLogsRequest, Run
@@ -82,29 +83,20 @@ async def gather_panel(
         _transcripts(client, view, node_id, iteration),
     )
     usage = top.usage if node_id == top.node.node_id else view.breakdown.by_node.get(node_id)
-    attempts, sub_runs = _attempts(view, history, node_id), _sub_runs(history, node_id)
+    attempts = await asyncio.to_thread(_attempts, view, history, node_id)
+    sub_runs = [recorded_run(run) for run, _ in history.sub_runs if run.parent_node_id == node_id]
     return Panel(node_id, iteration, top, usage, attempts, sub_runs, output, transcripts)
 
 
 def _attempts(view: RunView, history: History, node_id: str) -> list[tuple[Attempt, Totals | None]]:
-    spent = {
-        (call.invocation, call.node_id, call.iteration, call.attempt): call_usage(call)
-        for call in view.calls
-        if call.run_id == view.run.run_id
-    }
-    return [
-        (each, spent.get((each.invocation, each.node_id, each.iteration, each.number)))
-        for each in history.attempts(view.run.invocation if view.status == "running" else 0)
-        if top_level_id(each.node_id, [node_id]) == node_id
+    """Its own, and those of its body and helpers."""
+    attempts = [
+        pair
+        for _, part in Outline(view, history).walk()
+        if part.node_id and not part.run_id and top_level_id(part.node_id, [node_id]) == node_id
+        for pair in part.attempts
     ]
-
-
-def _sub_runs(history: History, node_id: str) -> list[Run]:
-    return [
-        recorded_run(run)
-        for run, inner in history.sub_runs
-        if any(event.invocation_started.parent_node_id == node_id for event in inner.events[:1])
-    ]
+    return sorted(attempts, key=lambda pair: pair[0].start)
 
 
 async def _output(client: AsyncClient, run_id: str, node_id: str, iteration: str) -> str:

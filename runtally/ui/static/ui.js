@@ -139,6 +139,7 @@ function listen() {
     const { html, drawn_at } = JSON.parse(event.data);
     say(byId("outage"), "");
     show(html, drawn_at);
+    if (!byId("page").hasAttribute("data-live")) events.close();
   });
   events.addEventListener("outage", (event) => stale(JSON.parse(event.data).reason));
   events.addEventListener("refused", () => location.reload());
@@ -211,13 +212,14 @@ async function send(form, button) {
     say(inDialog ?? byId("refusal"), error.message);
   } finally {
     form.inert = false;
+    if (document.activeElement === document.body) button?.focus();
   }
 }
 
 function step(direction) {
-  const items = all("#main a.item, #graph a");
-  const current = document.activeElement.closest("a") ?? document.querySelector(".selected");
-  const index = items.findIndex((item) => item === current || item.contains(current));
+  const items = all("#main a.item, #graph a").filter((item) => item.getClientRects().length);
+  let index = items.indexOf(document.activeElement);
+  if (index < 0) index = items.findIndex((item) => item.matches(".selected, :has(.selected)"));
   items[Math.max(0, Math.min(items.length - 1, index + direction))]?.focus();
 }
 

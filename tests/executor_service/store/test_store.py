@@ -301,8 +301,8 @@ async def test_the_feed_names_runs_that_any_executor_changed(database):
     assert not (await anext(changes)).run_ids
 
     async def news():
-        first, again = await anext(changes), await anext(changes)
-        assert again.run_ids == first.run_ids
+        first = await anext(changes)
+        assert not first.status_changed or (await anext(changes)).run_ids == first.run_ids
         return list(first.run_ids), first.status_changed
 
     run = await create(database, "a1", parent_id="ff")
