@@ -104,6 +104,7 @@ class _OpenPage:
 class LivePages:
     def __init__(self) -> None:
         self._pages: dict[tuple[Visitor, str], _OpenPage] = {}
+        self._is_closed = False
 
     async def stream(self, visitor: Visitor, url: str, draw: Draw) -> AsyncIterator[bytes]:
         key, news = (visitor, url), asyncio.Event()
@@ -113,7 +114,7 @@ class LivePages:
         page.add(news)
         try:
             yield f"retry: {_RETRY_SECONDS * 1000:.0f}\n\n".encode()
-            while not page.task.done():
+            while not (page.task.done() or self._is_closed):
                 message = page.message if await _wait(news, _KEEP_ALIVE_SECONDS) else b":\n\n"
                 news.clear()
                 yield message
@@ -136,6 +137,7 @@ class LivePages:
             await asyncio.sleep(_RETRY_SECONDS)
 
     def close(self) -> None:
+        self._is_closed = True
         for page in self._pages.values():
             page.task.cancel()
 

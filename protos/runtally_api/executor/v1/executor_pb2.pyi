@@ -1445,7 +1445,7 @@ class WatchChangesResponse(_message.Message):
     @_builtins.property
     def run_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Runs that are new, or have a new status or new events, with their parents and top-level runs.
-        A run is named again in the next message, by when accounting usually has its events.
+        Accounting usually has those events by now. If it gets them later, the run is named again.
         """
 
     def __init__(
