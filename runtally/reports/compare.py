@@ -173,7 +173,7 @@ def _change(usage: Totals, baseline: Totals) -> str:
 def _verdict(views: Sequence[RunView]) -> str:
     least = cheapest(views)
     if not least:
-        short = [view.run.run_id for view in views if figures.exact_cost(view.usage) is None]
+        short = [short_id(v.run.run_id) for v in views if figures.exact_cost(v.usage) is None]
         return f"Which run cost least is unknown: no exact cost for {', '.join(short)}."
-    names = ", ".join(f"{view.run.run_id} ({view.status})" for view in least)
+    names = ", ".join(f"{short_id(view.run.run_id)} ({view.status})" for view in least)
     return f"Lowest cost: {names}."

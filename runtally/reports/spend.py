@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import csv
 import io
+import re
 from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
 from decimal import Decimal
@@ -178,6 +179,9 @@ class _PlainDecimal(Decimal):
 def window_in_words(request: GetSpendRequest) -> str:
     since, until = request.since, request.until
     days = f"{since and f'from {since}'} {until and f'through {until}'}".strip() or "all time"
+    if not until and (recent := re.fullmatch(r"(\d+)([dw])", since)):
+        unit = "day" if recent[2] == "d" else "week"
+        days = f"the last {unit}" if recent[1] == "1" else f"the last {recent[1]} {unit}s"
     where = ", ".join(f"{each.key}={each.value}" for each in request.where)
     return f"{days} ({request.time_zone or 'UTC'}){where and f', where {where}'}"
 

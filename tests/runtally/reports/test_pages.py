@@ -7,8 +7,17 @@ import pytest
 import pytest_asyncio
 from playwright.async_api import async_playwright
 
+from runtally.reports.compare import comparison
 from runtally.reports.history import gather_history
-from runtally.reports.html.pages import Links, run_body, run_page, spend_body, spend_page
+from runtally.reports.html.pages import (
+    Links,
+    environment,
+    run_body,
+    run_page,
+    spend_body,
+    spend_page,
+    stylesheet,
+)
 from runtally.reports.spend import gather_spend
 from runtally_api.accounting.v1.spend_pb2 import GetSpendRequest
 from runtally_api.executor.v1.executor_pb2 import RUN_STATUS_RUNNING
@@ -266,6 +275,26 @@ async def test_charts_fit_a_phone_and_keep_their_text_readable(ledger, load):
         )
         assert min(sizes) >= 11
         assert await page.evaluate("document.documentElement.scrollWidth") <= 390
+
+
+async def test_two_compared_runs_fit_a_phone(ledger, load):
+    run_ids = ["a" * 32, "b" * 32]
+    for run_id, price in zip(run_ids, (1, 2), strict=True):
+        await ledger.send(Script(run_id, time=NOON).call("plan", cents(price)).end())
+    document = comparison([await view_of(ledger, run_id) for run_id in run_ids])
+    document.tables[0].rows.append(["Result", *["Ready to merge, once the guide has it"] * 2])
+    body = environment().from_string('{% import "parts.html" as parts %}{{ parts.section(table) }}')
+    text = f"<style>{stylesheet()}</style><main>{body.render(table=document.tables[0])}</main>"
+
+    page = await load(f"<!doctype html>{text}", viewport={"width": 390, "height": 800})
+
+    assert max(box["right"] for box in await page.locator("td").evaluate_all(BOXES)) <= 378
+    assert document.notes[0] == f"Lowest cost: {'a' * 12} (completed)."
+
+
+async def test_a_recent_window_is_named_in_words(ledger, load):
+    page = await load(spend_page(GetSpendRequest(since="30d"), await spend_splits(ledger)))
+    assert "the last 30 days (UTC)" in await page.locator("body").inner_text()
 
 
 async def test_a_running_runs_time_goes_on_after_its_last_event(ledger, load):
