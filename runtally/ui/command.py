@@ -2,15 +2,18 @@
 
 import asyncio
 import re
+import tempfile
 import threading
 import webbrowser
-from contextlib import AsyncExitStack
+from collections.abc import Iterator
+from contextlib import AsyncExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from urllib.parse import urlsplit
 
 import click
 
+from accounting_service.ledger.periods import zone_named
 from runtally import garbage
 from runtally.cli.interrupts import interruptions
 from runtally.cli.options import db_option
@@ -58,6 +61,7 @@ def ui(
     listen: str, no_open: bool, tz: str, banner: str, url: str, db: str | None, **tls: object
 ) -> None:
     """Open the dashboard: what is running, what needs you, and where the money goes."""
+    zone_named(tz)
     for name, value in tls.items():
         if value:
             set_variable(f"RUNTALLY_{name.upper()}", str(value))
@@ -87,9 +91,20 @@ async def _serve(listen: str, url: str, db: str | None, site: Site, open_browser
         tell(f"The dashboard is at {link}")
         if not url:
             tell("The link works once. Ctrl-C closes the dashboard, and runs go on.")
-            if open_browser:  # A browser in the terminal would not return.
-                threading.Thread(target=webbrowser.open, args=(link,), daemon=True).start()
+            if open_browser:
+                stack.enter_context(_opened_in_browser(link, client.home))
         await interrupted.wait()
+
+
+@contextmanager
+def _opened_in_browser(link: str, home: Path) -> Iterator[None]:
+    """By way of a private file, since every user of the machine can read a command line."""
+    with tempfile.NamedTemporaryFile("w", dir=home, prefix="ui-", suffix=".html") as file:
+        print(f'<meta http-equiv="refresh" content="0; url={link}">', file=file, flush=True)
+        # A browser that runs in the terminal would not return.
+        address = Path(file.name).as_uri()
+        threading.Thread(target=webbrowser.open, args=(address,), daemon=True).start()
+        yield
 
 
 def check_exposure(listen: TcpAddress, url: str, has_tls: bool) -> None:

@@ -1,5 +1,6 @@
 """The whole of what a page shows only a part of. Each gives a file's name and its parts."""
 
+import asyncio
 from collections.abc import AsyncIterator, Callable
 
 from runtally.cli.reading import attempt_heading
@@ -16,7 +17,8 @@ Download = Callable[[Visit], File]
 def spend(visit: Visit) -> File:
     async def parts() -> AsyncIterator[bytes]:
         window = window_of(visit)
-        yield spend_csv(window, await gather_spend(visit.client.accounting, window)).encode()
+        found = await gather_spend(visit.client.accounting, window)
+        yield (await asyncio.to_thread(spend_csv, window, found)).encode()
 
     return "spend.csv", parts()
 
@@ -39,6 +41,8 @@ def transcript(visit: Visit) -> File:
     async def parts() -> AsyncIterator[bytes]:
         request, last = ReadLogsRequest(run_id=visit.run_id, node_id=visit.given("node")), ""
         async for part in visit.client.executor.ReadLogs(request):
+            if visit.given("iteration") not in ("", part.iteration):
+                continue
             heading = attempt_heading(part)
             yield (part.text if heading == last else f"\n{heading}\n{part.text}").encode()
             last = heading

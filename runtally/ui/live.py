@@ -16,12 +16,16 @@ from runtally.ui.visits import Visitor
 from runtally_api.executor.v1.executor_pb2 import WatchChangesRequest
 from service_kit.background import stop_task
 from service_kit.errors import RuntallyError, Unauthenticated, Unavailable
+from service_kit.logs import get_logger
 
-# While changes keep coming, all pages together are being drawn for at most this share of the time.
+log = get_logger(__name__)
+
+# While changes keep coming, all pages together are being drawn for about this share of the time.
 _DRAWING_SHARE = 0.06
 # A page may be this far ahead of its share, so that the first changes after a calm show at once.
 _HEAD_START_SECONDS = 5.0
 _URGENT_HEAD_START_SECONDS = 15.0
+# So that one slow answer does not hold a page back for minutes.
 _LONGEST_REST_SECONDS = 10.0
 _RETRY_SECONDS = 0.5
 _KEEP_ALIVE_SECONDS = 15.0
@@ -86,6 +90,9 @@ class _OpenPage:
             self._send(_event(name, reason=str(error)), "")
             self.paid_at = 0.0
             return _RETRY_SECONDS if isinstance(error, Unavailable) else _LONGEST_REST_SECONDS
+        except Exception:
+            log.exception("page_not_drawn")
+            raise
         now = time.monotonic()
         rest = (now - began) * max(1, self._busy_pages()) / _DRAWING_SHARE
         self.paid_at = max(self.paid_at, now) + min(rest, _LONGEST_REST_SECONDS)

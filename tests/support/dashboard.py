@@ -27,7 +27,9 @@ class Dashboard:
         self.url = f"http://{self.address}"
 
     def start(self, *arguments):
-        self.process = self._cli.spawn("ui", "--no-open", "--listen", self.address, *arguments)
+        # The "browser" prints the address that it is given.
+        command = ["ui", "--listen", self.address, *arguments]
+        self.process = self._cli.spawn(*command, env={"BROWSER": 'sh -c "echo opened %s >&2"'})
         self.process.wait_for("The dashboard is at")
         return self
 

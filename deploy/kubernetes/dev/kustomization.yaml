@@ -16,4 +16,4 @@ configMapGenerator:
       - RUNTALLY_ALLOW_PLAINTEXT=1
   - name: runtally-dashboard
     literals:
-      - RUNTALLY_UI_URL=http://localhost:50080
+      - RUNTALLY_UI_URL=http://runtally.localhost:50080

@@ -15,6 +15,7 @@ from runtally_api.accounting.v1.spend_pb2 import ListLimitsRequest
 from runtally_api.executor.v1.executor_pb2 import Run
 
 _MOST_OPEN = 20
+_MOST_READ = 200
 _MOST_ENDED = 5
 _MOST_NODES = 4
 _MOST_STEPS = 24
@@ -47,8 +48,6 @@ async def page(visit: Visit) -> Page:
         costs_of(client, [run for runs in shown.values() for run in runs]),
         _at_work(visit, shown["running"]),
     )
-    # A new question goes below the one that someone may be reading.
-    shown["needing"].sort(key=lambda run: run.updated_at.ToNanoseconds())
     values = {
         "shown": shown,
         "has_more": {name: len(runs) > _MOST_OPEN for name, runs in lists.items()},
@@ -66,16 +65,17 @@ async def page(visit: Visit) -> Page:
 
 async def _lists(client: AsyncClient) -> dict[str, list[Run]]:
     needing, running, queued, paused, failed, completed = await asyncio.gather(
-        client.list(waiting=True, limit=_MOST_OPEN + 1),
+        client.list(waiting=True, limit=_MOST_READ),
         client.list(status="running", limit=_MOST_OPEN + 1),
         client.list(status="pending", limit=_MOST_OPEN + 1),
-        client.list(status="paused", limit=5 * _MOST_OPEN),
+        client.list(status="paused", limit=_MOST_READ),
         client.list(status="failed", limit=_MOST_ENDED),
         client.list(status="completed", limit=_MOST_ENDED),
     )
     timed = [run for run in paused if run.pause.HasField("until") and not run.HasField("gate")]
     return {
-        "needing": needing,
+        # A new question goes below the one that someone may be reading.
+        "needing": sorted(needing, key=lambda run: run.updated_at.ToNanoseconds()),
         "running": running,
         "waiting": [*timed, *queued],
         "failed": failed,

@@ -80,7 +80,8 @@ async def runs_page(visit: Visit) -> Page:
         "runs": await runs_by_id(client, [row.key for row in spend.rows]),
         "cheaper": token and window_url("/spend/runs", window, page=token),
     }
-    return Page("spend_runs.html", values)
+    # It adds up every run of the window, which is too much work to repeat unasked.
+    return Page("spend_runs.html", values, refresh_seconds=0)
 
 
 async def budget_meters(client: AsyncClient) -> list[Meter]:

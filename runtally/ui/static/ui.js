@@ -95,7 +95,11 @@ function loadFragments() {
     fetch(address)
       .then((response) => (response.ok ? response.text() : Promise.reject()))
       .then((html) => holder.loaded === address && morphChildren(holder, parse(html).body))
-      .catch(() => (holder.loaded = ""));
+      .catch(() => {
+        holder.loaded = "";
+        holder.textContent = "The changes could not be read. Trying again…";
+        setTimeout(loadFragments, 2000);
+      });
   }
 }
 

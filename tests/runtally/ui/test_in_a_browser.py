@@ -1,6 +1,7 @@
 """The dashboard in Chromium, on real services and the real Claude program."""
 
 import csv
+import re
 import signal
 from decimal import Decimal
 
@@ -13,6 +14,7 @@ from tests.support.dashboard import Dashboard, chromium
 from tests.support.runs import bash, once, spend, tally, times, write_workflow
 from tests.support.waiting import PATIENCE_SECONDS, wait_until
 
+OURS = re.compile(r"file:|https?://127\.0\.0\.1:")
 MARKUP = '<img src=x onerror="alert(1)"> & </textarea>'
 
 
@@ -32,7 +34,7 @@ def page(browser):
     page.on("pageerror", faults.append)
     page.on("dialog", faults.append)
     page.on("console", lambda said: "Content Security" in said.text and faults.append(said.text))
-    page.on("request", lambda sent: "://127.0.0.1:" in sent.url or faults.append(sent.url))
+    page.on("request", lambda sent: OURS.match(sent.url) or faults.append(sent.url))
     yield page
     context.close()
     assert faults == []
@@ -204,7 +206,8 @@ def test_embedded_it_follows_other_commands_outlasts_a_restart_and_refuses_a_sta
         ),
     )
     dashboard = Dashboard(cli).start()
-    page.goto(dashboard.link)
+    dashboard.process.wait_for("opened file:")
+    page.goto(dashboard.process.stderr.partition("opened ")[2].split()[0], wait_until="commit")
     expect(page.locator("#calm")).to_be_visible()
     cli("run", "asks", status=3)
     expect(page.locator(".question")).to_have_text("First?")
