@@ -23,8 +23,9 @@ demo: .venv/.base ## Run a workflow that fails, resume it and print its totals; 
 demo-ui: .venv/.base ## Open the dashboard on sample runs; needs no API key
 	@.venv/bin/python examples/dashboard/demo.py $(ARGS)
 
+# Many tests wait for other processes, so more workers than cores finish sooner.
 test: .venv/.dev ## Run the tests; ARGS go to pytest
-	.venv/bin/pytest --numprocesses auto --dist worksteal $(ARGS)
+	.venv/bin/pytest --numprocesses $$(($$(getconf _NPROCESSORS_ONLN) + 2)) --dist worksteal $(ARGS)
 
 lint: .venv/.dev ## Check style, types, imports, the contract and its generated code
 	.venv/bin/ruff check

@@ -36,7 +36,10 @@ def status_of(channel, method, token):
     call = channel.stream_stream(f"/{method.containing_service.full_name}/{method.name}")
     metadata = [("authorization", f"Bearer {token}")] if token else []
     try:
-        list(call(iter([b""]), metadata=metadata, timeout=60))
+        # Only its first answer, since a feed has no end.
+        answers = call(iter([b""]), metadata=metadata, timeout=60)
+        next(answers, None)
+        answers.cancel()
     except grpc.RpcError as error:
         return error.code()
     return grpc.StatusCode.OK

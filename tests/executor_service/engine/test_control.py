@@ -13,7 +13,9 @@ def test_a_caller_that_waits_finishes_a_cancel_that_a_lost_executor_left_at_a_pa
     def start_and_wait():
         with Client() as client:
             run = client.start("w", project=cli.project, idempotency_key="k", wait=True)
-            assert client.get(run.run_id).run == run
+            stored = client.get(run.run_id).run
+            stored.ClearField("artifacts_directory")  # Only GetRun has it.
+            assert stored == run
         return run
 
     paused = start_and_wait()
