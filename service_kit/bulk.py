@@ -33,6 +33,8 @@ from service_kit.statements import compiled_for, insert_in
 OnConflict = Literal["fail", "skip", "replace", "add", "lock"]
 
 _MAX_SQLITE_ROWS = 512
+# Stands for any number of rows, so that a statement is compiled once.
+_ROWS = "VALUES ..."
 _NEW_VALUE: dict[str, Callable[[Any, Any], Any]] = {
     "replace": lambda _, new: new,
     "add": lambda stored, new: stored + new,
@@ -130,7 +132,9 @@ def _select(table: Table, by: str, columns: str, sqlite: bool) -> str:
 @cache
 def _sqlite_insert(table: Table, rows: int, on_conflict: OnConflict) -> str:
     row = f"({','.join('?' * len(table.columns))})"
-    return _insert("sqlite", table, f"VALUES {','.join([row] * rows)}", on_conflict)
+    return _insert("sqlite", table, _ROWS, on_conflict).replace(
+        _ROWS, f"VALUES {','.join([row] * rows)}"
+    )
 
 
 @cache
@@ -148,6 +152,7 @@ def _from_json(column: Column[Any], index: int) -> str:
     return f"(item ->> {index})"
 
 
+@cache
 def _insert(dialect: str, table: Table, source: str, on_conflict: OnConflict) -> str:
     statement = insert_in(dialect)(table).from_select(table.c, text(source).columns(*table.c))
     if on_conflict == "skip":

@@ -34,7 +34,7 @@ from executor_service.graph.outcomes import (
 from executor_service.graph.recovery import AttemptNote, Recorded
 from executor_service.graph.retries import retry_delay_seconds
 from executor_service.graph.work_units import WorkUnits
-from executor_service.nodes.checkout_guard import turns_in
+from executor_service.nodes.checkout_guard import Turn, turns_in
 from executor_service.processes.trees import end_processes
 from executor_service.processes.watchdog import Watchdog
 from executor_service.providers import get_provider
@@ -168,7 +168,7 @@ class WorkRunner:
         attempt: LiveAttempt | None = None
         outcome: _Tried | None = None
         with Stoppable(scope) as block:
-            async with self._turns.take(work.guards_checkout), self._parallel, invocation.slot:
+            async with Turn(self._turns, work.guards_checkout), self._parallel, invocation.slot:
                 if work.provider or supervision.shipper.is_full:
                     await self._get_ready(work)
                 await self._snapshots.before(node, events.iteration, note.fingerprint)

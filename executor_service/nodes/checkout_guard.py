@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
-from dataclasses import replace
+from collections.abc import Awaitable
+from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING
@@ -65,18 +64,30 @@ class CheckoutTurns:
         self._working = {True: 0, False: 0}
         self._freed = asyncio.Event()
 
-    @asynccontextmanager
-    async def take(self, guards: bool) -> AsyncIterator[None]:
+    async def enter(self, guards: bool) -> None:
         while self._working[not guards]:
             self._freed.clear()
             await self._freed.wait()
         self._working[guards] += 1
-        try:
-            yield
-        finally:
-            self._working[guards] -= 1
-            if not self._working[guards]:
-                self._freed.set()
+
+    def leave(self, guards: bool) -> None:
+        self._working[guards] -= 1
+        if not self._working[guards]:
+            self._freed.set()
+
+
+@dataclass(slots=True)
+class Turn:
+    """One node's, for `async with`. Every step takes one, and a generator would cost far more."""
+
+    turns: CheckoutTurns
+    guards: bool
+
+    def __aenter__(self) -> Awaitable[None]:
+        return self.turns.enter(self.guards)
+
+    async def __aexit__(self, *_: object) -> None:
+        self.turns.leave(self.guards)
 
 
 _TURNS: WeakValueDictionary[tuple[str, str], CheckoutTurns] = WeakValueDictionary()

@@ -29,14 +29,13 @@ def read_variables(request: WorkspaceRequest) -> dict[str, str]:
 
 
 def _files(request: WorkspaceRequest) -> list[Path]:
-    folders = [typed_path(os.environ.get("ARCHON_HOME") or "~/.archon", "ARCHON_HOME")]
+    folders = [str(typed_path(os.environ.get("ARCHON_HOME") or "~/.archon", "ARCHON_HOME"))]
     # A clone's files are left alone: they may be a stranger's, and variables can run code.
-    if request.directory:
-        project = Path(request.directory)
+    if project := request.directory:
         # Git ignores these files, so a linked worktree seldom has its own.
-        for root in dict.fromkeys([in_main_checkout(project), project]):
-            folders += [root / ".archon", root / ".runtally"]
-    return [file for folder in folders if os.path.exists(file := folder / ".env")]
+        for root in dict.fromkeys([str(in_main_checkout(Path(project))), project]):
+            folders += [f"{root}/.archon", f"{root}/.runtally"]
+    return [Path(file) for folder in folders if os.access(file := f"{folder}/.env", os.F_OK)]
 
 
 def _read(file: Path) -> dict[str, str]:
