@@ -24,6 +24,8 @@ def compare(rounds: int) -> None:
         files = [cli.write(f"src/{n // 100}/{n}.py", f"value = {n}\n") for n in range(FILES)]
         # Git reads a file again for as long as it is no older than the index.
         time.sleep(1)
+        # Otherwise the commit starts a collection in the background.
+        Path(cli.env["HOME"], ".gitconfig").write_text("[gc]\nauto = 0\n")
         cli.make_repository()
         store = SnapshotStore(Path(name, "run"), cli.project)
 
