@@ -72,10 +72,12 @@ class Project:
                 work(client)
                 self.client_seconds = time.perf_counter() - began
 
-    def run_once(self, nodes: list[dict[str, Any]], responses: int, **keys: Any) -> None:
+    def run_once(self, nodes: list[dict[str, Any]], responses: int, **keys: Any) -> str:
         self.workflow("timed", nodes, **keys)
-        usage = json.loads(self.command("run", "timed", responses, "--json"))["metadata"]["usage"]
+        run = json.loads(self.command("run", "timed", responses, "--json"))
+        usage = run["metadata"]["usage"]
         require((usage["input_tokens"], usage["cost_complete"]) == (40 * responses, True), usage)
+        return run["run_id"]
 
     def run(self, nodes: list[dict[str, Any]], responses: int, **keys: Any) -> None:
         def start(client: Client) -> None:
@@ -137,19 +139,19 @@ def _chatty(project: Project, size: int) -> None:
     project.run(chain_of("bench.steps:chatty", 1), size)
 
 
-def _after_a_chain(*arguments: str, ask: Callable[[Client], int] | None = None) -> Measure:
+def _after_a_chain(*arguments: str, ask: Callable[[Client, str], int] | None = None) -> Measure:
     def read(project: Project, size: int) -> None:
-        project.run_once(chain_of(WORK, size), size)
+        run_id = project.run_once(chain_of(WORK, size), size)
         text = project.command(*arguments)
         require(f"{40 * size:,}" in text, text[:500])
         if ask:
-            project.call(lambda client: require(ask(client) == 40 * size, arguments))
+            project.call(lambda client: require(ask(client, run_id) == 40 * size, arguments))
 
     return read
 
 
-def _tokens_of_last(client: Client) -> int:
-    return client.get("last").usage.input_tokens
+def _tokens(client: Client, run_id: str) -> int:
+    return client.get(run_id).usage.input_tokens
 
 
 def _listing(project: Project, size: int) -> None:
@@ -189,7 +191,7 @@ FEATURES: dict[str, tuple[Measure, int]] = {
     "The same under a budget": (_budgeted_fan_out, 100),
     "N outputs of 1 MB": (_megabytes, 10),
     "A call with N usage reports": (_chatty, 10_000),
-    "`show` of N nodes": (_after_a_chain("show", "last", ask=_tokens_of_last), 1000),
+    "`show` of N nodes": (_after_a_chain("show", "last", ask=_tokens), 1000),
     "`report` of N nodes, Markdown": (_after_a_chain("report", "last"), 1000),
     "The same as HTML": (_after_a_chain("report", "last", "--format", "html"), 1000),
     "`spend --by node` of N nodes": (_after_a_chain("spend", "--by", "node"), 1000),
