@@ -4,7 +4,7 @@ import asyncio
 import json
 
 from runtally_api.executor.v1 import executor_pb2 as api
-from service_kit.errors import DeadlineExceeded, FailedPrecondition, Unavailable
+from service_kit.errors import DeadlineExceeded, FailedPrecondition, NotFound, Unavailable
 from tests.simulation.jobs import comment_on
 from tests.simulation.rules import ENDS
 
@@ -183,6 +183,11 @@ class Person:
             self._refused_as_lost |= "--force" in str(error)
             if not isinstance(error, FailedPrecondition):
                 await asyncio.sleep(world.random.uniform(0, 0.3))
+            return None
+        except NotFound:
+            # A restored database may not have the sub-run that asked.
+            if method != "DecideApproval" or not world.faults["executor database restored"]:
+                raise
             return None
         if method != "WakeRuns":
             self._books.check_response(job, response, asked)
