@@ -101,7 +101,7 @@ class Driver:
                 case Effect.NOTIFY:
                     notice_id = await self._notifier.prepare(new)
         if new.workspace and new.status not in FINAL:
-            artifacts = RunFolders(self._data_dir, run.id).root / "artifacts"
+            artifacts = RunFolders(self._data_dir, run.id).artifacts_path
             noted = await asyncio.to_thread(with_folders_noted, new.workspace, artifacts)
             new = replace(new, workspace=noted)
         crash_point("executor.end.before_commit")

@@ -108,7 +108,7 @@ class Execution:
         await snapshots.finish()
         if not isinstance(ended, Mapping):
             return ended
-        evidence = folders.root / "artifacts" / "evidence.json"
+        evidence = folders.artifacts_path / "evidence.json"
         is_missing = workflow.evidence_required and not await asyncio.to_thread(evidence.exists)
         return verdict_of(workflow, ended, str(evidence) if is_missing else "")
 
@@ -137,7 +137,7 @@ def _check_folders(
 ) -> None:
     records = snapshot.records.items()
     completed = [node for (node, _), was in records if isinstance(was.outcome, Completed)]
-    check_nothing_lost(invocation.workspace, folders.root / "artifacts", workflow, completed)
+    check_nothing_lost(invocation.workspace, folders.artifacts_path, workflow, completed)
 
 
 async def _is_over(store: RunStore, run_id: str) -> bool:

@@ -17,7 +17,7 @@ from service_kit.home import private_dir
 
 @dataclass
 class RunFolders:
-    """Each folder but `root` is created when it is first asked for."""
+    """Each folder but `root` and `artifacts_path` is created when it is first asked for."""
 
     data_dir: Path
     run_id: str
@@ -26,9 +26,13 @@ class RunFolders:
     def root(self) -> Path:
         return self.data_dir / "runs" / self.run_id
 
+    @property
+    def artifacts_path(self) -> Path:
+        return self.root / "artifacts"
+
     @cached_property
     def artifacts(self) -> Path:
-        return self._made("artifacts")
+        return self._made(self.artifacts_path.name)
 
     @cached_property
     def logs(self) -> Path:

@@ -37,7 +37,6 @@ from executor_service.graph.model import (
     Signal,
     Step,
     Supersede,
-    Work,
     Workflow,
 )
 from executor_service.graph.outcomes import (
@@ -224,9 +223,8 @@ class Walk:
         # It is stored without its secrets, and is of no use if one of those has changed.
         if (output := reveal(outcome.output)) is not None:
             return dataclasses.replace(outcome, output=output)
-        is_script = isinstance(node.action, Work) and not node.action.provider
         is_resumed = self._recovery.resumed_in == invocation.number
-        if invocation.top.run.resume_state.forced or (is_script and is_resumed):
+        if invocation.top.run.resume_state.forced or (node.is_script and is_resumed):
             return None
         return lost_secret_pause(invocation.run, node.ledger_id)
 

@@ -113,6 +113,11 @@ class Node:
     rerun_uncertain: bool = False
     output_type: str = ""
 
+    @property
+    def is_script(self) -> bool:
+        """It does work of its own, and calls no model."""
+        return isinstance(self.action, Work) and not self.action.provider
+
 
 @dataclass(frozen=True, slots=True)
 class Graph:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from msgspec import Struct
 
-from executor_service.graph.model import Control, Node, Work
+from executor_service.graph.model import Control, Node
 from executor_service.graph.outcomes import Completed, Ended, Skipped, Stopped, StopReason
 
 # Stops that say nothing about the node itself: it was in flight, and may have had effects.
@@ -83,8 +83,7 @@ def still_stands(
     if isinstance(record.outcome, Stopped):
         return record.invocation >= recovery.retried_in
     # A gate's answer gives a script another try, but only a resume pays for a model again.
-    is_script = isinstance(node.action, Work) and not node.action.provider
-    return record.invocation >= (recovery.refreshed_in if is_script else recovery.resumed_in)
+    return record.invocation >= (recovery.refreshed_in if node.is_script else recovery.resumed_in)
 
 
 def needs_a_person(record: Recorded, recovery: Recovery) -> bool:

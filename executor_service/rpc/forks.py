@@ -109,14 +109,14 @@ class Forks:
     ) -> tuple[Workspace, list[str]]:
         source, store = original.workspace, self._store_of(original)
         assert source
-        artifacts = self._folders(run_id).root / "artifacts"
+        artifacts = self._folders(run_id).artifacts_path
         if store and start:
             workspace, warnings = await forking.fork_checkout(
                 self._data_dir, run_id, source, store, start.snapshot, workflow
             )
             await forking.restore_artifacts(store, start.snapshot, artifacts)
             return workspace, warnings
-        copy = (self._folders(original.id).root / "artifacts", artifacts)
+        copy = (self._folders(original.id).artifacts_path, artifacts)
         workspace = await asyncio.to_thread(
             forking.fork_without_git, self._data_dir, run_id, source, copy
         )

@@ -59,7 +59,7 @@ def read_artifacts(
     folders: RunFolders, request: api.ReadArtifactsRequest
 ) -> Iterator[api.ReadArtifactsResponse]:
     """It blocks. Links are left out, since a node may point them at any file of the executor."""
-    root = folders.root / "artifacts"
+    root = folders.artifacts_path
     wanted, found = Path(request.path).parts, False
     for folder, below, names in os.walk(root) if not root.is_symlink() else ():
         below.sort()

@@ -117,7 +117,7 @@ class ExecutorServicer:
             source_workflow=run.request.source_workflow,
             source_directory=run.request.workspace.directory,
         )
-        artifacts = RunFolders(self._data_dir, run.id).root / "artifacts"
+        artifacts = RunFolders(self._data_dir, run.id).artifacts_path
         if await asyncio.to_thread(os.path.isdir, artifacts):
             response.run.artifacts_directory = str(artifacts)
         # A run stays readable even if a later version refuses its workflow.

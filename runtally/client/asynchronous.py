@@ -143,9 +143,7 @@ class AsyncClient:
                 break
             except Unavailable as error:
                 await patience.wait_or_raise(error)
-        for warning in response.warnings:
-            self._on_warning(warning)
-        return await self._settle(response.run, wait)
+        return await self._settle(response.run, wait, response.warnings)
 
     async def resume(
         self,
@@ -179,9 +177,7 @@ class AsyncClient:
         )
         with rpc_errors():
             response = await self.executor.ResumeRun(request)
-        for warning in response.warnings:
-            self._on_warning(warning)
-        return await self._settle(response.run, wait)
+        return await self._settle(response.run, wait, response.warnings)
 
     async def fork(
         self,
@@ -205,9 +201,7 @@ class AsyncClient:
         )
         with rpc_errors():
             response = await self.executor.ForkRun(request)
-        for warning in response.warnings:
-            self._on_warning(warning)
-        return await self._settle(response.run, wait)
+        return await self._settle(response.run, wait, response.warnings)
 
     async def decide(
         self,
@@ -415,5 +409,8 @@ class AsyncClient:
             whole_id = await whole_run_id(None, self.accounting, run_id)
         return pb.GetRunResponse(run=pb.Run(run_id=whole_id))
 
-    async def _settle(self, run: pb.Run, wait: bool) -> pb.Run:
+    async def _settle(self, run: pb.Run, wait: bool, said: Sequence[str] = ()) -> pb.Run:
+        """`said` holds the executor's warnings."""
+        for warning in said:
+            self._on_warning(warning)
         return await self.wait(run.run_id) if wait and is_active(run) else run
