@@ -119,6 +119,10 @@ class NodeSpec(Struct):
     location: Location
     body: Sequence[NodeSpec] = ()
 
+    @property
+    def output_schema(self) -> Mapping[str, object] | None:
+        return self.kind.output_schema(self.keys)
+
 
 class Document(Struct, frozen=True):
     file: str

@@ -72,10 +72,6 @@ class Load:
         self._children: dict[str, _Child] = parent._children if parent else {}
         self._children[document.file] = _Child()
 
-    @property
-    def reruns_uncertain(self) -> bool:
-        return self.document.keys.on_uncertain == "rerun"
-
     def count_text(self, text: str) -> str:
         self._characters += len(text)
         if self._characters > MAX_NODE_TEXT:

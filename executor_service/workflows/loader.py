@@ -13,12 +13,8 @@ from executor_service.workflows import inputs
 from executor_service.workflows.bundle import HOME_SCOPES, PROJECT_SCOPES, Bundle, checked_path
 from executor_service.workflows.config import merge_configs, read_config
 from executor_service.workflows.document import BudgetKeys
-from executor_service.workflows.graphs import GraphBuilder
-from executor_service.workflows.limits import (
-    MAX_BUNDLE_BYTES,
-    MAX_FILE_BYTES,
-    MAX_FILES,
-)
+from executor_service.workflows.graphs import build_graph
+from executor_service.workflows.limits import MAX_BUNDLE_BYTES, MAX_FILE_BYTES, MAX_FILES
 from executor_service.workflows.load import Load, ModelUse
 from executor_service.workflows.plan import Plan, TooLarge, check_returns, top_frame
 from service_kit.errors import InvalidArgument, NotFound
@@ -109,7 +105,7 @@ def _build(load: Load) -> Workflow:
     problems.raise_errors(load.bundle.files)
     try:
         plan = load.planner.plan(document.nodes, top_frame(document))
-        graph = GraphBuilder(load, plan).build()
+        graph = build_graph(load, plan).graph
     except TooLarge as limit:
         raise InvalidArgument(
             f"{document.file}: with its includes and groups it has over {limit}"
@@ -143,7 +139,7 @@ def _check_top_level(load: Load, plan: Plan) -> None:
     if keys.outcome_field:
         returns = plan.members.producers.get(keys.returns)
         node = plan.nodes.get(returns.node_id) if returns else None
-        schema = node.spec.kind.output_schema(node.spec.keys) if node else None
+        schema = node.spec.output_schema if node else None
         if not requires_boolean(schema, keys.outcome_field):
             load.problems.error(
                 location.at("outcome_field"),

@@ -42,7 +42,7 @@ def check_provider_is_known(name: str, origin: str = "") -> None:
         raise InvalidArgument(f"there is no provider `{name}`{origin}{hint}")
 
 
-def preferred(written: Written, config: Config) -> Asked:
+def _preferred(written: Written, config: Config) -> Asked:
     """Of a list of models, the first alias that the config defines, else the last entry."""
     if not isinstance(written.model, tuple):
         return Asked(written.provider, written.model)
@@ -57,19 +57,20 @@ def preferred(written: Written, config: Config) -> Asked:
 
 
 def choose_model(
-    levels: Sequence[Asked],
+    written: Sequence[Written],
     defaults: ModelDefaults,
     config: Config,
     override: Asked,
     site: Site,
 ) -> tuple[ModelChoice, str]:
-    """`levels` run from the workflow in to the node.
+    """`written` runs from the workflow in to the node.
 
     Also returns the model to put in the node's digest: see `Tier.first_model`.
     """
+    levels = [_preferred(each, config) for each in written]
     chosen = _defaults_of(_default_provider(config), config)
     if override.provider and override.model:
-        levels = ()
+        levels = []
     for level in levels:
         if override.model and level.model and level.model.startswith("@"):
             # The alias is replaced, so it need not exist.

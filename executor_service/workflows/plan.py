@@ -11,7 +11,7 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from executor_service.expressions.bindings import parse_default
-from executor_service.expressions.fields import Declared, declared_in
+from executor_service.expressions.fields import declared_in
 from executor_service.expressions.references import LOOP_PREV
 from executor_service.expressions.scope import Binding, Producer, Scope
 from executor_service.graph.model import TriggerRule
@@ -99,7 +99,7 @@ class Members(Struct, frozen=True):
             return returns
         sinks = self.sinks()
         first = next(node for node in self.nodes if node.id == sinks[0])
-        return Producer(first.id, _fields_of(first.spec))
+        return Producer(first.id, declared_in(first.spec.output_schema))
 
 
 class Plan(Struct, frozen=True):
@@ -177,7 +177,8 @@ class Planner:
             elif not isinstance(keys, IncludeKeys) or keys.fan_out:
                 name = frame.prefix + keys.id
                 parts.append((spec, PlannedNode(name, spec, frame, keys.trigger_rule)))
-                own[keys.id], ends[keys.id] = Producer(name, _fields_of(spec)), (name,)
+                own[keys.id] = Producer(name, declared_in(spec.output_schema))
+                ends[keys.id] = (name,)
             elif (block := self._include(spec, keys, frame, {})) and (sinks := block.sinks()):
                 parts.append((spec, block))
                 own[keys.id], ends[keys.id] = block.result(), sinks
@@ -278,10 +279,6 @@ def _complaint_about_id(name: str, taken: Mapping[str, object], outer: Mapping[s
     if _NOT_IN_AN_ID.search(name):
         return "an id has at most 128 characters, and no control characters"
     return ""
-
-
-def _fields_of(spec: NodeSpec) -> Declared | None:
-    return declared_in(spec.kind.output_schema(spec.keys))
 
 
 def _check_nesting(document: Document, caller: Frame) -> None:
