@@ -40,7 +40,7 @@ class ServerOptions:
     http_listen: str = ""
     # How long work may go on after SIGTERM.
     grace_seconds: float = 20.0
-    # A connection is asked to reconnect at this age, and cut at twice that.
+    # A connection is asked to reconnect at this age, and a stream is ended at twice that.
     connection_age_seconds: float = 300.0
     accepted_tokens_file: Path | None = None
     tls_cert: Path | None = None

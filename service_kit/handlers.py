@@ -38,14 +38,19 @@ _HANDLER_KINDS: dict[tuple[bool, bool], Any] = {
 class Router(grpc.GenericRpcHandler):
     """Finds a call's handler. A caller without access is refused before its message is read."""
 
-    def __init__(self, services: Sequence[Service], guard: "Guard | None") -> None:
+    def __init__(
+        self,
+        services: Sequence[Service],
+        guard: "Guard | None",
+        stream_seconds: float | None = None,
+    ) -> None:
         self._guard = guard
         self._calls: set[asyncio.Task[Any]] = set()
         self._routes = {
             f"/{service.descriptor.full_name}/{method.name}": (
                 method.name,
                 service.roles[method.name],
-                _handler(method, getattr(service.servicer, method.name), service.raw_requests),
+                _handler(method, service, stream_seconds),
             )
             for service in services
             for method in service.descriptor.methods
@@ -81,13 +86,14 @@ def _refusal(name: str, error: RuntallyError) -> Any:
     return grpc.stream_stream_rpc_method_handler(refuse)
 
 
-def _handler(method: MethodDescriptor, implementation: Any, raw_requests: bool) -> Any:
+def _handler(method: MethodDescriptor, service: Service, stream_seconds: float | None) -> Any:
     name = method.name
+    implementation = getattr(service.servicer, name)
     request_type = GetMessageClass(method.input_type)
 
     def parse(raw: bytes) -> Any:
         try:
-            return raw if raw_requests else request_type.FromString(raw)
+            return raw if service.raw_requests else request_type.FromString(raw)
         except DecodeError as error:
             raise InvalidArgument(f"the request is not a {method.input_type.name}") from error
 
@@ -109,6 +115,7 @@ def _handler(method: MethodDescriptor, implementation: Any, raw_requests: bool) 
         # Closing the generator runs its clean-up as soon as the caller goes away.
         async with (
             _outcome(name, context),
+            _ended_after(stream_seconds),
             aclosing(implementation(read(request), context)) as responses,
         ):
             async for response in responses:
@@ -118,6 +125,17 @@ def _handler(method: MethodDescriptor, implementation: Any, raw_requests: bool) 
         answer_with_stream if method.server_streaming else answer_once,
         response_serializer=GetMessageClass(method.output_type).SerializeToString,
     )
+
+
+@asynccontextmanager
+async def _ended_after(seconds: float | None) -> AsyncIterator[None]:
+    try:
+        async with asyncio.timeout(seconds) as limit:
+            yield
+    except TimeoutError:
+        if limit.expired():
+            raise Unavailable("the stream has reached its age; open another") from None
+        raise
 
 
 @asynccontextmanager

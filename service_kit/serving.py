@@ -53,13 +53,10 @@ async def serve(
         raise ValueError("a TCP listener needs a guard")
     options = [*_OPTIONS, *(_TCP_OPTIONS if tcp else ())]
     if connection_age_seconds:
-        # A started stream is never rebalanced, so its connection has to end some time.
-        age_ms = int(connection_age_seconds * 1000)
-        options += [
-            ("grpc.max_connection_age_ms", age_ms),
-            ("grpc.max_connection_age_grace_ms", age_ms),
-        ]
-    router = Router(services, guard)
+        # An old connection takes no new calls, but is not cut: a call may wait hours for its run.
+        options.append(("grpc.max_connection_age_ms", int(connection_age_seconds * 1000)))
+    # A stream stays with its replica and its token, so it has to end some time.
+    router = Router(services, guard, stream_seconds=2 * connection_age_seconds or None)
     server = grpc.aio.server(handlers=[router], options=options)
     forget_grpc_settings()
     if readiness:

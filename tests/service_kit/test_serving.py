@@ -196,14 +196,22 @@ async def test_a_channel_finds_a_server_that_starts_later(echo):
     assert echo.calls == 1
 
 
-async def test_an_old_connection_is_ended_with_its_streams(echo):
+async def test_an_old_connection_loses_its_streams_but_not_a_call_that_waits(echo):
     async with (
         serve([echo.service()], "0", guard=GUARD, connection_age_seconds=0.5) as address,
         open_aio_channel(address, token=TOKEN) as channel,
     ):
         stub = AccountingServiceStub(channel)
-        with pytest.raises(errors.Unavailable), rpc_errors():
+        waiting = stub.GetRunUsage(pb.GetRunUsageRequest(run_id="sleep:2"))
+        unread = stub.ReadOutput(pb.ReadOutputRequest())
+        await unread.read()
+        with pytest.raises(errors.Unavailable, match="its age"), rpc_errors():
             await stub.RecordEvents().read()
+        await eventually(lambda: echo.open_streams == 0)
+        await waiting
+        with pytest.raises(errors.Unavailable, match="its age"), rpc_errors():
+            while await unread.read() is not grpc.aio.EOF:
+                pass
         await ask(stub, wait_for_ready=True)
 
 
