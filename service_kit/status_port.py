@@ -3,13 +3,14 @@
 import asyncio
 import threading
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
 from socketserver import ThreadingTCPServer
 
 from service_kit import metrics
 from service_kit.addresses import TcpAddress
+from service_kit.errors import RuntallyError
 from service_kit.logs import get_logger
 
 # A probe is answered by the event loop, so a server whose loop is stuck fails it.
@@ -29,6 +30,11 @@ def status_port(address: str, is_ready: Callable[[], Awaitable[bool]]) -> Iterat
 
     def answer(path: str) -> tuple[HTTPStatus, bytes]:
         if path == "/metrics":
+            # The other metrics matter most when the database or the event loop does not answer.
+            refresh = asyncio.run_coroutine_threadsafe(metrics.refresh(), loop)
+            with suppress(TimeoutError, RuntallyError):
+                refresh.result(PROBE_TIMEOUT_SECONDS)
+            refresh.cancel()
             return HTTPStatus.OK, metrics.exposition()
         if path not in {"/livez", "/readyz"}:
             return HTTPStatus.NOT_FOUND, b"try /livez, /readyz or /metrics\n"
