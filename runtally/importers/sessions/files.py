@@ -29,14 +29,22 @@ class LogFile(Struct, array_like=True, gc=False):
 def _claude_session(path: bytes) -> bytes:
     if not path.endswith((b".jsonl", b".jsonl.record")):
         return b""
-    owner, within, _ = path.rpartition(b"/subagents/")
-    name = _stem(owner if within else path)
+    return parent_session(path) or _claude_name(path)
+
+
+def parent_session(path: bytes) -> bytes:
+    """The Claude Code session in whose `subagents` folder the file lies. Empty if there is none."""
+    return _claude_name(path.rpartition(b"/subagents/")[0])
+
+
+def _claude_name(path: bytes) -> bytes:
+    name = _stem(path)
     return name if _CLAUDE_NAME.match(name) else b""
 
 
 def _codex_session(path: bytes) -> bytes:
-    is_log = path.endswith((b".jsonl", b".jsonl.zst")) and b"/rollout-" in path
-    return _stem(path) if is_log else b""
+    name = _stem(path) if path.endswith((b".jsonl", b".jsonl.zst")) else b""
+    return name if name.startswith(b"rollout-") else b""
 
 
 def _stem(path: bytes) -> bytes:

@@ -13,7 +13,7 @@ from runtally.importers.sessions import claude_log, claude_session, codex_log
 from runtally.importers.sessions.claude_log import ClaudeLog
 from runtally.importers.sessions.codex_log import CodexLog
 from runtally.importers.sessions.cursors import Claims, Cursor
-from runtally.importers.sessions.files import CLAUDE, Agent, LogFile, as_text
+from runtally.importers.sessions.files import CLAUDE, Agent, LogFile, as_text, parent_session
 from runtally.importers.sessions.logs import Findings, Log, set_time
 from runtally_api.accounting.v1.events_pb2 import Event, Usage
 from service_kit.environment import user_at_host
@@ -73,7 +73,7 @@ class SessionReader:
             found[file.path] = _read_file(claude_log.FORMAT, log, file)
         together = list(logs.values())
         for path, log in logs.items():
-            if b"/subagents/" not in path and not claude_session.note_missing_files(log, together):
+            if not parent_session(path) and not claude_session.note_missing_files(log, together):
                 self._settle(log, together, found[path])
             # The original has the same responses, and a copy counts only if that is gone.
             copies = found[path].copies

@@ -252,6 +252,17 @@ async def test_a_deleted_subagent_file_does_not_count_again_as_a_remainder(machi
     assert await machine.totals() == (250, 30, {"s"})
 
 
+@pytest.mark.parametrize("folder", ["subagents", "rollout-plans"])
+async def test_the_folders_above_the_logs_may_have_any_name(machine, folder):
+    machine.home = machine.folder / folder / "home"
+    machine.append("s.jsonl", *exchange(1), exit_with(170, 30))
+    machine.append("s/subagents/agent-a.jsonl", *exchange(2, 50, agentId="a", cwd="/p"))
+    assert await machine.totals() == (170, 30, set())
+    (machine.home / ".codex").mkdir()
+    (machine.home / ".codex/history.jsonl").write_text("{}\n")
+    assert (await machine.run_import("codex")).sessions == 0
+
+
 async def test_a_session_that_moves_to_another_project_folder(machine):
     path = machine.append("s.jsonl", *exchange(1), request(2))
     await machine.run_import()
