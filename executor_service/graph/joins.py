@@ -1,8 +1,9 @@
 """What the outcomes of several nodes add up to: for a trigger rule, and for a run."""
 
-import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
+
+import msgspec
 
 from executor_service.graph.model import Node, TriggerRule, Workflow
 from executor_service.graph.outcomes import (
@@ -21,15 +22,14 @@ from executor_service.graph.outcomes import (
 _FAILURES_NAMED = 5
 
 
-@dataclass(frozen=True, slots=True)
-class Verdict:
+class Verdict(msgspec.Struct, frozen=True):
     """How a run stands once all its nodes have ended."""
 
     failure: str | None
     # "succeeded" or "failed", if the workflow has an `outcome_field`.
     outcome: str = ""
     result_node: str = ""
-    result: Completed = field(default_factory=lambda: Completed(""))
+    result: Completed = msgspec.field(default_factory=lambda: Completed(""))
 
 
 def is_triggered(rule: TriggerRule, needs: Sequence[str], outcomes: Mapping[str, Ended]) -> bool:
@@ -80,10 +80,17 @@ def verdict_of(workflow: Workflow, outcomes: Mapping[str, Ended], missing_eviden
     if missing_evidence and not failure:
         failure = f"evidence is required, but there is no {missing_evidence}"
     node_id, result = first_result(workflow.result_nodes, outcomes)
-    outcome = ""
-    if workflow.outcome_field and result.structured:
-        outcome = "succeeded" if json.loads(result.output).get(workflow.outcome_field) else "failed"
+    outcome = _stated_outcome(result.output, workflow.outcome_field)
     return Verdict(failure, outcome, node_id, result)
+
+
+def _stated_outcome(output: str, field: str) -> str:
+    """Empty unless the field is a boolean. A sub-run's result has been checked by no schema."""
+    try:
+        stated = msgspec.json.decode(output, type=dict).get(field) if field else None
+    except (ValueError, RecursionError):
+        return ""
+    return "succeeded" if stated is True else "failed" if stated is False else ""
 
 
 def most_urgent(unfinished: Sequence[Paused | Cancelled]) -> Paused | Cancelled:

@@ -45,6 +45,7 @@ class WaitSettings(Struct, kw_only=True):
     attention: Text | None = None
     form: Form | None = None
     options: tuple[OptionKeys, ...] | str | None = None
+    # Archon's. It is accepted, and has no effect here.
     labels: dict[str, str] | None = None
 
     @property
@@ -77,6 +78,8 @@ def build(keys: WaitKeys, site: Site) -> Control:
 
     async def run(step: Step, director: Director) -> Outcome:
         began, name = director.began_at, event.render(step).strip()
+        if wait.event and not name:
+            raise InvalidArgument(f"`event` is empty, since {wait.event} gave no text")
         length = wait.duration_ms or wait.deadline_ms
         end = began + length / 1000 if length else _moment(until.render(step))
         ended = await director.wait(end, name)

@@ -221,7 +221,7 @@ class Bundle:
         That covers what it imports, and leaves out keys and data that merely lie beside it.
         """
         if script not in self._script_files:
-            root = script[: script.rindex("scripts/")] + "scripts/"
+            root = script[: f"/{script}".rindex("/scripts/")] + "scripts/"
             around = {path for path in self.files if path.startswith(root)}
             others = around.union(self._shared_with(script)) - {script}
             self._script_files[script] = [script, *self._mentioned(self.files[script], others)]

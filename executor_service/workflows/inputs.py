@@ -7,6 +7,7 @@ from typing import Any
 from msgspec import UNSET, Struct
 
 from executor_service.expressions.environment import input_variable
+from executor_service.expressions.json_values import text_of
 from executor_service.graph.model import DeclaredInput
 from executor_service.nodes.inputs import check_input_names
 from executor_service.workflows.problems import Location, Problems, suggestion
@@ -80,7 +81,7 @@ def described(declared: Declared) -> tuple[DeclaredInput, ...]:
         DeclaredInput(
             name,
             keys.required,
-            "" if keys.default is UNSET else str(keys.default),
+            "" if keys.default is UNSET else text_of(keys.default),
             keys.description,
         )
         for name, keys in each.items()

@@ -8,6 +8,17 @@ from executor_service.nodes.signals import gives_signal, without_signals
     [
         ("<promise> fin </PROMISE> and more", True),
         ('<status kind="x">FIN</status>', True),
+        ("No failures remain <promise>FIN</promise>", True),
+        ("I did not touch the API. <promise>FIN</promise> Ask if you want more.", True),
+        ("It didn't build, but now it does <promise>FIN</promise>", True),
+        ("I will say <promise>FIN</promise> later.\n...\n<promise>FIN</promise>", True),
+        ('{"notes": "not much", "status": "<promise>FIN</promise>"}', True),
+        ("Two tests fail, so I am NOT emitting <promise>FIN</promise>.", False),
+        ("I can\u2019t output `<promise>FIN</promise>`", False),
+        ("When the tests pass, I'll reply with <promise>FIN</promise>", False),
+        ("So no **<promise>FIN</promise>** this time", False),
+        ("<promise>FIN</promise> would be premature.", False),
+        ("<promise>FIN</promise> comes only once the build passes", False),
         ("work\n  FIN  \r\nmore", True),
         ("FIN.", True),
         ("All tests pass. FIN. !\n", True),
@@ -43,8 +54,8 @@ def test_promises_and_tagged_signals_are_removed():
     assert without_signals(output, "FIN") == "a b FIN <b>kept</b> <promise>open"
 
 
-@pytest.mark.parametrize("piece", ["<promise>", "<a", "<a> ", "\n", "FIN "])
+@pytest.mark.parametrize("piece", ["<promise>", "<a", "<a> ", "\n", "FIN ", "not <a>FIN</a> "])
 def test_a_large_awkward_output_is_no_trouble(piece):
-    output = piece * 300_000 + "end"
+    output = piece * (1_000_000 // len(piece)) + "end"
     assert not gives_signal(output, "FIN")
     assert without_signals(output, "FIN").endswith("end")

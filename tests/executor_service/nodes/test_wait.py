@@ -169,3 +169,12 @@ async def test_a_gate_shows_its_reply_fails_at_its_deadline_and_asks_anew_on_res
 def test_a_wait_that_cannot_work_does_not_load(wait, error):
     with pytest.raises(InvalidArgument, match=error):
         load_node({"wait": wait})
+
+
+async def test_an_event_whose_name_turns_out_empty_fails_the_wait(project):
+    run = await project.run("""
+        nodes:
+          - {id: name, bash: "true"}
+          - {id: ci, depends_on: [name], wait: {event: $name.output, deadline_ms: 0.001}}
+    """)
+    assert run["status"] == "failed" and "`event` is empty" in run["error"]

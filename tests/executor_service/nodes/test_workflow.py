@@ -1,5 +1,7 @@
 import json
 
+import pytest
+
 from tests.executor_service.nodes import projects
 from tests.executor_service.nodes.projects import outputs, spend, states, tokens
 from tests.support.waiting import eventually
@@ -156,3 +158,25 @@ async def test_reloading_takes_a_fanned_out_childs_new_result_node(project):
     project.workflow("child", f"returns: b\n{nodes}")
     project.write("two", "")
     assert outputs(await project.resume(run, reload=True))["each"] == '["b","b"]'
+
+
+@pytest.mark.parametrize(
+    ("child", "outcome"),
+    [
+        ("""bash: 'echo {\\"ok\\": false}'""", "failed"),
+        ("""bash: 'echo {\\"ok\\": true}'""", "succeeded"),
+        ("""bash: 'echo {\\"ok\\": \\"no\\"}', output_format: {type: object}""", None),
+        ("bash: 'echo [1]', output_format: {type: array}", None),
+    ],
+)
+async def test_a_childs_result_sets_the_outcome_only_by_its_boolean(project, child, outcome):
+    project.workflow("child", f"nodes: [{{id: a, {child}}}]")
+    run = await project.run("""
+        returns: sub
+        outcome_field: ok
+        nodes:
+          - id: sub
+            workflow: child
+            output_format: {properties: {ok: {type: boolean}}, required: [ok]}
+    """)
+    assert (run["status"], run["outcome"]) == ("completed", outcome)

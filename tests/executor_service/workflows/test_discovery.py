@@ -167,6 +167,15 @@ def test_a_script_brings_modules_whose_names_are_several_words(write):
     assert files.keys() - set(copied) == {".runtally/scripts/api.server.ts"}
 
 
+def test_a_script_in_a_folder_named_like_scripts_brings_the_modules_above_it(write):
+    files = {
+        ".runtally/scripts/ci-scripts/main.ts": 'import "../helper";',
+        ".runtally/scripts/helper.ts": "",
+        ".runtally/workflows/w.yaml": workflow("w", "script: main, runtime: bun"),
+    }
+    assert set(collect_files("w", write(in_project(files))).files) == files.keys()
+
+
 def test_a_name_with_its_suffix_is_told_to_drop_it(write):
     text = workflow("w", "script: main.py, runtime: uv")
     copy = collect_files("w", write(in_project({".runtally/workflows/w.yaml": text})))
@@ -185,3 +194,9 @@ def test_a_part_of_a_name_is_suggested_and_only_a_workflow_node_takes_it(write):
     collected = collect_files("MAIN", project)
     (warning,) = load_workflow(collected.files, collected.workflow).warnings
     assert "`production` is taken to mean workflow deploy-to-production" in warning
+
+
+def test_a_default_is_described_as_a_node_would_get_it():
+    text = workflow("w") + "\ninputs: {a: {default: true}, b: {default: [x]}, c: {default: x}, d: }"
+    inputs = load_workflow({"w.yaml": text}, "w").inputs
+    assert [each.default for each in inputs] == ["true", '["x"]', "x", ""]
