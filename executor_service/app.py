@@ -14,7 +14,6 @@ import grpc
 
 from executor_service.delivery.assembly import Delivery, open_delivery
 from executor_service.engine.attempts import AttemptTimer
-from executor_service.engine.control import RunControl
 from executor_service.engine.dispatch import Dispatcher
 from executor_service.engine.driver import Driver
 from executor_service.engine.execution import Execution
@@ -32,6 +31,7 @@ from executor_service.graph.targets import Target
 from executor_service.lifecycle.run import Run
 from executor_service.notices.assembly import open_notifier
 from executor_service.processes.watchdog import Watchdog
+from executor_service.rpc.control import RunControl
 from executor_service.rpc.servicer import ROLES, ExecutorServicer
 from executor_service.settings import ExecutorSettings
 from executor_service.store import leases, tables

@@ -2,8 +2,9 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import aclosing, asynccontextmanager
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import grpc
@@ -11,6 +12,7 @@ from google.protobuf.descriptor import MethodDescriptor
 from google.protobuf.message import DecodeError
 from google.protobuf.message_factory import GetMessageClass
 
+from service_kit.callers import Caller, Grant
 from service_kit.errors import InvalidArgument, RuntallyError, Unavailable
 from service_kit.logs import get_logger
 from service_kit.metrics import Counter, Histogram
@@ -63,14 +65,14 @@ class Router(grpc.GenericRpcHandler):
         route = self._routes.get(handler_call_details.method)
         if route is None:
             return None
-        name, role, handler = route
-        if self._guard:
-            headers: dict[str, Any] = dict(handler_call_details.invocation_metadata or ())
-            try:
-                self._guard.check(headers.get("authorization", ""), role)
-            except RuntallyError as error:
-                return _refusal(name, error)
-        return handler
+        name, roles, handler_for = route
+        headers: dict[str, Any] = dict(handler_call_details.invocation_metadata or ())
+        if not self._guard:
+            return handler_for(Caller.of(Grant(), headers))
+        try:
+            return handler_for(self._guard.check(headers, roles))
+        except RuntallyError as error:
+            return _refusal(name, error)
 
     async def wait_for_calls(self) -> None:
         """A server's `stop` returns before the calls that it cancelled have unwound."""
@@ -86,7 +88,10 @@ def _refusal(name: str, error: RuntallyError) -> Any:
     return grpc.stream_stream_rpc_method_handler(refuse)
 
 
-def _handler(method: MethodDescriptor, service: Service, stream_seconds: float | None) -> Any:
+def _handler(
+    method: MethodDescriptor, service: Service, stream_seconds: float | None
+) -> Callable[[Caller], Any]:
+    """Gives the method's handler for one caller."""
     name = method.name
     implementation = getattr(service.servicer, name)
     request_type = GetMessageClass(method.input_type)
@@ -103,28 +108,28 @@ def _handler(method: MethodDescriptor, service: Service, stream_seconds: float |
 
     read = parse_each if method.client_streaming else parse
 
-    async def answer_once(request: Any, context: Any) -> Any:
+    async def answer_once(caller: Caller, request: Any, context: Any) -> Any:
         started = time.perf_counter()
         async with _outcome(name, context):
             try:
-                return await implementation(read(request), context)
+                return await implementation(read(request), caller)
             finally:
                 RPC_SECONDS.observe(time.perf_counter() - started, method=name)
 
-    async def answer_with_stream(request: Any, context: Any) -> None:
+    async def answer_with_stream(caller: Caller, request: Any, context: Any) -> None:
         # Closing the generator runs its clean-up as soon as the caller goes away.
         async with (
             _outcome(name, context),
             _ended_after(stream_seconds),
-            aclosing(implementation(read(request), context)) as responses,
+            aclosing(implementation(read(request), caller)) as responses,
         ):
             async for response in responses:
                 await context.write(response)
 
-    return _HANDLER_KINDS[method.client_streaming, method.server_streaming](
-        answer_with_stream if method.server_streaming else answer_once,
-        response_serializer=GetMessageClass(method.output_type).SerializeToString,
-    )
+    kind = _HANDLER_KINDS[method.client_streaming, method.server_streaming]
+    answer = answer_with_stream if method.server_streaming else answer_once
+    serialize = GetMessageClass(method.output_type).SerializeToString
+    return lambda caller: kind(partial(answer, caller), response_serializer=serialize)
 
 
 @asynccontextmanager

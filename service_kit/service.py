@@ -2,32 +2,27 @@
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
-from enum import StrEnum
 from typing import TYPE_CHECKING
 
 from google.protobuf.descriptor import ServiceDescriptor
+
+from service_kit.callers import Caller, Roles
 
 if TYPE_CHECKING:
     from starlette.types import ASGIApp
 
 
-class Role(StrEnum):
-    READ = "read"
-    WRITE = "write"
-    OPERATE = "operate"
-
-
-# Given an Authorization header, raises RuntallyError unless its token has the role.
-CheckAccess = Callable[[str, Role], None]
+# Given a request's headers, raises RuntallyError unless its token has one of the roles.
+CheckAccess = Callable[[Mapping[str, str], Roles], Caller]
 
 
 @dataclass(frozen=True)
 class Service:
     descriptor: ServiceDescriptor
-    # Has an async method `(request, context)` for each RPC, which may raise RuntallyError.
+    # Has an async method `(request, caller)` for each RPC, which may raise RuntallyError.
     servicer: object
-    # The role that each RPC needs, by method name.
-    roles: Mapping[str, Role]
+    # The roles that may call each RPC, by method name.
+    roles: Mapping[str, Roles]
     # Raises RuntallyError while the service cannot do its job.
     check_ready: Callable[[], Awaitable[None]]
     # Winds work down within the given seconds. RPCs are still served meanwhile.

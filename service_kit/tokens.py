@@ -8,15 +8,15 @@ from collections.abc import Callable, Mapping
 from itertools import takewhile
 from pathlib import Path
 
+from service_kit.callers import Caller, Grant, Role, Roles
 from service_kit.environment import hide, variable
 from service_kit.errors import InvalidArgument, PermissionDenied, Unauthenticated
 from service_kit.home import create_private_file, home_dir
 from service_kit.logs import get_logger
-from service_kit.service import Role
 from service_kit.watched_file import Watched, read_file
 
-# Each role includes those before it.
-_RANK = {role: rank for rank, role in enumerate(Role)}
+_ROLES = list(Role)
+_NAME = re.compile("[^\"',=*\ufffd]{1,100}")
 _DIGEST = "sha256:([0-9a-fA-F]{64})"
 
 
@@ -49,8 +49,8 @@ def checked_token(token: str, source: str) -> str:
     return token
 
 
-def read_tokens(path: Path) -> dict[str, Role]:
-    """Each line is `TOKEN` or `TOKEN ROLE`. Without a role a token may do everything."""
+def read_tokens(path: Path) -> dict[str, Grant]:
+    """Each line is `TOKEN ROLE [user=NAME] [team=NAME]`. A token alone may do everything."""
     tokens = {}
     lines = read_file(path).decode("utf-8-sig", errors="replace").splitlines()
     for number, line in enumerate(lines, 1):
@@ -58,18 +58,35 @@ def read_tokens(path: Path) -> dict[str, Role]:
         if not words:
             continue
         # Errors never quote the line: with its words swapped, the role would be the token.
-        token, role = words[0], " ".join(words[1:]).lower() or Role.OPERATE
+        where = f"{path}:{number}"
+        token, role, *names = words if len(words) > 1 else [*words, Role.OPERATE]
         # `TOKEN:read` must not pass as one token that may do everything.
-        if role not in _RANK or re.split("[:,;=]", token)[-1].lower() in _RANK:
-            raise InvalidArgument(
-                f"{path}:{number}: write a token, a space, then one of {', '.join(Role)}"
-            )
+        if role.lower() not in _ROLES or re.split("[:,;=]", token)[-1].lower() in _ROLES:
+            raise InvalidArgument(f"{where}: write a token, a space, then one of {', '.join(Role)}")
         if token.startswith("sha256:") and not re.fullmatch(_DIGEST, token):
-            raise InvalidArgument(f"{path}:{number}: a SHA-256 digest is 64 hex digits")
+            raise InvalidArgument(f"{where}: a SHA-256 digest is 64 hex digits")
         if token in tokens:
-            raise InvalidArgument(f"{path}:{number}: this token is on an earlier line too")
-        tokens[checked_token(token, f"{path}:{number}")] = Role(role)
+            raise InvalidArgument(f"{where}: this token is on an earlier line too")
+        tokens[checked_token(token, where)] = _grant(Role(role.lower()), names, where)
     return tokens
+
+
+def _grant(role: Role, words: list[str], where: str) -> Grant:
+    names: dict[str, str] = {}
+    for word in words:
+        key, _, name = word.partition("=")
+        if key not in ("user", "team") or key in names:
+            raise InvalidArgument(f"{where}: after the role, write only user=NAME and team=NAME")
+        if not (_NAME.fullmatch(name) and name.isprintable()):
+            raise InvalidArgument(
+                f"{where}: a {key} is 1 to 100 characters of UTF-8, with no quote, comma, = or *"
+            )
+        names[key] = name
+    if role is Role.RUN:
+        if not names:
+            raise InvalidArgument(f"{where}: the role run needs team=NAME or user=NAME")
+        names.setdefault("team", names.get("user", ""))
+    return Grant(role, **names)
 
 
 def _first_token(path: Path) -> str:
@@ -81,24 +98,26 @@ def _first_token(path: Path) -> str:
 class Guard:
     """Decides whether a caller's token allows a method."""
 
-    def __init__(self, accepted: Callable[[], Mapping[str, Role]]) -> None:
+    def __init__(self, accepted: Callable[[], Mapping[str, Grant]]) -> None:
         self._digests = Watched(
-            lambda: [(_accepted_digest(token), role) for token, role in accepted().items()]
+            lambda: [(_accepted_digest(token), grant) for token, grant in accepted().items()]
         )
 
-    def check(self, authorization: str, needed: Role) -> None:
-        scheme, _, token = authorization.partition(" ")
+    def check(self, headers: Mapping[str, str], allowed: Roles) -> Caller:
+        scheme, _, token = headers.get("authorization", "").partition(" ")
         if scheme.lower() != "bearer":
             raise Unauthenticated(
                 "no token was sent; set RUNTALLY_TOKEN, or send `authorization: Bearer TOKEN`"
             )
         # Digests have one length, and all are compared, so the time taken tells nothing.
         offered = _digest(token.strip())
-        roles = [role for known, role in self._digests.get() if hmac.compare_digest(known, offered)]
-        if not roles:
+        found = [each for known, each in self._digests.get() if hmac.compare_digest(known, offered)]
+        if not found:
             raise Unauthenticated("the server does not accept this token; check RUNTALLY_TOKEN")
-        if _RANK[roles[0]] < _RANK[needed]:
-            raise PermissionDenied(f"this needs the role {needed}, and the token has {roles[0]}")
+        if (role := found[0].role) not in allowed:
+            needed = " or ".join(each for each in Role if each in allowed)
+            raise PermissionDenied(f"this needs the role {needed}, and the token has {role}")
+        return Caller.of(found[0], headers)
 
 
 def server_guard() -> Guard:
@@ -110,11 +129,11 @@ def server_guard() -> Guard:
         _first_token(Path(named))  # Later an empty file revokes all; at the start it is a mistake.
         return Guard(lambda: read_tokens(Path(named)))
     if given := own_token(local=False):
-        return Guard(lambda: {given(): Role.OPERATE})
+        return Guard(lambda: {given(): Grant()})
     path = _local_token_file()
     create_private_file(path, f"{secrets.token_urlsafe(32)}\n".encode())
     get_logger(__name__).info("using_local_token", path=path)
-    return Guard(lambda: {_first_token(path): Role.OPERATE})
+    return Guard(lambda: {_first_token(path): Grant()})
 
 
 def _accepted_digest(entry: str) -> bytes:

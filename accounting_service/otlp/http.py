@@ -74,7 +74,7 @@ class _Endpoint:
         return _response(exported, media_type, HTTPStatus.OK)
 
     async def _export(self, signal: Signal, request: Request, media_type: str) -> Message:
-        self._check_access(request.headers.get("authorization", ""), ROLE)
+        self._check_access(request.headers, ROLE)
         if media_type not in (JSON, PROTOBUF):
             raise _UnsupportedMediaType(f"Content-Type must be {PROTOBUF} or {JSON}")
         encoding = request.headers.get("content-encoding", "").lower()

@@ -22,10 +22,11 @@ from accounting_service.otlp.records import Record
 from accounting_service.otlp.spans import SpanObserver
 from accounting_service.rpc.intake import Intake
 from runtally_api.accounting.v1 import accounting_pb2 as pb
+from service_kit.callers import MAY_EXECUTE
 from service_kit.logs import get_logger
-from service_kit.service import Role, Service
+from service_kit.service import Service
 
-ROLE = Role.WRITE
+ROLE = MAY_EXECUTE
 
 log = get_logger(__name__)
 

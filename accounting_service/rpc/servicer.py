@@ -20,34 +20,34 @@ from accounting_service.store import limits
 from accounting_service.store.corrections import prune
 from runtally_api.accounting.v1 import accounting_pb2 as pb
 from runtally_api.accounting.v1 import budgets_pb2, spend_pb2
+from service_kit.callers import MAY_EXECUTE, MAY_OPERATE, Role
 from service_kit.database import Database
 from service_kit.errors import FailedPrecondition, InvalidArgument
-from service_kit.service import Role
 
 ROLES = {
-    "RecordEvents": Role.WRITE,
-    "FindLostEvents": Role.WRITE,
-    "GetResumeSnapshot": Role.READ,
-    "ReadOutput": Role.READ,
-    "GetRunUsage": Role.READ,
-    "BatchGetRunUsage": Role.READ,
-    "GetRunBreakdown": Role.READ,
-    "ListCalls": Role.READ,
-    "ListEvents": Role.READ,
-    "ListRecordedRuns": Role.READ,
-    "GetSpend": Role.READ,
-    "Reprice": Role.OPERATE,
-    "ListRepricings": Role.READ,
-    "ListLimits": Role.READ,
-    "VoidRun": Role.OPERATE,
-    "ListVoidings": Role.READ,
-    "VerifyLedger": Role.OPERATE,
-    "RebuildLedger": Role.OPERATE,
-    "CheckBudget": Role.WRITE,
-    "SetBudget": Role.OPERATE,
-    "DeleteBudget": Role.OPERATE,
-    "ListBudgets": Role.READ,
-    "PruneOutputs": Role.WRITE,
+    "RecordEvents": MAY_EXECUTE,
+    "FindLostEvents": MAY_EXECUTE,
+    "GetResumeSnapshot": MAY_EXECUTE | {Role.READ},
+    "ReadOutput": MAY_EXECUTE | {Role.READ},
+    "GetRunUsage": MAY_EXECUTE | {Role.READ},
+    "BatchGetRunUsage": MAY_EXECUTE | {Role.READ},
+    "GetRunBreakdown": MAY_EXECUTE | {Role.READ},
+    "ListCalls": MAY_EXECUTE | {Role.READ},
+    "ListEvents": MAY_EXECUTE | {Role.READ},
+    "ListRecordedRuns": MAY_EXECUTE | {Role.READ},
+    "GetSpend": MAY_EXECUTE | {Role.READ},
+    "Reprice": MAY_OPERATE,
+    "ListRepricings": MAY_EXECUTE | {Role.READ},
+    "ListLimits": MAY_EXECUTE | {Role.READ},
+    "VoidRun": MAY_OPERATE,
+    "ListVoidings": MAY_EXECUTE | {Role.READ},
+    "VerifyLedger": MAY_OPERATE,
+    "RebuildLedger": MAY_OPERATE,
+    "CheckBudget": MAY_EXECUTE,
+    "SetBudget": MAY_OPERATE,
+    "DeleteBudget": MAY_OPERATE,
+    "ListBudgets": MAY_EXECUTE | {Role.READ},
+    "PruneOutputs": MAY_EXECUTE,
 }
 
 RUNS_PER_PRUNE = 20

@@ -49,7 +49,8 @@ class LiveRunContext:
         self.may_lose_context = top.resume_state.fresh_resume > 0
         self._original = run.request.fork.run_id if run.request.fork else ""
         self._workspace = run.workspace
-        self._state_key = state_key(top.request.workspace, top.workspace, top.workflow)
+        key = state_key(top.request.workspace, top.workspace, top.workflow)
+        self._state_key = short_hash(top.team, key) if top.team else key
         self._files = files
         self.folders = folders
         self._store = store

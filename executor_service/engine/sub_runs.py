@@ -185,6 +185,7 @@ def _new_child(parent: Invocation, node_id: str, workflow: Workflow, asked: Chil
         files_digest=above.files_digest,
         owner=above.owner,
         project=above.project,
+        team=above.team,
         request=request,
         workspace=None if asked.own_worktree else in_parents,
         resume_state=ResumeState(resumes=parent.top.run.resume_state.resumes),

@@ -133,6 +133,8 @@ class Run(Struct, frozen=True, kw_only=True):
     owner: str = ""
     project: str = ""
     caller_key: str = ""
+    # That of the token which started it, or of its parent or original. It never changes.
+    team: str = ""
     status: Status = Status.PENDING
     # Its number fences out every former holder.
     invocation: int = 0

@@ -13,7 +13,7 @@ _RUNS = "executor_runs"
 
 
 def upgrade() -> None:
-    for name in ("owner", "project", "caller_key", "search_text"):
+    for name in ("owner", "project", "caller_key", "team", "search_text"):
         op.add_column(_RUNS, sa.Column(name, sa.Text, nullable=False, server_default=""))
     op.add_column(_RUNS, sa.Column("answers", sa.Text, nullable=False, server_default="[]"))
     op.add_column(_RUNS, sa.Column("queued_at", sa.Double, nullable=False, server_default="0"))

@@ -17,16 +17,22 @@ _LONGEST_TICK_SECONDS = 1.0
 _LATE_SECONDS = 3.0
 
 
-async def watch_changes(database: Database) -> AsyncIterator[WatchChangesResponse]:
+async def watch_changes(
+    database: Database, only_team: str | None
+) -> AsyncIterator[WatchChangesResponse]:
+    async def look(since: float) -> dict[str, Activity]:
+        found = await database.read(recent_activity, since)
+        return {run_id: run for run_id, run in found.items() if only_team in (None, run.team)}
+
     looked_at = time.time()
-    before = await database.read(recent_activity, looked_at - _LATE_SECONDS)
+    before = await look(looked_at - _LATE_SECONDS)
     yield WatchChangesResponse()
     changed_before: set[str] = set()
     while True:
         rest = (time.time() - looked_at) * _REST_PER_LOOK
         await asyncio.sleep(min(max(_TICK_SECONDS, rest), _LONGEST_TICK_SECONDS))
         since, looked_at = looked_at - _LATE_SECONDS, time.time()
-        after = await database.read(recent_activity, since)
+        after = await look(since)
         changed, moved = _changes_between(before, after)
         # Events reach accounting a moment after they are written, so they are told a tick late.
         if moved or changed_before:

@@ -1,7 +1,7 @@
 """ForkRun: a new run that takes another's results above a node, and its files as of that node."""
 
 import asyncio
-import time
+import dataclasses
 import uuid
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,18 +9,20 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from executor_service.delivery.ledger import Ledger
-from executor_service.engine.control import Caller, RunControl
 from executor_service.engine.folders import RunFolders
 from executor_service.graph.model import Budget, Graph, Workflow
 from executor_service.graph.outcomes import Failed, Skipped, Stopped
 from executor_service.graph.recovery import Recorded, was_superseded
 from executor_service.graph.redoing import nodes_named, with_ancestors, with_followers
 from executor_service.lifecycle.run import Fork, Run, Status
+from executor_service.rpc.control import RunControl
+from executor_service.rpc.new_runs import new_run
 from executor_service.store.files import Files
 from executor_service.workspaces import forking
 from executor_service.workspaces.changes import marks_of
 from executor_service.workspaces.model import Workspace, WorkspaceKind
 from executor_service.workspaces.snapshots import Mark, SnapshotStore
+from service_kit.callers import Caller
 from service_kit.errors import FailedPrecondition, InvalidArgument
 
 
@@ -74,7 +76,7 @@ class Forks:
             )
             workflow = (await self._control.load(files, request)).workflow
 
-        run_id, now = uuid.uuid4().hex, time.time()
+        run_id = uuid.uuid4().hex
         workspace, warnings = await self._make_workspace(run_id, original, start, workflow)
         assert original.workspace
         moved = {
@@ -86,20 +88,11 @@ class Forks:
             # The conversations that it passes on still name the folders of the runs before it.
             moved |= {old: moved.get(new, new) for old, new in earlier.moved.items()}
         moved = {old: new for old, new in moved.items() if old != new}
-        run = Run(
-            id=run_id,
-            root_id=run_id,
-            workflow=workflow.name,
-            files_digest=files.digest,
-            owner=caller.user,
-            project=caller.project,
-            caller_key=caller.key,
-            request=replace(request, fork=Fork(original.id, node, taken, moved)),
-            workspace=workspace,
-            created_at=now,
-            updated_at=now,
-            queued_at=now,
-        )
+        request = replace(request, fork=Fork(original.id, node, taken, moved))
+        # It gets the original's files and sessions, so it stays in the original's team.
+        grant = dataclasses.replace(caller.grant, team=original.team)
+        caller = dataclasses.replace(caller, grant=grant)
+        run = new_run(run_id, caller, workflow, files, request, workspace)
         stored = await self._control.create(run, files)
         assert stored
         return stored, [*(workflow.warnings if reload else ()), *warnings]

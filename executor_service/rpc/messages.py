@@ -2,41 +2,25 @@
 
 import time
 from hashlib import sha256
-from typing import Any
-from urllib.parse import unquote
 
-import grpc
 import msgspec
 
 from executor_service.engine.budgets import budget_from, limit_from
-from executor_service.engine.control import Caller
-from executor_service.graph.fingerprints import short_hash
 from executor_service.graph.model import Budget, Work, Workflow
 from executor_service.lifecycle.run import Request, Run, Status
 from executor_service.lifecycle.table import is_due
 from executor_service.store.files import Files
 from executor_service.workspaces.model import WorkspaceRequest
 from runtally_api.executor.v1 import executor_pb2 as api
+from service_kit.callers import Caller
 from service_kit.errors import InvalidArgument
 from service_kit.masking import mask
 
 MAX_PARALLEL = 1000
 MAX_PAYLOAD_BYTES = 256 * 1024
-_MAX_HEADER_CHARACTERS = 600
 
 STATUS_TO_WIRE = {status: getattr(api, f"RUN_STATUS_{status.name}") for status in Status}
 STATUS_FROM_WIRE = {number: status for status, number in STATUS_TO_WIRE.items()}
-
-
-def caller_from(context: grpc.aio.ServicerContext[Any, Any]) -> Caller:
-    headers = {key: str(value) for key, value in context.invocation_metadata() or ()}
-    user, project = (
-        unquote(headers.get(name, ""))[:_MAX_HEADER_CHARACTERS].replace("\0", "")
-        for name in ("runtally-user", "runtally-project")
-    )
-    token = headers.get("authorization", "").partition(" ")[2].strip()
-    # Without a token the caller is on this machine, whose name may change.
-    return Caller(user, project, short_hash(token, user if token else user.partition("@")[0]))
 
 
 def files_from(source: api.WorkflowFiles) -> Files:
@@ -91,8 +75,10 @@ def signal_from(message: api.SignalRunRequest) -> tuple[str, str]:
         raise InvalidArgument(f"the payload is not JSON: {error}") from None
 
 
-def idempotency_key(message: api.StartRunRequest) -> str | None:
-    return sha256(message.idempotency_key.encode()).hexdigest() if message.idempotency_key else None
+def idempotency_key(message: api.StartRunRequest, caller: Caller) -> str | None:
+    """Each team has keys of its own."""
+    key = message.idempotency_key
+    return sha256(key.encode()).hexdigest() + caller.team if key else None
 
 
 def _digest(message: api.StartRunRequest) -> str:

@@ -6,36 +6,34 @@ import time
 from collections.abc import AsyncIterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from executor_service.delivery.assembly import Delivery
 from executor_service.delivery.ledger import expected_of_tree
 from executor_service.engine.budgets import budget_from
-from executor_service.engine.control import ResumeOptions, RunControl
 from executor_service.engine.folders import RunFolders
 from executor_service.engine.invocation import HeldRuns
 from executor_service.engine.loading import WorkflowCache
 from executor_service.lifecycle.run import UNDER_WAY, Run
 from executor_service.processes.transcripts import TranscriptReader
 from executor_service.rpc import feed, housekeeping, messages, run_files
+from executor_service.rpc.control import ResumeOptions, RunControl
 from executor_service.rpc.forks import Forks
 from executor_service.rpc.messages import run_message
 from executor_service.rpc.watching import Watching
 from executor_service.store import runs
 from runtally_api.executor.v1 import executor_pb2 as api
+from service_kit.callers import MAY_OPERATE, MAY_READ_RUNS, MAY_STEER, Caller
 from service_kit.database import Database
-from service_kit.errors import InvalidArgument, NotFound, Unavailable
+from service_kit.errors import InvalidArgument, NotFound, PermissionDenied, Unavailable
 from service_kit.masking import hide_variables
 from service_kit.paging import decode_page_token, fill_page, page_size
-from service_kit.service import Role
 
 ROLES = {
-    **dict.fromkeys(["ReadChanges", "ReadArtifacts", "WatchChanges"], Role.READ),
-    **dict.fromkeys(["GetRun", "ListRuns", "WatchRun", "ReadLogs"], Role.READ),
-    **dict.fromkeys(["StartRun", "ResumeRun", "CancelRun", "DecideApproval"], Role.OPERATE),
-    **dict.fromkeys(
-        ["ForkRun", "SignalRun", "WakeRuns", "PruneRuns", "CleanWorkspaces"], Role.OPERATE
-    ),
+    **dict.fromkeys(["GetRun", "ListRuns", "WatchRun", "WatchChanges"], MAY_READ_RUNS),
+    **dict.fromkeys(["ReadLogs", "ReadChanges", "ReadArtifacts"], MAY_READ_RUNS),
+    **dict.fromkeys(["StartRun", "ResumeRun", "ForkRun", "CancelRun"], MAY_STEER),
+    **dict.fromkeys(["DecideApproval", "SignalRun", "WakeRuns", "CleanWorkspaces"], MAY_STEER),
+    "PruneRuns": MAY_OPERATE,
 }
 _FOLLOW_SECONDS = 0.25
 
@@ -51,64 +49,72 @@ class ExecutorServicer:
         data_dir: Path,
     ) -> None:
         self._control = control
+        self._find = control.find
         self._database = database
         self._ledger = delivery.ledger
         self._workflows = workflows
         self._data_dir = data_dir
         self._watching = Watching(control, database, delivery, held)
 
-    async def StartRun(self, request: api.StartRunRequest, context: Any) -> api.StartRunResponse:
+    async def StartRun(self, request: api.StartRunRequest, caller: Caller) -> api.StartRunResponse:
         run, warnings = await self._control.start(
             messages.files_from(request.source),
             messages.request_from(request),
-            messages.idempotency_key(request),
-            messages.caller_from(context),
+            messages.idempotency_key(request, caller),
+            caller,
         )
         return api.StartRunResponse(run=await self._answer(run, request.wait), warnings=warnings)
 
-    async def ResumeRun(self, request: api.ResumeRunRequest, context: Any) -> api.ResumeRunResponse:
+    async def ResumeRun(
+        self, request: api.ResumeRunRequest, caller: Caller
+    ) -> api.ResumeRunResponse:
         budget, reload = budget_from(request.budget), messages.reload_from(request)
         options = ResumeOptions(
             budget, reload, request.force, request.fresh, request.from_node, request.model
         )
-        run = await self._find(request.run_id, context)
+        run = await self._find(request.run_id, caller)
         run, warnings = await self._control.resume(run, options)
         return api.ResumeRunResponse(run=await self._answer(run, request.wait), warnings=warnings)
 
-    async def ForkRun(self, request: api.ForkRunRequest, context: Any) -> api.ForkRunResponse:
+    async def ForkRun(self, request: api.ForkRunRequest, caller: Caller) -> api.ForkRunResponse:
         run, warnings = await Forks(self._control, self._ledger, self._data_dir).fork(
-            await self._find(request.run_id, context),
+            await self._find(request.run_id, caller),
             request.from_node,
             request.model,
             budget_from(request.budget),
             messages.reload_from(request),
-            messages.caller_from(context),
+            caller,
         )
         return api.ForkRunResponse(run=await self._answer(run, request.wait), warnings=warnings)
 
-    async def CancelRun(self, request: api.CancelRunRequest, context: Any) -> api.CancelRunResponse:
-        run = await self._control.cancel(await self._find(request.run_id, context), request.abandon)
+    async def CancelRun(
+        self, request: api.CancelRunRequest, caller: Caller
+    ) -> api.CancelRunResponse:
+        run = await self._control.cancel(await self._find(request.run_id, caller), request.abandon)
         return api.CancelRunResponse(run=await self._answer(run, request.wait))
 
     async def DecideApproval(
-        self, request: api.DecideApprovalRequest, context: Any
+        self, request: api.DecideApprovalRequest, caller: Caller
     ) -> api.DecideApprovalResponse:
-        asked, by = await self._find(request.run_id, context), messages.caller_from(context).user
+        asked, by = await self._find(request.run_id, caller), caller.user
         answer = (request.gate_id, request.decision, request.comment)
         run = await self._control.decide(asked, *answer, by)
         return api.DecideApprovalResponse(run=await self._answer(run, request.wait))
 
-    async def SignalRun(self, request: api.SignalRunRequest, context: Any) -> api.SignalRunResponse:
-        run = await self._find(request.run_id, context)
+    async def SignalRun(
+        self, request: api.SignalRunRequest, caller: Caller
+    ) -> api.SignalRunResponse:
+        run = await self._find(request.run_id, caller)
         run = await self._control.signal(run, *messages.signal_from(request))
         return api.SignalRunResponse(run=run_message(run))
 
-    async def WakeRuns(self, request: api.WakeRunsRequest, context: Any) -> api.WakeRunsResponse:
-        only = await self._find(request.run_id, context) if request.run_id else None
-        return api.WakeRunsResponse(runs=map(run_message, await self._control.wake(only)))
+    async def WakeRuns(self, request: api.WakeRunsRequest, caller: Caller) -> api.WakeRunsResponse:
+        only = await self._find(request.run_id, caller) if request.run_id else None
+        woken = await self._control.wake(only, caller.only_team)
+        return api.WakeRunsResponse(runs=map(run_message, woken))
 
-    async def GetRun(self, request: api.GetRunRequest, context: Any) -> api.GetRunResponse:
-        run = await self._find(request.run_id, context)
+    async def GetRun(self, request: api.GetRunRequest, caller: Caller) -> api.GetRunResponse:
+        run = await self._find(request.run_id, caller)
         if request.run_only:
             return api.GetRunResponse(run=run_message(run))
         response = api.GetRunResponse(
@@ -130,7 +136,7 @@ class ExecutorServicer:
             response.completed_usage.CopyFrom(totals.completed_usage)
         return response
 
-    async def ListRuns(self, request: api.ListRunsRequest, context: Any) -> api.ListRunsResponse:
+    async def ListRuns(self, request: api.ListRunsRequest, caller: Caller) -> api.ListRunsResponse:
         if request.status and request.status not in messages.STATUS_FROM_WIRE:
             raise InvalidArgument(f"there is no status {request.status}")
         if "\0" in "".join([request.workflow, request.search, *request.run_ids]):
@@ -143,11 +149,12 @@ class ExecutorServicer:
             raise InvalidArgument("give at most 1,000 ids")
         if len(request.labels) > 64:
             raise InvalidArgument("give at most 64 labels")
-        parent = await self._find(request.parent_run_id, context) if request.parent_run_id else None
+        parent = await self._find(request.parent_run_id, caller) if request.parent_run_id else None
         position = decode_page_token(request.page_token, int)
         size = page_size(request.page_size, default=100, maximum=1000)
         found = await self._database.read(
             runs.newest,
+            only_team=caller.only_team,
             status=messages.STATUS_FROM_WIRE.get(request.status),
             workflow=request.workflow,
             parent_id=parent.id if parent else None,
@@ -166,23 +173,23 @@ class ExecutorServicer:
         return response
 
     async def WatchRun(
-        self, request: api.WatchRunRequest, context: Any
+        self, request: api.WatchRunRequest, caller: Caller
     ) -> AsyncIterator[api.WatchRunResponse]:
-        run = await self._find(request.run_id, context)
+        run = await self._find(request.run_id, caller)
         after = (request.after_invocation, request.after_sequence)
         async for news in self._watching.watch(run, after):
             yield news
 
     async def WatchChanges(
-        self, _request: api.WatchChangesRequest, _context: object
+        self, _request: api.WatchChangesRequest, caller: Caller
     ) -> AsyncIterator[api.WatchChangesResponse]:
-        async for changes in feed.watch_changes(self._database):
+        async for changes in feed.watch_changes(self._database, caller.only_team):
             yield changes
 
     async def ReadLogs(
-        self, request: api.ReadLogsRequest, context: Any
+        self, request: api.ReadLogsRequest, caller: Caller
     ) -> AsyncIterator[api.ReadLogsResponse]:
-        run = await self._find(request.run_id, context)
+        run = await self._find(request.run_id, caller)
         reader = TranscriptReader(RunFolders(self._data_dir, run.id).root, request.node_id)
         while True:
             parts = reader.new_parts()
@@ -192,38 +199,37 @@ class ExecutorServicer:
             if not (request.follow and goes_on):
                 return
             await asyncio.sleep(_FOLLOW_SECONDS)
-            run = await self._find(run.id, context)
+            run = await self._find(run.id, caller)
 
     async def ReadChanges(
-        self, request: api.ReadChangesRequest, context: Any
+        self, request: api.ReadChangesRequest, caller: Caller
     ) -> AsyncIterator[api.ReadChangesResponse]:
-        run = await self._find(request.run_id, context)
+        run = await self._find(request.run_id, caller)
         if run.workspace and run.workspace.checkout:
             # This process may never have run it, and so not know its secrets.
-            top = await self._find(run.root_id, context)
+            top = await self._find(run.root_id, caller)
             hide_variables(await self._workflows.variables_of(top))
         async for part in run_files.read_changes(run, RunFolders(self._data_dir, run.id), request):
             yield part
 
     async def ReadArtifacts(
-        self, request: api.ReadArtifactsRequest, context: Any
+        self, request: api.ReadArtifactsRequest, caller: Caller
     ) -> AsyncIterator[api.ReadArtifactsResponse]:
-        run = await self._find(request.run_id, context)
+        run = await self._find(request.run_id, caller)
         parts = run_files.read_artifacts(RunFolders(self._data_dir, run.id), request)
         while part := await asyncio.to_thread(next, parts, None):
             yield part
 
-    async def PruneRuns(self, request: api.PruneRunsRequest, _: object) -> api.PruneRunsResponse:
+    async def PruneRuns(self, request: api.PruneRunsRequest, _: Caller) -> api.PruneRunsResponse:
         return await housekeeping.prune_runs(self._database, self._ledger, self._data_dir, request)
 
     async def CleanWorkspaces(
-        self, request: api.CleanWorkspacesRequest, context: Any
+        self, request: api.CleanWorkspacesRequest, caller: Caller
     ) -> api.CleanWorkspacesResponse:
-        only = await self._find(request.run_id, context) if request.run_id else None
+        if caller.only_team and not request.run_id:
+            raise PermissionDenied("the role run cleans one run at a time; name the run")
+        only = await self._find(request.run_id, caller) if request.run_id else None
         return await housekeeping.clean_workspaces(self._database, self._data_dir, request, only)
-
-    async def _find(self, name: str, context: Any) -> Run:
-        return await self._control.find(name, messages.caller_from(context))
 
     async def _answer(self, run: Run, wait: bool) -> api.Run:
         return run_message(await self._control.settled(run) if wait else run)

@@ -9,9 +9,9 @@ from typing import Any, TypeVar
 
 from executor_service.delivery.assembly import Delivery
 from executor_service.delivery.ledger import expected_of_tree
-from executor_service.engine.control import RunControl
 from executor_service.engine.invocation import HeldRuns
 from executor_service.lifecycle.run import UNDER_WAY, Run
+from executor_service.rpc.control import RunControl
 from executor_service.rpc.messages import run_message
 from runtally_api.accounting.v1.accounting_pb2 import GetRunUsageResponse
 from runtally_api.executor.v1.executor_pb2 import WatchRunResponse

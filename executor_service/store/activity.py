@@ -11,6 +11,7 @@ from executor_service.store.tables import outbox, runs, shipped
 class Activity(NamedTuple):
     root_id: str
     parent_id: str | None
+    team: str
     status: str
     updated_at: float
     # The number of the current invocation's last event that is on disk, and that accounting has.
@@ -24,7 +25,7 @@ def _last_event(table: Table) -> ScalarSelect[int]:
 
 
 _ALL = select(
-    *runs.c["id", "root_id", "parent_id", "status", "updated_at"],
+    *runs.c["id", "root_id", "parent_id", "team", "status", "updated_at"],
     _last_event(outbox),
     _last_event(shipped),
 )

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import msgspec
-from sqlalchemy import ColumnElement, Connection, Row, bindparam, exists, func, select
+from sqlalchemy import ColumnElement, Connection, Row, Select, bindparam, exists, func, select
 
 from executor_service.lifecycle.run import Ending, PastAnswer, Request, ResumeState, Run, Status
 from executor_service.store import tables
@@ -59,15 +59,19 @@ def get(connection: Connection, run_id: str) -> Run | None:
     return None if row is None else _from_row(row)
 
 
-def find(connection: Connection, name: str) -> Run:
+def _of_team(only_team: str | None) -> Select[Any]:
+    return _SELECT if only_team is None else _SELECT.where(_runs.c.team == only_team)
+
+
+def find(connection: Connection, name: str, only_team: str | None = None) -> Run:
     """The run that a person means by an id, or a prefix of one."""
     if not name:
         raise InvalidArgument("run_id is required")
     rows: Sequence[Row[Any]] = []
     if re.fullmatch("[0-9a-f]{1,32}", name):
-        if run := get(connection, name):
+        if (run := get(connection, name)) and only_team in (None, run.team):
             return run
-        query = _SELECT.where(_runs.c.id > name, _runs.c.id < f"{name}g").limit(2)
+        query = _of_team(only_team).where(_runs.c.id > name, _runs.c.id < f"{name}g").limit(2)
         rows = connection.execute(query).all()
     if not rows:
         raise NotFound(f"no run {name[:80]!r}")
@@ -76,10 +80,10 @@ def find(connection: Connection, name: str) -> Run:
     return _from_row(rows[0])
 
 
-def last(connection: Connection, project: str, caller_key: str) -> Run:
+def last(connection: Connection, project: str, caller_key: str, only_team: str | None) -> Run:
     """The newest run that this caller started from this project. Those of format 1 name none."""
-    query = _SELECT.where(_runs.c.project == project, _runs.c.caller_key.in_([caller_key, ""]))
-    query = query.where(_runs.c.id == _runs.c.root_id).order_by(_runs.c.number.desc())
+    query = _of_team(only_team).where(_runs.c.project == project, _runs.c.id == _runs.c.root_id)
+    query = query.where(_runs.c.caller_key.in_([caller_key, ""])).order_by(_runs.c.number.desc())
     if row := connection.execute(query.limit(1)).first():
         return _from_row(row)
     where = f" from {project}" if project else ""
@@ -115,6 +119,7 @@ def search_text(run: Run) -> str:
 def newest(
     connection: Connection,
     *,
+    only_team: str | None,
     status: Status | None,
     workflow: str,
     parent_id: str | None,
@@ -128,7 +133,7 @@ def newest(
     limit: int,
 ) -> dict[int, Run]:
     """Runs by their number, newest first."""
-    query = _SELECT.add_columns(_runs.c.number).limit(limit)
+    query = _of_team(only_team).add_columns(_runs.c.number).limit(limit)
     if status:
         query = query.where(_runs.c.status == status)
     if workflow:

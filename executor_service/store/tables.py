@@ -32,6 +32,7 @@ runs = Table(
     Column("owner", Text, nullable=False, server_default=_EMPTY),
     Column("project", Text, nullable=False, server_default=_EMPTY),
     Column("caller_key", Text, nullable=False, server_default=_EMPTY),
+    Column("team", Text, nullable=False, server_default=_EMPTY),
     Column("status", Text, nullable=False),
     Column("invocation", Integer, nullable=False),
     Column("holder", Text),

@@ -8,16 +8,16 @@ from grpc_status import rpc_status
 from runtally_api.accounting.v1 import accounting_pb2 as pb
 from runtally_api.accounting.v1.accounting_pb2_grpc import AccountingServiceStub
 from service_kit import errors
+from service_kit.callers import Grant
 from service_kit.channels import open_aio_channel, open_channel, rpc_errors
 from service_kit.health import Readiness
-from service_kit.service import Role
 from service_kit.serving import serve
 from service_kit.tokens import Guard
 from tests.support.echo import DESCRIPTOR, Echo
 from tests.support.waiting import eventually, free_port
 
 TOKEN = "a-test-token"
-GUARD = Guard(lambda: {TOKEN: Role.OPERATE})
+GUARD = Guard(lambda: {TOKEN: Grant()})
 
 
 @pytest.fixture

@@ -2,24 +2,30 @@ import hashlib
 
 import pytest
 
+from service_kit.callers import MAY_READ_RUNS, MAY_STEER, Grant, Role
 from service_kit.errors import InvalidArgument, PermissionDenied, Unauthenticated
-from service_kit.service import Role
 from service_kit.tokens import Guard, own_token, read_tokens, server_guard
 
-GUARD = Guard(lambda: {f"{role}-token": role for role in Role})
+GUARD = Guard(lambda: {f"{role}-token": Grant(role) for role in Role})
 
 
-@pytest.mark.parametrize(
-    ("held", "allowed"),
-    [("read", {"read"}), ("write", {"read", "write"}), ("operate", {"read", "write", "operate"})],
-)
-def test_a_role_includes_those_below_it(held, allowed):
-    for needed in Role:
-        if needed in allowed:
-            GUARD.check(f"Bearer {held}-token", needed)
-        else:
-            with pytest.raises(PermissionDenied, match=f"needs the role {needed}"):
-                GUARD.check(f"Bearer {held}-token", needed)
+def bearer(token):
+    return {"authorization": f"Bearer {token}"}
+
+
+def test_a_refusal_names_the_roles_that_would_do():
+    with pytest.raises(PermissionDenied, match="role run or operate, and the token has write"):
+        GUARD.check(bearer("write-token"), MAY_STEER)
+
+
+def test_the_tokens_user_stands_whoever_the_client_says_it_is():
+    guard = Guard(lambda: {"named": Grant(Role.RUN, "ann", "red"), "bare": Grant()})
+    named, bare = (
+        guard.check(bearer(token) | {"runtally-user": "bob%40desk"}, MAY_STEER)
+        for token in ("named", "bare")
+    )
+    assert (named.user, named.labels) == ("ann", {"user": "ann", "team": "red"})
+    assert (bare.user, bare.labels) == ("bob@desk", {})
 
 
 @pytest.mark.parametrize(
@@ -27,22 +33,29 @@ def test_a_role_includes_those_below_it(held, allowed):
 )
 def test_anything_but_a_whole_bearer_token_is_refused(header):
     with pytest.raises(Unauthenticated):
-        GUARD.check(header, Role.READ)
+        GUARD.check({"authorization": header}, MAY_READ_RUNS)
 
 
 def test_a_digest_accepts_its_token_and_is_not_one_itself():
     entry = "sha256:" + hashlib.sha256(b"a-token").hexdigest()
-    guard = Guard(lambda: {entry: Role.READ})
-    guard.check("Bearer a-token", Role.READ)
+    guard = Guard(lambda: {entry: Grant()})
+    guard.check(bearer("a-token"), MAY_STEER)
     with pytest.raises(Unauthenticated):
-        guard.check(f"Bearer {entry}", Role.READ)
+        guard.check(bearer(entry), MAY_STEER)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_a_token_file_as_people_save_it(tmp_path, encoding):
     text = "# équipe\r\n\r\n  one#1\tREAD  # dashboards\r\ntwo write\r\nthree"
+    text += "\r\nfour run team=red user=zoë@example.com \r\nfive run user=ann"
     (tmp_path / "tokens").write_bytes(text.encode(encoding))
-    assert read_tokens(tmp_path / "tokens") == {"one#1": "read", "two": "write", "three": "operate"}
+    assert read_tokens(tmp_path / "tokens") == {
+        "one#1": Grant(Role.READ),
+        "two": Grant(Role.WRITE),
+        "three": Grant(Role.OPERATE),
+        "four": Grant(Role.RUN, "zoë@example.com", "red"),
+        "five": Grant(Role.RUN, "ann", "ann"),
+    }
 
 
 @pytest.mark.parametrize(
@@ -53,6 +66,13 @@ def test_a_token_file_as_people_save_it(tmp_path, encoding):
         "my-secrét",
         "my-secret:read",
         "first read",
+        "my-secret run",
+        "my-secret user=ann",
+        "my-secret run team=",
+        "my-secret run team=*",
+        "my-secret run user=ann,team=red",
+        "my-secret run team=red team=blue",
+        "my-secret run group=red",
         "sha256:my-secret",
     ],
 )
@@ -74,7 +94,7 @@ def test_the_generated_token_is_kept_and_goes_only_to_local_servers():
     early_client = own_token(local=True)
     first, second = server_guard(), server_guard()
     for guard in (first, second):
-        guard.check(f"Bearer {early_client()}", Role.OPERATE)
+        guard.check(bearer(early_client()), MAY_STEER)
     assert own_token(local=False) is None
 
 

@@ -3,11 +3,11 @@
 import asyncio
 from contextlib import aclosing
 from functools import partial
-from types import SimpleNamespace
 
 import grpc
 from google.protobuf.message_factory import GetMessageClass
 
+from service_kit.callers import Caller
 from service_kit.errors import RuntallyError
 
 _END = object()
@@ -177,9 +177,8 @@ class _Call:
             self._carry(self._reach_caller, (response.SerializeToString(),))
 
         request = requests() if method.client_streaming else parse(self._requests.get_nowait())
-        context = SimpleNamespace(invocation_metadata=tuple)
         try:
-            answer = getattr(service.servicer, self._name)(request, context)
+            answer = getattr(service.servicer, self._name)(request, Caller())
             if not method.server_streaming:
                 respond(await answer)
                 return

@@ -12,8 +12,9 @@ from contextlib import asynccontextmanager
 
 from runtally_api.accounting.v1 import accounting_pb2 as pb
 from service_kit import errors
+from service_kit.callers import MAY_READ_RUNS, MAY_RECORD
 from service_kit.daemon import ServerOptions, run_server
-from service_kit.service import Role, Service
+from service_kit.service import Service
 from tests.support.waiting import eventually
 
 DESCRIPTOR = pb.DESCRIPTOR.services_by_name["AccountingService"]
@@ -27,7 +28,7 @@ class Echo:
         self.open_streams = 0
         self.problem = ""
 
-    async def GetRunUsage(self, request, context):
+    async def GetRunUsage(self, request, caller):
         self.calls += 1
         action, _, text = request.run_id.partition(":")
         if action == "sleep":
@@ -47,7 +48,7 @@ class Echo:
             raise getattr(errors, action)(text)
         return pb.GetRunUsageResponse()
 
-    async def RecordEvents(self, requests, context):
+    async def RecordEvents(self, requests, caller):
         self.open_streams += 1
         try:
             async for _ in requests:
@@ -55,7 +56,7 @@ class Echo:
         finally:
             self.open_streams -= 1
 
-    async def ReadOutput(self, request, context):
+    async def ReadOutput(self, request, caller):
         self.open_streams += 1
         try:
             while True:
@@ -73,8 +74,8 @@ class Echo:
             raise errors.Unavailable(self.problem)
 
     def service(self, drain=None):
-        roles = {method.name: Role.READ for method in DESCRIPTOR.methods}
-        roles |= {"RecordEvents": Role.WRITE}
+        roles = {method.name: MAY_READ_RUNS for method in DESCRIPTOR.methods}
+        roles |= {"RecordEvents": MAY_RECORD}
         return Service(DESCRIPTOR, self, roles, self.check_ready, drain)
 
 

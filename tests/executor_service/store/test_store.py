@@ -99,7 +99,7 @@ async def test_migrating_gives_the_declared_schema(database_url):
 async def test_a_run_is_read_back_whole_and_found_by_prefix(database):
     first, second = await create(database, "ab1"), await create(database, "ab2")
     assert await database.read(runs.find, "ab1") == first
-    assert await database.read(runs.last, "", "someone") == second
+    assert await database.read(runs.last, "", "someone", None) == second
     with pytest.raises(InvalidArgument, match="several"):
         await database.read(runs.find, "ab")
     for name in ("c", "%", "\0"):
@@ -282,7 +282,7 @@ async def test_a_search_finds_words_and_the_start_of_an_id(database):
     await create(database, "b2", workflow="review", owner="ada@desk")
 
     async def found(search="", run_ids=()):
-        anything = dict.fromkeys(["status", "parent_id", "due_at", "before"])
+        anything = dict.fromkeys(["only_team", "status", "parent_id", "due_at", "before"])
         anything |= {"workflow": "", "include_sub_runs": False, "waiting": False, "labels": {}}
         page = await database.read(
             runs.newest, search=search, run_ids=list(run_ids), limit=9, **anything
@@ -297,7 +297,7 @@ async def test_a_search_finds_words_and_the_start_of_an_id(database):
 
 async def test_the_feed_names_runs_that_any_executor_changed(database):
     await create(database, "ff", holder=None)
-    changes = watch_changes(database)
+    changes = watch_changes(database, None)
     assert not (await anext(changes)).run_ids
 
     async def news():

@@ -14,7 +14,6 @@ from executor_service.delivery.run_writer import Change
 from executor_service.engine.budgets import overridden
 from executor_service.engine.dispatch import Dispatcher
 from executor_service.engine.invocation import HeldRuns
-from executor_service.engine.labels import run_labels
 from executor_service.engine.loading import Loaded, WorkflowCache
 from executor_service.engine.restoring import lost_events_reason
 from executor_service.graph.model import Budget
@@ -23,11 +22,13 @@ from executor_service.lifecycle.happenings import Answered, CancelAsked, HolderL
 from executor_service.lifecycle.run import FINAL, UNDER_WAY, Request, Run, Status
 from executor_service.lifecycle.table import advance, is_due
 from executor_service.providers import check_available
+from executor_service.rpc.new_runs import caller_key, new_run, run_labels
 from executor_service.settings import ExecutorSettings
 from executor_service.store import retention, runs, signals
 from executor_service.store.files import Files
 from executor_service.workspaces.model import Origin
 from executor_service.workspaces.preparing import check_checkout, check_request, place_without_git
+from service_kit.callers import Caller
 from service_kit.database import Database
 from service_kit.errors import (
     AlreadyExists,
@@ -39,14 +40,6 @@ from service_kit.errors import (
 
 _POLL_SECONDS = 0.5
 _WOKEN_AT_ONCE = 200
-
-
-@dataclass(frozen=True, slots=True)
-class Caller:
-    user: str
-    project: str
-    # A hash that tells this caller from others.
-    key: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -83,33 +76,26 @@ class RunControl:
 
     async def find(self, name: str, caller: Caller) -> Run:
         if name == "last":
-            return await self._database.read(runs.last, caller.project, caller.key)
-        return await self._database.read(runs.find, name)
+            return await self._database.read(
+                runs.last, caller.project, caller_key(caller), caller.only_team
+            )
+        return await self._database.read(runs.find, name, caller.only_team)
 
     async def start(
         self, files: Files, request: Request, idempotency_key: str | None, caller: Caller
     ) -> tuple[Run, Sequence[str]]:
         workflow = (await self.load(files, request)).workflow
-        request = replace(request, labels=run_labels(workflow.settings.labels, request.labels))
-        check_request(request.workspace, workflow)
-        run_id, now = uuid.uuid4().hex, time.time()
-        data_dir, asked = self._settings.data_dir, request.workspace
-        origin = Origin(caller.user, caller.project, request.source_workflow, files.digest)
-        new = Run(
-            id=run_id,
-            root_id=run_id,
-            idempotency_key=idempotency_key,
-            workflow=workflow.name,
-            files_digest=files.digest,
-            owner=caller.user,
-            project=caller.project,
-            caller_key=caller.key,
-            request=replace(request, budget=overridden(workflow.budget, request.budget_override)),
-            workspace=place_without_git(data_dir, run_id, asked, workflow, origin),
-            created_at=now,
-            updated_at=now,
-            queued_at=now,
+        request = replace(
+            request,
+            labels=run_labels(workflow.settings.labels, request.labels),
+            budget=overridden(workflow.budget, request.budget_override),
         )
+        check_request(request.workspace, workflow)
+        run_id, data_dir, asked = uuid.uuid4().hex, self._settings.data_dir, request.workspace
+        origin = Origin(caller.user, caller.project, request.source_workflow, files.digest)
+        place = place_without_git(data_dir, run_id, asked, workflow, origin)
+        new = new_run(run_id, caller, workflow, files, request, place)
+        new = replace(new, idempotency_key=idempotency_key)
         warnings = list(workflow.warnings)
         try:
             warnings += await check_checkout(data_dir, asked, workflow, self._is_over)
@@ -176,10 +162,11 @@ class RunControl:
         woken = await self.wake(top) if self._settings.shares_runs else []
         return woken[0] if woken else top
 
-    async def wake(self, only: Run | None) -> list[Run]:
+    async def wake(self, only: Run | None, only_team: str | None = None) -> list[Run]:
         """Go on with the runs whose time or event has come. Returns those that this call woke."""
         now = time.time()
         found = [only] if only else await self._database.read(runs.due, now, _WOKEN_AT_ONCE)
+        found = [run for run in found if only_team in (None, run.team)]
         waking = [self._dispatcher.apply(run, Woken()) for run in found if is_due(run, now)]
         return [run for run in await asyncio.gather(*waking) if run]
 
