@@ -4,16 +4,19 @@ import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, closing
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from accounting_service.prices.source import PriceSource
 from accounting_service.rpc.audits import clear_backlog
+from accounting_service.rpc.budget_use import measure_budgets
 from accounting_service.rpc.servicer import ROLES, Accounting
 from accounting_service.store import runs
 from accounting_service.store.tables import metadata
 from runtally_api.accounting.v1.accounting_pb2 import DESCRIPTOR
 from service_kit.database import Database
+from service_kit.metrics import before_each_scrape
 from service_kit.migrations import Schema, ensure_schema
 from service_kit.service import CheckAccess, Service
 
@@ -42,7 +45,8 @@ async def open_accounting(
 
         try:
             descriptor = DESCRIPTOR.services_by_name["AccountingService"]
-            yield Service(descriptor, accounting, ROLES, check_ready)
+            with before_each_scrape(partial(measure_budgets, database, clock)):
+                yield Service(descriptor, accounting, ROLES, check_ready)
         finally:
             await accounting.intake.finish()
 

@@ -34,13 +34,13 @@ from executor_service.processes.watchdog import Watchdog
 from executor_service.rpc.control import RunControl
 from executor_service.rpc.servicer import ROLES, ExecutorServicer
 from executor_service.settings import ExecutorSettings
-from executor_service.store import leases, tables
+from executor_service.store import gauges, leases, tables
 from runtally_api.executor.v1.executor_pb2 import DESCRIPTOR
 from service_kit.background import in_background
 from service_kit.database import Database
 from service_kit.errors import RuntallyError, Unavailable
 from service_kit.home import private_dir
-from service_kit.metrics import Gauge
+from service_kit.metrics import Gauge, before_each_scrape
 from service_kit.migrations import Schema, ensure_schema
 from service_kit.service import Service
 
@@ -78,6 +78,7 @@ async def open_executor(
 
         held = HeldRuns(Slots(settings.max_runs), delivery.journal, settings.shares_runs)
         ACTIVE.track(held.by_id.__len__)
+        stack.enter_context(before_each_scrape(partial(gauges.count_runs, database)))
         # A server's renewals must not queue behind a burst of other work.
         for_lease = database if presence else _open_database(stack, settings)
         seconds = settings.lease_seconds

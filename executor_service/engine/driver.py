@@ -32,11 +32,17 @@ from runtally_api.executor.v1.executor_pb2 import RunMetadata
 from service_kit.crash_points import crash_point
 from service_kit.errors import RuntallyError
 from service_kit.logs import get_logger
-from service_kit.metrics import Counter
+from service_kit.metrics import Counter, Histogram
 
 log = get_logger(__name__)
 
 ENDED = Counter("runtally_runs_ended_total", "Runs that ended or paused.", ["status"])
+DURATION = Histogram(
+    "runtally_run_seconds",
+    "Time from a top-level run's start to its end, queues and pauses included.",
+    ["status"],
+    buckets=(1, 5, 15, 60, 120, 300, 600, 1200, 1800, 3600, 7200, 21600, 86400),
+)
 
 # How long an executor that lets go of a run tries to write what it still has in memory.
 _PARTING_SECONDS = 3.0
@@ -114,6 +120,8 @@ class Driver:
             await self._notifier.release(notice_id)
         if new.status is not Status.PENDING:
             ENDED.inc(status=new.status)
+            if new.status is not Status.PAUSED and not new.parent_id:
+                DURATION.observe(new.updated_at - new.created_at, status=new.status)
             log.info("run_ended", run=run.id, workflow=run.workflow, status=new.status)
         return stored
 

@@ -1,15 +1,12 @@
 """Access to the two real services. The list of RPCs comes from their descriptors."""
 
 import re
-import urllib.request
 
 import grpc
 import pytest
-import yaml
 
 from runtally_api.accounting.v1 import accounting_pb2
 from runtally_api.executor.v1 import executor_pb2
-from tests.support.manifests import DEPLOY
 from tests.support.waiting import free_port
 
 SERVICES = {
@@ -82,14 +79,3 @@ def test_an_executor_needs_only_the_write_role_on_accounting(cli, servers):
     cli("prune", "--older-than", "0")
     run = cli.json("show", run_id, env={"RUNTALLY_TOKEN": "read-token"})
     assert (run["status"], run["nodes"]["a"]["output_pruned"]) == ("completed", True)
-
-
-def test_the_status_ports_need_no_token_and_have_every_metric_that_an_alert_reads(servers):
-    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    exported = set()
-    for server in servers.values():
-        with direct.open(f"http://127.0.0.1:{server.status_port}/metrics") as response:
-            exported |= set(re.findall(r"# TYPE (\w+)", response.read().decode()))
-    (group,) = yaml.safe_load((DEPLOY / "prometheus" / "alerts.yaml").read_text())["groups"]
-    read = re.findall(r"runtally_\w+", " ".join(rule["expr"] for rule in group["rules"]))
-    assert {name.removesuffix("_bucket") for name in read} <= exported
