@@ -97,12 +97,12 @@ class Upkeep:
         held, delivery, stuck_for = self._held, self._delivery, 0.0
         while True:
             await asyncio.sleep(_DEAD_PROCESSES_SECONDS)
-            # Counted in looks, so that the time for which a command is suspended is left out.
-            reason = delivery.storage.reason or delivery.accounting.reason
-            stuck_for = stuck_for + _DEAD_PROCESSES_SECONDS if reason else 0.0
+            outage = max(delivery.storage, delivery.accounting, key=lambda each: each.seconds)
+            # Counted in looks too, so that the time for which a command is suspended is left out.
+            stuck_for = min(stuck_for + _DEAD_PROCESSES_SECONDS, outage.seconds)
             if stuck_for > seconds:
-                held.given_up.update(dict.fromkeys(held.by_id, reason))
-                held.let_go(Stopped(StopReason.LEASE_LOST, reason))
+                held.given_up.update(dict.fromkeys(held.by_id, outage.reason))
+                held.let_go(Stopped(StopReason.LEASE_LOST, outage.reason))
 
     async def _every(self, seconds: float, chore: Callable[[], Awaitable[object]]) -> None:
         while True:
