@@ -128,7 +128,7 @@ class Driver:
     async def _close_sub_runs(self, invocation: Invocation, cancel: bool) -> None:
         """Close the books of the sub-runs that no node has entered in this invocation."""
         statuses = [Status.PENDING, Status.RUNNING, *([Status.PAUSED] if cancel else [])]
-        for child in await self._store.read(runs.children, invocation.run.id, statuses):
+        for child in await self._store.read(runs.nearest_below, invocation.run.id, statuses):
             if claimed := await self._store.claim_sub_run(child, *[CancelAsked()] * cancel):
                 sub_run = invocation.of_sub_run(claimed)
                 sub_run.hold_nodes(INTERRUPTED)

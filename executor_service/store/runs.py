@@ -94,9 +94,14 @@ def with_key(connection: Connection, idempotency_key: str) -> Run | None:
     return next(iter(_where(connection, _runs.c.idempotency_key == idempotency_key)), None)
 
 
-def children(connection: Connection, run_id: str, statuses: Sequence[Status]) -> list[Run]:
-    found = _where(connection, _runs.c.parent_id == run_id)
-    return [child for child in found if child.status in statuses]
+def nearest_below(connection: Connection, run_id: str, statuses: Sequence[Status]) -> list[Run]:
+    """The sub-runs with one of these statuses, at any depth, but for those below another such."""
+    found: list[Run] = []
+    parents = [run_id]
+    while level := _where(connection, bulk.is_one_of(connection, _runs.c.parent_id, parents)):
+        found += [child for child in level if child.status in statuses]
+        parents = [child.id for child in level if child.status not in statuses]
+    return found
 
 
 def tree(connection: Connection, run: Run) -> list[str]:
