@@ -2,7 +2,6 @@
 
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import grpc
@@ -11,7 +10,7 @@ from sqlalchemy import Connection
 from executor_service.delivery.events import recorded
 from executor_service.delivery.shipper import Shipper
 from executor_service.graph.outcomes import Completed
-from executor_service.graph.recovery import Recorded
+from executor_service.graph.recovery import Recorded, Snapshot
 from executor_service.lifecycle.run import Run
 from executor_service.store import outbox, runs
 from runtally_api.accounting.v1 import accounting_pb2 as api
@@ -29,15 +28,6 @@ T = TypeVar("T")
 
 _ANSWER_SECONDS = 120
 _LIVE_ANSWER_SECONDS = 5
-
-
-@dataclass(frozen=True, slots=True)
-class Snapshot:
-    # By ledger id and iteration.
-    records: dict[tuple[str, str], Recorded]
-    missing_events: int = 0
-    # The nodes that completed and whose output is gone. They have no record.
-    pruned: list[tuple[str, str]] = field(default_factory=list)
 
 
 def expected_of_tree(connection: Connection, run: Run) -> list[ExpectedEvents]:

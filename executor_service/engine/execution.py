@@ -8,11 +8,10 @@ from functools import partial
 from msgspec.structs import replace
 
 from executor_service.delivery.assembly import Delivery
-from executor_service.delivery.ledger import Snapshot
 from executor_service.engine.folders import RunFolders
 from executor_service.engine.invocation import Invocation
 from executor_service.engine.loading import Loaded, WorkflowCache
-from executor_service.engine.restoring import History, reason_to_hold, report_usage_files
+from executor_service.engine.restoring import History, report_usage_files
 from executor_service.engine.run_context import LiveRunContext
 from executor_service.engine.run_store import RunStore
 from executor_service.engine.stopping import Stoppable
@@ -22,7 +21,9 @@ from executor_service.engine.work import Supervision, WorkRunner
 from executor_service.graph.joins import Verdict, verdict_of
 from executor_service.graph.model import Step, Workflow
 from executor_service.graph.outcomes import NOT_STARTED, Cancelled, Completed, Paused
+from executor_service.graph.recovery import Snapshot
 from executor_service.graph.work_units import WorkUnits
+from executor_service.lifecycle.holds import reason_to_hold
 from executor_service.settings import ExecutorSettings
 from executor_service.store import retention
 from executor_service.workspaces.losses import check_nothing_lost
@@ -59,7 +60,7 @@ class Execution:
         if invocation.number > 1:
             await history.load()
             await report_usage_files(invocation, history.snapshot, folders)
-            if hold := reason_to_hold(invocation, history.snapshot):
+            if hold := reason_to_hold(invocation.run, invocation.top.run, history.snapshot):
                 invocation.hold_nodes(hold)
         if invocation.nodes.stopped:
             return NOT_STARTED

@@ -8,19 +8,25 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from executor_service.delivery.ledger import Snapshot
 from executor_service.engine.folders import RunFolders
 from executor_service.engine.invocation import Invocation
 from executor_service.engine.node_events import NodeEvents
 from executor_service.engine.stopping import Stoppable
-from executor_service.graph.outcomes import Completed, Failed, Paused, PauseKind, Skipped, Stopped
-from executor_service.graph.recovery import needs_a_person
-from executor_service.lifecycle.run import Fork, Run
+from executor_service.graph.model import Node
+from executor_service.graph.outcomes import (
+    Completed,
+    Ended,
+    Failed,
+    Paused,
+    Skipped,
+    Stopped,
+)
+from executor_service.graph.recovery import Recorded, Snapshot, still_stands
+from executor_service.lifecycle.holds import lost_secret_pause
+from executor_service.lifecycle.run import Fork
 from executor_service.processes.usage_file import read_usage_file
 from service_kit.errors import FailedPrecondition
 from service_kit.masking import reveal
-
-_NODES_NAMED = 5
 
 
 class History:
@@ -56,52 +62,29 @@ class History:
                 raise FailedPrecondition(f"run {fork.run_id} no longer has the result of {node_id}")
             self.taken[node_id] = outcome
 
+    def standing(
+        self, record: Recorded | None, node: Node, fingerprint: str, in_loop: bool
+    ) -> Ended | Paused | None:
+        """The recorded outcome, if it is to be taken instead of running the node."""
+        run, top = self._invocation.run, self._invocation.top.run
+        recovery = run.resume_state.recovery
+        if not (record and still_stands(record, node, fingerprint, recovery, in_loop)):
+            return None
+        if not isinstance(outcome := record.outcome, Completed):
+            return outcome
+        # It is stored without its secrets, and is of no use if one of those has changed.
+        if (output := reveal(outcome.output)) is not None:
+            return dataclasses.replace(outcome, output=output)
+        if top.resume_state.forced or (node.is_script and recovery.resumed_in == run.invocation):
+            return None
+        return lost_secret_pause(run, node.ledger_id)
+
     def events_of(self, node_id: str, iteration: str) -> NodeEvents:
         attempts = self._attempts.get((node_id, iteration), 0)
         return NodeEvents(self._invocation.journal, node_id, iteration, attempts)
 
     def note_pause(self, events: NodeEvents) -> None:
         self._attempts[events.node_id, events.iteration] = events.attempt
-
-
-def lost_events_reason(top: Run, missing_events: int) -> str | None:
-    """Why a run must not go on unasked. What a person has accepted is kept in the top-level run."""
-    if missing_events <= top.resume_state.accepted_missing:
-        return None
-    return (
-        f"accounting lacks {missing_events} of this run's events, as after restoring an old "
-        f"backup or with the wrong database; restore them, or {_how_to_force(top)}"
-    )
-
-
-def lost_output_pause(run: Run, what: str) -> Paused:
-    reason = f"the output of {what} was pruned or lost; {_how_to_force(run)}"
-    return Paused(reason, PauseKind.UNCERTAIN)
-
-
-def lost_secret_pause(run: Run, node_id: str) -> Paused:
-    reason = (
-        f"the output of {node_id} holds the value of a secret variable that has changed or is "
-        f"unset here; set it and resume, or {_how_to_force(run)}"
-    )
-    return Paused(reason, PauseKind.UNCERTAIN)
-
-
-def reason_to_hold(invocation: Invocation, snapshot: Snapshot) -> Paused | None:
-    """Why no node may start until a person has said so."""
-    run = invocation.run
-    if reason := lost_events_reason(invocation.top.run, snapshot.missing_events):
-        return Paused(reason, PauseKind.UNCERTAIN)
-    if snapshot.pruned and not invocation.top.run.resume_state.forced:
-        return lost_output_pause(run, _names(snapshot.pruned))
-    recovery = run.resume_state.recovery
-    if in_flight := [key for key, was in snapshot.records.items() if needs_a_person(was, recovery)]:
-        return Paused(
-            "its executor stopped with work in flight, which may have had effects: "
-            f"{_names(in_flight)}; {run.command('resume')} goes on with that",
-            PauseKind.UNCERTAIN,
-        )
-    return None
 
 
 async def report_usage_files(
@@ -126,12 +109,3 @@ async def report_usage_files(
             for attempt, path in (await asyncio.to_thread(find, "usage")).items():
                 if responses := await read_usage_file(path):
                     events.record_usage(attempt, responses, of_invocation=record.invocation)
-
-
-def _how_to_force(run: Run) -> str:
-    return f"accept paying for the lost nodes again with {run.command('resume', '--force')}"
-
-
-def _names(nodes: list[tuple[str, str]]) -> str:
-    names = [f"{node} (iteration {number})" if number else node for node, number in nodes]
-    return ", ".join(names[:_NODES_NAMED]) + ", ..." * (len(names) > _NODES_NAMED)

@@ -8,10 +8,10 @@ from typing import Concatenate, ParamSpec, TypeVar
 from sqlalchemy import Connection
 
 from executor_service.delivery.assembly import Delivery
-from executor_service.delivery.ledger import Snapshot
 from executor_service.delivery.run_writer import Change
 from executor_service.graph.model import Signal
 from executor_service.graph.outcomes import Completed
+from executor_service.graph.recovery import Snapshot
 from executor_service.lifecycle.happenings import Claimed, Happening, HolderLost
 from executor_service.lifecycle.run import Run, Status
 from executor_service.lifecycle.table import advance

@@ -1,15 +1,12 @@
 """Walks one graph: decides each node when it is ready, runs it, and records how it ended."""
 
 import asyncio
-import dataclasses
 import time
-from collections import ChainMap
-from collections.abc import Iterator, Mapping, MutableMapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import count
-from typing import cast
 
 from msgspec.structs import replace
 
@@ -18,14 +15,13 @@ from executor_service.delivery.patience import is_set_within
 from executor_service.engine.folders import RunFolders
 from executor_service.engine.invocation import Invocation
 from executor_service.engine.node_events import NodeEvents
-from executor_service.engine.restoring import History, lost_secret_pause
+from executor_service.engine.restoring import History
 from executor_service.engine.run_store import RunStore
 from executor_service.engine.stopping import Stoppable, StopScope
 from executor_service.engine.sub_runs import SubRuns
 from executor_service.engine.work import Beginning, WorkRunner, failure_from
 from executor_service.graph import recovery
 from executor_service.graph.fingerprints import Fingerprints, short_hash
-from executor_service.graph.joins import as_others_see_it, is_triggered, most_urgent
 from executor_service.graph.model import (
     ChildEnded,
     ChildRequest,
@@ -36,7 +32,6 @@ from executor_service.graph.model import (
     Question,
     Signal,
     Step,
-    Supersede,
     Workflow,
 )
 from executor_service.graph.outcomes import (
@@ -51,17 +46,12 @@ from executor_service.graph.outcomes import (
     PauseKind,
     Skipped,
     Stopped,
-    StopReason,
-    failure_of,
 )
-from executor_service.graph.recovery import AttemptNote, Recorded, still_stands
-from executor_service.graph.schedule import Schedule
+from executor_service.graph.progress import Progress
+from executor_service.graph.recovery import AttemptNote, Recorded, was_superseded
 from executor_service.workspaces.snapshots import SnapshotTaker
 from service_kit.errors import RuntallyError
-from service_kit.logs import get_logger
-from service_kit.masking import mask, reveal
-
-log = get_logger(__name__)
+from service_kit.masking import mask
 
 # Restoring or skipping nodes never waits, so a long run of them has to give other tasks a turn.
 _NODES_PER_TURN = 500
@@ -94,41 +84,25 @@ class Walk:
         salt: str = "",
     ) -> None:
         self._tools = tools
-        self._recovery = tools.invocation.run.resume_state.recovery
-        self._graph = graph
         self._scope = scope
         self._iteration = iteration
-        self._fingerprints = Fingerprints(salt, self._recovery, tools.invocation.run.request.redone)
-        self._outcomes: dict[str, Ended] = {}
-        visible: Mapping[str, Ended] = self._outcomes
-        if outer.outcomes:
-            visible = ChainMap(self._outcomes, cast("MutableMapping[str, Ended]", outer.outcomes))
-        self._step = Step(outer.run, visible, outer.variables)
-        self._unfinished: dict[str, Paused | Cancelled] = {}
+        run, nodes = tools.invocation.run, graph.nodes.values()
+        self._fingerprints = Fingerprints(salt, run.resume_state.recovery, run.request.redone)
+        held = [n.id for n in nodes if n.superseded_by and was_superseded(self._record_of(n))]
+        self._progress = Progress(graph, outer, self._fingerprints, held)
         self._busy_paths = 0
         self._all_idle = asyncio.Event()
         # For each node that waits, the time of the latest signal that it has looked at.
         self._seen_signals: dict[str, float | None] = {}
-        # By the id of a check, the nodes that it can supersede.
-        self._checked: dict[str, list[tuple[Node, Supersede]]] = {}
-        self._superseded: dict[str, Stopped] = {}
+        # Those of the running nodes that a check can supersede.
         self._node_scopes: dict[str, StopScope] = {}
-        held = []
-        for node in graph.nodes.values():
-            for entry in node.superseded_by:
-                self._checked.setdefault(entry.check, []).append((node, entry))
-            if node.superseded_by and recovery.was_superseded(self._record_of(node)):
-                held.append(node.id)
-        self._schedule = Schedule(graph, held)
 
     async def run(self) -> Mapping[str, Ended] | Paused | Cancelled:
         await self._run_ready()
-        if not self._unfinished:
-            self._schedule.release_held()
+        if not self._progress.unfinished:
+            self._progress.schedule.release_held()
             await self._run_ready()
-        if self._unfinished:
-            return most_urgent(list(self._unfinished.values()))
-        return NOT_STARTED if len(self._outcomes) < len(self._graph.nodes) else self._outcomes
+        return self._progress.result()
 
     async def _run_ready(self) -> None:
         async with asyncio.TaskGroup() as tasks:
@@ -140,12 +114,13 @@ class Walk:
         try:
             while not self._scope.stopped:
                 if node:
-                    await self._visit(node)
-                    if node.id in self._unfinished and await self._comes_due(node):
+                    outcome = await self._visit(node)
+                    if isinstance(outcome, Paused) and await self._comes_due(node, outcome):
                         continue
+                    self._end(node, outcome)
                     if next(self._tools.visits) % _NODES_PER_TURN == 0:
                         await asyncio.sleep(0)
-                ready = self._schedule.take_ready()
+                ready = self._progress.schedule.take_ready()
                 if not ready:
                     return
                 node = ready[0]
@@ -155,12 +130,11 @@ class Walk:
         finally:
             self._count_idle()
 
-    async def _comes_due(self, node: Node) -> bool:
+    async def _comes_due(self, node: Node, pause: Paused) -> bool:
         """Stay with a node that waits for a time or an event, for as long as others are at work."""
-        pause, top = self._unfinished[node.id], self._tools.invocation.top
-        if not (isinstance(pause, Paused) and pause.until):
+        if not pause.until:
             return False
-        seen = self._seen_signals.get(node.id)
+        top, seen = self._tools.invocation.top, self._seen_signals.get(node.id)
         self._count_idle()
         while pause.until > time.time() and top.signalled_at == seen and self._busy_paths:
             await is_set_within(self._all_idle, min(pause.until - time.time(), _SIGNAL_SECONDS))
@@ -169,7 +143,6 @@ class Walk:
         self._all_idle.clear()
         if is_due:
             self._seen_signals[node.id] = top.signalled_at
-            del self._unfinished[node.id]
             await self._tools.history.load()
         return is_due
 
@@ -178,14 +151,13 @@ class Walk:
         if not self._busy_paths:
             self._all_idle.set()
 
-    async def _visit(self, node: Node) -> None:
+    async def _visit(self, node: Node) -> Outcome:
         record, fingerprint = self._record_of(node), self._fingerprints.of(node)
-        if restored := self._standing(record, node, fingerprint):
-            if isinstance(restored, Paused):
-                self._unfinished[node.id] = restored
-            else:
-                self._end(node, restored)
-            return
+        standing = partial(self._tools.history.standing, in_loop=bool(self._iteration))
+        # A superseded node runs after all if its check has run again, and passed.
+        is_reprieved = was_superseded(record) and node.id not in self._progress.superseded
+        if not is_reprieved and (restored := standing(record, node, fingerprint)):
+            return restored
         events = self._tools.history.events_of(node.ledger_id, self._iteration)
         outcome: Outcome | None
         if outcome := self._reason_not_to_start(node):
@@ -193,55 +165,30 @@ class Walk:
         elif outcome := None if record else self._tools.history.taken.get(node.ledger_id):
             events.record_restored(node, outcome, AttemptNote(fingerprint))
         elif (earlier := record and record.earlier) and isinstance(
-            outcome := self._standing(earlier, node, fingerprint), Completed | Paused
+            outcome := standing(earlier, node, fingerprint), Completed | Paused
         ):
             if isinstance(outcome, Completed):
                 events.record_restored(node, outcome, earlier.note)
         else:
             outcome = await self._run_in_scope(node, events, fingerprint, record)
         if isinstance(outcome, Paused | Cancelled):
-            self._unfinished[node.id] = outcome
             self._tools.history.note_pause(events)
-            return
-        if node.output_type and isinstance(outcome, Completed):
+        elif node.output_type and isinstance(outcome, Completed):
             write, text = self._tools.folders.write_typed_output, mask(outcome.output)
             with suppress(OSError, RuntallyError):  # The format makes this file best effort.
                 await asyncio.to_thread(write, node.ledger_id, node.output_type, text)
-        self._end(node, outcome)
-
-    def _standing(
-        self, record: Recorded | None, node: Node, fingerprint: str
-    ) -> Ended | Paused | None:
-        """The recorded outcome, if it is to be taken instead of running the node."""
-        in_loop, invocation = bool(self._iteration), self._tools.invocation
-        if not (record and still_stands(record, node, fingerprint, self._recovery, in_loop)):
-            return None
-        if recovery.was_superseded(record) and node.id not in self._superseded:
-            return None  # Its check has run again, and passed.
-        if not isinstance(outcome := record.outcome, Completed):
-            return outcome
-        # It is stored without its secrets, and is of no use if one of those has changed.
-        if (output := reveal(outcome.output)) is not None:
-            return dataclasses.replace(outcome, output=output)
-        is_resumed = self._recovery.resumed_in == invocation.number
-        if invocation.top.run.resume_state.forced or (node.is_script and is_resumed):
-            return None
-        return lost_secret_pause(invocation.run, node.ledger_id)
+        return outcome
 
     def _reason_not_to_start(self, node: Node) -> Skipped | Failed | Stopped | None:
-        if not is_triggered(node.trigger_rule, node.depends_on, self._outcomes):
-            return Skipped(f"its trigger rule, {node.trigger_rule}, was not met")
         try:
-            if node.when and not node.when(self._step):
-                return Skipped("its condition was false")
+            return self._progress.reason_not_to_start(node)
         except Exception as error:
             return failure_from(error)
-        return self._superseded.get(node.id)
 
     async def _run_in_scope(
         self, node: Node, events: NodeEvents, fingerprint: str, record: Recorded | None
     ) -> Outcome:
-        tools, scope = self._tools, self._scope
+        tools, scope, step = self._tools, self._scope, self._progress.step
         if node.superseded_by:
             scope = self._node_scopes[node.id] = StopScope(scope)
         try:
@@ -252,9 +199,9 @@ class Walk:
                 note = replace(note, round=round_, since=(begun and begun.since) or time.time())
                 await tools.snapshots.before(node, self._iteration, fingerprint)
                 with tools.snapshots.during(node, self._iteration, fingerprint):
-                    return await _Director(tools, node, events, self._step, scope, note).direct()
+                    return await _Director(tools, node, events, step, scope, note).direct()
             begin = Beginning(fingerprint, record, partial(self._fingerprints.inputs, node))
-            outcome = await tools.work.run(node, events, self._step, scope, begin)
+            outcome = await tools.work.run(node, events, step, scope, begin)
             if isinstance(outcome, Paused) and scope.stopped and not self._scope.stopped:
                 events.record_unstarted(scope.stopped, AttemptNote(fingerprint))
                 return scope.stopped
@@ -263,29 +210,12 @@ class Walk:
             if node.superseded_by:
                 self._node_scopes.pop(node.id).close()
 
-    def _end(self, node: Node, outcome: Ended) -> None:
+    def _end(self, node: Node, outcome: Outcome) -> None:
         if isinstance(outcome, Stopped) and self._scope.stopped:
-            self._unfinished[node.id] = NOT_STARTED
-            return
-        self._outcomes[node.id] = outcome = as_others_see_it(node, outcome)
-        self._fingerprints.end(node, outcome)
-        for checked, entry in self._checked.get(node.id, ()):
-            if self._supersedes(entry, outcome):
-                why = Stopped(StopReason.SUPERSEDED, f"superseded by {node.id}")
-                self._superseded.setdefault(checked.id, why)
-                if scope := self._node_scopes.get(checked.id):
-                    scope.stop(why)
-        self._schedule.end(node)
-
-    def _supersedes(self, entry: Supersede, check: Ended) -> bool:
-        failed = failure_of(check) is not None
-        try:
-            return entry.when(self._step) if entry.when else failed
-        except RuntallyError as error:
-            # A check that failed has no output for the condition to read.
-            if isinstance(check, Completed):
-                log.warning("supersede_condition_failed", check=entry.check, error=str(error))
-            return failed
+            outcome = NOT_STARTED
+        for name, why in self._progress.end(node, outcome).items():
+            if scope := self._node_scopes.get(name):
+                scope.stop(why)
 
     def _record_of(self, node: Node) -> Recorded | None:
         return self._tools.history.snapshot.records.get((node.ledger_id, self._iteration))

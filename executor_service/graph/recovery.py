@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from executor_service.graph.model import Control, Node
 from executor_service.graph.outcomes import Completed, Ended, Skipped, Stopped, StopReason
@@ -55,6 +55,16 @@ class Recorded(Struct, frozen=True):
         if isinstance(self.outcome, Stopped):
             return self.outcome.reason in INTERRUPTIONS
         return self.outcome is None
+
+
+class Snapshot(Struct, frozen=True):
+    """What accounting has recorded of a run's nodes."""
+
+    # By ledger id and iteration.
+    records: dict[tuple[str, str], Recorded]
+    missing_events: int = 0
+    # The nodes that completed and whose output is gone. They have no record.
+    pruned: list[tuple[str, str]] = field(default_factory=list)
 
 
 class Recovery(Struct, frozen=True):

@@ -15,10 +15,10 @@ from executor_service.engine.budgets import overridden
 from executor_service.engine.dispatch import Dispatcher
 from executor_service.engine.invocation import HeldRuns
 from executor_service.engine.loading import Loaded, WorkflowCache
-from executor_service.engine.restoring import lost_events_reason
 from executor_service.graph.model import Budget
 from executor_service.graph.redoing import nodes_named, with_followers
 from executor_service.lifecycle.happenings import Answered, CancelAsked, HolderLost, Resumed, Woken
+from executor_service.lifecycle.holds import lost_events_reason
 from executor_service.lifecycle.run import FINAL, UNDER_WAY, Request, Run, Status
 from executor_service.lifecycle.table import advance, is_due
 from executor_service.providers import check_available

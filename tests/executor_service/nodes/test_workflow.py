@@ -1,7 +1,10 @@
 import json
+import sqlite3
+from contextlib import closing
 
 import pytest
 
+from service_kit.home import home_dir
 from tests.executor_service.nodes import projects
 from tests.executor_service.nodes.projects import outputs, spend, states, tokens
 from tests.support.waiting import eventually
@@ -180,3 +183,67 @@ async def test_a_childs_result_sets_the_outcome_only_by_its_boolean(project, chi
             output_format: {properties: {ok: {type: boolean}}, required: [ok]}
     """)
     assert (run["status"], run["outcome"]) == ("completed", outcome)
+
+
+def back_up_executor():
+    """Returns the function that restores it."""
+    backup = sqlite3.connect(":memory:")
+    with closing(sqlite3.connect(home_dir() / "executor.db")) as database:
+        database.backup(backup)
+
+    def restore():
+        with closing(backup), closing(sqlite3.connect(home_dir() / "executor.db")) as database:
+            backup.backup(database)
+
+    return restore
+
+
+async def test_after_a_restore_a_parent_goes_on_with_the_child_that_replaced_another(project):
+    project.workflow(
+        "child",
+        """
+        nodes:
+          - {id: draft, bash: "echo x >> drafts; wc -l < drafts"}
+          - {id: ask, depends_on: [draft], approval: {message: "Ship $draft.output?"}}
+    """,
+    )
+    run = await project.run("""
+        nodes: [{id: own, bash: test -e fixed}, {id: sub, depends_on: [own], workflow: child}]
+    """)
+    restore = back_up_executor()
+    project.write("fixed", "")
+    assert (await project.resume(run))["gate"]["message"] == "Ship 1?"
+    assert (await project.decide(run, "reject"))["status"] == "failed"
+    assert (await project.resume(run))["gate"]["message"] == "Ship 2?"
+    restore()
+    assert (await project.resume(run))["gate"]["message"] == "Ship 2?"
+
+
+async def test_after_a_restore_a_parent_does_not_take_the_result_of_a_forgotten_edit(project):
+    project.workflow("child", "nodes: [{id: work, bash: echo first}]")
+    run = await project.run("nodes: [{id: sub, workflow: child}, {id: last, bash: 'false'}]")
+    restore = back_up_executor()
+    project.workflow("child", "nodes: [{id: work, bash: echo edited}]")
+    assert outputs(await project.resume(run, reload=True)) == {"sub": "edited"}
+    restore()
+    assert outputs(await project.resume(run)) == {"sub": "first"}
+
+
+async def test_a_run_that_completes_cancels_what_is_paused_below_a_failed_child(project):
+    project.workflow("inner", "nodes: [{id: ask, approval: {message: Hi}}]")
+    project.workflow(
+        "child",
+        """
+        nodes:
+          - {id: check, always_run: true, bash: test ! -e broken}
+          - {id: sub, depends_on: [check], workflow: inner}
+    """,
+    )
+    run = await project.run("nodes: [{id: sub, workflow: child}]")
+    project.write("broken", "")
+    assert (await project.resume(run))["status"] == "failed"
+    project.workflow("main", "nodes: [{id: other, bash: 'true'}]")
+    assert (await project.resume(run, reload=True))["status"] == "completed"
+    (child,) = await project.children(run)
+    (inner,) = await project.children(child)
+    assert (child["status"], inner["status"]) == ("failed", "cancelled")
