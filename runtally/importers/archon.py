@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from accounting_service.ledger.names import check_run_id
+from runtally.client.events import BATCH_BYTES, BATCH_EVENTS, send
 from runtally.importers.archon_events import LABEL_KEY, LABEL_VALUE, Translator
 from runtally.importers.archon_source import Json, SourceRun, open_source
 from runtally.importers.differences import Difference, difference
-from runtally.recorder.sending import BATCH_BYTES, BATCH_EVENTS, send
 from runtally.reports.gather import gather_events, pages
 from runtally_api.accounting.v1.accounting_pb2 import ListRecordedRunsRequest
 from runtally_api.accounting.v1.events_pb2 import Event

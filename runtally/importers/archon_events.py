@@ -11,7 +11,7 @@ from accounting_service.prices.rates import set_cost
 from executor_service.delivery.events import brief
 from executor_service.graph.usage import usage_from_fields
 from runtally.importers.archon_source import Json, SourceRow, SourceRun
-from runtally.recorder.sending import completion
+from runtally.recorder.journal import completion
 from runtally_api.accounting.v1.events_pb2 import Event, NodeStarted, Usage
 
 LABEL_KEY, LABEL_VALUE = "source", "archon"

@@ -14,8 +14,8 @@ from executor_service.delivery.patience import Outage, is_set_within
 from executor_service.delivery.shipper import Shipper
 from executor_service.delivery.stream import EventStream
 from executor_service.store.outbox import EventBatch
+from runtally.client.events import send
 from runtally.recorder.journal import CAUSE
-from runtally.recorder.sending import send
 from runtally.recorder.spool import Spool, Waiting
 from runtally_api.accounting.v1.accounting_pb2 import ListEventsRequest
 from runtally_api.accounting.v1.accounting_pb2_grpc import AccountingServiceStub

@@ -9,9 +9,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from accounting_service.ledger.entries import admit
-from executor_service.delivery.events import brief
+from executor_service.delivery.events import brief, leading_chunks, write_end
+from executor_service.graph.outcomes import Completed
 from runtally.client.values import message_of
-from runtally.recorder.sending import completion
 from runtally.recorder.spool import Spool
 from runtally_api.accounting.v1 import events_pb2 as pb
 from runtally_api.accounting.v1.events_pb2 import Event, Usage
@@ -127,6 +127,15 @@ class Journal:
             self._sequence += len(events)
             self._ended = events[-1].HasField("invocation_ended")
         self._on_written()
+
+
+def completion(event: Event, output: str, *, structured: bool = False) -> list[Event]:
+    """Makes `event` a node_completed, and puts before it the chunks that a large output needs."""
+    chunks = [Event(output_chunk=pb.OutputChunk(text=text)) for text in leading_chunks(output)]
+    for chunk in chunks:
+        chunk.MergeFrom(event)
+    write_end(event, Completed(output, structured), sent=True)
+    return [*chunks, event]
 
 
 def _described(error: BaseException) -> str:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from sqlalchemy import URL
 
-from runtally.recorder.sending import BATCH_BYTES, BATCH_EVENTS
+from runtally.client.events import BATCH_BYTES, BATCH_EVENTS
 from runtally_api.accounting.v1.events_pb2 import Event
 from service_kit.drivers import SqliteDriver
 

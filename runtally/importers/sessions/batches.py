@@ -1,6 +1,6 @@
 """Requests for the ledger, made from the sessions that have changed.
 
-Much reading is done by this module as a process of its own, while the ledger commits.
+If there is much to read, a process of its own reads it while the ledger commits.
 """
 
 import asyncio

@@ -23,6 +23,7 @@ from runtally_api.accounting.v1.events_pb2 import Usage
 _COMPACTION = "compaction:"
 _SUBAGENT = "subagent:"
 _FORK = "fork"
+_INPUT, _OUTPUT, _REASONING = map(LEGS.index, ("input_tokens", "output_tokens", "reasoning_tokens"))
 _NOTHING = [0.0] * (len(LEGS) + 1)
 
 
@@ -67,7 +68,7 @@ def note_unknown_inheritance(main: ClaudeLog, logs: Sequence[ClaudeLog]) -> None
         rests = _first_rests(first, logs).values()
         copied = sum(tokens for time, tokens in main.copies.values() if time >= first.start)
         # With less, it copied responses that the totals lack, and those may hide its own.
-        if sum(rest[0] for rest in rests) != copied:
+        if sum(rest[_INPUT] for rest in rests) != copied:
             main.gaps[_FORK] = (first.time, "a fork's totals cannot be told from its original's")
 
 
@@ -100,10 +101,12 @@ def remainders(main: ClaudeLog, logs: Sequence[ClaudeLog]) -> Iterator[Usage]:
             own = [each for each in covered if each.family == family_of(model)]
             if any(each.aborted for each in own):
                 # The totals hold an estimate of a stopped response's output. A cut one has 1.
-                rest[1], rest[5] = min(rest[1], sum(this.start <= cut < end for cut in cuts)), 0
+                cut_off = sum(this.start <= cut < end for cut in cuts)
+                rest[_OUTPUT], rest[_REASONING] = min(rest[_OUTPUT], cut_off), 0
             before = counted.get((this.start, model), _NOTHING)
             growth = [max(0.0, now - then) for now, then in zip(rest, before, strict=True)]
-            if rest[0] >= before[0] and (growth[0] or (growth[1] and _lacks_output(own))):
+            has_grown = growth[_INPUT] or (growth[_OUTPUT] and _lacks_output(own))
+            if has_grown and rest[_INPUT] >= before[_INPUT]:
                 counted[this.start, model] = [a + b for a, b in zip(before, growth, strict=True)]
                 yield _remainder(model, growth, this.time, main.seller)
 

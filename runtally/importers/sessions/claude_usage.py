@@ -60,12 +60,12 @@ def read_usage(
     try:
         if stop_reason != "refusal":
             return _ordinary(_decode_ordinary(text), response_id, model, stop_reason)
-    except (ValueError, msgspec.DecodeError):
+    except ValueError:
         pass
     response = MessagesResponse(response_id, model, 0)
     try:
         response.update(msgspec.json.decode(text), stop_reason, stop_details)
-    except (ValueError, msgspec.DecodeError):
+    except ValueError:
         return []
     return list(filter(has_tokens, response.usages))
 

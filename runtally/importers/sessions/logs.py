@@ -4,7 +4,7 @@ import io
 import json
 import sys
 import zlib
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Generator, Iterator
 from datetime import datetime
 from typing import Annotated, Any, Generic, TypeVar
 
@@ -101,7 +101,7 @@ class LineFormat(Generic[Line]):
                 block += stream.readline(_LONGEST_LINE)
             try:
                 lines = self._decoder.decode_lines(block)
-            except (ValueError, msgspec.DecodeError, RecursionError):
+            except (ValueError, RecursionError):
                 unfinished = yield from self._line_by_line(block, log, found)
                 if unfinished:
                     return
@@ -109,12 +109,14 @@ class LineFormat(Generic[Line]):
                 _advance(log, block)
                 yield lines
 
-    def _line_by_line(self, block: bytes, log: Log, found: Findings) -> Any:
+    def _line_by_line(
+        self, block: bytes, log: Log, found: Findings
+    ) -> Generator[list[Line], None, bool]:
         """Returns whether it stopped at a last line that may still be being written."""
         for text in io.BytesIO(block):
             try:
                 yield self._decode_leniently(text)
-            except (ValueError, msgspec.DecodeError, RecursionError):
+            except (ValueError, RecursionError):
                 if not text.endswith(b"\n") and len(text) < _LONGEST_LINE:
                     _report(log, log.file, found, _UNFINISHED, "the last line is unfinished")
                     return True
@@ -126,7 +128,7 @@ class LineFormat(Generic[Line]):
     def _decode_leniently(self, text: bytes) -> list[Line]:
         try:
             return self._decoder.decode_lines(text)
-        except (ValueError, msgspec.DecodeError):
+        except ValueError:
             # The programs can write half a surrogate pair, which only `json` accepts.
             fields = json.loads(text.decode("utf-8-sig", "replace"))
         if isinstance(fields, dict) and str(fields.get("type")) not in self._needed_types:

@@ -9,12 +9,13 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from executor_service.graph.text import sendable
 from runtally.importers.sessions import claude_log, claude_session, codex_log
 from runtally.importers.sessions.claude_log import ClaudeLog
 from runtally.importers.sessions.codex_log import CodexLog
 from runtally.importers.sessions.cursors import Claims, Cursor
 from runtally.importers.sessions.files import CLAUDE, Agent, LogFile, as_text, parent_session
-from runtally.importers.sessions.logs import Findings, Log, set_time
+from runtally.importers.sessions.logs import Findings, LineFormat, Log, set_time
 from runtally_api.accounting.v1.events_pb2 import Event, Usage
 from service_kit.environment import user_at_host
 
@@ -74,7 +75,7 @@ class SessionReader:
         together = list(logs.values())
         for path, log in logs.items():
             if not parent_session(path) and not claude_session.note_missing_files(log, together):
-                self._settle(log, together, found[path])
+                self._add_remainders(log, together, found[path])
             # The original has the same responses, and a copy counts only if that is gone.
             copies = found[path].copies
             found[path].copies = {
@@ -82,7 +83,7 @@ class SessionReader:
             }
         return [(log, found[path]) for path, log in logs.items()]
 
-    def _settle(self, log: ClaudeLog, together: list[ClaudeLog], found: Findings) -> None:
+    def _add_remainders(self, log: ClaudeLog, together: list[ClaudeLog], found: Findings) -> None:
         if claude_session.inherits_totals(log) and not log.inherited:
             for file in self._listing.get(log.copied_from.encode(), [])[:1]:
                 original = ClaudeLog(LogFile(file.path))
@@ -146,7 +147,7 @@ class SessionReader:
         observed = event.session_observed
         observed.session_id, observed.parent_session_id = log.session_id, log.parent_session_id
         observed.source, observed.project = self._agent.source, log.project
-        observed.user = user_at_host().encode(errors="replace").decode()
+        observed.user = sendable(user_at_host())
         if log.branch:
             observed.labels["branch"] = log.branch
         return event
@@ -162,7 +163,7 @@ def _saved_logs(cursor: Cursor, kind: type[L]) -> dict[bytes, L]:
     return {}
 
 
-def _read_file(line_format: Any, log: ClaudeLog | CodexLog, file: LogFile) -> Findings:
+def _read_file(line_format: LineFormat[Any], log: ClaudeLog | CodexLog, file: LogFile) -> Findings:
     found = Findings()
     if file != log.file:
         for lines in line_format.new_lines(log, file, found):

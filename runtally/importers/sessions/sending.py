@@ -14,24 +14,22 @@ from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
 from executor_service.delivery.stream import refusals
+from runtally.client.events import record
 from runtally.importers.sessions.batches import Batch, Work, read_batches
 from runtally.importers.sessions.cursors import Busy, Cursors
 from runtally.importers.sessions.files import Agent, as_text, find_sessions
 from runtally_api.accounting.v1.accounting_pb2 import (
     VERDICT_DUPLICATE,
     RecordEventsRequest,
-    RecordEventsResponse,
 )
 from runtally_api.accounting.v1.events_pb2 import Event
-from service_kit.channels import rpc_errors
-from service_kit.errors import FailedPrecondition, Unavailable
+from service_kit.errors import FailedPrecondition
 
 if TYPE_CHECKING:
     from runtally_api.accounting.v1.accounting_pb2_grpc import AccountingServiceAsyncStub
 
 T = TypeVar("T")
 
-_TIMEOUT_SECONDS = 120
 _POLL_SECONDS = 0.1
 
 
@@ -128,11 +126,12 @@ class _Sender:
                 self._on_progress(result)
 
     async def _rewind_if_ahead(self, cursors: Cursors) -> None:
-        await self._record(RecordEventsRequest())  # An outage must not cost us the receipt.
+        # An outage must not cost us the receipt.
+        await record(self._accounting, RecordEventsRequest())
         # Asking stores the receipt, so a kill before the answer is acted on must leave us none.
         receipt = await self._in_turn(cursors.take_receipt)
         request = RecordEventsRequest(events=[Event.FromString(receipt)])
-        if receipt and (await self._record(request)).verdicts == [VERDICT_DUPLICATE]:
+        if receipt and (await record(self._accounting, request)).verdicts == [VERDICT_DUPLICATE]:
             await self._in_turn(cursors.advance, [], receipt)
         else:
             await self._in_turn(cursors.rewind)
@@ -145,7 +144,7 @@ class _Sender:
             for event in marked.values():
                 event.session_observed.closed_gaps.append(f"receipt:{os.urandom(8).hex()}")
             await self._in_turn(cursors.note_claims, batch.cursors)
-            refused = refusals(await self._record(request))
+            refused = refusals(await record(self._accounting, request))
             for index, reason in refused.items():
                 self._refused.add(batch.names[index])
                 self.result.refusals.append(f"{as_text(batch.names[index])}: {reason}")
@@ -155,11 +154,3 @@ class _Sender:
         sent = batch.cursors[:-1] if batch.continued else batch.cursors
         stored = [cursor for cursor in sent if cursor.name not in self._refused]
         await self._in_turn(cursors.advance, stored, receipt)
-
-    async def _record(self, request: RecordEventsRequest) -> RecordEventsResponse:
-        with rpc_errors():
-            stream = self._accounting.RecordEvents(iter([request]), timeout=_TIMEOUT_SECONDS)
-            responses = [response async for response in stream]
-        if not responses:
-            raise Unavailable("accounting ended the stream without acknowledging the events")
-        return responses[0]
