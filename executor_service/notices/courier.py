@@ -10,25 +10,80 @@ import os
 import subprocess
 import sys
 import threading
-from contextlib import closing
+from contextlib import closing, suppress
+from functools import partial
 from pathlib import Path
 
+from executor_service.delivery.patience import is_set_within
 from executor_service.graph.fingerprints import short_hash
 from executor_service.notices.outbox import Outbox
 from executor_service.notices.sending import Sender, python_running
 from executor_service.settings import ExecutorSettings
 from executor_service.workspaces.locks import open_lock, try_lock
 from service_kit.database import Database
-from service_kit.errors import RuntallyError
+from service_kit.environment import variable
+from service_kit.errors import InvalidArgument, RuntallyError
 from service_kit.home import private_opener
 from service_kit.logs import configure_logging, get_logger
 
 LOG_FILE = "notices.log"
+WAIT_VARIABLE = "RUNTALLY_NOTIFY_WAIT"
 
-_LOOK_SECONDS = 5
+# How long a command that has made a notice stays for it, unless the variable says otherwise.
+_MOMENT_SECONDS = 1.5
 
 
-async def start_courier(settings: ExecutorSettings, senders: str) -> asyncio.Event:
+class Couriers:
+    """Starts background processes for a command's notices, and for those that others have left."""
+
+    def __init__(
+        self, settings: ExecutorSettings, database: Database, outbox: Outbox, senders: str
+    ) -> None:
+        self._start = partial(_start_courier, settings, senders)
+        self._database = database
+        self._outbox = outbox
+        self._chosen_wait = _chosen_wait()
+        self._news = asyncio.Event()
+        self._made_notices = False
+        self._starting: asyncio.Task[asyncio.Event] | None = None
+
+    def wake(self) -> None:
+        self._made_notices = True
+        self._news.set()
+
+    async def run(self) -> None:
+        while await self._news.wait():
+            self._news.clear()
+            self._starting = asyncio.create_task(self._start())
+            # Notices that come meanwhile share the next process.
+            await is_set_within(await asyncio.shield(self._starting), _MOMENT_SECONDS)
+
+    async def close(self) -> None:
+        usual_wait = _MOMENT_SECONDS if self._made_notices else 0
+        wait = usual_wait if self._chosen_wait is None else self._chosen_wait
+        # What cannot be started now stays in the outbox.
+        with suppress(RuntallyError, OSError, TimeoutError):
+            started = [await self._starting] if self._starting else []
+            if self._news.is_set() or (not started and await self._is_any_due()):
+                started.append(await self._start())
+            async with asyncio.timeout(wait):
+                for has_tried in started:
+                    await has_tried.wait()
+
+    async def _is_any_due(self) -> bool:
+        async with asyncio.timeout(_MOMENT_SECONDS):
+            seconds = await self._database.read(self._outbox.seconds_until_due)
+        return seconds is not None and seconds <= 0
+
+
+def _chosen_wait() -> int | None:
+    text = variable(WAIT_VARIABLE).strip()
+    if text and not (text.isdecimal() and len(text) < 6):
+        raise InvalidArgument(f"{WAIT_VARIABLE} is {text[:40]!r}; give whole seconds, such as 30")
+    return int(text) if text else None
+
+
+async def _start_courier(settings: ExecutorSettings, senders: str) -> asyncio.Event:
     """The event is set when it has tried all that was due."""
     loop, has_tried = asyncio.get_running_loop(), asyncio.Event()
     orders = json.dumps([settings.database_url, str(settings.data_dir.absolute()), senders])
@@ -64,7 +119,7 @@ def _spawn(data_dir: Path, orders: str) -> subprocess.Popen[bytes]:
 
 async def _deliver(database: Database, outbox: Outbox, data_dir: Path) -> None:
     sender = Sender(database, outbox, data_dir)
-    seconds = await _send_due(sender)
+    seconds = await sender.send_due()
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
     while seconds is not None:
         # Whoever holds this lock has the same variables, and so can send the same notices.
@@ -73,21 +128,13 @@ async def _deliver(database: Database, outbox: Outbox, data_dir: Path) -> None:
         if not try_lock(lock):
             return
         while seconds is not None:
-            await sender.rest(seconds, _LOOK_SECONDS)
+            await sender.rest(seconds)
             if not data_dir.exists():
                 return
-            seconds = await _send_due(sender)
+            seconds = await sender.send_due()
         os.close(lock)
         # Another courier may have left a notice to us just before that.
         seconds = await database.read(outbox.seconds_until_due)
-
-
-async def _send_due(sender: Sender) -> float | None:
-    while True:
-        seconds = await sender.start_due()
-        if not sender.is_busy:
-            return seconds
-        await sender.rest(seconds, _LOOK_SECONDS)
 
 
 def main() -> None:

@@ -63,7 +63,7 @@ notices = Table(
     Index("executor_notices_created", "created_at"),
 )
 _c = notices.c
-_IS_TRUE = _c.invocation.is_(None) | exists().where(
+_HAS_HAPPENED = _c.invocation.is_(None) | exists().where(
     runs.c.id == _c.run_id, runs.c.invocation == _c.invocation, runs.c.status == _c.status
 )
 
@@ -95,7 +95,7 @@ class Outbox:
     def __init__(self, database: Database, senders: str) -> None:
         self._database = database
         self._senders = senders
-        self._is_open = (_c.senders == senders) & _c.due_at.is_not(None) & _IS_TRUE
+        self._is_open = (_c.senders == senders) & _c.due_at.is_not(None) & _HAS_HAPPENED
 
     def add(self, connection: Connection, letters: Sequence[Letter], ended: Run | None) -> None:
         """Held back until the run is stored as `ended`, if that is given."""

@@ -28,6 +28,8 @@ TRIES = Counter("runtally_notice_tries_total", "Tries to send a notice.", ["resu
 SEND_SECONDS = 30
 # After this long, a notice whose sender has died is sent by another.
 _TAKEN_SECONDS = SEND_SECONDS + 10
+# How often to look for notices that another process has left.
+_LOOK_SECONDS = 5
 _TARGETS_AT_ONCE = 16
 _ERROR_BYTES = 4096
 
@@ -43,16 +45,26 @@ class Sender:
         self._sending: dict[str, asyncio.Task[None]] = {}
         self._news = asyncio.Event()
 
-    @property
-    def is_busy(self) -> bool:
-        """A try is under way, or has ended since `start_due` began."""
-        return bool(self._sending) or self._news.is_set()
-
     def wake(self) -> None:
         self._news.set()
 
-    async def start_due(self) -> float | None:
-        """Start to send what is due. Returns the seconds until more is, or None if none waits."""
+    async def run(self) -> None:
+        while True:
+            seconds = None
+            with suppress(Unavailable):
+                seconds = await self._start_due()
+            await self.rest(seconds)
+
+    async def send_due(self) -> float | None:
+        """Try all that is due. Returns the seconds until more is, or None if none waits."""
+        while True:
+            seconds = await self._start_due()
+            # A try that ended meanwhile may have changed what is due.
+            if not (self._sending or self._news.is_set()):
+                return seconds
+            await self.rest(seconds)
+
+    async def _start_due(self) -> float | None:
         self._news.clear()
         while len(self._sending) < _TARGETS_AT_ONCE:
             busy = list(self._sending)
@@ -65,9 +77,9 @@ class Sender:
             self._sending[taken.target] = asyncio.create_task(self._try(taken))
         return SEND_SECONDS
 
-    async def rest(self, seconds: float | None, at_most: float) -> None:
+    async def rest(self, seconds: float | None) -> None:
         """Returns early when a try ends, or on `wake`."""
-        await is_set_within(self._news, min(seconds or at_most, at_most))
+        await is_set_within(self._news, min(seconds or _LOOK_SECONDS, _LOOK_SECONDS))
 
     async def close(self) -> None:
         for task in list(self._sending.values()):
