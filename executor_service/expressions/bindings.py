@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import TYPE_CHECKING
+
+from msgspec import Struct
 
 from executor_service.expressions.json_values import parse_json
 from executor_service.expressions.references import (
@@ -25,38 +26,34 @@ _NO_FALLBACK = object()
 _EXECUTION_FACT = re.compile(r"\s*\$[\w-]+\.execution\.checkoutStart\s*")
 
 
-@dataclass(frozen=True, slots=True)
-class Constant:
+class Constant(Struct, frozen=True):
     """A value that is never scanned for references."""
 
     constant: object
-    scope: Scope = Scope()  # noqa: RUF009 - it is frozen
+    scope: Scope = Scope()
     references: tuple[Reference, ...] = ()
 
     def value(self, step: Step) -> object:
         return self.constant
 
 
-@dataclass(frozen=True, slots=True)
-class StepVariable:
+class StepVariable(Struct, frozen=True):
     """What an enclosing node passed to its body under this key."""
 
     key: str
-    scope: Scope = Scope()  # noqa: RUF009 - it is frozen
+    scope: Scope = Scope()
     references: tuple[Reference, ...] = ()
 
     def value(self, step: Step) -> object:
         return step.variables[self.key]
 
 
-@dataclass(frozen=True, slots=True)
-class _Text(Template):
+class _Text(Template, frozen=True):
     def value(self, step: Step) -> object:
         return self.render(step)
 
 
-@dataclass(frozen=True, slots=True)
-class _Whole:
+class _Whole(Struct, frozen=True):
     reference: Reference
     scope: Scope
 
@@ -68,8 +65,7 @@ class _Whole:
         return self.scope.value(self.reference, step)
 
 
-@dataclass(frozen=True, slots=True)
-class _From(_Whole):
+class _From(_Whole, frozen=True):
     reference: OutputReference
     if_skipped: object
 

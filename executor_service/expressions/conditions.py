@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 import operator
 import re
-from dataclasses import dataclass
 from typing import TYPE_CHECKING
+
+from msgspec import Struct
 
 from executor_service.expressions.references import (
     FIELD_NAME,
@@ -38,8 +39,7 @@ _NUMBER = re.compile(r"\s*[-+]?(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][-+]?[0-9]
 _ORDERINGS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 
 
-@dataclass(frozen=True, slots=True)
-class Comparison:
+class Comparison(Struct, frozen=True):
     subject: Reference
     operator: str
     literal: Template
@@ -48,8 +48,9 @@ class Comparison:
         subject = self.subject
         text, literal = scope.text(subject, step), self.literal.render(step)
         if isinstance(subject, OutputReference) and subject.deeper:
-            for name in scope.reach(subject, step).rest:
-                raise FailedPrecondition(f"cannot read {subject}: no object holds '{name}'")
+            unread = scope.reach(subject, step).rest
+            if unread:
+                raise FailedPrecondition(f"cannot read {subject}: no object holds '{unread[0]}'")
         if self.operator not in _ORDERINGS:
             return (text == literal) == (self.operator == "==")
         # There is no value to order, as after a node that was skipped.
@@ -64,8 +65,7 @@ class Comparison:
         return bool(_ORDERINGS[self.operator](float(text), float(literal)))
 
 
-@dataclass(frozen=True, slots=True)
-class When:
+class When(Struct, frozen=True):
     # It holds if all the comparisons of any one alternative do.
     alternatives: tuple[tuple[Comparison, ...], ...]
     scope: Scope

@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 # Keys of `Step.variables`. LOOP_PREV holds outcomes by node id, and the others hold text.
 LOOP_PREV = "LOOP_PREV"
@@ -38,8 +39,7 @@ _REFERENCE = re.compile(
 )
 
 
-@dataclass(frozen=True, slots=True)
-class OutputReference:
+class OutputReference(Struct, frozen=True):
     # As written, so local to an included block.
     node: str
     field: str = ""
@@ -53,16 +53,14 @@ class OutputReference:
         return ".".join(filter(None, (f"${prefix}{self.node}.output", self.field, *self.deeper)))
 
 
-@dataclass(frozen=True, slots=True)
-class InputReference:
+class InputReference(Struct, frozen=True):
     name: str
 
     def __str__(self) -> str:
         return f"$INPUTS.{self.name}"
 
 
-@dataclass(frozen=True, slots=True)
-class VariableReference:
+class VariableReference(Struct, frozen=True):
     name: str
 
     def __str__(self) -> str:
@@ -72,8 +70,7 @@ class VariableReference:
 Reference = OutputReference | InputReference | VariableReference
 
 
-@dataclass(frozen=True, slots=True)
-class Mention:
+class Mention(Struct, frozen=True):
     """A reference and the slice of the text that spells it."""
 
     reference: Reference

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Protocol, cast
+
+from msgspec import Struct, field
+from msgspec.structs import replace
 
 from executor_service.expressions.fields import Declared, Reached, follow
 from executor_service.expressions.json_values import NOT_JSON, json_in, text_of
@@ -31,8 +33,7 @@ class UnresolvedReference(FailedPrecondition):
     """A reference has no value, which fails the node that holds it."""
 
 
-@dataclass(frozen=True, slots=True)
-class Producer:
+class Producer(Struct, frozen=True):
     # Its key in `Step.outcomes`.
     node_id: str
     # The properties of its `output_format`, or None if it declares none.
@@ -50,8 +51,7 @@ class Binding(Protocol):
     def value(self, step: Step) -> object: ...
 
 
-@dataclass(frozen=True, slots=True, eq=False)
-class Scope:
+class Scope(Struct, frozen=True, eq=False):
     # By the name that references use. Parsing does not read it, so it may be filled in later.
     producers: Mapping[str, Producer] = field(default_factory=dict)
     # These hide the run's inputs of the same name.

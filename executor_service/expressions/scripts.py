@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from executor_service.expressions.json_values import NOT_JSON, compact_json, parse_json
 from executor_service.expressions.references import (
@@ -27,8 +29,7 @@ _PYTHON_STRING_OR_COMMENT = re.compile(
 )
 
 
-@dataclass(frozen=True, slots=True)
-class ScriptText:
+class ScriptText(Struct, frozen=True):
     # It asks for a value by the position of its reference.
     code: str
     references: tuple[Reference, ...]

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import TYPE_CHECKING
+
+from msgspec import Struct
 
 from executor_service.expressions.environment import given_variables, run_environment
 from executor_service.expressions.references import MESSAGE_VARIABLES, STEP_VARIABLES, Reference
@@ -24,8 +25,7 @@ _READS_A_GIVEN_VARIABLE = re.compile(
 )
 
 
-@dataclass(frozen=True, slots=True)
-class ShellText:
+class ShellText(Struct, frozen=True):
     code: str
     scope: Scope
     # By the name of the variable that the code expands.
@@ -70,7 +70,7 @@ class ShellText:
                 "read it in a script or call node instead"
             )
         if not slot.demand.admits(text):
-            raise UnresolvedReference(f"{reference} must be {slot.demand.value[1]}")
+            raise UnresolvedReference(f"{reference} must be {slot.demand.wording}")
         return text
 
 
@@ -83,7 +83,7 @@ def parse_shell(text: str, scope: Scope) -> ShellText:
 
     findings = Findings()
     try:
-        code = ShellParser(text, findings, scope).rewrite()
+        code = ShellParser(text, findings, scope.code_mentions).rewrite()
     except RecursionError:
         raise InvalidArgument("the shell text is nested too deeply") from None
     restrict_values(findings)

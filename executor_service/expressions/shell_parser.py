@@ -11,11 +11,12 @@ import re
 import shlex
 from bisect import bisect_left
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
+from msgspec import Struct
+from msgspec.structs import astuple
+
 from executor_service.expressions.references import Mention, Reference, sole_reference, split_at
-from executor_service.expressions.scope import Scope
 from executor_service.expressions.shell_words import (
     ASSIGNMENT,
     RANGE_END,
@@ -42,7 +43,6 @@ _COMMENT = re.compile(r"#[^\n]*")
 _PLAIN = re.compile(r"[\w./,%^~-]+")
 _REDIRECTION = re.compile(r"\d*(<<<|<<-|<<|>&|<&|>>|>\||<>|[<>](?!\())|&>>?")
 _DELIMITER = re.compile(r"""(?:'[^']*'|"[^"]*"|\\.|[^\s;&|<>()'"\\])+""")
-_DELIMITER_QUOTING = re.compile(r"""'([^']*)'|"([^"]*)"|\\(.)""")
 _PARAMETER = re.compile(r"[#!]?(?:\w+|[@*#?!$-])?")
 _DEFAULTING = re.compile(r":?[-=+?]")
 _SUBSCRIPTED = re.compile(r"(?:[A-Za-z_]\w*)?\[(?=[^\n]{0,500}?\]\+?=)")
@@ -72,30 +72,30 @@ def _unquoted(word: str) -> str:
 _Edit = tuple[int, int, str]
 
 
-@dataclass(frozen=True, slots=True)
-class _HereDocument:
+class _HereDocument(Struct, frozen=True):
     delimiter: re.Match[str]
     strips_tabs: bool
     command: list[Word]
 
 
 class ShellParser:
-    def __init__(self, text: str, findings: Findings, scope: Scope | None) -> None:
-        """Without a scope, nothing in the text is a reference."""
-        self._scope = scope
-        self._find_mentions: Callable[[str], list[Mention]] = (
-            scope.code_mentions if scope else lambda _: []
-        )
+    def __init__(
+        self, text: str, findings: Findings, find_mentions: Callable[[str], list[Mention]]
+    ) -> None:
+        self._find_mentions = find_mentions
         self._text = text
         self._findings = findings
         self._mentions = {mention.start: mention for mention in self._find_mentions(text)}
         self._at = 0
         self._end = len(text)
         self._edits: list[_Edit] = []
-        # These make outlines. They are in the order of the text.
+        # The edits that turn the text into its outline, in the order of the text.
         self._masks: list[_Edit] = []
+        # The slots so far in the innermost list of commands.
         self._word_slots: list[Slot] = []
+        # Those whose bodies begin after the next newline.
         self._here_documents: list[_HereDocument] = []
+        # Where `((` turned out to open two subshells, so that it is not tried twice.
         self._not_arithmetic: set[int] = set()
 
     def rewrite(self) -> str:
@@ -111,7 +111,7 @@ class ShellParser:
 
     def _rewrite_inner(self, code: str) -> tuple[str, str]:
         """The code to run, and its outline."""
-        parser = ShellParser(code, self._findings, self._scope)
+        parser = ShellParser(code, self._findings, self._find_mentions)
         return parser.rewrite(), parser._outline(0)
 
     def _outline(self, start: int) -> str:
@@ -166,7 +166,7 @@ class ShellParser:
 
     def _inspect(self, code: str) -> None:
         """See what code that is passed on as text does with the variables that it inherits."""
-        ShellParser(code, self._findings, None).rewrite()
+        ShellParser(code, self._findings, lambda _: []).rewrite()
 
     def _operator(self, nested: bool) -> str:
         character = self._peek()
@@ -179,12 +179,11 @@ class ShellParser:
         return character
 
     def _parentheses(self) -> bool:
-        """`(( arithmetic ))` or `( commands )`, for which it is true. Bash tries them in turn."""
-        start, findings = self._at, self._findings
+        """Read `(( arithmetic ))` or else `( commands )`, as bash does. True for commands."""
+        start = self._at
         if self._text.startswith("((", start) and start not in self._not_arithmetic:
             records: list[list[Any]] = [self._edits, self._masks, self._word_slots]
-            records += [findings.slots, findings.commands, findings.arithmetic]
-            records += [findings.parameters, findings.substitutions]
+            records += astuple(self._findings)
             sizes = [len(record) for record in records]
             self._at += 2
             self._arithmetic("(", ")")
@@ -377,8 +376,9 @@ class ShellParser:
         documents, self._here_documents = self._here_documents, []
         for document in documents:
             written = document.delimiter[0]
-            name = _DELIMITER_QUOTING.sub(lambda part: part[part.lastindex or 0], written)
+            name = _unquoted(written)
             terminator = re.compile(
+                # Under an unquoted delimiter, a line that continues the one before ends nothing.
                 ("" if name != written else r"(?<![^\\]\\\n)")
                 + ("^\t*" if document.strips_tabs else "^")
                 + re.escape(name)

@@ -5,9 +5,10 @@ Quoting does not help in these places: `[[ "$x" -eq 1 ]]` runs the command in `a
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
 from enum import Enum
 from itertools import pairwise
+
+from msgspec import Struct
 
 from executor_service.expressions.references import Reference
 
@@ -20,12 +21,14 @@ class Demand(Enum):
     NAME = (r"[A-Za-z0-9_]*", "a variable's name")
     NUMBER = (r"\s*[-+]?[0-9]*\s*", "a whole number, as it is used in arithmetic")
 
+    def __init__(self, pattern: str, wording: str) -> None:
+        self.pattern, self.wording = pattern, wording
+
     def admits(self, text: str) -> bool:
-        return self is Demand.ANY or re.fullmatch(self.value[0], text) is not None
+        return self is Demand.ANY or re.fullmatch(self.pattern, text) is not None
 
 
-@dataclass(slots=True)
-class Slot:
+class Slot(Struct):
     """A value that the script reads from a variable."""
 
     parts: tuple[str | Reference, ...]
@@ -36,8 +39,7 @@ class Slot:
     in_range: bool = False
 
 
-@dataclass(frozen=True, slots=True)
-class Word:
+class Word(Struct, frozen=True):
     text: str
     start: int
     # Not those inside a command substitution, which reach the word only through a command.
@@ -50,22 +52,21 @@ class Word:
         return re.sub(r"""['"\\]""", "", self.text)
 
 
-@dataclass(slots=True)
-class Findings:
+class Findings(Struct):
     """What the parser saw in a script."""
 
-    slots: list[Slot] = field(default_factory=list)
-    commands: list[list[Word]] = field(default_factory=list)
+    slots: list[Slot] = []
+    commands: list[list[Word]] = []
     # Commands with their here-strings and here-documents.
-    inputs: list[tuple[list[Word], Word]] = field(default_factory=list)
+    inputs: list[tuple[list[Word], Word]] = []
     # Outlines of its arithmetic expressions and subscripts.
-    arithmetic: list[str] = field(default_factory=list)
+    arithmetic: list[str] = []
     # Outlines of the words that bash expands a second time.
-    expanded_twice: list[str] = field(default_factory=list)
+    expanded_twice: list[str] = []
     # Each `${name...}` in it, as the name and the outline of what follows the name.
-    parameters: list[tuple[str, str]] = field(default_factory=list)
+    parameters: list[tuple[str, str]] = []
     # Outlines of its command substitutions. The variable `printed_variable(i)` stands for each.
-    substitutions: list[str] = field(default_factory=list)
+    substitutions: list[str] = []
 
 
 def printed_variable(index: int) -> str:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import TYPE_CHECKING
+
+from msgspec import Struct
 
 from executor_service.expressions.references import (
     OutputReference,
@@ -17,8 +18,7 @@ if TYPE_CHECKING:
     from executor_service.graph.model import Step
 
 
-@dataclass(frozen=True, slots=True)
-class Template:
+class Template(Struct, frozen=True):
     parts: tuple[str | Reference, ...]
     scope: Scope
 

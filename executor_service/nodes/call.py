@@ -21,12 +21,12 @@ class CallKeys(WorkKeys, kw_only=True):
 
 
 def build(keys: CallKeys, site: Site) -> Work:
-    target = keys.call.strip()
+    target = keys.call
     module, _, function = target.partition(":")
     if not all(map(str.isidentifier, f"{module}.{function}".split("."))):
         raise InvalidArgument(f"`call` must be written package.module:function, not {target!r}")
     site.reads_every_input()
-    scope = site.scope.with_inputs(bind_with(keys.with_, site)) if keys.with_ else site.scope
+    scope = site.scope.with_inputs(bind_with(keys.with_, site))
     return Work(partial(call_function, target, scope), retry_policy(keys.retry), keys.timeout)
 
 

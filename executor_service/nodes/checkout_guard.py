@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Awaitable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING
 from weakref import WeakValueDictionary
+
+from msgspec import Struct
 
 from executor_service.graph.failures import FailureKind
 from executor_service.graph.model import Attempt, Step, Work
@@ -76,8 +78,7 @@ class CheckoutTurns:
             self._freed.set()
 
 
-@dataclass(slots=True)
-class Turn:
+class Turn(Struct):
     """One node's, for `async with`. Every step takes one, and a generator would cost far more."""
 
     turns: CheckoutTurns

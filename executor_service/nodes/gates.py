@@ -52,7 +52,9 @@ def comment_or_default(decision: Decision) -> str:
 
 
 def rejection(node_id: str, decision: Decision) -> Cancelled:
-    return Cancelled(f"rejected at {node_id}" + (f": {decision.comment}" * bool(decision.comment)))
+    return Cancelled(
+        f"rejected at {node_id}" + (f": {decision.comment}" if decision.comment else "")
+    )
 
 
 async def run_helper(

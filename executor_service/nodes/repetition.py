@@ -175,7 +175,7 @@ def _after_body(step: Step) -> Step:
 def _check(text: str, site: Site, timeout_ms: float) -> Work:
     shell = read_shell(text, site)
     # Test runners print to either stream. On the first line, so that line numbers stay right.
-    shell = dataclasses.replace(shell, code=f"exec 2>&1; {shell.code}")
+    shell = replace(shell, code=f"exec 2>&1; {shell.code}")
 
     async def run(step: Step, attempt: Attempt) -> Completed:
         ended = await run_shell(shell, _after_body(step), attempt)

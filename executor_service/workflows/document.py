@@ -16,7 +16,7 @@ from executor_service.nodes.kind import Need, NodeKind
 from executor_service.nodes.model_keys import ModelDefaults
 from executor_service.nodes.registry import KIND_NAMES, kind_named
 from executor_service.workflows.guards import is_guard
-from executor_service.workflows.inputs import InputKeys, sound_declarations
+from executor_service.workflows.inputs import InputKeys, valid_declarations
 from executor_service.workflows.limits import MAX_NODES
 from executor_service.workflows.problems import Location, Problems
 from executor_service.workflows.shapes import (
@@ -154,7 +154,7 @@ def _read(file: str, text: str) -> Document:
     location, problems = Location(file), Problems()
     raw = _trimmed(parse_mapping(file, text, problems))
     if isinstance(raw.get("inputs"), dict):
-        raw["inputs"] = sound_declarations(raw["inputs"], location.at("inputs"), problems)
+        raw["inputs"] = valid_declarations(raw["inputs"], location.at("inputs"), problems)
     raw = without_bad_values(raw, WorkflowKeys, _FORGIVEN_KEYS, location, problems)
     nodes = raw.get("nodes")
     if "steps" in raw and nodes is None:

@@ -1,12 +1,10 @@
 """A workflow's declared inputs, and the values given for them."""
 
-import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from msgspec import UNSET, Struct
 
-from executor_service.expressions.environment import input_variable
 from executor_service.expressions.json_values import text_of
 from executor_service.graph.model import DeclaredInput
 from executor_service.nodes.inputs import check_input_names
@@ -25,15 +23,11 @@ class InputKeys(Struct, kw_only=True):
 
 Declared = Mapping[str, InputKeys | None] | None
 
-# As in `"INPUTS_" + name` or `INPUTS_$name`.
-_COMPUTED_NAME = re.compile(r"INPUTS_(?!\w)")
-_NAMED = re.compile(r"INPUTS(?:\.([\w-]+)|_(\w+))")
 
-
-def sound_declarations(
+def valid_declarations(
     raw: Mapping[str, Any], location: Location, problems: Problems
 ) -> dict[str, Any]:
-    """Those that are not are reported and left out."""
+    """The declarations that are valid. The others are reported."""
     complaints = {name: _complaint_about(name, keys, location) for name, keys in raw.items()}
     for name, complaint in complaints.items():
         if complaint and isinstance(raw[name], dict) and raw[name].get("required"):
@@ -94,34 +88,6 @@ def defaults(declared: Declared) -> dict[str, object]:
         for name, keys in (declared or {}).items()
         if keys and keys.default is not UNSET
     }
-
-
-def defaults_named_in(declared: Declared, text: str) -> list[str]:
-    """As NAME=VALUE, the defaults of the inputs that a text names in either spelling."""
-    if not declared:
-        return []
-    named = _named_in(text)
-    return [line for variable, line in default_lines(declared).items() if variable in named]
-
-
-def default_lines(declared: Declared) -> dict[str, str]:
-    """Each default as NAME=VALUE, by the input's environment variable."""
-    return {input_variable(name): f"{name}={value!r}" for name, value in defaults(declared).items()}
-
-
-def defaults_named_nowhere(declared: Declared, texts: Iterable[str]) -> list[str]:
-    """Only a program that a node starts can be reading these."""
-    lines = default_lines(declared)
-    named = set[str]().union(*map(_named_in, texts)) if lines else ()
-    return [line for variable, line in lines.items() if variable not in named]
-
-
-def computes_a_name(text: str) -> bool:
-    return _COMPUTED_NAME.search(text) is not None
-
-
-def _named_in(text: str) -> set[str]:
-    return {input_variable(dotted or bare) for dotted, bare in _NAMED.findall(text)}
 
 
 def bind_inputs(

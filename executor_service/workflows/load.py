@@ -1,10 +1,8 @@
-"""What is gathered while one workflow loads: its problems, models, digests and sub-workflows."""
+"""What is gathered while one workflow loads: its problems, models and sub-workflows."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
-from functools import cached_property
 
 from msgspec import Struct
 
@@ -14,6 +12,7 @@ from executor_service.nodes.kind import Site, Unsupported
 from executor_service.nodes.model_keys import Asked, ModelChoice
 from executor_service.workflows import inputs
 from executor_service.workflows.bundle import Bundle
+from executor_service.workflows.digests import Digests
 from executor_service.workflows.document import Document
 from executor_service.workflows.limits import MAX_NODE_TEXT
 from executor_service.workflows.plan import Planner, TooLarge
@@ -24,8 +23,7 @@ from service_kit.errors import InvalidArgument, NotFound
 _DEEPEST_CHILD = 5
 
 
-@dataclass(frozen=True, slots=True)
-class ModelUse:
+class ModelUse(Struct, frozen=True):
     workflow: str
     node: str
     provider: str
@@ -60,13 +58,13 @@ class Load:
         self.node_models: Mapping[str, str] = {}
         self.first_release = first_release
         self.problems = Problems(first_release)
+        self.digests = Digests(bundle, inputs.defaults(document.keys.inputs), first_release)
         self.planner = Planner(bundle, self.problems)
         self.models: dict[ModelUse, None] = {}
         # As `Workflow.worktree`. A sub-workflow that works in this run's directory may set it.
         self.worktree = document.keys.worktree.enabled if document.keys.worktree else None
         self._build = build
         self._characters = 0
-        self._digests: dict[str, str] = {}
         self._depth: int = parent._depth + 1 if parent else 0
         # By path, and shared with the loads of its children.
         self._children: dict[str, _Child] = parent._children if parent else {}
@@ -77,29 +75,6 @@ class Load:
         if self._characters > MAX_NODE_TEXT:
             raise TooLarge(f"{MAX_NODE_TEXT >> 20} MiB of text")
         return text
-
-    def with_defaults(self, text: str) -> list[str]:
-        """A text and the defaults that it reads, since a reload may change either."""
-        declared = self.document.keys.inputs
-        computed = self.every_default if declared and inputs.computes_a_name(text) else []
-        return [text, *inputs.defaults_named_in(declared, text), *computed]
-
-    # The first release left these two out of digests. With them, its finished nodes would rerun.
-
-    @cached_property
-    def every_default(self) -> list[str]:
-        declared = None if self.first_release else self.document.keys.inputs
-        return list(inputs.default_lines(declared).values())
-
-    @cached_property
-    def unnamed_defaults(self) -> list[str]:
-        declared = None if self.first_release else self.document.keys.inputs
-        return inputs.defaults_named_nowhere(declared, self.bundle.files.values())
-
-    def file_digest(self, path: str) -> str:
-        if path not in self._digests:
-            self._digests[path] = short_hash(*self.with_defaults(self.bundle.files[path]))
-        return self._digests[path]
 
     def record_model(self, node: str, choice: ModelChoice, effort: str | None) -> None:
         effort = effort or choice.options.get("effort", "")
@@ -143,7 +118,7 @@ class Load:
             load = Load(self.bundle, document, self.override, self.first_release, self._build, self)
             try:
                 nodes = self._build(load).graph.nodes.values()
-                digest = short_hash(self.file_digest(path), *(node.digest for node in nodes))
+                digest = short_hash(self.digests.of_file(path), *(node.digest for node in nodes))
                 self._children[path] = _Child(digest, tuple(load.models), bool(load.worktree))
             except InvalidArgument as error:
                 self._children[path] = _Child(error=error)

@@ -19,8 +19,6 @@ from executor_service.workflows.load import Load, ModelUse
 from executor_service.workflows.plan import Plan, TooLarge, check_returns, top_frame
 from service_kit.errors import InvalidArgument, NotFound
 
-__all__ = ["ModelUse", "check_sizes", "list_models", "load_workflow"]
-
 
 def load_workflow(
     files: Mapping[str, str],

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import re
 from collections import ChainMap
 from collections.abc import Mapping, Sequence
@@ -166,7 +165,7 @@ class Planner:
         outer = frame.scope.producers
         own: dict[str, Producer] = {}
         producers = ChainMap(own, outer) if outer else own  # type: ignore[arg-type]
-        frame = replace(frame, scope=dataclasses.replace(frame.scope, producers=producers))
+        frame = replace(frame, scope=replace(frame.scope, producers=producers))
         parts: list[tuple[NodeSpec, PlannedNode | Members]] = []
         # What depending on each id waits for.
         ends: dict[str, tuple[str, ...]] = {}

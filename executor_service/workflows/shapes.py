@@ -76,6 +76,8 @@ def without_bad_values(
 ) -> dict[str, Any]:
     """`raw`, less those of the `forgiven` keys whose values do not fit. Each is reported."""
     kept = dict(raw)
+    if convert(raw, shape, location, Problems()) is not None:
+        return kept
     for key in (key for key in raw if key in forgiven):
         trial = Problems()
         if convert({key: raw[key]}, _only(shape, key), location, trial) is None:

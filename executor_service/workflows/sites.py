@@ -57,6 +57,7 @@ class NodeSite:
         # The node outside its group whose session it continues, if any.
         self.outer_session = ""
         self._load = load
+        self._digests = load.digests
         self._group = group
         self._build_graph = build_graph
         # What its digest is a hash of.
@@ -89,14 +90,14 @@ class NodeSite:
         self._load.problems.refuse_ignored(self.node.spec.location, message)
 
     def reads_every_input(self) -> None:
-        self._content += self._load.every_default
+        self._content += self._digests.every_default
 
     def reads(self, parsed: Expression, *, ancestors: bool = False) -> Expression:
         node = self.node
         return self.reader.read(parsed, node.spec.location, node.frame, ancestors=ancestors)
 
     def check_code(self, text: str) -> None:
-        self._content += self._load.unnamed_defaults
+        self._content += self._digests.unnamed_defaults
         location, scope = self.node.spec.location, self.scope
         for mention in find_mentions(text):
             if text[mention.start - 1 : mention.start] == "\\":
@@ -115,9 +116,9 @@ class NodeSite:
 
     def script(self, name: str) -> str:
         path = self._find(Need("script", name))
-        self._content += self._load.unnamed_defaults
+        self._content += self._digests.unnamed_defaults
         self._check_archon_only(self._load.bundle.files[path])
-        self._content += map(self._load.file_digest, self._load.bundle.script_files(path))
+        self._content += map(self._digests.of_file, self._load.bundle.script_files(path))
         return path
 
     def file(self, path: str) -> str:
@@ -214,10 +215,9 @@ class NodeSite:
         text = self._load.count_text(_json(spec.raw))
         if not spec.body:
             self._check_archon_only(text)
-        return self._load.with_defaults(text) + self._shared_digests(spec.location.file, text)
-
-    def _shared_digests(self, owner: str, text: str) -> list[str]:
-        return [*map(self._load.file_digest, self._load.bundle.shared_files(owner, text))]
+        return self._digests.with_defaults(text) + self._digests.of_shared_files(
+            spec.location.file, text
+        )
 
     def _check_archon_only(self, text: str) -> None:
         if found := _ONLY_IN_ARCHON.search(text):
@@ -230,7 +230,7 @@ class NodeSite:
         path = self._find(need)
         text = self._load.count_text(self._load.bundle.files[path])
         self._check_archon_only(text)
-        self._content += self._load.file_digest(path), *self._shared_digests(path, text)
+        self._content += self._digests.of_file(path), *self._digests.of_shared_files(path, text)
         return text
 
 

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Mapping
+from msgspec.structs import replace
 
 from executor_service.expressions.references import InputReference, OutputReference
 from executor_service.expressions.scope import Scope
@@ -80,8 +79,8 @@ class Reader:
                 self.wiring.expect_order(producer, self.node.id, True, location, complaint)
         if not unready:
             return parsed
-        scope = dataclasses.replace(parsed.scope, unready=frozenset(unready))
-        return dataclasses.replace(parsed, scope=scope)  # type: ignore[type-var]
+        scope = replace(parsed.scope, unready=frozenset(unready))
+        return replace(parsed, scope=scope)  # type: ignore[type-var]
 
     def read_command(self, name: str, template: Template) -> Template:
         """Command files are shared between workflows, so one may name nodes that are not here."""
@@ -96,7 +95,7 @@ class Reader:
                 else:
                     message = f"{reference} in command `{name}` names no earlier node"
                     self.wiring.problems.warn(location, message)
-        return Template(template.parts, dataclasses.replace(scope, producers=readable))
+        return Template(template.parts, replace(scope, producers=readable))
 
     def beside(self, node_id: str) -> Reader | None:
         """This reader, or that of an enclosing group, whichever shares a graph with that node."""
@@ -125,7 +124,7 @@ class Reader:
     ) -> None:
         if reference.name in scope.inputs:
             return
-        declared: Mapping[str, object] = frame.document.keys.inputs or {}
+        declared = frame.document.keys.inputs or {}
         if frame.inclusions:
             self.wiring.problems.error(
                 frame.inclusions[-1].spec.location,

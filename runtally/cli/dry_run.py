@@ -1,11 +1,13 @@
 """What a run would do, worked out on this machine without starting it."""
 
 from collections.abc import Mapping
-from dataclasses import asdict
+
+from msgspec.structs import asdict
 
 from executor_service.graph.model import Node, Workflow
 from executor_service.providers import check_available
-from executor_service.workflows.loader import ModelUse, list_models, load_workflow
+from executor_service.workflows.load import ModelUse
+from executor_service.workflows.loader import list_models, load_workflow
 from runtally.cli.output import emit, emit_json, warn
 from runtally.client import budget_limit
 from runtally.client.connections import service_addresses
