@@ -2,11 +2,17 @@
 
 from collections.abc import Sequence
 from hashlib import sha256
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec import Struct
 
-from accounting_service.ledger.names import MAX_RUN_ID_BYTES, check_id, check_node, check_run_id
+from accounting_service.ledger.names import (
+    MAX_RUN_ID_BYTES,
+    check_id,
+    check_node,
+    check_run_id,
+    tidy_name,
+)
 from accounting_service.ledger.periods import read_time
 from accounting_service.ledger.reports import AGGREGATE, Report, response_id_of, validate
 from runtally_api.accounting.v1.events_pb2 import Event
@@ -29,6 +35,17 @@ _WITH_AGGREGATE = frozenset({"node_completed", "node_failed"})
 _WITH_RESPONSES = _WITH_AGGREGATE | {"node_stopped", "usage_reported", "session_observed"}
 
 
+class Sender(NamedTuple):
+    """The names of a token. At least one is set."""
+
+    user: str
+    team: str
+
+    @property
+    def labels(self) -> dict[str, str]:
+        return {key: name for key, name in self._asdict().items() if name}
+
+
 class Entry(Struct, gc=False):
     run_id: str
     invocation: int
@@ -48,6 +65,7 @@ class Entry(Struct, gc=False):
     digest: bytes | None = None
     # Set on a session_observed only: the node that its responses count under.
     agent: str = ""
+    sender: Sender | None = None
 
 
 def admit(event: Event, arrival: int) -> Entry:
@@ -116,6 +134,8 @@ def entry_of(event: Event, time: int, body: bytes) -> Entry:
     )
     if kind == "session_observed":
         entry.agent = event.node_id or MAIN_AGENT
+    if event.HasField("sender"):
+        entry.sender = Sender(tidy_name(event.sender.user), tidy_name(event.sender.team))
     return entry
 
 

@@ -34,6 +34,8 @@ class Sighting(Struct, gc=False):
     # The node that it counts under in a session's run.
     agent: str = ""
     in_log: bool = False
+    # That of its run. Set only while it is settled.
+    team: str = ""
 
 
 def absorb(kept: Sighting, other: Sighting) -> None:

@@ -4,8 +4,9 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from msgspec import field
+from msgspec.structs import replace
 
-from accounting_service.ledger.entries import Entry
+from accounting_service.ledger.entries import Entry, Sender
 from accounting_service.ledger.names import MAX_NODE_ID_BYTES, tidy_name
 from accounting_service.ledger.nodes import Position
 from accounting_service.ledger.sums import UNKNOWN, Fate, Stored, Sum, total_of
@@ -45,6 +46,8 @@ class Origin(Stored):
     source: str = "recorder"
     project: str = ""
     user: str = ""
+    # The team whose tokens may read it.
+    team: str = ""
 
 
 class Run(Stored):
@@ -62,6 +65,8 @@ class Run(Stored):
     is_session: bool = False
     # Some of its reports are.
     voided: bool = False
+    # Set if all its events have this one, so that no executor has a part in it.
+    sender: Sender | None = None
 
 
 class Spent(Stored):
@@ -122,6 +127,10 @@ def note_entry(run: Run, entry: Entry) -> None:
     time = entry.time
     if entry.reports and entry.reports[0].voided:
         run.voided = True
+    if entry.sender != run.sender:
+        run.sender = None if run.invocations else entry.sender
+    if entry.sender and run.origin.position is None:
+        run.origin = sent_by(entry.sender, Origin())
     invocation = run.invocations.get(entry.invocation)
     if invocation is None:
         invocation = run.invocations[entry.invocation] = Invocation(time, time)
@@ -155,7 +164,21 @@ def note_entry(run: Run, entry: Entry) -> None:
             tidy_name(started.source) or _source_of(started),
             tidy_name(started.project),
             tidy_name(started.user),
+            tidy_name(started.team),
         )
+        if entry.sender:
+            run.origin = sent_by(entry.sender, run.origin)
+
+
+def sent_by(sender: Sender, origin: Origin) -> Origin:
+    """A token's names replace whatever its events say."""
+    labels = dict(sorted((origin.labels | sender.labels).items()))
+    return replace(origin, labels=labels, user=sender.user or origin.user, team=sender.team)
+
+
+def may_be_same(first: str, second: str) -> bool:
+    """Of two teams or two users, either of which may be unknown."""
+    return first == second or not (first and second)
 
 
 def _source_of(started: Any) -> str:

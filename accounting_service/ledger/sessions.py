@@ -15,13 +15,14 @@ from accounting_service.ledger.entries import (
     MAX_NOTES,
     SESSION_RUN_PREFIX,
     Entry,
+    Sender,
 )
 from accounting_service.ledger.identity import Rank, Sighting, absorb, pair
 from accounting_service.ledger.names import tidy_name
 from accounting_service.ledger.nodes import SESSION, Attempt, End, Node, NodeKey, Outcome, Start
 from accounting_service.ledger.periods import QUARTER, read_time
 from accounting_service.ledger.reports import Report, is_provider_id
-from accounting_service.ledger.runs import LABEL, Origin, Run
+from accounting_service.ledger.runs import LABEL, Origin, Run, may_be_same, sent_by
 from accounting_service.ledger.sums import UNKNOWN
 from runtally_api.accounting.v1.events_pb2 import LimitReading
 
@@ -51,6 +52,15 @@ class Session:
         self._spans: dict[str, tuple[int, int]] = {}
         self._gaps: dict[str, Gap] = {}
         self._closed: set[str] = set()
+        # The names of the tokens that have sent parts of it.
+        self._sender = Sender("", "")
+
+    @property
+    def user(self) -> str:
+        return self._sender.user or self.fact("user")
+
+    def is_open_to(self, sender: Sender) -> bool:
+        return all(map(may_be_same, self._sender, sender))
 
     def take(self, entry: Entry) -> bool:
         """Merges an event in, and says whether it added anything."""
@@ -79,7 +89,9 @@ class Session:
         fields = ("source", "parent_session_id", "project", "user", "workflow")
         facts = {field: getattr(observed, field) for field in fields}
         facts |= {LABEL + tidy_name(key): value for key, value in observed.labels.items()}
-        added = False
+        known = self._sender
+        self._sender = Sender(*map(max, known, entry.sender or known))
+        added = self._sender != known
         for key, value in facts.items():
             if value:
                 # A team sets these in its telemetry, and an import must not move its usage.
@@ -128,6 +140,7 @@ class Session:
             self.fact("project"),
             self.fact("user"),
         )
+        run.origin = sent_by(self._sender, run.origin)
         invocation = run.invocations[1]
         invocation.first_time = min(first for first, _ in self._spans.values())
         invocation.last_time = max(last for _, last in self._spans.values())

@@ -7,10 +7,12 @@
    in its remainder. Any other gains it, and its remainder shrinks by as much.
 3. A log's remainder shrinks by what others reported and the log does not have.
 4. Of all that are left with one provider's id, the lowest rank and then the earliest counts it.
+
+Nothing passes between two teams, whatever ids their events give.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import chain
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -19,6 +21,7 @@ from accounting_service.ledger.identity import Rank, Sighting, absorb, pair
 from accounting_service.ledger.nodes import Attempt, Node, NodeKey
 from accounting_service.ledger.periods import MINUTE
 from accounting_service.ledger.reports import AGGREGATE, Report, provider_ids_in
+from accounting_service.ledger.runs import Run, may_be_same
 from accounting_service.ledger.sessions import Gap, Session, near
 from accounting_service.ledger.sums import NOTHING, UNKNOWN
 
@@ -27,13 +30,27 @@ _NOT_CALLERS = ("", "external")
 _LEGS = ("input", "output", "cost", "cache_read", "cache_write", "reasoning")
 
 
+class Party(NamedTuple):
+    """What settling needs to know of a run."""
+
+    team: str
+    # A user's or team's own token sent it, so its figures never displace an executor's.
+    is_self_reported: bool
+
+
+def party_of(run: Run) -> Party:
+    return Party(run.origin.team, run.sender is not None)
+
+
 class _Call:
-    def __init__(self, key: NodeKey, attempt: Attempt) -> None:
+    def __init__(self, key: NodeKey, attempt: Attempt, party: Party) -> None:
         self.attempt = attempt
+        self.party = party
         lines, exact, _ = reported(attempt)
         self.is_exact = exact and not any(line.amount.short for line in lines)
         self.is_voided = any(line.voided for line in lines)
-        rank = Rank.RECORDER if attempt.start.provider in _NOT_CALLERS else Rank.CALLER
+        is_recorded = party.is_self_reported or attempt.start.provider in _NOT_CALLERS
+        rank = Rank.RECORDER if is_recorded else Rank.CALLER
         self.order = (rank, attempt.started_at, key, attempt.invocation, attempt.number)
         last = max([attempt.last_event_at, *(line.time for line in lines)])
         self.times = range(attempt.started_at, last + 1)
@@ -70,10 +87,12 @@ def provider_ids(attempt: Attempt) -> list[str]:
     return [*names, *attempt.aggregate.aliases] if attempt.aggregate else names
 
 
-def settle(nodes: Mapping[NodeKey, Node], sessions: Iterable[Session]) -> dict[NodeKey, Node]:
+def settle(
+    nodes: Mapping[NodeKey, Node], sessions: Iterable[Session], runs: Mapping[str, Run]
+) -> dict[NodeKey, Node]:
     """Sets `settled` in the nodes' attempts, and returns them with the nodes of the sessions."""
     calls = [
-        _Call(key, attempt)
+        _Call(key, attempt, party_of(runs[key[0]]))
         for key, node in nodes.items()
         for attempt in node.attempts
         if not attempt.start.spends_nothing
@@ -85,13 +104,25 @@ def settle(nodes: Mapping[NodeKey, Node], sessions: Iterable[Session]) -> dict[N
             drivers.setdefault(session_id, []).append(call)
 
     sessions = sorted(sessions, key=lambda session: session.id)
-    rests = [_hand_over(session, drivers.get(session.id, [])) for session in sessions]
-    for session, (rest, _) in zip(sessions, rests, strict=True):
-        _shrink_remainders(rest, drivers.get(session.id, []))
+    rests = []
+    own_drivers = []
+    for session in sessions:
+        team = runs[session.run_id].origin.team
+        own = [call for call in drivers.get(session.id, []) if may_be_same(call.party.team, team)]
+        rest, gaps = _hand_over(session, own)
+        rests.append((_of_team(rest, team), gaps))
+        own_drivers.append(own)
+    for (rest, _), own in zip(rests, own_drivers, strict=True):
+        _shrink_remainders(rest, own)
 
     in_sessions = [each for rest, _ in rests for each in rest]
     in_sessions.sort(key=lambda each: (not each.in_log, each.time))
-    lost = _lost([*chain.from_iterable(call.counted() for call in calls), *in_sessions])
+    trusted: list[Sighting] = []
+    self_reported: list[Sighting] = []
+    for call in calls:
+        group = self_reported if call.party.is_self_reported else trusted
+        group += _of_team(call.counted(), call.party.team)
+    lost = _lost([*_aggregates_first(trusted), *_aggregates_first(self_reported), *in_sessions])
     for call in calls:
         if counted := call.counted():
             lines = (each.report for each in counted if id(each) not in lost)
@@ -170,19 +201,30 @@ def _take_off(remainders: Sequence[Sighting], response: Report) -> None:
         chosen.report = replace(chosen.report, amount=nothing, unpriced="", price=0)
 
 
+def _of_team(sightings: list[Sighting], team: str) -> list[Sighting]:
+    for each in sightings:
+        each.team = team
+    return sightings
+
+
+def _aggregates_first(sightings: list[Sighting]) -> list[Sighting]:
+    return sorted(sightings, key=lambda each: each.rank is not Rank.AGGREGATE)
+
+
 def _lost(in_order: list[Sighting]) -> set[int]:
     """The `id` of each sighting whose response an earlier one has. That one absorbs it."""
-    in_order.sort(key=lambda each: each.rank is not Rank.AGGREGATE)
-    owners: dict[str, Sighting] = {}
+    # By name, and then by team.
+    owners: dict[str, dict[str, Sighting]] = {}
     lost = set()
     for each in in_order:
         if each.report.voided:
             continue
-        owner = next((owners[name] for name in each.names if name in owners), each)
+        earlier = (owner for name in each.names for owner in owners.get(name, {}).values())
+        owner = next((owner for owner in earlier if may_be_same(owner.team, each.team)), each)
         if owner is not each and each.rank is not Rank.AGGREGATE:
             lost.add(id(each))
             if owner.rank is not Rank.AGGREGATE:
                 absorb(owner, each)
         for name in each.names:
-            owners.setdefault(name, owner)
+            owners.setdefault(name, {}).setdefault(owner.team, owner)
     return lost

@@ -39,6 +39,8 @@ def upgrade() -> None:
     _create("mentions", {"name": INTEGER, **node, "attempt": INTEGER}, {}, sqlite_with_rowid=False)
     _create("limits", {"digest": INTEGER}, {"time": INTEGER, "body": BYTES})
     _create("voidings", {"time": INTEGER, "id": TEXT}, {"body": BYTES})
+    action = {"body": BYTES, "user_name": TEXT, "run_id": TEXT}
+    _create("actions", {"time": INTEGER, "id": TEXT}, action)
     _create("rebuilds", {"number": INTEGER}, {"time": INTEGER})
     _create("backlog", {"run_id": TEXT}, {})
     op.execute("INSERT INTO accounting_backlog SELECT run_id FROM accounting_runs")

@@ -17,7 +17,8 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from accounting_service.otlp.limits import MAX_REQUEST_BYTES, check_size
-from accounting_service.otlp.receiver import ROLE, Receiver, Signal
+from accounting_service.otlp.receiver import Receiver, Signal
+from service_kit.callers import MAY_RECORD
 from service_kit.errors import InvalidArgument, RuntallyError, Unavailable
 from service_kit.handlers import RPCS, explain
 from service_kit.service import CheckAccess
@@ -74,7 +75,7 @@ class _Endpoint:
         return _response(exported, media_type, HTTPStatus.OK)
 
     async def _export(self, signal: Signal, request: Request, media_type: str) -> Message:
-        self._check_access(request.headers, ROLE)
+        caller = self._check_access(request.headers, MAY_RECORD)
         if media_type not in (JSON, PROTOBUF):
             raise _UnsupportedMediaType(f"Content-Type must be {PROTOBUF} or {JSON}")
         encoding = request.headers.get("content-encoding", "").lower()
@@ -83,7 +84,7 @@ class _Endpoint:
         check_size(int(request.headers.get("content-length", 0)))
         async with self._body_of(request) as body:
             return await self._receiver.export(
-                signal, body, is_json=media_type == JSON, gzipped=encoding == "gzip"
+                signal, body, caller, is_json=media_type == JSON, gzipped=encoding == "gzip"
             )
 
     @asynccontextmanager

@@ -22,11 +22,9 @@ from accounting_service.otlp.records import Record
 from accounting_service.otlp.spans import SpanObserver
 from accounting_service.rpc.intake import Intake
 from runtally_api.accounting.v1 import accounting_pb2 as pb
-from service_kit.callers import MAY_EXECUTE
+from service_kit.callers import MAY_RECORD, Caller
 from service_kit.logs import get_logger
 from service_kit.service import Service
-
-ROLE = MAY_EXECUTE
 
 log = get_logger(__name__)
 
@@ -91,14 +89,20 @@ class Receiver:
                 host,
                 descriptor=signal.service,
                 servicer=_Servicer(self, signal),
-                roles={"Export": ROLE},
+                roles={"Export": MAY_RECORD},
                 raw_requests=True,
             )
             for signal in self.signals.values()
         ]
 
     async def export(
-        self, signal: Signal, body: bytes, *, is_json: bool = False, gzipped: bool = False
+        self,
+        signal: Signal,
+        body: bytes,
+        caller: Caller,
+        *,
+        is_json: bool = False,
+        gzipped: bool = False,
     ) -> Message:
         check_size(len(body))
 
@@ -108,7 +112,7 @@ class Receiver:
 
         found = await asyncio.get_running_loop().run_in_executor(self._decoding, observe)
         if found.all:
-            await self._record(found)
+            await self._record(found, caller)
         response = GetMessageClass(signal.service.methods_by_name["Export"].output_type)()
         if not found.rejected:
             return response
@@ -117,13 +121,13 @@ class Receiver:
         partial_success = {signal.rejected_field: count, "error_message": reason}
         return ParseDict({"partial_success": partial_success}, response)
 
-    async def _record(self, found: Observations) -> None:
+    async def _record(self, found: Observations, caller: Caller) -> None:
         """Stores the events, and adds what the ledger refused to `found.rejected`."""
 
         async def one_request() -> AsyncIterator[pb.RecordEventsRequest]:
             yield pb.RecordEventsRequest(events=[each.event for each in found.all])
 
-        async for answer in self._intake.answer(one_request()):
+        async for answer in self._intake.answer(one_request(), caller):
             for problem in answer.problems:
                 if answer.verdicts[problem.index] == pb.VERDICT_INVALID:
                     found.rejected[problem.message] += found.all[problem.index].records
@@ -137,5 +141,5 @@ class _Servicer:
     receiver: Receiver
     signal: Signal
 
-    async def Export(self, body: bytes, _context: object) -> Message:
-        return await self.receiver.export(self.signal, body)
+    async def Export(self, body: bytes, caller: Caller) -> Message:
+        return await self.receiver.export(self.signal, body, caller)

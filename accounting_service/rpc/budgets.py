@@ -17,12 +17,14 @@ from accounting_service.ledger.runs import (
     spent_by_all,
     tidy_labels,
 )
-from accounting_service.ledger.sums import NOTHING, Fate, to_totals
+from accounting_service.ledger.sums import NOTHING, Fate, Sum, to_totals
 from accounting_service.prices.book import PriceBook
+from accounting_service.rpc import actions
 from accounting_service.store import budgets, nodes, runs, trees
-from accounting_service.store.budgets import AttemptKey, LabelBudget
+from accounting_service.store.budgets import EACH, AttemptKey, LabelBudget
 from runtally_api.accounting.v1 import budgets_pb2 as pb
 from service_kit import bulk
+from service_kit.callers import Caller
 from service_kit.errors import InvalidArgument, NotFound
 from service_kit.paging import decode_page_token, fill_page, page_size
 
@@ -182,8 +184,9 @@ def _of_label(
     every = "daily" if budget.period == "day" else "monthly"
     spent = budgets.spent_under(connection, budget, now)
     own_runs = runs.load(connection, [asking]).values() if spent.unpriced else ()
+    name = f"the {every} budget of label {budget.label_key}={budget.label_value}"
     return Standing(
-        f"the {every} budget of label {budget.label_key}={budget.label_value}",
+        f"{name} (from {budget.label_key}={EACH})" if budget.for_each else name,
         f"raise it, or wait for the next {budget.period} in {budget.time_zone}",
         budget.limit,
         spent,
@@ -210,18 +213,26 @@ def _key_of(run_id: str, call: pb.PlannedCall) -> AttemptKey:
     return AttemptKey(run_id, call.node_id, call.iteration, call.invocation, call.attempt)
 
 
-def set_budget(connection: Connection, budget: pb.StandingBudget) -> None:
+def set_budget(connection: Connection, budget: pb.StandingBudget, caller: Caller, now: int) -> None:
     limit = read_limit(budget.limit)
     if limit == _NO_LIMIT:
         raise InvalidArgument("a budget needs max_cost_usd, max_tokens or both")
     zone_named(budget.time_zone)
-    budgets.save(connection, LabelBudget(*_identity(budget), budget.time_zone or "UTC", limit))
+    saved = LabelBudget(*_identity(budget), budget.time_zone or "UTC", limit)
+    budgets.save(connection, saved)
+    parts = ", ".join(f"{field.name}={value}" for field, value in budget.limit.ListFields())
+    detail = f"{saved.label_key}={saved.label_value} per {saved.period}: {parts}"
+    actions.record(connection, caller, now, "set_budget", detail)
 
 
-def delete_budget(connection: Connection, request: pb.DeleteBudgetRequest) -> None:
+def delete_budget(
+    connection: Connection, request: pb.DeleteBudgetRequest, caller: Caller, now: int
+) -> None:
     label_key, label_value, period = identity = _identity(request)
     if not budgets.remove(connection, identity):
         raise NotFound(f"label {label_key}={label_value} has no budget for each {period}")
+    detail = f"{label_key}={label_value} per {period}"
+    actions.record(connection, caller, now, "delete_budget", detail)
 
 
 def _identity(budget: pb.StandingBudget | pb.DeleteBudgetRequest) -> tuple[str, str, str]:
@@ -233,20 +244,37 @@ def _identity(budget: pb.StandingBudget | pb.DeleteBudgetRequest) -> tuple[str, 
 
 
 def list_budgets(
-    connection: Connection, request: pb.ListBudgetsRequest, now: int
+    connection: Connection, request: pb.ListBudgetsRequest, caller: Caller, now: int
 ) -> pb.ListBudgetsResponse:
-    size = page_size(request.page_size, default=100, maximum=1000)
-    after = decode_page_token(request.page_token, str, str, str)
-    items = (
-        (budget[:3], _status(connection, budget, now))
-        for budget in budgets.after(connection, after, size + 1)
-    )
     response = pb.ListBudgetsResponse()
-    response.next_page_token = fill_page(response.budgets, items, size)
+    if caller.only_team:
+        for budget in budgets.of_labels(connection, caller.labels):
+            spent = budgets.spent_under(connection, budget, now)
+            response.budgets.append(_status(connection, budget, spent, now))
+        return response
+    size = page_size(request.page_size, default=100, maximum=1000)
+    after = decode_page_token(request.page_token, str, str, str, str)
+
+    def listed() -> Iterator[tuple[tuple[str, ...], pb.BudgetStatus]]:
+        # The first may have been listed whole, and the last shows that there is another page.
+        for stored in budgets.starting_at(connection, after and after[:3], size + 2):
+            parts: dict[str, Sum | None]
+            if stored.label_value == EACH:
+                parts = {"": None, **budgets.spent_by_value(connection, stored, now)}
+            else:
+                parts = {"": budgets.spent_under(connection, stored, now)}
+            for value, spent in parts.items():
+                if not (after and after[:3] == stored[:3] and value <= after[3]):
+                    budget = stored.for_value(value) if value else stored
+                    yield (*stored[:3], value), _status(connection, budget, spent, now)
+
+    response.next_page_token = fill_page(response.budgets, listed(), size)
     return response
 
 
-def _status(connection: Connection, budget: LabelBudget, now: int) -> pb.BudgetStatus:
+def _status(
+    connection: Connection, budget: LabelBudget, spent: Sum | None, now: int
+) -> pb.BudgetStatus:
     max_cost, max_tokens = budget.limit
     held = sum(amount or 0 for amount in budgets.holds(connection, [budget.scope], now).values())
     return pb.BudgetStatus(
@@ -260,6 +288,7 @@ def _status(connection: Connection, budget: LabelBudget, now: int) -> pb.BudgetS
                 max_tokens=max_tokens,
             ),
         ),
-        spent=to_totals(budgets.spent_under(connection, budget, now)),
+        spent=None if spent is None else to_totals(spent),
         reserved_usd=format_usd(held),
+        for_each=budget.for_each,
     )

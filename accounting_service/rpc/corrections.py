@@ -1,9 +1,8 @@
 """Reprice and VoidRun, and the lists of both."""
 
-from typing import Any
 from uuid import uuid4
 
-from sqlalchemy import Connection, Table
+from sqlalchemy import Connection
 
 from accounting_service.ledger.names import tidy_name
 from accounting_service.ledger.periods import QUARTER, quarters_between, to_timestamp, zone_named
@@ -12,20 +11,22 @@ from accounting_service.ledger.repricing import Changes, merge, to_messages
 from accounting_service.ledger.runs import usage_of
 from accounting_service.ledger.sums import to_totals
 from accounting_service.prices.book import PriceBook
+from accounting_service.rpc import actions
+from accounting_service.rpc.actions import list_records
 from accounting_service.rpc.totals import find_tree
 from accounting_service.store import books, corrections, runs
 from accounting_service.store.tables import repricings, voidings
 from runtally_api.accounting.v1 import spend_pb2 as pb
+from service_kit.callers import Caller
 from service_kit.database import Database
 from service_kit.errors import FailedPrecondition, InvalidArgument
-from service_kit.paging import decode_page_token, fill_page, page_size
 
 RUNS_PER_COMMIT = 100
 MAX_REASON_LENGTH = 4096
 
 
 async def reprice(
-    database: Database, request: pb.RepriceRequest, prices: PriceBook, now: int
+    database: Database, request: pb.RepriceRequest, prices: PriceBook, caller: Caller, now: int
 ) -> pb.Repricing:
     """A few runs at a time, so that events keep flowing. Each commit updates the record too."""
     _check_reason(request.reason)
@@ -47,6 +48,8 @@ async def reprice(
             if request.dry_run:
                 savepoint.rollback()
             elif changes:
+                if not so_far:
+                    actions.record(connection, caller, now, "reprice", request.reason)
                 record = record_of(changes)
                 corrections.save_record(connection, repricings, now, repricing_id, record)
         return changes
@@ -60,7 +63,9 @@ async def reprice(
     return record_of(changes)
 
 
-def void_run(connection: Connection, request: pb.VoidRunRequest, now: int) -> pb.Voiding:
+def void_run(
+    connection: Connection, request: pb.VoidRunRequest, caller: Caller, now: int
+) -> pb.Voiding:
     if not request.reason.strip():
         raise InvalidArgument("give a reason, which is kept with the record")
     _check_reason(request.reason)
@@ -75,6 +80,7 @@ def void_run(connection: Connection, request: pb.VoidRunRequest, now: int) -> pb
         usage=to_totals(usage_of(tree.values())),
     )
     corrections.save_record(connection, voidings, now, uuid4().hex, record)
+    actions.record(connection, caller, now, "void", request.reason, request.run_id)
     return record
 
 
@@ -88,7 +94,7 @@ def list_repricings(
 ) -> pb.ListRepricingsResponse:
     response = pb.ListRepricingsResponse()
     page = response.repricings
-    response.next_page_token = _list(connection, repricings, request, pb.Repricing, page)
+    response.next_page_token = list_records(connection, repricings, request, pb.Repricing, page)
     return response
 
 
@@ -96,14 +102,6 @@ def list_voidings(
     connection: Connection, request: pb.ListVoidingsRequest
 ) -> pb.ListVoidingsResponse:
     response = pb.ListVoidingsResponse()
-    response.next_page_token = _list(connection, voidings, request, pb.Voiding, response.voidings)
+    page = response.voidings
+    response.next_page_token = list_records(connection, voidings, request, pb.Voiding, page)
     return response
-
-
-def _list(connection: Connection, table: Table, request: Any, message: Any, page: Any) -> str:
-    size = page_size(request.page_size, default=100, maximum=1000)
-    before = decode_page_token(request.page_token, int, str)
-    rows = corrections.records_before(connection, table, before, size + 1)
-    return fill_page(
-        page, (((time, id_), message.FromString(body)) for time, id_, body in rows), size
-    )

@@ -14,9 +14,10 @@ from accounting_service.store.recording import record
 from runtally_api.accounting.v1 import accounting_pb2 as pb
 from service_kit import metrics
 from service_kit.batching import Batcher
+from service_kit.callers import Caller
 from service_kit.crash_points import crash_point
 from service_kit.database import Database
-from service_kit.errors import InvalidArgument
+from service_kit.errors import InvalidArgument, PermissionDenied
 from service_kit.logs import get_logger
 
 # How many requests of one stream may wait for their commit before it is pushed back.
@@ -25,6 +26,7 @@ EVENTS_PER_COMMIT = 2000
 MAX_PROBLEMS = 1000
 
 CONFLICT = "another event is stored with this run_id, invocation and sequence"
+FOREIGN = "this run or session, or its parent, belongs to another user or team; use another id"
 
 TOKENS = metrics.Counter("runtally_tokens_total", "Tokens recorded.", ["model", "leg"])
 COST = metrics.Counter("runtally_cost_usd_total", "List-price cost recorded.", ["model"])
@@ -51,14 +53,14 @@ class Intake:
         self._requests = Batcher(self._commit, EVENTS_PER_COMMIT, lambda each: len(each.entries))
 
     async def answer(
-        self, requests: AsyncIterator[pb.RecordEventsRequest]
+        self, requests: AsyncIterator[pb.RecordEventsRequest], caller: Caller
     ) -> AsyncIterator[pb.RecordEventsResponse]:
         submitted: asyncio.Queue[_Answer | Exception | None] = asyncio.Queue(MAX_UNACKNOWLEDGED)
 
         async def read_ahead() -> None:
             try:
                 async for request in requests:
-                    await submitted.put(self._submit(request))
+                    await submitted.put(self._submit(request, caller))
             except Exception as error:
                 await submitted.put(error)
             else:
@@ -83,7 +85,9 @@ class Intake:
     async def finish(self) -> None:
         await self._requests.finish()
 
-    def _submit(self, request: pb.RecordEventsRequest) -> _Answer:
+    def _submit(self, request: pb.RecordEventsRequest, caller: Caller) -> _Answer:
+        if caller.labels:
+            _sign(request, caller)
         batch = _Batch([], {})
         arrival = self._clock()
         for index, event in enumerate(request.events[:]):
@@ -107,6 +111,17 @@ class Intake:
         return answers
 
 
+def _sign(request: pb.RecordEventsRequest, caller: Caller) -> None:
+    for event in request.events:
+        if event.invocation_started.source == "runtally":
+            # Ending the stream leaves the events with the executor until its token is put right.
+            raise PermissionDenied(
+                "an executor passes on the users and teams of its runs, so its own token for "
+                "accounting must have no user= or team="
+            )
+        event.sender.user, event.sender.team = caller.grant.user, caller.grant.team
+
+
 def _answer(batch: _Batch, verdicts: list[pb.Verdict.ValueType]) -> pb.RecordEventsResponse:
     problems = list(batch.refused.items())
     indexes = [i for i in range(len(verdicts) + len(problems)) if i not in batch.refused]
@@ -115,6 +130,8 @@ def _answer(batch: _Batch, verdicts: list[pb.Verdict.ValueType]) -> pb.RecordEve
         all_verdicts[index] = verdict
         if verdict == pb.VERDICT_CONFLICT:
             problems.append((index, CONFLICT))
+        elif verdict == pb.VERDICT_INVALID:
+            problems.append((index, FOREIGN))
         elif verdict == pb.VERDICT_STORED and (entry.reports or entry.absurd_time):
             for message in left_out(entry):
                 problems.append((index, message))

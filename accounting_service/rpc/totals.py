@@ -102,13 +102,15 @@ def find_lost_events(
 
 
 def list_runs(
-    connection: Connection, request: pb.ListRecordedRunsRequest
+    connection: Connection, request: pb.ListRecordedRunsRequest, only_team: str | None
 ) -> pb.ListRecordedRunsResponse:
     size = page_size(request.page_size, default=100, maximum=1000)
     prefix = check_id("run_id_prefix", request.run_id_prefix, MAX_RUN_ID_BYTES, required=False)
     before = decode_page_token(request.page_token, int, str)
     parent = check_id("parent_run_id", request.parent_run_id, MAX_RUN_ID_BYTES, required=False)
     newest = runs.newest_first(connection, before, prefix, parent, request.include_sub_runs)
+    if only_team:
+        newest = (each for each in newest if each[1].origin.team == only_team)
     filters = read_filters(request.where, RUN_KEYS)
     listed = dict(
         islice((each for each in newest if _matches(request, filters, each[1])), size + 1)

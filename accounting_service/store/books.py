@@ -22,6 +22,7 @@ from accounting_service.ledger.nodes import (
 from accounting_service.ledger.postings import Postings, Side
 from accounting_service.ledger.runs import Run
 from accounting_service.ledger.sessions import Session
+from accounting_service.ledger.settling import Party, party_of
 from accounting_service.ledger.sums import NOTHING, Fate, Sum, total_of
 from accounting_service.store import limits, mentions, nodes, replay, runs, spend, trees
 from accounting_service.store.nodes import MAX_INLINE_RESPONSES
@@ -45,6 +46,7 @@ class Books:
         self._before: dict[str, Side] = {}
         self._after: dict[str, Side] = {}
         self._shares: dict[str, trees.Share] = {}
+        self._parties: dict[str, Party] = {}
         self._changed: dict[NodeKey, Node] = {}
         self._rebuilt: set[NodeKey] = set()
         self._sessions: dict[str, Session] = {}
@@ -59,6 +61,7 @@ class Books:
             self._shares[run_id] = trees.share_of(run)
             if run.invocations:
                 self._before[run_id] = Side(self._postings, run_id, run, takes_out=True)
+                self._parties[run_id] = party_of(run)
 
     def apply(self, entries_by_node: Mapping[NodeKey, list[Entry]]) -> None:
         """Takes in new entries. Those of a node must be in order."""
@@ -99,7 +102,7 @@ class Books:
         found = replay.whole_runs(self._connection, list(self.runs))
         for run_id, run in found.runs.items():
             run.prices = self.runs[run_id].prices
-        self.runs, self._before = found.runs, {}
+        self.runs, self._before, self._parties = found.runs, {}, {}
         nodes.delete_of_runs(self._connection, list(found.runs))
         self._replace(found.nodes)
         self.observe(found.sessions)
@@ -155,9 +158,15 @@ class Books:
         links = mentions.look_up(self._connection, self._changed, self._sessions.values())
         mentions.add(self._connection, links.rows)
         shared = links.holders | {key for key, node in self._changed.items() if node.shared}
+        # A run's team may become known after its usage.
+        if moved := [id_ for id_, was in self._parties.items() if was != party_of(self.runs[id_])]:
+            pages = nodes.pages_of_runs(self._connection, moved)
+            shared |= {
+                key for key, _, node in pages if node.shared and key[0] not in self._sessions
+            }
         if not shared and not self._sessions:
             return
-        settled = replay.settled(self._connection, shared, self._changed, self._sessions)
+        settled = replay.settled(self._connection, shared, self._changed, self._sessions, self.runs)
         self._replace(settled)
         if shared:
             self._share_prices(settled)

@@ -10,13 +10,16 @@ from accounting_service.ledger.money import format_usd
 from accounting_service.ledger.names import number_of
 from accounting_service.ledger.nodes import Attempt
 from accounting_service.ledger.periods import DAY, current_period, zone_named
-from accounting_service.ledger.sums import Sum
+from accounting_service.ledger.runs import LABEL
+from accounting_service.ledger.sums import Sum, add_to
 from accounting_service.store import nodes, runs, spend
 from accounting_service.store.tables import budgets, reservations
 from service_kit import bulk
 
 # A process that died and is never resumed must not hold a shared budget for ever.
 RESERVATION_LIFETIME = DAY
+# As a label's value: each value has the limit to itself.
+EACH = "*"
 
 
 class AttemptKey(NamedTuple):
@@ -33,6 +36,11 @@ class LabelBudget(NamedTuple):
     period: str
     time_zone: str
     limit: Limit
+    # It is one value's part in a budget on EACH.
+    for_each: bool = False
+
+    def for_value(self, value: str) -> "LabelBudget":
+        return self._replace(label_value=value, for_each=True)
 
     @property
     def scope(self) -> int:
@@ -55,16 +63,42 @@ def remove(connection: Connection, key: tuple[str, str, str]) -> bool:
 
 
 def of_labels(connection: Connection, labels: Mapping[str, str]) -> list[LabelBudget]:
+    """A value's own budget replaces the one on EACH for the same period."""
+    keys = sorted({*labels.items(), *((key, EACH) for key in labels)})
+    found: dict[tuple[str, str], LabelBudget] = {}
+    for budget in _with_labels(connection, keys):
+        value, slot = labels[budget.label_key], (budget.label_key, budget.period)
+        if budget.label_value == value:
+            found[slot] = budget
+        else:
+            found.setdefault(slot, budget.for_value(value))
+    return [found[slot] for slot in sorted(found)]
+
+
+def spent_by_value(connection: Connection, on_each: LabelBudget, now: int) -> dict[str, Sum]:
+    """Of the values that the budget covers, those that have usage in its current period."""
+    zone, key = zone_named(on_each.time_zone), on_each.label_key
+    window = current_period(on_each.period, zone, now)
+    spent: dict[str, Sum] = {}
+    for (value, _), amount in spend.grouped(connection, [LABEL + key], {}, window, zone).items():
+        add_to(spent, value, amount)
+    own = _with_labels(connection, [(key, value) for value in spent])
+    left_out = {"", *(budget.label_value for budget in own if budget.period == on_each.period)}
+    return {value: spent[value] for value in sorted(spent.keys() - left_out)}
+
+
+def _with_labels(connection: Connection, labels: list[tuple[str, str]]) -> list[LabelBudget]:
     columns = ", ".join(budgets.c.keys())
-    keys = list(labels.items())
-    rows = bulk.read_rows(connection, budgets, "label_key, label_value", keys, columns)
-    return sorted(map(_budget_in, rows), key=lambda budget: budget[:3])
+    rows = bulk.read_rows(connection, budgets, "label_key, label_value", labels, columns)
+    return [_budget_in(row) for row in rows]
 
 
-def after(connection: Connection, key: tuple[Any, ...] | None, limit: int) -> list[LabelBudget]:
+def starting_at(
+    connection: Connection, key: tuple[Any, ...] | None, limit: int
+) -> list[LabelBudget]:
     query = select(budgets).order_by(*budgets.primary_key).limit(limit)
     if key:
-        query = query.where(tuple_(*budgets.primary_key) > tuple_(*key))
+        query = query.where(tuple_(*budgets.primary_key) >= tuple_(*key))
     return [_budget_in(row) for row in connection.execute(query)]
 
 

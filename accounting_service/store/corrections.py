@@ -1,6 +1,6 @@
 """The changes that stored events allow: pruning outputs, pricing again, and voiding usage."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from google.protobuf.message import Message
@@ -75,9 +75,9 @@ def reprice(
     rewrite = events.Rewrite(connection)
     for run_id in run_ids:
         rewrite.change(run_id, price_again)
-    before = replay.settled(connection, changed, {}, {})
+    before = replay.settled(connection, changed, {}, {}, books.runs)
     rewrite.save()
-    after = replay.settled(connection, changed, {}, {})
+    after = replay.settled(connection, changed, {}, {}, books.runs)
     books.rebuild(changed)
     books.save(run_ids)
     changes: Changes = {}
@@ -118,9 +118,13 @@ def save_record(connection: Connection, table: Table, time: int, id_: str, recor
 
 
 def records_before(
-    connection: Connection, table: Table, before: tuple[Any, ...] | None, limit: int
+    connection: Connection,
+    table: Table,
+    before: tuple[Any, ...] | None,
+    limit: int,
+    wanted: Mapping[str, str],
 ) -> Sequence[Any]:
-    query = select(table).order_by(table.c.time.desc(), table.c.id.desc())
+    query = select(table).filter_by(**wanted).order_by(table.c.time.desc(), table.c.id.desc())
     if before:
         query = query.where(tuple_(table.c.time, table.c.id) < tuple_(*before))
     return connection.execute(query.limit(limit)).all()

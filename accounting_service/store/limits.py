@@ -16,7 +16,7 @@ MAX_LISTED = 1000
 def save(connection: Connection, sessions: Iterable[Session]) -> None:
     latest: dict[int, tuple[int, bytes]] = {}
     for session in sessions:
-        source, user = session.fact("source"), session.fact("user")
+        source, user = session.fact("source"), session.user
         for name, timed in session.limits.items():
             limit = SubscriptionLimit(source=source, user=user, reading=reading_of(timed))
             number, offered = number_of(repr((source, user, name))), limit.SerializeToString()

@@ -9,15 +9,16 @@ from sqlalchemy import Connection
 
 from accounting_service.ledger.entries import Entry, is_duplicate, reports_in
 from accounting_service.ledger.nodes import NodeKey
-from accounting_service.ledger.runs import Run, note_entry, surely_new
-from accounting_service.ledger.sessions import Session
+from accounting_service.ledger.runs import Run, may_be_same, note_entry, surely_new
+from accounting_service.ledger.sessions import Session, run_id_of
 from accounting_service.ledger.sums import Sum
 from accounting_service.prices.book import PriceBook
-from accounting_service.store import events, replay
+from accounting_service.store import events, replay, runs
 from accounting_service.store.books import Books
 from runtally_api.accounting.v1.accounting_pb2 import (
     VERDICT_CONFLICT,
     VERDICT_DUPLICATE,
+    VERDICT_INVALID,
     VERDICT_STORED,
     Verdict,
 )
@@ -30,13 +31,19 @@ class Recorded(NamedTuple):
 
 
 def record(connection: Connection, entries: Sequence[Entry], prices: PriceBook) -> Recorded:
-    """Also sets the `reports` of the entries that it stores."""
+    """Also sets the `reports` of the entries that it stores. Those that their sender may not add
+    are INVALID.
+    """
     books = Books(connection, {entry.run_id for entry in entries})
     verdicts = [VERDICT_STORED] * len(entries)
     numbered: dict[int, Entry] = {}
     observed: dict[int, Entry] = {}
     by_run: defaultdict[str, list[Entry]] = defaultdict(list)
+    foreign = _foreign(connection, books.runs, entries)
     for index, entry in enumerate(entries):
+        if index in foreign:
+            verdicts[index] = VERDICT_INVALID
+            continue
         run, is_observed = books.runs[entry.run_id], bool(entry.agent)
         if is_observed != run.is_session:
             if run.invocations or run.is_session or entry.run_id in by_run:
@@ -73,6 +80,31 @@ def record(connection: Connection, entries: Sequence[Entry], prices: PriceBook) 
     return Recorded(verdicts, change_by_model)
 
 
+def _foreign(
+    connection: Connection, stored: Mapping[str, Run], entries: Sequence[Entry]
+) -> set[int]:
+    """The positions of the entries that are for another sender's run, or under another team's."""
+    named = [(index, entry, entry.sender) for index, entry in enumerate(entries) if entry.sender]
+    if not named:
+        return set()
+    parents = runs.load(connection, {_parent_of(entry) for _, entry, _ in named} - {""})
+    senders = {run_id: run.sender for run_id, run in stored.items() if run.invocations}
+    foreign = set()
+    for index, entry, sender in named:
+        parent = parents.get(_parent_of(entry), Run())
+        # A session may have several senders, and decides for itself.
+        is_own = bool(entry.agent) or senders.setdefault(entry.run_id, sender) == sender
+        if not (is_own and may_be_same(parent.origin.team, sender.team)):
+            foreign.add(index)
+    return foreign
+
+
+def _parent_of(entry: Entry) -> str:
+    if entry.agent:
+        return run_id_of(entry.payload.parent_session_id) if entry.payload.parent_session_id else ""
+    return entry.payload.parent_run_id if entry.kind == "invocation_started" else ""
+
+
 def _price(entry: Entry, run: Run, prices: PriceBook) -> None:
     entry.reports = reports_in(entry)
     for report in entry.reports:
@@ -95,7 +127,9 @@ def _observe(
     for index, entry in entries.items():
         run = books.runs[entry.run_id]
         _price(entry, run, prices)
-        if sessions[entry.run_id].take(entry):
+        if entry.sender and not sessions[entry.run_id].is_open_to(entry.sender):
+            verdicts[index] = VERDICT_INVALID
+        elif sessions[entry.run_id].take(entry):
             entry.sequence = run.invocations[1].last_sequence + 1 if run.invocations else 1
             note_entry(run, entry)
             new.setdefault(entry.run_id, []).append(entry)

@@ -10,7 +10,7 @@ from accounting_service.ledger.nodes import Node, NodeKey, Position, apply, new_
 from accounting_service.ledger.runs import Run, note_entry
 from accounting_service.ledger.sessions import Session
 from accounting_service.ledger.settling import settle, settle_alone
-from accounting_service.store import events, mentions, nodes
+from accounting_service.store import events, mentions, nodes, runs
 
 
 class Replayed(NamedTuple):
@@ -75,10 +75,12 @@ def settled(
     holders: set[NodeKey],
     unsaved: Mapping[NodeKey, Node],
     sessions: Mapping[str, Session],
+    known_runs: Mapping[str, Run],
 ) -> dict[NodeKey, Node]:
     """What counts in these nodes and sessions, and in all that share anything with them.
 
-    `sessions` need not be read again. Each of them is in the result, and is used up.
+    `sessions` and `known_runs` need not be read again. Each of those sessions is in the result,
+    and is used up.
     """
     group = Replayed({}, {}, {})
     reached: set[NodeKey] = set()
@@ -96,7 +98,10 @@ def settled(
         group.nodes.update(more_nodes)
         group.sessions.update(more)
         holders = mentions.look_up(connection, more_nodes, more.values()).holders
-    result = settle(group.nodes, group.sessions.values())
+    unknown = {key[0] for key in reached} - known_runs.keys()
+    # A run's own row may be what a rebuild is about to repair.
+    of_group = {run_id: Run() for run_id in unknown} | runs.load(connection, unknown)
+    result = settle(group.nodes, group.sessions.values(), {**of_group, **known_runs})
     for run_id in sessions.keys() - group.sessions.keys():
         result |= settle_alone(sessions[run_id])
     return result
@@ -113,7 +118,9 @@ class Recount(NamedTuple):
 def recount(connection: Connection, run_ids: Collection[str]) -> Recount:
     found = whole_runs(connection, run_ids)
     links = mentions.look_up(connection, found.nodes, found.sessions.values())
-    counted = found.nodes | settled(connection, links.holders, found.nodes, found.sessions)
+    counted = found.nodes | settled(
+        connection, links.holders, found.nodes, found.sessions, found.runs
+    )
     by_run: dict[str, dict[NodeKey, Node]] = {run_id: {} for run_id in found.runs}
     for key, node in counted.items():
         if key[0] in by_run:

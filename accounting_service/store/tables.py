@@ -185,14 +185,15 @@ reservations = Table(
 )
 
 
-def _corrections(name: str) -> Table:
+def _records(name: str, *more: Column[Any]) -> Table:
     """Each row's body is the message that records one."""
     columns = (_key("time", BigInteger), _key("id"), _required("body", LargeBinary))
-    return Table(name, metadata, *columns)
+    return Table(name, metadata, *columns, *more)
 
 
-repricings = _corrections("accounting_repricings")
-voidings = _corrections("accounting_voidings")
+repricings = _records("accounting_repricings")
+voidings = _records("accounting_voidings")
+actions = _records("accounting_actions", _required("user_name", Text), _required("run_id", Text))
 
 # Each time that the spend table was put right.
 rebuilds = Table(

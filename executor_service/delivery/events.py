@@ -44,6 +44,7 @@ def invocation_started(run: Run) -> Event:
     started.workflow, started.cause = run.workflow, run.resume_state.cause
     started.labels.update(run.request.labels)
     started.source, started.project, started.user = "runtally", run.project, run.owner
+    started.team = run.team
     started.parent_run_id, started.parent_node_id = run.parent_id or "", run.request.parent_node
     return event
 

@@ -13,6 +13,7 @@ from executor_service.delivery.events import invocation_started
 from executor_service.delivery.shipper import Shipper
 from executor_service.lifecycle.run import Run
 from executor_service.store import files as stored_files
+from executor_service.store.actions import RECORD, Action
 from executor_service.store.files import Files
 from executor_service.store.outbox import OPEN_INVOCATION, EventBatch
 from executor_service.store.runs import search_text
@@ -32,6 +33,8 @@ class Change:
     old: Run | None
     new: Run
     files: Files | None = None
+    # What a caller did to cause it.
+    action: Action | None = None
 
     @property
     def begins_invocation(self) -> bool:
@@ -62,12 +65,18 @@ class RunWriter:
             for change in changes
             if change.begins_invocation
         }
-        _, created, swapped, _ = await self._database.commit(
+        actions = [
+            each.action._asdict() | {"since": each.new.updated_at}
+            for each in changes
+            if each.action
+        ]
+        _, created, swapped, *_ = await self._database.commit(
             [
                 stored_files.insertion([change.files for change in changes if change.files]),
                 creation([change.new for change in changes if not change.old]),
                 _swap([(each.old, _without_secrets(each.new)) for each in changes if each.old]),
                 OPEN_INVOCATION.of([batch._asdict() for batch in openings.values()]),
+                RECORD.of(actions),
             ]
         )
         # Someone else may have asked for a cancel since the run was read.

@@ -5,6 +5,7 @@ import time
 from collections import Counter
 from collections.abc import Awaitable
 from contextlib import suppress
+from dataclasses import replace
 
 from executor_service.delivery.assembly import Delivery
 from executor_service.delivery.run_writer import Change
@@ -17,6 +18,7 @@ from executor_service.lifecycle.happenings import CancelAsked, Claimed, Effect, 
 from executor_service.lifecycle.run import Run, Status
 from executor_service.lifecycle.table import advance
 from executor_service.store import runs
+from executor_service.store.actions import Action
 from executor_service.store.files import Files
 from service_kit.crash_points import crash_point
 from service_kit.database import Database
@@ -54,26 +56,31 @@ class Dispatcher:
         return run_id in self._held.by_id or run_id in self._claiming
 
     async def apply(
-        self, run: Run, *happenings: Happening, files: Files | None = None
+        self,
+        run: Run,
+        *happenings: Happening,
+        files: Files | None = None,
+        action: Action | None = None,
     ) -> Run | None:
         """Take a stored run through the lifecycle. None if it has changed in the meantime."""
         new = run
         for happening in happenings:
             new, effects = advance(new, happening, time.time())
+        change = Change(run, new, files, action)
         if Effect.STOP_NODES in effects:
-            stored = await self._delivery.writer.write(Change(run, new))
+            stored = await self._delivery.writer.write(change)
             if stored and (invocation := self._held.by_id.get(run.id)):
                 invocation.cancel()
             return stored
         if Effect.DISPATCH_AT_ONCE not in effects:
-            return await self.dispatch(Change(run, new, files))
+            return await self.dispatch(change)
         try:
             number = await self._delivery.ledger.next_invocation(run)
         except Unavailable:
             if self._max_queued is None or run.parent_id:
                 raise
-            return await self._delivery.writer.write(Change(run, new))
-        return await self.claim(Change(run, new), number, takes_slot=False)
+            return await self._delivery.writer.write(change)
+        return await self.claim(change, number, takes_slot=False)
 
     async def dispatch(self, change: Change) -> Run | None:
         """Claim or queue a pending run. None if it changed, or existed, in the meantime."""
@@ -84,11 +91,12 @@ class Dispatcher:
             number = await self._delivery.ledger.next_invocation(old) if old else 1
             return await self.claim(change, number)
         async with self._queueing:
-            waiting = await self._database.read(runs.count_queued)
+            waiting = await self._database.read(runs.count_queued, change.new.team)
             if waiting >= self._max_queued:
+                whose = f" of team {change.new.team}" if change.new.team else ""
                 raise ResourceExhausted(
-                    f"this executor is busy and {waiting} runs are queued, which is the limit; "
-                    "try again later, or add executors"
+                    f"this executor is busy and {waiting} runs{whose} are queued, which is the "
+                    "limit; try again later, or add executors"
                 )
             stored = await self._delivery.writer.write(change)
         self.backlog = True
@@ -122,7 +130,7 @@ class Dispatcher:
             await self._lease.ensure()
             new, _ = advance(change.new, Claimed(self._lease.holder, number), time.time())
             crash_point("executor.claim.before_commit")
-            stored = await self._delivery.writer.write(Change(change.old, new, change.files))
+            stored = await self._delivery.writer.write(replace(change, new=new))
             crash_point("executor.claim.after_commit")
             if not claimed.done():
                 claimed.set_result(stored)

@@ -48,6 +48,8 @@ class Upkeep:
         self._dispatcher = dispatcher
         self._held = held
         self._lease = lease
+        # By team, a number that grows with each run that is taken from the queue.
+        self._last_turns: dict[str, int] = {}
 
     async def watch_own_runs(self) -> None:
         await self._every(_OWN_RUNS_SECONDS, self._check_own_runs)
@@ -144,11 +146,14 @@ class Upkeep:
                 self._lease.others_may_have_lapsed(asked_at, now)  # It keeps track of the clock.
                 dispatcher.backlog = False
                 return []
-        found, now = await database.read(runs.claimable, database, holder, EMBEDDED, room)
+        turns = self._last_turns
+        found, now = await database.read(runs.claimable, database, holder, EMBEDDED, room, turns)
         if not self._lease.others_may_have_lapsed(asked_at, now):
             found = [run for run in found if run.holder in (None, holder)]
         found += await database.read(runs.due, time.time(), room)
         found = [run for run in found if not dispatcher.has_in_hand(run.id)][:room]
+        for run in found:
+            turns[run.team] = max(turns.values(), default=0) + 1
         dispatcher.backlog = bool(found)
         return found
 

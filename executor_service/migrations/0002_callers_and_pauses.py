@@ -56,6 +56,14 @@ def upgrade() -> None:
     )
     op.create_index("executor_notices_due", "executor_notices", ["senders", "due_at"])
     op.create_index("executor_notices_created", "executor_notices", ["created_at"])
+    texts = ("kind", "user", "team", "run_id", "detail")
+    op.create_table(
+        "executor_actions",
+        sa.Column("number", sa.BigInteger().with_variant(sa.Integer, "sqlite"), primary_key=True),
+        sa.Column("time", sa.Double, nullable=False),
+        *(sa.Column(name, sa.Text, nullable=False) for name in texts),
+    )
+    op.create_index("executor_actions_run", "executor_actions", ["run_id"])
     _fill_in_runs()
 
 

@@ -8,10 +8,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from msgspec.structs import replace
+from sqlalchemy import Connection
 
 from executor_service.delivery.ledger import Ledger
 from executor_service.delivery.run_writer import Change
-from executor_service.engine.budgets import overridden
+from executor_service.engine.budgets import limit_from, overridden
 from executor_service.engine.dispatch import Dispatcher
 from executor_service.engine.invocation import HeldRuns
 from executor_service.engine.loading import Loaded, WorkflowCache
@@ -24,7 +25,8 @@ from executor_service.lifecycle.table import advance, is_due
 from executor_service.providers import check_available
 from executor_service.rpc.new_runs import caller_key, new_run, run_labels
 from executor_service.settings import ExecutorSettings
-from executor_service.store import retention, runs, signals
+from executor_service.store import actions, retention, runs, signals
+from executor_service.store.actions import Action
 from executor_service.store.files import Files
 from executor_service.workspaces.model import Origin
 from executor_service.workspaces.preparing import check_checkout, check_request, place_without_git
@@ -37,9 +39,14 @@ from service_kit.errors import (
     ResourceExhausted,
     Unavailable,
 )
+from service_kit.logs import get_logger
+from service_kit.masking import mask
+
+log = get_logger(__name__)
 
 _POLL_SECONDS = 0.5
 _WOKEN_AT_ONCE = 200
+_MAX_DETAIL_CHARACTERS = 500
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,6 +59,15 @@ class ResumeOptions:
     fresh: bool
     from_node: str
     model: str
+
+    @property
+    def in_words(self) -> str:
+        """Those that were given, such as "fresh, model=opus"."""
+        limit = limit_from(self.budget).ListFields()
+        values = {field.name: value for field, value in limit}
+        values |= {name: text for name in ("from_node", "model") if (text := getattr(self, name))}
+        flags = [name for name in ("reload", "force", "fresh") if getattr(self, name)]
+        return ", ".join([*flags, *(f"{name}={value}" for name, value in values.items())])
 
 
 class RunControl:
@@ -99,7 +115,7 @@ class RunControl:
         warnings = list(workflow.warnings)
         try:
             warnings += await check_checkout(data_dir, asked, workflow, self._is_over)
-            run = await self.create(new, files) or await self._earlier(new)
+            run = await self.create(new, files, caller) or await self._earlier(new)
         except (ResourceExhausted, FailedPrecondition):
             # What stands in the way may be the run that the same request started.
             if (run := await self._earlier(new)) is None:
@@ -107,9 +123,11 @@ class RunControl:
         assert run
         return run, warnings
 
-    async def create(self, new: Run, files: Files) -> Run | None:
+    async def create(self, new: Run, files: Files, caller: Caller) -> Run | None:
         """None if its idempotency key is taken."""
-        return await self._dispatcher.dispatch(Change(None, new, files))
+        if run := await self._dispatcher.dispatch(Change(None, new, files)):
+            log.info("run_started", run=run.id, workflow=run.workflow, **_names(caller))
+        return run
 
     async def changed(
         self, run: Run, budget: Budget, reload: tuple[Files, str] | None
@@ -122,7 +140,9 @@ class RunControl:
         loaded = await self.load(files, request)
         return replace(request, budget=overridden(loaded.workflow.budget, override)), loaded
 
-    async def resume(self, run: Run, asked: ResumeOptions) -> tuple[Run, Sequence[str]]:
+    async def resume(
+        self, run: Run, asked: ResumeOptions, caller: Caller
+    ) -> tuple[Run, Sequence[str]]:
         is_orphan = await self._is_orphan(run)
         # A refusal comes before any other error.
         advance(run, Resumed(run.request, run.files_digest, None, is_orphan), time.time())
@@ -139,24 +159,36 @@ class RunControl:
         missing = await self._missing_events(run, accepted=asked.force)
         accepted = missing if asked.force else None
         resumed = Resumed(request, files.digest, accepted, is_orphan, asked.fresh)
-        return await self._go_on(run, resumed, files), workflow.warnings if asked.reload else ()
+        run = await self._go_on(run, resumed, files, _action(caller, "resume", run, asked.in_words))
+        return run, workflow.warnings if asked.reload else ()
 
-    async def decide(self, asked: Run, gate_id: str, decision: str, comment: str, by: str) -> Run:
+    async def decide(
+        self, asked: Run, gate_id: str, decision: str, comment: str, caller: Caller
+    ) -> Run:
         run = await self._database.read(runs.find, asked.root_id) if asked.parent_id else asked
         if asked.ending.gate is None:
             raise FailedPrecondition(f"run {asked.id} is {asked.status}, and not at a gate")
         if asked.parent_id and asked.ending.gate != run.ending.gate:
             gate_id = gate_id or asked.ending.gate.id
-        answered = Answered(gate_id, decision, comment, by, self._settings.has_one_caller)
+        answered = Answered(gate_id, decision, comment, caller.user, self._settings.has_one_caller)
         advance(run, answered, time.time())  # A refusal comes before any other error.
         await self._missing_events(run, accepted=False)
-        return await self._go_on(run, answered, None)
+        node = (run.ending.gate or asked.ending.gate).node_id
+        action = _action(caller, "answer", run, f"{node}: {decision}")
+        run = await self._go_on(run, answered, None, action)
+        log.info("gate_answered", run=run.id, node=node, decision=decision, **_names(caller))
+        return run
 
-    async def signal(self, run: Run, event: str, payload: str) -> Run:
+    async def signal(self, run: Run, event: str, payload: str, caller: Caller) -> Run:
         top = await self._database.read(runs.find, run.root_id)
         if top.status in FINAL:
             raise FailedPrecondition(f"run {top.id} is {top.status}, and waits for nothing")
-        await self._database.write(signals.deliver, top.id, event, payload, time.time())
+
+        def deliver(connection: Connection) -> None:
+            signals.deliver(connection, top.id, event, payload, time.time())
+            actions.add(connection, _action(caller, "signal", top, event))
+
+        await self._database.write(deliver)
         top = await self._database.read(runs.find, top.id)
         # Without a server, a command that waits for the run has the first right to wake it.
         woken = await self.wake(top) if self._settings.shares_runs else []
@@ -170,10 +202,16 @@ class RunControl:
         waking = [self._dispatcher.apply(run, Woken()) for run in found if is_due(run, now)]
         return [run for run in await asyncio.gather(*waking) if run]
 
-    async def cancel(self, run: Run, abandon: bool) -> Run:
+    async def cancel(self, run: Run, abandon: bool, caller: Caller | None) -> Run:
+        """Without a `caller` it finishes a cancel that is on record already."""
         while run.status is not Status.CANCELLED:
             lost = [HolderLost()] if await self._is_orphan(run) else []
-            if stored := await self._dispatcher.apply(run, *lost, CancelAsked(abandon)):
+            action = (
+                _action(caller, "cancel", run, "abandon" if abandon else "") if caller else None
+            )
+            if stored := await self._dispatcher.apply(
+                run, *lost, CancelAsked(abandon), action=action
+            ):
                 return stored
             run = await self._database.read(runs.find, run.id)
         return run
@@ -183,7 +221,7 @@ class RunControl:
         while run.status in UNDER_WAY or (run.status is Status.PAUSED and run.cancel_requested):
             if run.status is Status.PAUSED:
                 # It paused before it noticed the cancel, and its executor may be gone.
-                run = await self.cancel(run, abandon=False)
+                run = await self.cancel(run, abandon=False, caller=None)
             else:
                 run = await self.next_look(run, None)
         return run
@@ -232,9 +270,11 @@ class RunControl:
             raise FailedPrecondition(reason)
         return missing
 
-    async def _go_on(self, run: Run, happening: Resumed | Answered, files: Files | None) -> Run:
+    async def _go_on(
+        self, run: Run, happening: Resumed | Answered, files: Files | None, action: Action
+    ) -> Run:
         self._held.given_up.pop(run.id, None)
-        stored = await self._dispatcher.apply(run, happening, files=files)
+        stored = await self._dispatcher.apply(run, happening, files=files, action=action)
         if stored is None:
             raise FailedPrecondition(
                 f"someone else has just resumed, answered or cancelled run {run.id}"
@@ -249,3 +289,12 @@ class RunControl:
         if not run.holder or self._dispatcher.has_in_hand(run.id):
             return False
         return run.id in self._held.given_up or not await self._is_alive(run.holder)
+
+
+def _action(caller: Caller, kind: str, run: Run, detail: str) -> Action:
+    detail = mask(detail)[:_MAX_DETAIL_CHARACTERS].replace("\0", "")
+    return Action(time.time(), kind, caller.user, caller.team, run.id, detail)
+
+
+def _names(caller: Caller) -> dict[str, str]:
+    return {"user": caller.user, "team": caller.team}

@@ -93,7 +93,7 @@ class Forks:
         grant = dataclasses.replace(caller.grant, team=original.team)
         caller = dataclasses.replace(caller, grant=grant)
         run = new_run(run_id, caller, workflow, files, request, workspace)
-        stored = await self._control.create(run, files)
+        stored = await self._control.create(run, files, caller)
         assert stored
         return stored, [*(workflow.warnings if reload else ()), *warnings]
 

@@ -102,6 +102,7 @@ def run_message(run: Run) -> api.Run:
         result_node_id=ending.result_node,
         owner=run.owner,
         project=run.project,
+        team=run.team,
         message=mask(run.request.message),
     )
     message.created_at.FromNanoseconds(int(run.created_at * 1e9))

@@ -15,7 +15,7 @@ from executor_service.engine.invocation import HeldRuns
 from executor_service.engine.loading import WorkflowCache
 from executor_service.lifecycle.run import UNDER_WAY, Run
 from executor_service.processes.transcripts import TranscriptReader
-from executor_service.rpc import feed, housekeeping, messages, run_files
+from executor_service.rpc import action_list, feed, housekeeping, messages, run_files
 from executor_service.rpc.control import ResumeOptions, RunControl
 from executor_service.rpc.forks import Forks
 from executor_service.rpc.messages import run_message
@@ -30,7 +30,7 @@ from service_kit.paging import decode_page_token, fill_page, page_size
 
 ROLES = {
     **dict.fromkeys(["GetRun", "ListRuns", "WatchRun", "WatchChanges"], MAY_READ_RUNS),
-    **dict.fromkeys(["ReadLogs", "ReadChanges", "ReadArtifacts"], MAY_READ_RUNS),
+    **dict.fromkeys(["ReadLogs", "ReadChanges", "ReadArtifacts", "ListActions"], MAY_READ_RUNS),
     **dict.fromkeys(["StartRun", "ResumeRun", "ForkRun", "CancelRun"], MAY_STEER),
     **dict.fromkeys(["DecideApproval", "SignalRun", "WakeRuns", "CleanWorkspaces"], MAY_STEER),
     "PruneRuns": MAY_OPERATE,
@@ -73,7 +73,7 @@ class ExecutorServicer:
             budget, reload, request.force, request.fresh, request.from_node, request.model
         )
         run = await self._find(request.run_id, caller)
-        run, warnings = await self._control.resume(run, options)
+        run, warnings = await self._control.resume(run, options, caller)
         return api.ResumeRunResponse(run=await self._answer(run, request.wait), warnings=warnings)
 
     async def ForkRun(self, request: api.ForkRunRequest, caller: Caller) -> api.ForkRunResponse:
@@ -90,22 +90,23 @@ class ExecutorServicer:
     async def CancelRun(
         self, request: api.CancelRunRequest, caller: Caller
     ) -> api.CancelRunResponse:
-        run = await self._control.cancel(await self._find(request.run_id, caller), request.abandon)
+        run = await self._find(request.run_id, caller)
+        run = await self._control.cancel(run, request.abandon, caller)
         return api.CancelRunResponse(run=await self._answer(run, request.wait))
 
     async def DecideApproval(
         self, request: api.DecideApprovalRequest, caller: Caller
     ) -> api.DecideApprovalResponse:
-        asked, by = await self._find(request.run_id, caller), caller.user
+        asked = await self._find(request.run_id, caller)
         answer = (request.gate_id, request.decision, request.comment)
-        run = await self._control.decide(asked, *answer, by)
+        run = await self._control.decide(asked, *answer, caller)
         return api.DecideApprovalResponse(run=await self._answer(run, request.wait))
 
     async def SignalRun(
         self, request: api.SignalRunRequest, caller: Caller
     ) -> api.SignalRunResponse:
         run = await self._find(request.run_id, caller)
-        run = await self._control.signal(run, *messages.signal_from(request))
+        run = await self._control.signal(run, *messages.signal_from(request), caller)
         return api.SignalRunResponse(run=run_message(run))
 
     async def WakeRuns(self, request: api.WakeRunsRequest, caller: Caller) -> api.WakeRunsResponse:
@@ -171,6 +172,12 @@ class ExecutorServicer:
         items = (((number,), run_message(run)) for number, run in found.items())
         response.next_page_token = fill_page(response.runs, items, size)
         return response
+
+    async def ListActions(
+        self, request: api.ListActionsRequest, caller: Caller
+    ) -> api.ListActionsResponse:
+        run_id = request.run_id and (await self._find(request.run_id, caller)).id
+        return await action_list.list_actions(self._database, request, run_id, caller.only_team)
 
     async def WatchRun(
         self, request: api.WatchRunRequest, caller: Caller

@@ -5,9 +5,28 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import msgspec
-from sqlalchemy import ColumnElement, Connection, Row, Select, bindparam, exists, func, select
+from sqlalchemy import (
+    ColumnElement,
+    Connection,
+    Row,
+    Select,
+    and_,
+    bindparam,
+    case,
+    exists,
+    func,
+    select,
+)
 
-from executor_service.lifecycle.run import Ending, PastAnswer, Request, ResumeState, Run, Status
+from executor_service.lifecycle.run import (
+    UNDER_WAY,
+    Ending,
+    PastAnswer,
+    Request,
+    ResumeState,
+    Run,
+    Status,
+)
 from executor_service.store import tables
 from executor_service.workspaces.model import Workspace
 from service_kit import bulk
@@ -170,9 +189,9 @@ def newest(
         before = min(page)
 
 
-def count_queued(connection: Connection) -> int:
+def count_queued(connection: Connection, team: str) -> int:
     query = select(func.count()).where(_runs.c.status == Status.PENDING, _IS_TOP_LEVEL)
-    return connection.scalar(query) or 0
+    return connection.scalar(query.where(_runs.c.team == team)) or 0
 
 
 def held_by(connection: Connection, holder: str) -> list[Run]:
@@ -203,21 +222,31 @@ def due(connection: Connection, now: float, limit: int) -> list[Run]:
 
 
 def claimable(
-    connection: Connection, database: Database, holder: str, spared_holders: str, limit: int
+    connection: Connection,
+    database: Database,
+    holder: str,
+    spared_holders: str,
+    limit: int,
+    last_turns: Mapping[str, int],
 ) -> tuple[list[Run], float]:
     """The runs that name `holder`, then `limit` that are queued or whose lease has run out; and
-    the database's time.
+    the database's time. Holders whose name begins with `spared_holders` keep their runs.
 
-    Holders whose name begins with `spared_holders` keep their runs.
+    The team with the fewest runs going is served first, then the one whose last turn is earliest.
     """
     lease, named = tables.leases.c, func.coalesce(_runs.c.holder, "")
     is_held = exists().where(lease.holder == _runs.c.holder, lease.expires_at > database.now)
-    query = (
-        _SELECT.where(_runs.c.status.in_([Status.PENDING, Status.RUNNING]))
-        .where(_runs.c.id == _runs.c.root_id, ~is_held)
-        .where(named != holder, ~named.startswith(spared_holders))
-        .order_by(_runs.c.queued_at, _runs.c.number)
-        .limit(limit)
+    is_free = and_(~is_held, named != holder, ~named.startswith(spared_holders))
+    order = (_runs.c.queued_at, _runs.c.number)
+    # Within its team: those that are going, then those that wait.
+    place = func.row_number().over(partition_by=_runs.c.team, order_by=(is_free, *order))
+    under_way = (
+        select(_runs.c.number, is_free.label("is_free"), place.label("place"))
+        .where(_runs.c.status.in_(UNDER_WAY), _runs.c.id == _runs.c.root_id)
+        .subquery()
     )
+    last_turn = case({"": 0, **last_turns}, value=_runs.c.team, else_=0)
+    query = _SELECT.join(under_way, under_way.c.number == _runs.c.number).where(under_way.c.is_free)
+    query = query.order_by(under_way.c.place, last_turn, *order).limit(limit)
     found = [*held_by(connection, holder), *map(_from_row, connection.execute(query))]
     return found, connection.execute(select(database.now)).scalar_one()

@@ -61,6 +61,16 @@ runs = Table(
     Index("executor_runs_updated", "updated_at"),
 )
 
+# See store.actions.
+actions = Table(
+    "executor_actions",
+    metadata,
+    Column("number", _serial, primary_key=True),
+    Column("time", Double, nullable=False),
+    *(Column(name, Text, nullable=False) for name in ("kind", "user", "team", "run_id", "detail")),
+    Index("executor_actions_run", "run_id"),
+)
+
 # The copies of workflow files that runs execute, as a JSON object of text by path.
 files = Table(
     "executor_files",

@@ -7,6 +7,7 @@ import pytest
 from accounting_service.app import open_accounting_server
 from runtally_api.accounting.v1 import spend_pb2
 from runtally_api.accounting.v1.accounting_pb2 import ListEventsRequest
+from service_kit.callers import Caller
 from tests.support.ledger import figures
 from tests.support.telemetry import (
     JSON,
@@ -33,11 +34,11 @@ class Books:
         body = encode(signal, request, self._media_type)
         receiver = self._receiver
         return await receiver.export(
-            receiver.signals[signal], body, is_json=self._media_type == JSON
+            receiver.signals[signal], body, Caller(), is_json=self._media_type == JSON
         )
 
     async def spend(self, key="source"):
-        answer = await self.accounting.GetSpend(spend_pb2.GetSpendRequest(group_by=[key]), None)
+        answer = await self.accounting.GetSpend(spend_pb2.GetSpendRequest(group_by=[key]), Caller())
         return {row.key: figures(row.usage) for row in answer.rows}
 
     async def tokens(self, key="source"):
@@ -83,7 +84,7 @@ async def test_claude_events_count_once_with_their_cache_and_nothing_else_is_kep
     assert await books.tokens("user") == {"ada@example.invalid": "1230/40"}
     assert await books.tokens("label:team") == {"search": "1230/40"}
     assert await books.tokens("label:site") == {"oslo": "1230/40"}
-    stored = await books.accounting.ListEvents(ListEventsRequest(run_id="session:s"), None)
+    stored = await books.accounting.ListEvents(ListEventsRequest(run_id="session:s"), Caller())
     assert len(stored.events) == 2
     assert b"PRIVATE" not in stored.SerializeToString()
 
@@ -106,7 +107,7 @@ async def test_codex_events_count_once_and_a_cut_marks_its_session(books):
     await books.send(request)
 
     assert await books.tokens("session") == {"t": "232/40", "sub": ">=116/20"}
-    stored = await books.accounting.ListEvents(ListEventsRequest(run_id="session:sub"), None)
+    stored = await books.accounting.ListEvents(ListEventsRequest(run_id="session:sub"), Caller())
     assert stored.events[0].event.session_observed.parent_session_id == "t"
     assert b"PRIVATE" not in stored.SerializeToString()
 

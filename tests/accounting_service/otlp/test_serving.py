@@ -27,6 +27,7 @@ from accounting_service.otlp import http
 from accounting_service.otlp.limits import MAX_PARTS, MAX_REQUEST_BYTES, MAX_USAGE_RECORDS
 from runtally_api.accounting.v1 import accounting_pb2_grpc, spend_pb2
 from service_kit.asgi import serve_asgi
+from service_kit.callers import Caller
 from service_kit.errors import Unavailable
 from tests.support.certificates import Authority
 from tests.support.cli import RUNTALLY
@@ -162,7 +163,7 @@ async def test_a_sender_is_told_to_try_again_until_its_request_is_committed(tmp_
     body = encode("logs", logs(claude_request()), PROTOBUF)
     async with (
         open_accounting_server(f"sqlite:///{tmp_path}/ledger.db", None) as service,
-        serve_asgi(service.http_app(lambda _token, _role: None), "0") as address,
+        serve_asgi(service.http_app(lambda _headers, _roles: Caller()), "0") as address,
     ):
         session = requests.Session()
         session.trust_env, session.headers["Content-Type"] = False, PROTOBUF

@@ -188,7 +188,7 @@ async def test_queued_runs_and_those_of_lost_holders_are_claimable_oldest_first(
     await create(database, "a3", holder="expired", now=2.0)
     await create(database, "a4", holder="unknown", now=4.0)
     await create(database, "a5", holder="embedded-1")
-    found, _ = await database.read(runs.claimable, database, "new", "embedded-", 10)
+    found, _ = await database.read(runs.claimable, database, "new", "embedded-", 10, {})
     assert [run.id for run in found] == ["a3", "a1", "a4"]
 
 

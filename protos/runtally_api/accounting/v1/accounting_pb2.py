@@ -23,13 +23,14 @@ _sym_db = _symbol_database.Default()
 
 
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
+from runtally_api.accounting.v1 import actions_pb2 as runtally__api_dot_accounting_dot_v1_dot_actions__pb2
 from runtally_api.accounting.v1 import budgets_pb2 as runtally__api_dot_accounting_dot_v1_dot_budgets__pb2
 from runtally_api.accounting.v1 import events_pb2 as runtally__api_dot_accounting_dot_v1_dot_events__pb2
 from runtally_api.accounting.v1 import spend_pb2 as runtally__api_dot_accounting_dot_v1_dot_spend__pb2
 from runtally_api.accounting.v1 import usage_pb2 as runtally__api_dot_accounting_dot_v1_dot_usage__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n+runtally_api/accounting/v1/accounting.proto\x12\x1aruntally_api.accounting.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a(runtally_api/accounting/v1/budgets.proto\x1a\'runtally_api/accounting/v1/events.proto\x1a&runtally_api/accounting/v1/spend.proto\x1a&runtally_api/accounting/v1/usage.proto\"H\n\x13RecordEventsRequest\x12\x31\n\x06\x65vents\x18\x01 \x03(\x0b\x32!.runtally_api.accounting.v1.Event\"\x89\x01\n\x14RecordEventsResponse\x12\x35\n\x08verdicts\x18\x01 \x03(\x0e\x32#.runtally_api.accounting.v1.Verdict\x12:\n\x08problems\x18\x02 \x03(\x0b\x32(.runtally_api.accounting.v1.EventProblem\"Y\n\x15\x46indLostEventsRequest\x12@\n\x0c\x61\x63knowledged\x18\x01 \x03(\x0b\x32*.runtally_api.accounting.v1.ExpectedEvents\"R\n\x16\x46indLostEventsResponse\x12\x38\n\x04lost\x18\x01 \x03(\x0b\x32*.runtally_api.accounting.v1.ExpectedEvents\"=\n\x0c\x45ventProblem\x12\x12\n\x05index\x18\x01 \x01(\rH\x00\x88\x01\x01\x12\x0f\n\x07message\x18\x02 \x01(\tB\x08\n\x06_index\"\x8f\x01\n\x18GetResumeSnapshotRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12<\n\x08\x65xpected\x18\x02 \x03(\x0b\x32*.runtally_api.accounting.v1.ExpectedEvents\x12\x12\n\npage_token\x18\x03 \x01(\t\x12\x11\n\tpage_size\x18\x04 \x01(\r\"\xf3\x01\n\x19GetResumeSnapshotResponse\x12\x31\n\x05usage\x18\x01 \x01(\x0b\x32\".runtally_api.accounting.v1.Totals\x12;\n\x0f\x63ompleted_usage\x18\x02 \x01(\x0b\x32\".runtally_api.accounting.v1.Totals\x12\x16\n\x0emissing_events\x18\x03 \x01(\r\x12\x35\n\x05nodes\x18\x04 \x03(\x0b\x32&.runtally_api.accounting.v1.NodeRecord\x12\x17\n\x0fnext_page_token\x18\x05 \x01(\t\"X\n\x11ReadOutputRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x0f\n\x07node_id\x18\x02 \x01(\t\x12\x11\n\titeration\x18\x03 \x01(\t\x12\x0f\n\x07\x65\x61rlier\x18\x04 \x01(\x08\"\"\n\x12ReadOutputResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\"b\n\x12GetRunUsageRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12<\n\x08\x65xpected\x18\x02 \x03(\x0b\x32*.runtally_api.accounting.v1.ExpectedEvents\"\xe4\x01\n\x13GetRunUsageResponse\x12\x31\n\x05usage\x18\x01 \x01(\x0b\x32\".runtally_api.accounting.v1.Totals\x12;\n\x0f\x63ompleted_usage\x18\x02 \x01(\x0b\x32\".runtally_api.accounting.v1.Totals\x12\x16\n\x0emissing_events\x18\x03 \x01(\r\x12\x35\n\town_usage\x18\x04 \x01(\x0b\x32\".runtally_api.accounting.v1.Totals\x12\x0e\n\x06voided\x18\x05 \x01(\x08\"[\n\x17\x42\x61tchGetRunUsageRequest\x12@\n\x08requests\x18\x01 \x03(\x0b\x32..runtally_api.accounting.v1.GetRunUsageRequest\"^\n\x18\x42\x61tchGetRunUsageResponse\x12\x42\n\tresponses\x18\x01 \x03(\x0b\x32/.runtally_api.accounting.v1.GetRunUsageResponse\"f\n\x16GetRunBreakdownRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12<\n\x08\x65xpected\x18\x02 \x03(\x0b\x32*.runtally_api.accounting.v1.ExpectedEvents\"\xe1\x04\n\x17GetRunBreakdownResponse\x12P\n\x07\x62y_node\x18\x01 \x03(\x0b\x32?.runtally_api.accounting.v1.GetRunBreakdownResponse.ByNodeEntry\x12R\n\x08\x62y_model\x18\x02 \x03(\x0b\x32@.runtally_api.accounting.v1.GetRunBreakdownResponse.ByModelEntry\x12\\\n\rby_invocation\x18\x03 \x03(\x0b\x32\x45.runtally_api.accounting.v1.GetRunBreakdownResponse.ByInvocationEntry\x12\x30\n\x05waste\x18\x04 \x01(\x0b\x32!.runtally_api.accounting.v1.Waste\x12\x10\n\x08unpriced\x18\x05 \x03(\t\x1aQ\n\x0b\x42yNodeEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x31\n\x05value\x18\x02 \x01(\x0b\x32\".runtally_api.accounting.v1.Totals:\x02\x38\x01\x1aR\n\x0c\x42yModelEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x31\n\x05value\x18\x02 \x01(\x0b\x32\".runtally_api.accounting.v1.Totals:\x02\x38\x01\x1aW\n\x11\x42yInvocationEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\x31\n\x05value\x18\x02 \x01(\x0b\x32\".runtally_api.accounting.v1.Totals:\x02\x38\x01\"I\n\x10ListCallsRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x12\n\npage_token\x18\x02 \x01(\t\x12\x11\n\tpage_size\x18\x03 \x01(\r\"]\n\x11ListCallsResponse\x12/\n\x05\x63\x61lls\x18\x01 \x03(\x0b\x32 .runtally_api.accounting.v1.Call\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"\x92\x01\n\x11ListEventsRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x12\n\npage_token\x18\x02 \x01(\t\x12\x11\n\tpage_size\x18\x03 \x01(\r\x12\x18\n\x10\x61\x66ter_invocation\x18\x04 \x01(\r\x12\x16\n\x0e\x61\x66ter_sequence\x18\x05 \x01(\r\x12\x14\n\x0comit_outputs\x18\x06 \x01(\x08\"f\n\x12ListEventsResponse\x12\x37\n\x06\x65vents\x18\x01 \x03(\x0b\x32\'.runtally_api.accounting.v1.StoredEvent\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"Q\n\x0bStoredEvent\x12\x30\n\x05\x65vent\x18\x01 \x01(\x0b\x32!.runtally_api.accounting.v1.Event\x12\x10\n\x08left_out\x18\x02 \x03(\t\"\xa9\x02\n\x17ListRecordedRunsRequest\x12\x12\n\npage_token\x18\x01 \x01(\t\x12\x11\n\tpage_size\x18\x02 \x01(\r\x12\x11\n\tlabel_key\x18\x03 \x01(\t\x12\x13\n\x0blabel_value\x18\x04 \x01(\t\x12\x10\n\x08workflow\x18\x05 \x01(\t\x12\x15\n\rrun_id_prefix\x18\x06 \x01(\t\x12\x18\n\x10include_sub_runs\x18\x07 \x01(\x08\x12\x0e\n\x06status\x18\x08 \x01(\t\x12\x15\n\rparent_run_id\x18\t \x01(\t\x12\x31\n\x05where\x18\n \x03(\x0b\x32\".runtally_api.accounting.v1.Filter\x12\x15\n\x08sessions\x18\x0b \x01(\x08H\x00\x88\x01\x01\x42\x0b\n\t_sessions\"j\n\x18ListRecordedRunsResponse\x12\x35\n\x04runs\x18\x01 \x03(\x0b\x32\'.runtally_api.accounting.v1.RecordedRun\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"\xc7\x03\n\x0bRecordedRun\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x10\n\x08workflow\x18\x02 \x01(\t\x12\x43\n\x06labels\x18\x03 \x03(\x0b\x32\x33.runtally_api.accounting.v1.RecordedRun.LabelsEntry\x12\x15\n\rparent_run_id\x18\x04 \x01(\t\x12\x0e\n\x06status\x18\x05 \x01(\t\x12\r\n\x05\x65rror\x18\x06 \x01(\t\x12\x12\n\ninvocation\x18\x07 \x01(\r\x12.\n\nstarted_at\x18\x08 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12.\n\nupdated_at\x18\t \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x31\n\x05usage\x18\n \x01(\x0b\x32\".runtally_api.accounting.v1.Totals\x12\x0e\n\x06source\x18\x0b \x01(\t\x12\x0f\n\x07project\x18\x0c \x01(\t\x12\x0c\n\x04user\x18\r \x01(\t\x12\x16\n\x0eparent_node_id\x18\x0e \x01(\t\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"&\n\x13PruneOutputsRequest\x12\x0f\n\x07run_ids\x18\x01 \x03(\t\"+\n\x14PruneOutputsResponse\x12\x13\n\x0b\x66reed_bytes\x18\x01 \x01(\x04*x\n\x07Verdict\x12\x17\n\x13VERDICT_UNSPECIFIED\x10\x00\x12\x12\n\x0eVERDICT_STORED\x10\x01\x12\x15\n\x11VERDICT_DUPLICATE\x10\x02\x12\x14\n\x10VERDICT_CONFLICT\x10\x03\x12\x13\n\x0fVERDICT_INVALID\x10\x04\x32\xd7\x14\n\x11\x41\x63\x63ountingService\x12u\n\x0cRecordEvents\x12/.runtally_api.accounting.v1.RecordEventsRequest\x1a\x30.runtally_api.accounting.v1.RecordEventsResponse(\x01\x30\x01\x12w\n\x0e\x46indLostEvents\x12\x31.runtally_api.accounting.v1.FindLostEventsRequest\x1a\x32.runtally_api.accounting.v1.FindLostEventsResponse\x12\x80\x01\n\x11GetResumeSnapshot\x12\x34.runtally_api.accounting.v1.GetResumeSnapshotRequest\x1a\x35.runtally_api.accounting.v1.GetResumeSnapshotResponse\x12m\n\nReadOutput\x12-.runtally_api.accounting.v1.ReadOutputRequest\x1a..runtally_api.accounting.v1.ReadOutputResponse0\x01\x12n\n\x0bGetRunUsage\x12..runtally_api.accounting.v1.GetRunUsageRequest\x1a/.runtally_api.accounting.v1.GetRunUsageResponse\x12}\n\x10\x42\x61tchGetRunUsage\x12\x33.runtally_api.accounting.v1.BatchGetRunUsageRequest\x1a\x34.runtally_api.accounting.v1.BatchGetRunUsageResponse\x12z\n\x0fGetRunBreakdown\x12\x32.runtally_api.accounting.v1.GetRunBreakdownRequest\x1a\x33.runtally_api.accounting.v1.GetRunBreakdownResponse\x12h\n\tListCalls\x12,.runtally_api.accounting.v1.ListCallsRequest\x1a-.runtally_api.accounting.v1.ListCallsResponse\x12k\n\nListEvents\x12-.runtally_api.accounting.v1.ListEventsRequest\x1a..runtally_api.accounting.v1.ListEventsResponse\x12}\n\x10ListRecordedRuns\x12\x33.runtally_api.accounting.v1.ListRecordedRunsRequest\x1a\x34.runtally_api.accounting.v1.ListRecordedRunsResponse\x12\x65\n\x08GetSpend\x12+.runtally_api.accounting.v1.GetSpendRequest\x1a,.runtally_api.accounting.v1.GetSpendResponse\x12\x62\n\x07Reprice\x12*.runtally_api.accounting.v1.RepriceRequest\x1a+.runtally_api.accounting.v1.RepriceResponse\x12w\n\x0eListRepricings\x12\x31.runtally_api.accounting.v1.ListRepricingsRequest\x1a\x32.runtally_api.accounting.v1.ListRepricingsResponse\x12k\n\nListLimits\x12-.runtally_api.accounting.v1.ListLimitsRequest\x1a..runtally_api.accounting.v1.ListLimitsResponse\x12\x62\n\x07VoidRun\x12*.runtally_api.accounting.v1.VoidRunRequest\x1a+.runtally_api.accounting.v1.VoidRunResponse\x12q\n\x0cListVoidings\x12/.runtally_api.accounting.v1.ListVoidingsRequest\x1a\x30.runtally_api.accounting.v1.ListVoidingsResponse\x12q\n\x0cVerifyLedger\x12/.runtally_api.accounting.v1.VerifyLedgerRequest\x1a\x30.runtally_api.accounting.v1.VerifyLedgerResponse\x12t\n\rRebuildLedger\x12\x30.runtally_api.accounting.v1.RebuildLedgerRequest\x1a\x31.runtally_api.accounting.v1.RebuildLedgerResponse\x12n\n\x0b\x43heckBudget\x12..runtally_api.accounting.v1.CheckBudgetRequest\x1a/.runtally_api.accounting.v1.CheckBudgetResponse\x12h\n\tSetBudget\x12,.runtally_api.accounting.v1.SetBudgetRequest\x1a-.runtally_api.accounting.v1.SetBudgetResponse\x12q\n\x0c\x44\x65leteBudget\x12/.runtally_api.accounting.v1.DeleteBudgetRequest\x1a\x30.runtally_api.accounting.v1.DeleteBudgetResponse\x12n\n\x0bListBudgets\x12..runtally_api.accounting.v1.ListBudgetsRequest\x1a/.runtally_api.accounting.v1.ListBudgetsResponse\x12q\n\x0cPruneOutputs\x12/.runtally_api.accounting.v1.PruneOutputsRequest\x1a\x30.runtally_api.accounting.v1.PruneOutputsResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n+runtally_api/accounting/v1/accounting.proto\x12\x1aruntally_api.accounting.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a(runtally_api/accounting/v1/actions.proto\x1a(runtally_api/accounting/v1/budgets.proto\x1a\'runtally_api/accounting/v1/events.proto\x1a&runtally_api/accounting/v1/spend.proto\x1a&runtally_api/accounting/v1/usage.proto\"H\n\x13RecordEventsRequest\x12\x31\n\x06\x65vents\x18\x01 \x03(\x0b\x32!.runtally_api.accounting.v1.Event\"\x89\x01\n\x14RecordEventsResponse\x12\x35\n\x08verdicts\x18\x01 \x03(\x0e\x32#.runtally_api.accounting.v1.Verdict\x12:\n\x08problems\x18\x02 \x03(\x0b\x32(.runtally_api.accounting.v1.EventProblem\"Y\n\x15\x46indLostEventsRequest\x12@\n\x0c\x61\x63knowledged\x18\x01 \x03(\x0b\x32*.runtally_api.accounting.v1.ExpectedEvents\"R\n\x16\x46indLostEventsResponse\x12\x38\n\x04lost\x18\x01 \x03(\x0b\x32*.runtally_api.accounting.v1.ExpectedEvents\"=\n\x0c\x45ventProblem\x12\x12\n\x05index\x18\x01 \x01(\rH\x00\x88\x01\x01\x12\x0f\n\x07message\x18\x02 \x01(\tB\x08\n\x06_index\"\x8f\x01\n\x18GetResumeSnapshotRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12<\n\x08\x65xpected\x18\x02 \x03(\x0b\x32*.runtally_api.accounting.v1.ExpectedEvents\x12\x12\n\npage_token\x18\x03 \x01(\t\x12\x11\n\tpage_size\x18\x04 \x01(\r\"\xf3\x01\n\x19GetResumeSnapshotResponse\x12\x31\n\x05usage\x18\x01 \x01(\x0b\x32\".runtally_api.accounting.v1.Totals\x12;\n\x0f\x63ompleted_usage\x18\x02 \x01(\x0b\x32\".runtally_api.accounting.v1.Totals\x12\x16\n\x0emissing_events\x18\x03 \x01(\r\x12\x35\n\x05nodes\x18\x04 \x03(\x0b\x32&.runtally_api.accounting.v1.NodeRecord\x12\x17\n\x0fnext_page_token\x18\x05 \x01(\t\"X\n\x11ReadOutputRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x0f\n\x07node_id\x18\x02 \x01(\t\x12\x11\n\titeration\x18\x03 \x01(\t\x12\x0f\n\x07\x65\x61rlier\x18\x04 \x01(\x08\"\"\n\x12ReadOutputResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\"b\n\x12GetRunUsageRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12<\n\x08\x65xpected\x18\x02 \x03(\x0b\x32*.runtally_api.accounting.v1.ExpectedEvents\"\xe4\x01\n\x13GetRunUsageResponse\x12\x31\n\x05usage\x18\x01 \x01(\x0b\x32\".runtally_api.accounting.v1.Totals\x12;\n\x0f\x63ompleted_usage\x18\x02 \x01(\x0b\x32\".runtally_api.accounting.v1.Totals\x12\x16\n\x0emissing_events\x18\x03 \x01(\r\x12\x35\n\town_usage\x18\x04 \x01(\x0b\x32\".runtally_api.accounting.v1.Totals\x12\x0e\n\x06voided\x18\x05 \x01(\x08\"[\n\x17\x42\x61tchGetRunUsageRequest\x12@\n\x08requests\x18\x01 \x03(\x0b\x32..runtally_api.accounting.v1.GetRunUsageRequest\"^\n\x18\x42\x61tchGetRunUsageResponse\x12\x42\n\tresponses\x18\x01 \x03(\x0b\x32/.runtally_api.accounting.v1.GetRunUsageResponse\"f\n\x16GetRunBreakdownRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12<\n\x08\x65xpected\x18\x02 \x03(\x0b\x32*.runtally_api.accounting.v1.ExpectedEvents\"\xe1\x04\n\x17GetRunBreakdownResponse\x12P\n\x07\x62y_node\x18\x01 \x03(\x0b\x32?.runtally_api.accounting.v1.GetRunBreakdownResponse.ByNodeEntry\x12R\n\x08\x62y_model\x18\x02 \x03(\x0b\x32@.runtally_api.accounting.v1.GetRunBreakdownResponse.ByModelEntry\x12\\\n\rby_invocation\x18\x03 \x03(\x0b\x32\x45.runtally_api.accounting.v1.GetRunBreakdownResponse.ByInvocationEntry\x12\x30\n\x05waste\x18\x04 \x01(\x0b\x32!.runtally_api.accounting.v1.Waste\x12\x10\n\x08unpriced\x18\x05 \x03(\t\x1aQ\n\x0b\x42yNodeEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x31\n\x05value\x18\x02 \x01(\x0b\x32\".runtally_api.accounting.v1.Totals:\x02\x38\x01\x1aR\n\x0c\x42yModelEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x31\n\x05value\x18\x02 \x01(\x0b\x32\".runtally_api.accounting.v1.Totals:\x02\x38\x01\x1aW\n\x11\x42yInvocationEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\x31\n\x05value\x18\x02 \x01(\x0b\x32\".runtally_api.accounting.v1.Totals:\x02\x38\x01\"I\n\x10ListCallsRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x12\n\npage_token\x18\x02 \x01(\t\x12\x11\n\tpage_size\x18\x03 \x01(\r\"]\n\x11ListCallsResponse\x12/\n\x05\x63\x61lls\x18\x01 \x03(\x0b\x32 .runtally_api.accounting.v1.Call\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"\x92\x01\n\x11ListEventsRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x12\n\npage_token\x18\x02 \x01(\t\x12\x11\n\tpage_size\x18\x03 \x01(\r\x12\x18\n\x10\x61\x66ter_invocation\x18\x04 \x01(\r\x12\x16\n\x0e\x61\x66ter_sequence\x18\x05 \x01(\r\x12\x14\n\x0comit_outputs\x18\x06 \x01(\x08\"f\n\x12ListEventsResponse\x12\x37\n\x06\x65vents\x18\x01 \x03(\x0b\x32\'.runtally_api.accounting.v1.StoredEvent\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"Q\n\x0bStoredEvent\x12\x30\n\x05\x65vent\x18\x01 \x01(\x0b\x32!.runtally_api.accounting.v1.Event\x12\x10\n\x08left_out\x18\x02 \x03(\t\"\xa9\x02\n\x17ListRecordedRunsRequest\x12\x12\n\npage_token\x18\x01 \x01(\t\x12\x11\n\tpage_size\x18\x02 \x01(\r\x12\x11\n\tlabel_key\x18\x03 \x01(\t\x12\x13\n\x0blabel_value\x18\x04 \x01(\t\x12\x10\n\x08workflow\x18\x05 \x01(\t\x12\x15\n\rrun_id_prefix\x18\x06 \x01(\t\x12\x18\n\x10include_sub_runs\x18\x07 \x01(\x08\x12\x0e\n\x06status\x18\x08 \x01(\t\x12\x15\n\rparent_run_id\x18\t \x01(\t\x12\x31\n\x05where\x18\n \x03(\x0b\x32\".runtally_api.accounting.v1.Filter\x12\x15\n\x08sessions\x18\x0b \x01(\x08H\x00\x88\x01\x01\x42\x0b\n\t_sessions\"j\n\x18ListRecordedRunsResponse\x12\x35\n\x04runs\x18\x01 \x03(\x0b\x32\'.runtally_api.accounting.v1.RecordedRun\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"\xc7\x03\n\x0bRecordedRun\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x10\n\x08workflow\x18\x02 \x01(\t\x12\x43\n\x06labels\x18\x03 \x03(\x0b\x32\x33.runtally_api.accounting.v1.RecordedRun.LabelsEntry\x12\x15\n\rparent_run_id\x18\x04 \x01(\t\x12\x0e\n\x06status\x18\x05 \x01(\t\x12\r\n\x05\x65rror\x18\x06 \x01(\t\x12\x12\n\ninvocation\x18\x07 \x01(\r\x12.\n\nstarted_at\x18\x08 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12.\n\nupdated_at\x18\t \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x31\n\x05usage\x18\n \x01(\x0b\x32\".runtally_api.accounting.v1.Totals\x12\x0e\n\x06source\x18\x0b \x01(\t\x12\x0f\n\x07project\x18\x0c \x01(\t\x12\x0c\n\x04user\x18\r \x01(\t\x12\x16\n\x0eparent_node_id\x18\x0e \x01(\t\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"&\n\x13PruneOutputsRequest\x12\x0f\n\x07run_ids\x18\x01 \x03(\t\"+\n\x14PruneOutputsResponse\x12\x13\n\x0b\x66reed_bytes\x18\x01 \x01(\x04*x\n\x07Verdict\x12\x17\n\x13VERDICT_UNSPECIFIED\x10\x00\x12\x12\n\x0eVERDICT_STORED\x10\x01\x12\x15\n\x11VERDICT_DUPLICATE\x10\x02\x12\x14\n\x10VERDICT_CONFLICT\x10\x03\x12\x13\n\x0fVERDICT_INVALID\x10\x04\x32\xc7\x15\n\x11\x41\x63\x63ountingService\x12u\n\x0cRecordEvents\x12/.runtally_api.accounting.v1.RecordEventsRequest\x1a\x30.runtally_api.accounting.v1.RecordEventsResponse(\x01\x30\x01\x12w\n\x0e\x46indLostEvents\x12\x31.runtally_api.accounting.v1.FindLostEventsRequest\x1a\x32.runtally_api.accounting.v1.FindLostEventsResponse\x12\x80\x01\n\x11GetResumeSnapshot\x12\x34.runtally_api.accounting.v1.GetResumeSnapshotRequest\x1a\x35.runtally_api.accounting.v1.GetResumeSnapshotResponse\x12m\n\nReadOutput\x12-.runtally_api.accounting.v1.ReadOutputRequest\x1a..runtally_api.accounting.v1.ReadOutputResponse0\x01\x12n\n\x0bGetRunUsage\x12..runtally_api.accounting.v1.GetRunUsageRequest\x1a/.runtally_api.accounting.v1.GetRunUsageResponse\x12}\n\x10\x42\x61tchGetRunUsage\x12\x33.runtally_api.accounting.v1.BatchGetRunUsageRequest\x1a\x34.runtally_api.accounting.v1.BatchGetRunUsageResponse\x12z\n\x0fGetRunBreakdown\x12\x32.runtally_api.accounting.v1.GetRunBreakdownRequest\x1a\x33.runtally_api.accounting.v1.GetRunBreakdownResponse\x12h\n\tListCalls\x12,.runtally_api.accounting.v1.ListCallsRequest\x1a-.runtally_api.accounting.v1.ListCallsResponse\x12k\n\nListEvents\x12-.runtally_api.accounting.v1.ListEventsRequest\x1a..runtally_api.accounting.v1.ListEventsResponse\x12}\n\x10ListRecordedRuns\x12\x33.runtally_api.accounting.v1.ListRecordedRunsRequest\x1a\x34.runtally_api.accounting.v1.ListRecordedRunsResponse\x12\x65\n\x08GetSpend\x12+.runtally_api.accounting.v1.GetSpendRequest\x1a,.runtally_api.accounting.v1.GetSpendResponse\x12\x62\n\x07Reprice\x12*.runtally_api.accounting.v1.RepriceRequest\x1a+.runtally_api.accounting.v1.RepriceResponse\x12w\n\x0eListRepricings\x12\x31.runtally_api.accounting.v1.ListRepricingsRequest\x1a\x32.runtally_api.accounting.v1.ListRepricingsResponse\x12k\n\nListLimits\x12-.runtally_api.accounting.v1.ListLimitsRequest\x1a..runtally_api.accounting.v1.ListLimitsResponse\x12\x62\n\x07VoidRun\x12*.runtally_api.accounting.v1.VoidRunRequest\x1a+.runtally_api.accounting.v1.VoidRunResponse\x12q\n\x0cListVoidings\x12/.runtally_api.accounting.v1.ListVoidingsRequest\x1a\x30.runtally_api.accounting.v1.ListVoidingsResponse\x12q\n\x0cVerifyLedger\x12/.runtally_api.accounting.v1.VerifyLedgerRequest\x1a\x30.runtally_api.accounting.v1.VerifyLedgerResponse\x12t\n\rRebuildLedger\x12\x30.runtally_api.accounting.v1.RebuildLedgerRequest\x1a\x31.runtally_api.accounting.v1.RebuildLedgerResponse\x12n\n\x0b\x43heckBudget\x12..runtally_api.accounting.v1.CheckBudgetRequest\x1a/.runtally_api.accounting.v1.CheckBudgetResponse\x12h\n\tSetBudget\x12,.runtally_api.accounting.v1.SetBudgetRequest\x1a-.runtally_api.accounting.v1.SetBudgetResponse\x12q\n\x0c\x44\x65leteBudget\x12/.runtally_api.accounting.v1.DeleteBudgetRequest\x1a\x30.runtally_api.accounting.v1.DeleteBudgetResponse\x12n\n\x0bListBudgets\x12..runtally_api.accounting.v1.ListBudgetsRequest\x1a/.runtally_api.accounting.v1.ListBudgetsResponse\x12n\n\x0bListActions\x12..runtally_api.accounting.v1.ListActionsRequest\x1a/.runtally_api.accounting.v1.ListActionsResponse\x12q\n\x0cPruneOutputs\x12/.runtally_api.accounting.v1.PruneOutputsRequest\x1a\x30.runtally_api.accounting.v1.PruneOutputsResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -44,66 +45,66 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_GETRUNBREAKDOWNRESPONSE_BYINVOCATIONENTRY']._serialized_options = b'8\001'
   _globals['_RECORDEDRUN_LABELSENTRY']._loaded_options = None
   _globals['_RECORDEDRUN_LABELSENTRY']._serialized_options = b'8\001'
-  _globals['_VERDICT']._serialized_start=3934
-  _globals['_VERDICT']._serialized_end=4054
-  _globals['_RECORDEVENTSREQUEST']._serialized_start=271
-  _globals['_RECORDEVENTSREQUEST']._serialized_end=343
-  _globals['_RECORDEVENTSRESPONSE']._serialized_start=346
-  _globals['_RECORDEVENTSRESPONSE']._serialized_end=483
-  _globals['_FINDLOSTEVENTSREQUEST']._serialized_start=485
-  _globals['_FINDLOSTEVENTSREQUEST']._serialized_end=574
-  _globals['_FINDLOSTEVENTSRESPONSE']._serialized_start=576
-  _globals['_FINDLOSTEVENTSRESPONSE']._serialized_end=658
-  _globals['_EVENTPROBLEM']._serialized_start=660
-  _globals['_EVENTPROBLEM']._serialized_end=721
-  _globals['_GETRESUMESNAPSHOTREQUEST']._serialized_start=724
-  _globals['_GETRESUMESNAPSHOTREQUEST']._serialized_end=867
-  _globals['_GETRESUMESNAPSHOTRESPONSE']._serialized_start=870
-  _globals['_GETRESUMESNAPSHOTRESPONSE']._serialized_end=1113
-  _globals['_READOUTPUTREQUEST']._serialized_start=1115
-  _globals['_READOUTPUTREQUEST']._serialized_end=1203
-  _globals['_READOUTPUTRESPONSE']._serialized_start=1205
-  _globals['_READOUTPUTRESPONSE']._serialized_end=1239
-  _globals['_GETRUNUSAGEREQUEST']._serialized_start=1241
-  _globals['_GETRUNUSAGEREQUEST']._serialized_end=1339
-  _globals['_GETRUNUSAGERESPONSE']._serialized_start=1342
-  _globals['_GETRUNUSAGERESPONSE']._serialized_end=1570
-  _globals['_BATCHGETRUNUSAGEREQUEST']._serialized_start=1572
-  _globals['_BATCHGETRUNUSAGEREQUEST']._serialized_end=1663
-  _globals['_BATCHGETRUNUSAGERESPONSE']._serialized_start=1665
-  _globals['_BATCHGETRUNUSAGERESPONSE']._serialized_end=1759
-  _globals['_GETRUNBREAKDOWNREQUEST']._serialized_start=1761
-  _globals['_GETRUNBREAKDOWNREQUEST']._serialized_end=1863
-  _globals['_GETRUNBREAKDOWNRESPONSE']._serialized_start=1866
-  _globals['_GETRUNBREAKDOWNRESPONSE']._serialized_end=2475
-  _globals['_GETRUNBREAKDOWNRESPONSE_BYNODEENTRY']._serialized_start=2221
-  _globals['_GETRUNBREAKDOWNRESPONSE_BYNODEENTRY']._serialized_end=2302
-  _globals['_GETRUNBREAKDOWNRESPONSE_BYMODELENTRY']._serialized_start=2304
-  _globals['_GETRUNBREAKDOWNRESPONSE_BYMODELENTRY']._serialized_end=2386
-  _globals['_GETRUNBREAKDOWNRESPONSE_BYINVOCATIONENTRY']._serialized_start=2388
-  _globals['_GETRUNBREAKDOWNRESPONSE_BYINVOCATIONENTRY']._serialized_end=2475
-  _globals['_LISTCALLSREQUEST']._serialized_start=2477
-  _globals['_LISTCALLSREQUEST']._serialized_end=2550
-  _globals['_LISTCALLSRESPONSE']._serialized_start=2552
-  _globals['_LISTCALLSRESPONSE']._serialized_end=2645
-  _globals['_LISTEVENTSREQUEST']._serialized_start=2648
-  _globals['_LISTEVENTSREQUEST']._serialized_end=2794
-  _globals['_LISTEVENTSRESPONSE']._serialized_start=2796
-  _globals['_LISTEVENTSRESPONSE']._serialized_end=2898
-  _globals['_STOREDEVENT']._serialized_start=2900
-  _globals['_STOREDEVENT']._serialized_end=2981
-  _globals['_LISTRECORDEDRUNSREQUEST']._serialized_start=2984
-  _globals['_LISTRECORDEDRUNSREQUEST']._serialized_end=3281
-  _globals['_LISTRECORDEDRUNSRESPONSE']._serialized_start=3283
-  _globals['_LISTRECORDEDRUNSRESPONSE']._serialized_end=3389
-  _globals['_RECORDEDRUN']._serialized_start=3392
-  _globals['_RECORDEDRUN']._serialized_end=3847
-  _globals['_RECORDEDRUN_LABELSENTRY']._serialized_start=3802
-  _globals['_RECORDEDRUN_LABELSENTRY']._serialized_end=3847
-  _globals['_PRUNEOUTPUTSREQUEST']._serialized_start=3849
-  _globals['_PRUNEOUTPUTSREQUEST']._serialized_end=3887
-  _globals['_PRUNEOUTPUTSRESPONSE']._serialized_start=3889
-  _globals['_PRUNEOUTPUTSRESPONSE']._serialized_end=3932
-  _globals['_ACCOUNTINGSERVICE']._serialized_start=4057
-  _globals['_ACCOUNTINGSERVICE']._serialized_end=6704
+  _globals['_VERDICT']._serialized_start=3976
+  _globals['_VERDICT']._serialized_end=4096
+  _globals['_RECORDEVENTSREQUEST']._serialized_start=313
+  _globals['_RECORDEVENTSREQUEST']._serialized_end=385
+  _globals['_RECORDEVENTSRESPONSE']._serialized_start=388
+  _globals['_RECORDEVENTSRESPONSE']._serialized_end=525
+  _globals['_FINDLOSTEVENTSREQUEST']._serialized_start=527
+  _globals['_FINDLOSTEVENTSREQUEST']._serialized_end=616
+  _globals['_FINDLOSTEVENTSRESPONSE']._serialized_start=618
+  _globals['_FINDLOSTEVENTSRESPONSE']._serialized_end=700
+  _globals['_EVENTPROBLEM']._serialized_start=702
+  _globals['_EVENTPROBLEM']._serialized_end=763
+  _globals['_GETRESUMESNAPSHOTREQUEST']._serialized_start=766
+  _globals['_GETRESUMESNAPSHOTREQUEST']._serialized_end=909
+  _globals['_GETRESUMESNAPSHOTRESPONSE']._serialized_start=912
+  _globals['_GETRESUMESNAPSHOTRESPONSE']._serialized_end=1155
+  _globals['_READOUTPUTREQUEST']._serialized_start=1157
+  _globals['_READOUTPUTREQUEST']._serialized_end=1245
+  _globals['_READOUTPUTRESPONSE']._serialized_start=1247
+  _globals['_READOUTPUTRESPONSE']._serialized_end=1281
+  _globals['_GETRUNUSAGEREQUEST']._serialized_start=1283
+  _globals['_GETRUNUSAGEREQUEST']._serialized_end=1381
+  _globals['_GETRUNUSAGERESPONSE']._serialized_start=1384
+  _globals['_GETRUNUSAGERESPONSE']._serialized_end=1612
+  _globals['_BATCHGETRUNUSAGEREQUEST']._serialized_start=1614
+  _globals['_BATCHGETRUNUSAGEREQUEST']._serialized_end=1705
+  _globals['_BATCHGETRUNUSAGERESPONSE']._serialized_start=1707
+  _globals['_BATCHGETRUNUSAGERESPONSE']._serialized_end=1801
+  _globals['_GETRUNBREAKDOWNREQUEST']._serialized_start=1803
+  _globals['_GETRUNBREAKDOWNREQUEST']._serialized_end=1905
+  _globals['_GETRUNBREAKDOWNRESPONSE']._serialized_start=1908
+  _globals['_GETRUNBREAKDOWNRESPONSE']._serialized_end=2517
+  _globals['_GETRUNBREAKDOWNRESPONSE_BYNODEENTRY']._serialized_start=2263
+  _globals['_GETRUNBREAKDOWNRESPONSE_BYNODEENTRY']._serialized_end=2344
+  _globals['_GETRUNBREAKDOWNRESPONSE_BYMODELENTRY']._serialized_start=2346
+  _globals['_GETRUNBREAKDOWNRESPONSE_BYMODELENTRY']._serialized_end=2428
+  _globals['_GETRUNBREAKDOWNRESPONSE_BYINVOCATIONENTRY']._serialized_start=2430
+  _globals['_GETRUNBREAKDOWNRESPONSE_BYINVOCATIONENTRY']._serialized_end=2517
+  _globals['_LISTCALLSREQUEST']._serialized_start=2519
+  _globals['_LISTCALLSREQUEST']._serialized_end=2592
+  _globals['_LISTCALLSRESPONSE']._serialized_start=2594
+  _globals['_LISTCALLSRESPONSE']._serialized_end=2687
+  _globals['_LISTEVENTSREQUEST']._serialized_start=2690
+  _globals['_LISTEVENTSREQUEST']._serialized_end=2836
+  _globals['_LISTEVENTSRESPONSE']._serialized_start=2838
+  _globals['_LISTEVENTSRESPONSE']._serialized_end=2940
+  _globals['_STOREDEVENT']._serialized_start=2942
+  _globals['_STOREDEVENT']._serialized_end=3023
+  _globals['_LISTRECORDEDRUNSREQUEST']._serialized_start=3026
+  _globals['_LISTRECORDEDRUNSREQUEST']._serialized_end=3323
+  _globals['_LISTRECORDEDRUNSRESPONSE']._serialized_start=3325
+  _globals['_LISTRECORDEDRUNSRESPONSE']._serialized_end=3431
+  _globals['_RECORDEDRUN']._serialized_start=3434
+  _globals['_RECORDEDRUN']._serialized_end=3889
+  _globals['_RECORDEDRUN_LABELSENTRY']._serialized_start=3844
+  _globals['_RECORDEDRUN_LABELSENTRY']._serialized_end=3889
+  _globals['_PRUNEOUTPUTSREQUEST']._serialized_start=3891
+  _globals['_PRUNEOUTPUTSREQUEST']._serialized_end=3929
+  _globals['_PRUNEOUTPUTSRESPONSE']._serialized_start=3931
+  _globals['_PRUNEOUTPUTSRESPONSE']._serialized_end=3974
+  _globals['_ACCOUNTINGSERVICE']._serialized_start=4099
+  _globals['_ACCOUNTINGSERVICE']._serialized_end=6858
 # @@protoc_insertion_point(module_scope)

@@ -36,7 +36,7 @@ class _VerdictEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Verdict.Value
     VERDICT_CONFLICT: _Verdict.ValueType  # 3
     """Refused: its identity is stored with other content."""
     VERDICT_INVALID: _Verdict.ValueType  # 4
-    """Refused: it lacks an identity or a payload, or passes a limit."""
+    """Refused: it lacks an identity or a payload, passes a limit, or is for another sender's run."""
 
 class Verdict(_Verdict, metaclass=_VerdictEnumTypeWrapper):
     """What became of an offered event."""
@@ -48,7 +48,7 @@ VERDICT_DUPLICATE: Verdict.ValueType  # 2
 VERDICT_CONFLICT: Verdict.ValueType  # 3
 """Refused: its identity is stored with other content."""
 VERDICT_INVALID: Verdict.ValueType  # 4
-"""Refused: it lacks an identity or a payload, or passes a limit."""
+"""Refused: it lacks an identity or a payload, passes a limit, or is for another sender's run."""
 Global___Verdict: _TypeAlias = Verdict  # noqa: Y015
 
 @_typing.final

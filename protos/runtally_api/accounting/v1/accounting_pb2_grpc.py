@@ -4,6 +4,7 @@ import grpc
 import warnings
 
 from runtally_api.accounting.v1 import accounting_pb2 as runtally__api_dot_accounting_dot_v1_dot_accounting__pb2
+from runtally_api.accounting.v1 import actions_pb2 as runtally__api_dot_accounting_dot_v1_dot_actions__pb2
 from runtally_api.accounting.v1 import budgets_pb2 as runtally__api_dot_accounting_dot_v1_dot_budgets__pb2
 from runtally_api.accounting.v1 import spend_pb2 as runtally__api_dot_accounting_dot_v1_dot_spend__pb2
 
@@ -33,6 +34,8 @@ class AccountingServiceStub:
 
     Send `authorization: Bearer TOKEN`. Any RPC can fail with UNAUTHENTICATED, PERMISSION_DENIED,
     INVALID_ARGUMENT, or UNAVAILABLE when the database cannot be reached. All are safe to retry.
+    To the role `run`, another team's run is NOT_FOUND and is in no list or sum. The role `spend` gets
+    every `error` empty.
     """
 
     def __init__(self, channel):
@@ -151,6 +154,11 @@ class AccountingServiceStub:
                 request_serializer=runtally__api_dot_accounting_dot_v1_dot_budgets__pb2.ListBudgetsRequest.SerializeToString,
                 response_deserializer=runtally__api_dot_accounting_dot_v1_dot_budgets__pb2.ListBudgetsResponse.FromString,
                 _registered_method=True)
+        self.ListActions = channel.unary_unary(
+                '/runtally_api.accounting.v1.AccountingService/ListActions',
+                request_serializer=runtally__api_dot_accounting_dot_v1_dot_actions__pb2.ListActionsRequest.SerializeToString,
+                response_deserializer=runtally__api_dot_accounting_dot_v1_dot_actions__pb2.ListActionsResponse.FromString,
+                _registered_method=True)
         self.PruneOutputs = channel.unary_unary(
                 '/runtally_api.accounting.v1.AccountingService/PruneOutputs',
                 request_serializer=runtally__api_dot_accounting_dot_v1_dot_accounting__pb2.PruneOutputsRequest.SerializeToString,
@@ -164,6 +172,8 @@ class AccountingServiceServicer:
 
     Send `authorization: Bearer TOKEN`. Any RPC can fail with UNAUTHENTICATED, PERMISSION_DENIED,
     INVALID_ARGUMENT, or UNAVAILABLE when the database cannot be reached. All are safe to retry.
+    To the role `run`, another team's run is NOT_FOUND and is in no list or sum. The role `spend` gets
+    every `error` empty.
     """
 
     def RecordEvents(self, request_iterator, context):
@@ -331,6 +341,13 @@ class AccountingServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ListActions(self, request, context):
+        """Lists who changed a budget, repriced or voided, newest first.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def PruneOutputs(self, request, context):
         """Removes the outputs of runs and keeps their usage. The executor's PruneRuns calls it for runs
         that can no longer be resumed.
@@ -452,6 +469,11 @@ def add_AccountingServiceServicer_to_server(servicer, server):
                     request_deserializer=runtally__api_dot_accounting_dot_v1_dot_budgets__pb2.ListBudgetsRequest.FromString,
                     response_serializer=runtally__api_dot_accounting_dot_v1_dot_budgets__pb2.ListBudgetsResponse.SerializeToString,
             ),
+            'ListActions': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListActions,
+                    request_deserializer=runtally__api_dot_accounting_dot_v1_dot_actions__pb2.ListActionsRequest.FromString,
+                    response_serializer=runtally__api_dot_accounting_dot_v1_dot_actions__pb2.ListActionsResponse.SerializeToString,
+            ),
             'PruneOutputs': grpc.unary_unary_rpc_method_handler(
                     servicer.PruneOutputs,
                     request_deserializer=runtally__api_dot_accounting_dot_v1_dot_accounting__pb2.PruneOutputsRequest.FromString,
@@ -471,6 +493,8 @@ class AccountingService:
 
     Send `authorization: Bearer TOKEN`. Any RPC can fail with UNAUTHENTICATED, PERMISSION_DENIED,
     INVALID_ARGUMENT, or UNAVAILABLE when the database cannot be reached. All are safe to retry.
+    To the role `run`, another team's run is NOT_FOUND and is in no list or sum. The role `spend` gets
+    every `error` empty.
     """
 
     @staticmethod
@@ -1057,6 +1081,33 @@ class AccountingService:
             '/runtally_api.accounting.v1.AccountingService/ListBudgets',
             runtally__api_dot_accounting_dot_v1_dot_budgets__pb2.ListBudgetsRequest.SerializeToString,
             runtally__api_dot_accounting_dot_v1_dot_budgets__pb2.ListBudgetsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListActions(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/runtally_api.accounting.v1.AccountingService/ListActions',
+            runtally__api_dot_accounting_dot_v1_dot_actions__pb2.ListActionsRequest.SerializeToString,
+            runtally__api_dot_accounting_dot_v1_dot_actions__pb2.ListActionsResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -6,6 +6,7 @@ isort:skip_file
 from collections import abc as _abc
 from grpc import aio as _aio
 from runtally_api.accounting.v1 import accounting_pb2 as _accounting_pb2
+from runtally_api.accounting.v1 import actions_pb2 as _actions_pb2
 from runtally_api.accounting.v1 import budgets_pb2 as _budgets_pb2
 from runtally_api.accounting.v1 import spend_pb2 as _spend_pb2
 import abc as _abc_1
@@ -34,6 +35,8 @@ class AccountingServiceStub:
 
     Send `authorization: Bearer TOKEN`. Any RPC can fail with UNAUTHENTICATED, PERMISSION_DENIED,
     INVALID_ARGUMENT, or UNAVAILABLE when the database cannot be reached. All are safe to retry.
+    To the role `run`, another team's run is NOT_FOUND and is in no list or sum. The role `spend` gets
+    every `error` empty.
     """
 
     @_typing.overload
@@ -104,6 +107,8 @@ class AccountingServiceStub:
     """Removes a standing budget. NOT_FOUND if there is none."""
     ListBudgets: _grpc.UnaryUnaryMultiCallable[_budgets_pb2.ListBudgetsRequest, _budgets_pb2.ListBudgetsResponse]
     """Lists the standing budgets, with what is spent in the current period."""
+    ListActions: _grpc.UnaryUnaryMultiCallable[_actions_pb2.ListActionsRequest, _actions_pb2.ListActionsResponse]
+    """Lists who changed a budget, repriced or voided, newest first."""
     PruneOutputs: _grpc.UnaryUnaryMultiCallable[_accounting_pb2.PruneOutputsRequest, _accounting_pb2.PruneOutputsResponse]
     """Removes the outputs of runs and keeps their usage. The executor's PruneRuns calls it for runs
     that can no longer be resumed.
@@ -116,6 +121,8 @@ class AccountingServiceAsyncStub(AccountingServiceStub):
 
     Send `authorization: Bearer TOKEN`. Any RPC can fail with UNAUTHENTICATED, PERMISSION_DENIED,
     INVALID_ARGUMENT, or UNAVAILABLE when the database cannot be reached. All are safe to retry.
+    To the role `run`, another team's run is NOT_FOUND and is in no list or sum. The role `spend` gets
+    every `error` empty.
     """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
@@ -183,6 +190,8 @@ class AccountingServiceAsyncStub(AccountingServiceStub):
     """Removes a standing budget. NOT_FOUND if there is none."""
     ListBudgets: _aio.UnaryUnaryMultiCallable[_budgets_pb2.ListBudgetsRequest, _budgets_pb2.ListBudgetsResponse]  # type: ignore[assignment]
     """Lists the standing budgets, with what is spent in the current period."""
+    ListActions: _aio.UnaryUnaryMultiCallable[_actions_pb2.ListActionsRequest, _actions_pb2.ListActionsResponse]  # type: ignore[assignment]
+    """Lists who changed a budget, repriced or voided, newest first."""
     PruneOutputs: _aio.UnaryUnaryMultiCallable[_accounting_pb2.PruneOutputsRequest, _accounting_pb2.PruneOutputsResponse]  # type: ignore[assignment]
     """Removes the outputs of runs and keeps their usage. The executor's PruneRuns calls it for runs
     that can no longer be resumed.
@@ -194,6 +203,8 @@ class AccountingServiceServicer(metaclass=_abc_1.ABCMeta):
 
     Send `authorization: Bearer TOKEN`. Any RPC can fail with UNAUTHENTICATED, PERMISSION_DENIED,
     INVALID_ARGUMENT, or UNAVAILABLE when the database cannot be reached. All are safe to retry.
+    To the role `run`, another team's run is NOT_FOUND and is in no list or sum. The role `spend` gets
+    every `error` empty.
     """
 
     @_abc_1.abstractmethod
@@ -391,6 +402,14 @@ class AccountingServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_budgets_pb2.ListBudgetsResponse, _abc.Awaitable[_budgets_pb2.ListBudgetsResponse]]:
         """Lists the standing budgets, with what is spent in the current period."""
+
+    @_abc_1.abstractmethod
+    def ListActions(
+        self,
+        request: _actions_pb2.ListActionsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_actions_pb2.ListActionsResponse, _abc.Awaitable[_actions_pb2.ListActionsResponse]]:
+        """Lists who changed a budget, repriced or voided, newest first."""
 
     @_abc_1.abstractmethod
     def PruneOutputs(

@@ -114,6 +114,7 @@ class StandingBudget(_message.Message):
     LIMIT_FIELD_NUMBER: _builtins.int
     label_key: _builtins.str
     label_value: _builtins.str
+    """"*" gives the limit to each value that has no budget of its own for the period."""
     period: _builtins.str
     """"day" or "month"."""
     time_zone: _builtins.str
@@ -431,13 +432,18 @@ class BudgetStatus(_message.Message):
     BUDGET_FIELD_NUMBER: _builtins.int
     SPENT_FIELD_NUMBER: _builtins.int
     RESERVED_USD_FIELD_NUMBER: _builtins.int
+    FOR_EACH_FIELD_NUMBER: _builtins.int
     reserved_usd: _builtins.str
     """Held for calls in flight. A decimal."""
+    for_each: _builtins.bool
+    """This is one value's part in a budget on "*". That budget is followed by such an entry for each
+    value that has usage in the current period.
+    """
     @_builtins.property
     def budget(self) -> Global___StandingBudget: ...
     @_builtins.property
     def spent(self) -> _usage_pb2.Totals:
-        """In the current period."""
+        """In the current period. Unset for a budget on "*"."""
 
     def __init__(
         self,
@@ -445,10 +451,11 @@ class BudgetStatus(_message.Message):
         budget: Global___StandingBudget | None = ...,
         spent: _usage_pb2.Totals | None = ...,
         reserved_usd: _builtins.str = ...,
+        for_each: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["budget", b"budget", "spent", b"spent"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["budget", b"budget", "reserved_usd", b"reserved_usd", "spent", b"spent"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["budget", b"budget", "for_each", b"for_each", "reserved_usd", b"reserved_usd", "spent", b"spent"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -73,6 +73,7 @@ class Event(_message.Message):
     TIME_FIELD_NUMBER: _builtins.int
     ATTEMPT_FIELD_NUMBER: _builtins.int
     ITERATION_FIELD_NUMBER: _builtins.int
+    SENDER_FIELD_NUMBER: _builtins.int
     INVOCATION_STARTED_FIELD_NUMBER: _builtins.int
     INVOCATION_ENDED_FIELD_NUMBER: _builtins.int
     NODE_STARTED_FIELD_NUMBER: _builtins.int
@@ -103,6 +104,10 @@ class Event(_message.Message):
         """When it happened. Defaults to the time of arrival, which then plays no part in telling a
         duplicate from a conflict.
         """
+
+    @_builtins.property
+    def sender(self) -> Global___Sender:
+        """If the token has a user or a team, accounting sets this, whatever was sent."""
 
     @_builtins.property
     def invocation_started(self) -> Global___InvocationStarted: ...
@@ -136,6 +141,7 @@ class Event(_message.Message):
         time: _timestamp_pb2.Timestamp | None = ...,
         attempt: _builtins.int = ...,
         iteration: _builtins.str = ...,
+        sender: Global___Sender | None = ...,
         invocation_started: Global___InvocationStarted | None = ...,
         invocation_ended: Global___InvocationEnded | None = ...,
         node_started: Global___NodeStarted | None = ...,
@@ -148,15 +154,41 @@ class Event(_message.Message):
         event_lost: Global___EventLost | None = ...,
         session_observed: Global___SessionObserved | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["event_lost", b"event_lost", "invocation_ended", b"invocation_ended", "invocation_started", b"invocation_started", "node_completed", b"node_completed", "node_failed", b"node_failed", "node_skipped", b"node_skipped", "node_started", b"node_started", "node_stopped", b"node_stopped", "output_chunk", b"output_chunk", "payload", b"payload", "session_observed", b"session_observed", "time", b"time", "usage_reported", b"usage_reported"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["event_lost", b"event_lost", "invocation_ended", b"invocation_ended", "invocation_started", b"invocation_started", "node_completed", b"node_completed", "node_failed", b"node_failed", "node_skipped", b"node_skipped", "node_started", b"node_started", "node_stopped", b"node_stopped", "output_chunk", b"output_chunk", "payload", b"payload", "sender", b"sender", "session_observed", b"session_observed", "time", b"time", "usage_reported", b"usage_reported"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "event_lost", b"event_lost", "invocation", b"invocation", "invocation_ended", b"invocation_ended", "invocation_started", b"invocation_started", "iteration", b"iteration", "node_completed", b"node_completed", "node_failed", b"node_failed", "node_id", b"node_id", "node_skipped", b"node_skipped", "node_started", b"node_started", "node_stopped", b"node_stopped", "output_chunk", b"output_chunk", "payload", b"payload", "run_id", b"run_id", "sequence", b"sequence", "session_observed", b"session_observed", "time", b"time", "usage_reported", b"usage_reported"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "event_lost", b"event_lost", "invocation", b"invocation", "invocation_ended", b"invocation_ended", "invocation_started", b"invocation_started", "iteration", b"iteration", "node_completed", b"node_completed", "node_failed", b"node_failed", "node_id", b"node_id", "node_skipped", b"node_skipped", "node_started", b"node_started", "node_stopped", b"node_stopped", "output_chunk", b"output_chunk", "payload", b"payload", "run_id", b"run_id", "sender", b"sender", "sequence", b"sequence", "session_observed", b"session_observed", "time", b"time", "usage_reported", b"usage_reported"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_payload: _TypeAlias = _typing.Literal["invocation_started", "invocation_ended", "node_started", "usage_reported", "output_chunk", "node_completed", "node_failed", "node_stopped", "node_skipped", "event_lost", "session_observed"]  # noqa: Y015
     _WhichOneofArgType_payload: _TypeAlias = _typing.Literal["payload", b"payload"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_payload) -> _WhichOneofReturnType_payload | None: ...
 
 Global___Event: _TypeAlias = Event  # noqa: Y015
+
+@_typing.final
+class Sender(_message.Message):
+    """The names of the token that sent an event. They replace the run's labels "user" and "team". Such a
+    token adds only to runs that it began, and to sessions that no other user or team has sent.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    USER_FIELD_NUMBER: _builtins.int
+    TEAM_FIELD_NUMBER: _builtins.int
+    user: _builtins.str
+    team: _builtins.str
+    def __init__(
+        self,
+        *,
+        user: _builtins.str = ...,
+        team: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["team", b"team", "user", b"user"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Sender: _TypeAlias = Sender  # noqa: Y015
 
 @_typing.final
 class Usage(_message.Message):
@@ -311,7 +343,7 @@ Global___Usage: _TypeAlias = Usage  # noqa: Y015
 @_typing.final
 class InvocationStarted(_message.Message):
     """A run started, was resumed or was taken over. Optional for other orchestrators. A run's earliest
-    one gives its workflow, labels, parent and fields 7 to 9. A sub-run has only the labels that it states.
+    one gives its workflow, labels, parent and fields 7 to 10. A sub-run has only the labels that it states.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -345,6 +377,7 @@ class InvocationStarted(_message.Message):
     SOURCE_FIELD_NUMBER: _builtins.int
     PROJECT_FIELD_NUMBER: _builtins.int
     USER_FIELD_NUMBER: _builtins.int
+    TEAM_FIELD_NUMBER: _builtins.int
     workflow: _builtins.str
     parent_run_id: _builtins.str
     """Set on a sub-run. The parent's totals include this run's."""
@@ -360,6 +393,8 @@ class InvocationStarted(_message.Message):
     project: _builtins.str
     """The project's folder, and the person whose spend this is."""
     user: _builtins.str
+    team: _builtins.str
+    """The team whose tokens may read the run. A `sender` replaces it."""
     @_builtins.property
     def labels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """For grouping spend, and for standing budgets."""
@@ -376,10 +411,11 @@ class InvocationStarted(_message.Message):
         source: _builtins.str = ...,
         project: _builtins.str = ...,
         user: _builtins.str = ...,
+        team: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cause", b"cause", "labels", b"labels", "parent_node_id", b"parent_node_id", "parent_run_id", b"parent_run_id", "project", b"project", "source", b"source", "user", b"user", "will_end", b"will_end", "workflow", b"workflow"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cause", b"cause", "labels", b"labels", "parent_node_id", b"parent_node_id", "parent_run_id", b"parent_run_id", "project", b"project", "source", b"source", "team", b"team", "user", b"user", "will_end", b"will_end", "workflow", b"workflow"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

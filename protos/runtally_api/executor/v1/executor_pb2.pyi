@@ -9,6 +9,7 @@ from google.protobuf import message as _message
 from google.protobuf import timestamp_pb2 as _timestamp_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from runtally_api.accounting.v1 import actions_pb2 as _actions_pb2
 from runtally_api.accounting.v1 import budgets_pb2 as _budgets_pb2
 from runtally_api.accounting.v1 import events_pb2 as _events_pb2
 from runtally_api.accounting.v1 import usage_pb2 as _usage_pb2
@@ -104,6 +105,7 @@ class Run(_message.Message):
     FORKED_FROM_RUN_ID_FIELD_NUMBER: _builtins.int
     FORKED_FROM_NODE_ID_FIELD_NUMBER: _builtins.int
     TAKEN_NODE_IDS_FIELD_NUMBER: _builtins.int
+    TEAM_FIELD_NUMBER: _builtins.int
     run_id: _builtins.str
     workflow: _builtins.str
     status: Global___RunStatus.ValueType
@@ -122,7 +124,7 @@ class Run(_message.Message):
     result_node_id: _builtins.str
     """The node whose output is the result of a completed run."""
     owner: _builtins.str
-    """Who started it, and from which project, as their client said."""
+    """Who started it, and from which project."""
     project: _builtins.str
     message: _builtins.str
     """$ARGUMENTS."""
@@ -131,6 +133,8 @@ class Run(_message.Message):
     forked_from_run_id: _builtins.str
     """Set on a fork: the original, and the node that the fork started from."""
     forked_from_node_id: _builtins.str
+    team: _builtins.str
+    """That of the token which started it, or of its parent or original. No label changes it."""
     @_builtins.property
     def metadata(self) -> Global___RunMetadata:
         """Accounting's totals, stored when the run last ended or paused."""
@@ -194,10 +198,11 @@ class Run(_message.Message):
         forked_from_run_id: _builtins.str = ...,
         forked_from_node_id: _builtins.str = ...,
         taken_node_ids: _abc.Iterable[_builtins.str] | None = ...,
+        team: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["budget", b"budget", "created_at", b"created_at", "gate", b"gate", "metadata", b"metadata", "pause", b"pause", "started_from", b"started_from", "updated_at", b"updated_at"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["answers", b"answers", "artifacts_directory", b"artifacts_directory", "branch", b"branch", "budget", b"budget", "created_at", b"created_at", "directory", b"directory", "error", b"error", "forked_from_node_id", b"forked_from_node_id", "forked_from_run_id", b"forked_from_run_id", "gate", b"gate", "invocation", b"invocation", "labels", b"labels", "message", b"message", "metadata", b"metadata", "outcome", b"outcome", "owner", b"owner", "parent_run_id", b"parent_run_id", "pause", b"pause", "project", b"project", "result_node_id", b"result_node_id", "run_id", b"run_id", "started_from", b"started_from", "status", b"status", "taken_node_ids", b"taken_node_ids", "updated_at", b"updated_at", "workflow", b"workflow"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["answers", b"answers", "artifacts_directory", b"artifacts_directory", "branch", b"branch", "budget", b"budget", "created_at", b"created_at", "directory", b"directory", "error", b"error", "forked_from_node_id", b"forked_from_node_id", "forked_from_run_id", b"forked_from_run_id", "gate", b"gate", "invocation", b"invocation", "labels", b"labels", "message", b"message", "metadata", b"metadata", "outcome", b"outcome", "owner", b"owner", "parent_run_id", b"parent_run_id", "pause", b"pause", "project", b"project", "result_node_id", b"result_node_id", "run_id", b"run_id", "started_from", b"started_from", "status", b"status", "taken_node_ids", b"taken_node_ids", "team", b"team", "updated_at", b"updated_at", "workflow", b"workflow"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -277,7 +282,7 @@ class Answer(_message.Message):
     decision: _builtins.str
     comment: _builtins.str
     by: _builtins.str
-    """The caller's `runtally-user`."""
+    """The token's user, or else the caller's `runtally-user`."""
     @_builtins.property
     def at(self) -> _timestamp_pb2.Timestamp: ...
     def __init__(
@@ -570,7 +575,9 @@ class StartRunRequest(_message.Message):
     """Replace the provider and model of every model node."""
     model: _builtins.str
     idempotency_key: _builtins.str
-    """The same request with the same key returns the run that the first one started."""
+    """The same request with the same key returns the run that the first one started. Each team has
+    keys of its own.
+    """
     wait: _builtins.bool
     """Answer only when the run has ended or paused."""
     max_parallel: _builtins.int
@@ -584,7 +591,8 @@ class StartRunRequest(_message.Message):
     @_builtins.property
     def labels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """For grouping spend, and for standing budgets. Sub-runs inherit them. At most 32, with keys and
-        values of up to 200 characters. The `labels` of the config in `source` are added to them.
+        values of up to 200 characters. The `labels` of the config in `source` are added to them, and
+        the token's user and team replace the labels "user" and "team".
         """
 
     @_builtins.property
@@ -1354,6 +1362,60 @@ class ListRunsResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ListRunsResponse: _TypeAlias = ListRunsResponse  # noqa: Y015
+
+@_typing.final
+class ListActionsRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RUN_ID_FIELD_NUMBER: _builtins.int
+    USER_FIELD_NUMBER: _builtins.int
+    PAGE_TOKEN_FIELD_NUMBER: _builtins.int
+    PAGE_SIZE_FIELD_NUMBER: _builtins.int
+    run_id: _builtins.str
+    """Only those of this run."""
+    user: _builtins.str
+    """Only those of this user."""
+    page_token: _builtins.str
+    page_size: _builtins.int
+    """Default 100, at most 1,000."""
+    def __init__(
+        self,
+        *,
+        run_id: _builtins.str = ...,
+        user: _builtins.str = ...,
+        page_token: _builtins.str = ...,
+        page_size: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["page_size", b"page_size", "page_token", b"page_token", "run_id", b"run_id", "user", b"user"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ListActionsRequest: _TypeAlias = ListActionsRequest  # noqa: Y015
+
+@_typing.final
+class ListActionsResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ACTIONS_FIELD_NUMBER: _builtins.int
+    NEXT_PAGE_TOKEN_FIELD_NUMBER: _builtins.int
+    next_page_token: _builtins.str
+    @_builtins.property
+    def actions(self) -> _containers.RepeatedCompositeFieldContainer[_actions_pb2.Action]: ...
+    def __init__(
+        self,
+        *,
+        actions: _abc.Iterable[_actions_pb2.Action] | None = ...,
+        next_page_token: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["actions", b"actions", "next_page_token", b"next_page_token"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ListActionsResponse: _TypeAlias = ListActionsResponse  # noqa: Y015
 
 @_typing.final
 class WatchRunRequest(_message.Message):

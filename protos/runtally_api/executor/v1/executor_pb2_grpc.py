@@ -33,7 +33,8 @@ class ExecutorServiceStub:
     UNAVAILABLE when the database cannot be reached. A `run_id` may be a whole id, a unique prefix,
     or "last": NOT_FOUND if none matches, INVALID_ARGUMENT if several do. "last" is the newest run that
     was started with the same token and the same headers `runtally-user` and `runtally-project`.
-    Those are optional and percent-encoded, and become a new run's `owner` and `project`.
+    Those are optional and percent-encoded, and become a new run's `owner` and `project`. A token's
+    own user replaces `runtally-user`. To the role `run`, another team's run is NOT_FOUND.
     A deadline that passes during a `wait` leaves the run going.
     """
 
@@ -88,6 +89,11 @@ class ExecutorServiceStub:
                 request_serializer=runtally__api_dot_executor_dot_v1_dot_executor__pb2.ListRunsRequest.SerializeToString,
                 response_deserializer=runtally__api_dot_executor_dot_v1_dot_executor__pb2.ListRunsResponse.FromString,
                 _registered_method=True)
+        self.ListActions = channel.unary_unary(
+                '/runtally_api.executor.v1.ExecutorService/ListActions',
+                request_serializer=runtally__api_dot_executor_dot_v1_dot_executor__pb2.ListActionsRequest.SerializeToString,
+                response_deserializer=runtally__api_dot_executor_dot_v1_dot_executor__pb2.ListActionsResponse.FromString,
+                _registered_method=True)
         self.WatchRun = channel.unary_stream(
                 '/runtally_api.executor.v1.ExecutorService/WatchRun',
                 request_serializer=runtally__api_dot_executor_dot_v1_dot_executor__pb2.WatchRunRequest.SerializeToString,
@@ -133,13 +139,14 @@ class ExecutorServiceServicer:
     UNAVAILABLE when the database cannot be reached. A `run_id` may be a whole id, a unique prefix,
     or "last": NOT_FOUND if none matches, INVALID_ARGUMENT if several do. "last" is the newest run that
     was started with the same token and the same headers `runtally-user` and `runtally-project`.
-    Those are optional and percent-encoded, and become a new run's `owner` and `project`.
+    Those are optional and percent-encoded, and become a new run's `owner` and `project`. A token's
+    own user replaces `runtally-user`. To the role `run`, another team's run is NOT_FOUND.
     A deadline that passes during a `wait` leaves the run going.
     """
 
     def StartRun(self, request, context):
         """Starts a run, or queues it if this executor is busy. Safe to retry with an idempotency_key.
-        INVALID_ARGUMENT for a bad workflow or inputs; RESOURCE_EXHAUSTED if the queue is full;
+        INVALID_ARGUMENT for a bad workflow or inputs; RESOURCE_EXHAUSTED if the team's queue is full;
         ALREADY_EXISTS if the key was used for a different request; FAILED_PRECONDITION if `branch` is
         in use, or `directory` is on a branch with commits of its own and nothing says where to start.
         """
@@ -207,6 +214,13 @@ class ExecutorServiceServicer:
 
     def ListRuns(self, request, context):
         """Lists runs, newest first.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListActions(self, request, context):
+        """Lists who started, forked, resumed, answered, signalled or cancelled runs, newest first.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -315,6 +329,11 @@ def add_ExecutorServiceServicer_to_server(servicer, server):
                     request_deserializer=runtally__api_dot_executor_dot_v1_dot_executor__pb2.ListRunsRequest.FromString,
                     response_serializer=runtally__api_dot_executor_dot_v1_dot_executor__pb2.ListRunsResponse.SerializeToString,
             ),
+            'ListActions': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListActions,
+                    request_deserializer=runtally__api_dot_executor_dot_v1_dot_executor__pb2.ListActionsRequest.FromString,
+                    response_serializer=runtally__api_dot_executor_dot_v1_dot_executor__pb2.ListActionsResponse.SerializeToString,
+            ),
             'WatchRun': grpc.unary_stream_rpc_method_handler(
                     servicer.WatchRun,
                     request_deserializer=runtally__api_dot_executor_dot_v1_dot_executor__pb2.WatchRunRequest.FromString,
@@ -366,7 +385,8 @@ class ExecutorService:
     UNAVAILABLE when the database cannot be reached. A `run_id` may be a whole id, a unique prefix,
     or "last": NOT_FOUND if none matches, INVALID_ARGUMENT if several do. "last" is the newest run that
     was started with the same token and the same headers `runtally-user` and `runtally-project`.
-    Those are optional and percent-encoded, and become a new run's `owner` and `project`.
+    Those are optional and percent-encoded, and become a new run's `owner` and `project`. A token's
+    own user replaces `runtally-user`. To the role `run`, another team's run is NOT_FOUND.
     A deadline that passes during a `wait` leaves the run going.
     """
 
@@ -603,6 +623,33 @@ class ExecutorService:
             '/runtally_api.executor.v1.ExecutorService/ListRuns',
             runtally__api_dot_executor_dot_v1_dot_executor__pb2.ListRunsRequest.SerializeToString,
             runtally__api_dot_executor_dot_v1_dot_executor__pb2.ListRunsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListActions(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/runtally_api.executor.v1.ExecutorService/ListActions',
+            runtally__api_dot_executor_dot_v1_dot_executor__pb2.ListActionsRequest.SerializeToString,
+            runtally__api_dot_executor_dot_v1_dot_executor__pb2.ListActionsResponse.FromString,
             options,
             channel_credentials,
             insecure,

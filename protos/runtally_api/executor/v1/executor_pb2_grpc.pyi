@@ -34,7 +34,8 @@ class ExecutorServiceStub:
     UNAVAILABLE when the database cannot be reached. A `run_id` may be a whole id, a unique prefix,
     or "last": NOT_FOUND if none matches, INVALID_ARGUMENT if several do. "last" is the newest run that
     was started with the same token and the same headers `runtally-user` and `runtally-project`.
-    Those are optional and percent-encoded, and become a new run's `owner` and `project`.
+    Those are optional and percent-encoded, and become a new run's `owner` and `project`. A token's
+    own user replaces `runtally-user`. To the role `run`, another team's run is NOT_FOUND.
     A deadline that passes during a `wait` leaves the run going.
     """
 
@@ -44,7 +45,7 @@ class ExecutorServiceStub:
     def __new__(cls, channel: _aio.Channel) -> ExecutorServiceAsyncStub: ...
     StartRun: _grpc.UnaryUnaryMultiCallable[_executor_pb2.StartRunRequest, _executor_pb2.StartRunResponse]
     """Starts a run, or queues it if this executor is busy. Safe to retry with an idempotency_key.
-    INVALID_ARGUMENT for a bad workflow or inputs; RESOURCE_EXHAUSTED if the queue is full;
+    INVALID_ARGUMENT for a bad workflow or inputs; RESOURCE_EXHAUSTED if the team's queue is full;
     ALREADY_EXISTS if the key was used for a different request; FAILED_PRECONDITION if `branch` is
     in use, or `directory` is on a branch with commits of its own and nothing says where to start.
     """
@@ -79,6 +80,8 @@ class ExecutorServiceStub:
     """Returns a run and its usage so far."""
     ListRuns: _grpc.UnaryUnaryMultiCallable[_executor_pb2.ListRunsRequest, _executor_pb2.ListRunsResponse]
     """Lists runs, newest first."""
+    ListActions: _grpc.UnaryUnaryMultiCallable[_executor_pb2.ListActionsRequest, _executor_pb2.ListActionsResponse]
+    """Lists who started, forked, resumed, answered, signalled or cancelled runs, newest first."""
     WatchRun: _grpc.UnaryStreamMultiCallable[_executor_pb2.WatchRunRequest, _executor_pb2.WatchRunResponse]
     """Streams a run's events and changes of status, and ends when the run ends or pauses. The last
     message holds the run as it ended. Leaving the stream does not affect the run.
@@ -114,14 +117,15 @@ class ExecutorServiceAsyncStub(ExecutorServiceStub):
     UNAVAILABLE when the database cannot be reached. A `run_id` may be a whole id, a unique prefix,
     or "last": NOT_FOUND if none matches, INVALID_ARGUMENT if several do. "last" is the newest run that
     was started with the same token and the same headers `runtally-user` and `runtally-project`.
-    Those are optional and percent-encoded, and become a new run's `owner` and `project`.
+    Those are optional and percent-encoded, and become a new run's `owner` and `project`. A token's
+    own user replaces `runtally-user`. To the role `run`, another team's run is NOT_FOUND.
     A deadline that passes during a `wait` leaves the run going.
     """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     StartRun: _aio.UnaryUnaryMultiCallable[_executor_pb2.StartRunRequest, _executor_pb2.StartRunResponse]  # type: ignore[assignment]
     """Starts a run, or queues it if this executor is busy. Safe to retry with an idempotency_key.
-    INVALID_ARGUMENT for a bad workflow or inputs; RESOURCE_EXHAUSTED if the queue is full;
+    INVALID_ARGUMENT for a bad workflow or inputs; RESOURCE_EXHAUSTED if the team's queue is full;
     ALREADY_EXISTS if the key was used for a different request; FAILED_PRECONDITION if `branch` is
     in use, or `directory` is on a branch with commits of its own and nothing says where to start.
     """
@@ -156,6 +160,8 @@ class ExecutorServiceAsyncStub(ExecutorServiceStub):
     """Returns a run and its usage so far."""
     ListRuns: _aio.UnaryUnaryMultiCallable[_executor_pb2.ListRunsRequest, _executor_pb2.ListRunsResponse]  # type: ignore[assignment]
     """Lists runs, newest first."""
+    ListActions: _aio.UnaryUnaryMultiCallable[_executor_pb2.ListActionsRequest, _executor_pb2.ListActionsResponse]  # type: ignore[assignment]
+    """Lists who started, forked, resumed, answered, signalled or cancelled runs, newest first."""
     WatchRun: _aio.UnaryStreamMultiCallable[_executor_pb2.WatchRunRequest, _executor_pb2.WatchRunResponse]  # type: ignore[assignment]
     """Streams a run's events and changes of status, and ends when the run ends or pauses. The last
     message holds the run as it ended. Leaving the stream does not affect the run.
@@ -190,7 +196,8 @@ class ExecutorServiceServicer(metaclass=_abc_1.ABCMeta):
     UNAVAILABLE when the database cannot be reached. A `run_id` may be a whole id, a unique prefix,
     or "last": NOT_FOUND if none matches, INVALID_ARGUMENT if several do. "last" is the newest run that
     was started with the same token and the same headers `runtally-user` and `runtally-project`.
-    Those are optional and percent-encoded, and become a new run's `owner` and `project`.
+    Those are optional and percent-encoded, and become a new run's `owner` and `project`. A token's
+    own user replaces `runtally-user`. To the role `run`, another team's run is NOT_FOUND.
     A deadline that passes during a `wait` leaves the run going.
     """
 
@@ -201,7 +208,7 @@ class ExecutorServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_executor_pb2.StartRunResponse, _abc.Awaitable[_executor_pb2.StartRunResponse]]:
         """Starts a run, or queues it if this executor is busy. Safe to retry with an idempotency_key.
-        INVALID_ARGUMENT for a bad workflow or inputs; RESOURCE_EXHAUSTED if the queue is full;
+        INVALID_ARGUMENT for a bad workflow or inputs; RESOURCE_EXHAUSTED if the team's queue is full;
         ALREADY_EXISTS if the key was used for a different request; FAILED_PRECONDITION if `branch` is
         in use, or `directory` is on a branch with commits of its own and nothing says where to start.
         """
@@ -284,6 +291,14 @@ class ExecutorServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_executor_pb2.ListRunsResponse, _abc.Awaitable[_executor_pb2.ListRunsResponse]]:
         """Lists runs, newest first."""
+
+    @_abc_1.abstractmethod
+    def ListActions(
+        self,
+        request: _executor_pb2.ListActionsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_executor_pb2.ListActionsResponse, _abc.Awaitable[_executor_pb2.ListActionsResponse]]:
+        """Lists who started, forked, resumed, answered, signalled or cancelled runs, newest first."""
 
     @_abc_1.abstractmethod
     def WatchRun(
