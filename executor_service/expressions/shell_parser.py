@@ -212,6 +212,8 @@ class ShellParser:
             words.append(self._word(may_assign=closer == ")"))
             if words[-1].text == closer:
                 break
+            if words[-1].text == "=~" and closer == "]]":
+                words.append(self._regex())
         return words
 
     def _redirection(self, operator: str | None, command: list[Word]) -> None:
@@ -249,6 +251,18 @@ class ShellParser:
                 self._range(braces.end())
             else:
                 self._piece(_BARE)
+        return self._word_since(start, first_slot)
+
+    def _regex(self) -> Word:
+        """What follows `=~`. Within its parentheses, blanks and `#` are text."""
+        self._skip_blanks()
+        start, first_slot, depth = self._at, len(self._word_slots), 0
+        while (character := self._peek()) and (depth or character not in " \t\n&)"):
+            depth += (character == "(") - (character == ")")
+            self._piece(_BARE)
+        return self._word_since(start, first_slot)
+
+    def _word_since(self, start: int, first_slot: int) -> Word:
         slots = self._word_slots[first_slot:]
         return Word(self._text[start : self._at], start, slots, self._outline(start))
 

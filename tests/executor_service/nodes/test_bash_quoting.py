@@ -82,6 +82,8 @@ case x§ in 'x§') printf %s "<§>";; esac
 ---
 [[ x§ == x§ && ( -n "x§" ) ]] && printf %s "<§>"
 ---
+[[ ( 'fixes #1' =~ (fixes #[0-9]+)|x )&& -n x ]] && printf %s "<§>"
+---
 # don't run § "
 printf '<%s>' § # or § '
 ---
