@@ -13,14 +13,12 @@ from pathlib import Path
 import grpc
 
 from executor_service.delivery.assembly import Delivery, open_delivery
-from executor_service.engine.attempts import AttemptTimer
 from executor_service.engine.dispatch import Dispatcher
 from executor_service.engine.driver import Driver
 from executor_service.engine.execution import Execution
 from executor_service.engine.invocation import HeldRuns
 from executor_service.engine.lease import Lease
 from executor_service.engine.loading import WorkflowCache
-from executor_service.engine.presence import EMBEDDED, Presence
 from executor_service.engine.run_store import RunStore
 from executor_service.engine.slots import Slots
 from executor_service.engine.upkeep import Upkeep
@@ -28,6 +26,9 @@ from executor_service.engine.work import Supervision
 from executor_service.graph.fingerprints import short_hash
 from executor_service.graph.outcomes import Stopped, StopReason
 from executor_service.graph.targets import Target
+from executor_service.launchers.interface import Launcher
+from executor_service.launchers.local import LocalLauncher
+from executor_service.launchers.presence import EMBEDDED, Presence
 from executor_service.lifecycle.run import Run
 from executor_service.notices.assembly import open_notifier
 from executor_service.processes.watchdog import Watchdog
@@ -71,10 +72,9 @@ async def open_executor(
             holder = EMBEDDED + holder
             folder = settings.data_dir / "processes" / short_hash(_identity(database))
             presence = stack.enter_context(closing(Presence(folder, holder)))
-        trusted = settings.trusted_seconds
-        descriptor = presence.nodes_descriptor if presence else None
-        watchdog = stack.enter_context(closing(Watchdog(holder, trusted, descriptor)))
         delivery = await stack.enter_async_context(open_delivery(database, accounting, for_events))
+        store, workflows = RunStore(database, delivery, holder), WorkflowCache(database)
+        launcher = await _open_launcher(stack, settings, store, holder, presence)
 
         held = HeldRuns(Slots(settings.max_runs), delivery.journal, settings.shares_runs)
         ACTIVE.track(held.by_id.__len__)
@@ -82,10 +82,11 @@ async def open_executor(
         # A server's renewals must not queue behind a burst of other work.
         for_lease = database if presence else _open_database(stack, settings)
         seconds = settings.lease_seconds
-        lease = Lease(for_lease, holder, seconds, trusted, held.let_go, watchdog.beat)
-        store, workflows = RunStore(database, delivery, holder), WorkflowCache(database)
-        supervision = Supervision(watchdog, AttemptTimer(), lease, delivery.shipper)
-        execution = Execution(settings, store, delivery, workflows, supervision)
+        lease = Lease(
+            for_lease, holder, seconds, settings.trusted_seconds, held.let_go, launcher.beat
+        )
+        supervision = Supervision(lease, delivery.shipper)
+        execution = Execution(settings.data_dir, launcher, store, delivery, workflows, supervision)
         max_queued = settings.max_queued if settings.shares_runs else None
         targets_of, held_runs = partial(_targets_of, workflows), partial(_runs_in, held)
         notifier = await stack.enter_async_context(
@@ -95,7 +96,7 @@ async def open_executor(
         dispatcher = Dispatcher(database, delivery, driver, held, lease, max_queued)
         is_alive = partial(_is_alive, database, presence)
         control = RunControl(
-            settings, database, delivery.ledger, workflows, dispatcher, held, is_alive
+            settings, launcher, database, delivery.ledger, workflows, dispatcher, held, is_alive
         )
 
         upkeep = Upkeep(database, delivery, dispatcher, held, lease)
@@ -112,11 +113,25 @@ async def open_executor(
                     await upkeep.recover_dead_commands(presence)
         yield Service(
             DESCRIPTOR.services_by_name["ExecutorService"],
-            ExecutorServicer(control, database, delivery, workflows, held, settings.data_dir),
+            ExecutorServicer(
+                control, database, delivery, workflows, held, launcher, settings.data_dir
+            ),
             ROLES,
             partial(_check_ready, database, delivery, holder),
             partial(_drain, held, dispatcher),
         )
+
+
+async def _open_launcher(
+    stack: AsyncExitStack,
+    settings: ExecutorSettings,
+    store: RunStore,
+    holder: str,
+    presence: Presence | None,
+) -> Launcher:
+    descriptor = presence.nodes_descriptor if presence else None
+    watchdog = stack.enter_context(closing(Watchdog(holder, settings.trusted_seconds, descriptor)))
+    return LocalLauncher(settings.data_dir, watchdog, store.is_over, settings.embedded)
 
 
 def _chores(
@@ -132,7 +147,7 @@ def _chores(
 
 
 async def _targets_of(workflows: WorkflowCache, run: Run) -> tuple[Target, ...]:
-    return (await workflows.load(run.files_digest, run.request)).workflow.settings.notify
+    return (await workflows.workflow_of(run)).settings.notify
 
 
 def _runs_in(held: HeldRuns) -> list[Run]:

@@ -26,11 +26,6 @@ class ExecutorSettings:
         return self.embedded
 
     @property
-    def imports_project_code(self) -> bool:
-        """`call` nodes find the project's modules, and not only installed ones."""
-        return self.embedded
-
-    @property
     def trusted_seconds(self) -> float | None:
         """How long after a renewal nodes may run. The rest of the lease is for stopping them.
 

@@ -11,19 +11,19 @@ from executor_service.delivery.assembly import Delivery
 from executor_service.delivery.events import brief
 from executor_service.engine.budgets import BudgetChecks, BudgetKeeper
 from executor_service.engine.execution import Execution
-from executor_service.engine.folders import RunFolders
 from executor_service.engine.invocation import INTERRUPTED, HeldRuns, Invocation
 from executor_service.engine.run_store import RunStore
-from executor_service.engine.stopping import Stoppable
 from executor_service.engine.sub_runs import Limits
 from executor_service.engine.turns import DirectoryTurn
-from executor_service.engine.work import failure_from
 from executor_service.graph.joins import Verdict
 from executor_service.graph.outcomes import NOT_STARTED, Completed, StopReason
+from executor_service.launchers.attempts import failure_from
+from executor_service.launchers.folders import RunFolders
 from executor_service.lifecycle.happenings import CancelAsked, Effect, Finished
 from executor_service.lifecycle.run import FINAL, Run, Status
 from executor_service.lifecycle.table import advance
 from executor_service.notices.notifier import Notifier
+from executor_service.processes.stopping import Stoppable
 from executor_service.store import runs
 from executor_service.workspaces.losses import with_folders_noted
 from runtally_api.accounting.v1.events_pb2 import Event, InvocationEnded
@@ -78,7 +78,7 @@ class Driver:
             except Exception as error:
                 result = Verdict(failure_from(error).error)
             if not invocation.ownership.stopped:
-                stop, hand_over = invocation.nodes.stopped, self._held.is_handing_over
+                stop, hand_over = invocation.nodes.stopped, invocation.is_winding_down
                 with Stoppable(invocation.ownership):
                     unmeasured = limits.budgets.unmeasured_node
                     finished = Finished(result, stop, invocation.hold, hand_over, unmeasured)
@@ -107,7 +107,7 @@ class Driver:
                 case Effect.NOTIFY:
                     notice_id = await self._notifier.prepare(new)
         if new.workspace and new.status not in FINAL:
-            artifacts = RunFolders(self._data_dir, run.id).artifacts_path
+            artifacts = RunFolders.of(self._data_dir, run).artifacts_path
             noted = await asyncio.to_thread(with_folders_noted, new.workspace, artifacts)
             new = replace(new, workspace=noted)
         crash_point("executor.end.before_commit")

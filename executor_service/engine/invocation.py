@@ -12,11 +12,11 @@ from msgspec.structs import replace
 from executor_service.delivery.journal import Journal
 from executor_service.delivery.patience import is_set_within
 from executor_service.engine.slots import SlotClaim, Slots
-from executor_service.engine.stopping import StopScope
 from executor_service.graph.model import Decision
 from executor_service.graph.outcomes import Gate, Paused, PauseKind, Stopped, StopReason
 from executor_service.lifecycle.run import Run
 from executor_service.lifecycle.table import WAS_CANCELLED
+from executor_service.processes.stopping import StopScope
 from executor_service.workspaces.model import Workspace
 
 _CANCELLED = Stopped(StopReason.CANCELLED, WAS_CANCELLED)
@@ -56,6 +56,8 @@ class Invocation:
         # When one of the events that its tree of runs waits for was last signalled.
         self.signalled_at: float | None = None
         self._held = held
+        # Its pod is going away.
+        self._is_moving = False
         self._answer = run.resume_state.answer
         self._waits: list[str] = []
         held.add(self)
@@ -73,11 +75,11 @@ class Invocation:
 
     @property
     def may_start_nodes(self) -> bool:
-        return not (self.hold or self._held.draining)
+        return not (self.hold or self._held.draining or self.top._is_moving)
 
     @property
     def is_winding_down(self) -> bool:
-        return self._held.is_handing_over
+        return self._held.is_handing_over or self.top._is_moving
 
     @property
     def top(self) -> Invocation:
@@ -113,6 +115,14 @@ class Invocation:
     def cancel(self) -> None:
         self.run = replace(self.run, cancel_requested=True)
         self.nodes.stop(_CANCELLED)
+
+    def hand_over(self, why: Stopped, seconds: float) -> None:
+        """Start no more nodes, and stop the others after this long. The run is then queued."""
+        self._is_moving = True
+        if seconds:
+            asyncio.get_running_loop().call_later(seconds, self.ownership.stop, why)
+        else:
+            self.ownership.stop(why)
 
     def yield_to_new_holder(self) -> None:
         # Whoever has a sub-run has its ancestors too.

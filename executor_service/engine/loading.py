@@ -2,14 +2,16 @@
 
 import asyncio
 from collections import OrderedDict
+from collections.abc import Mapping
 from contextlib import suppress
+from functools import partial
 from typing import NamedTuple
 
 from executor_service.graph.model import Workflow
+from executor_service.launchers.loading import load_for
 from executor_service.lifecycle.run import Request, Run
 from executor_service.store import files as stored_files
 from executor_service.store.files import Files
-from executor_service.workspaces.variables import load_variables
 from service_kit.database import Database
 from service_kit.errors import InvalidArgument
 
@@ -39,28 +41,18 @@ class WorkflowCache:
             self._kept.popitem(last=False)
         return loaded
 
-    async def variables_of(self, top: Run) -> dict[str, str]:
-        """What the nodes of a top-level run get from `.env` files and its config."""
-        variables = await load_variables(top.request.workspace)
+    async def workflow_of(self, run: Run) -> Workflow:
+        return (await self.load(run.files_digest, run.request)).workflow
+
+    async def env_of(self, top: Run) -> Mapping[str, str]:
+        """What the nodes of a top-level run get from its config."""
         with suppress(InvalidArgument):  # A later version may refuse the workflow.
-            variables |= (await self.load(top.files_digest, top.request)).workflow.settings.env
-        return variables
+            return (await self.workflow_of(top)).settings.env
+        return {}
 
     async def _load(self, files: Files | str, request: Request) -> Loaded:
         if isinstance(files, str):
             files = await self._database.read(stored_files.load, files)
-
-        def load() -> Workflow:
-            from executor_service.workflows.loader import load_workflow
-
-            return load_workflow(
-                files.by_path,
-                request.source_workflow,
-                provider=request.provider,
-                model=request.model,
-                node_models=request.node_models,
-                first_release=request.first_release,
-            )
-
+        load = partial(load_for, request, files.by_path)
         is_small = len(files.content) <= _SMALL_BYTES
         return Loaded(load() if is_small else await asyncio.to_thread(load), files)

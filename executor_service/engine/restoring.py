@@ -1,17 +1,12 @@
 """What an invocation takes over from those before it."""
 
-import asyncio
 import dataclasses
-import shutil
 from collections.abc import Awaitable, Callable
-from functools import partial
 
 from msgspec.structs import replace
 
-from executor_service.engine.folders import RunFolders
 from executor_service.engine.invocation import Invocation
 from executor_service.engine.node_events import NodeEvents
-from executor_service.engine.stopping import Stoppable
 from executor_service.graph.model import Node
 from executor_service.graph.outcomes import (
     Completed,
@@ -22,9 +17,11 @@ from executor_service.graph.outcomes import (
     Stopped,
 )
 from executor_service.graph.recovery import Recorded, Snapshot, still_stands
+from executor_service.launchers.errands import Errands
+from executor_service.launchers.folders import RunFolders
 from executor_service.lifecycle.holds import lost_secret_pause
 from executor_service.lifecycle.run import Fork
-from executor_service.processes.usage_file import read_usage_file
+from executor_service.processes.stopping import Stoppable
 from service_kit.errors import FailedPrecondition
 from service_kit.masking import reveal
 
@@ -88,24 +85,19 @@ class History:
 
 
 async def report_usage_files(
-    invocation: Invocation, snapshot: Snapshot, folders: RunFolders
+    invocation: Invocation, snapshot: Snapshot, errands: Errands, folders: RunFolders
 ) -> None:
     """A script or an agent may have written down usage that its executor did not live to read."""
     for (node_id, iteration), record in snapshot.records.items():
         if record.outcome is None:
             events = NodeEvents(invocation.journal, node_id, iteration)
-            find = partial(folders.left_behind, node_id, iteration, record.invocation)
-            for attempt, path in (await asyncio.to_thread(find, "scratch")).items():
-                from executor_service.providers.left_behind import read_left_behind
-
-                session, responses = await asyncio.to_thread(read_left_behind, path)
-                if session:
-                    events.record_usage(
-                        attempt, responses, session, of_invocation=record.invocation
-                    )
-                    snapshot.records[node_id, iteration] = replace(record, session_id=session)
-                    await invocation.journal.commit()
-                await asyncio.to_thread(shutil.rmtree, path, ignore_errors=True)
-            for attempt, path in (await asyncio.to_thread(find, "usage")).items():
-                if responses := await read_usage_file(path):
-                    events.record_usage(attempt, responses, of_invocation=record.invocation)
+            which = (folders, node_id, iteration, record.invocation)
+            for left in await errands.read_left_behind(*which):
+                events.record_usage(
+                    left.attempt, left.responses, left.session_id, of_invocation=record.invocation
+                )
+                if left.session_id:
+                    record = replace(record, session_id=left.session_id)
+                    snapshot.records[node_id, iteration] = record
+            await invocation.journal.commit()
+            await errands.remove_scratch(*which)

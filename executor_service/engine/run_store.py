@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
 from functools import partial
 from typing import Concatenate, ParamSpec, TypeVar
 
@@ -9,13 +10,14 @@ from sqlalchemy import Connection
 
 from executor_service.delivery.assembly import Delivery
 from executor_service.delivery.run_writer import Change
+from executor_service.graph.fingerprints import short_hash
 from executor_service.graph.model import Signal
 from executor_service.graph.outcomes import Completed
 from executor_service.graph.recovery import Snapshot
 from executor_service.lifecycle.happenings import Claimed, Happening, HolderLost
 from executor_service.lifecycle.run import Run, Status
 from executor_service.lifecycle.table import advance
-from executor_service.store import runs, signals
+from executor_service.store import retention, runs, sessions, signals
 from service_kit.database import Database
 from service_kit.errors import RuntallyError
 
@@ -52,6 +54,9 @@ class RunStore:
     async def patiently(self, action: Callable[[], Awaitable[T]]) -> T:
         return await self._patiently(action)
 
+    async def is_over(self, run_id: str) -> bool:
+        return await self.read(retention.is_over, run_id)
+
     async def next_invocation(self, run: Run) -> int:
         ask = partial(self._delivery.ledger.next_invocation, run)
         return await self._delivery.accounting.retry_until_available(ask, RuntallyError)
@@ -81,6 +86,24 @@ class RunStore:
         for happening in (*lost, *happenings, claim):
             new, _ = advance(new, happening, time.time())
         return await self.change(child, new)
+
+
+@dataclass(frozen=True, slots=True)
+class KeptSessions:
+    """Implements `Sessions`."""
+
+    store: RunStore
+    state_key: str
+    workflow: str
+
+    async def load(self, key: str) -> str:
+        return await self.store.read(sessions.load, self._whole(key))
+
+    async def keep(self, key: str, session_id: str) -> None:
+        await self.store.write(sessions.keep, self._whole(key), session_id)
+
+    def _whole(self, key: str) -> str:
+        return short_hash(self.state_key, self.workflow, key)
 
 
 def _what_changes(run: Run) -> tuple[object, ...]:

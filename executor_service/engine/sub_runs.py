@@ -12,7 +12,6 @@ from executor_service.engine.invocation import Invocation
 from executor_service.engine.loading import WorkflowCache
 from executor_service.engine.node_events import NodeEvents
 from executor_service.engine.run_store import RunStore
-from executor_service.engine.stopping import Stoppable, StopScope
 from executor_service.engine.turns import DirectoryTurn
 from executor_service.graph.model import ChildEnded, ChildRequest, Workflow
 from executor_service.graph.outcomes import NOT_STARTED, Completed, Paused, PauseKind
@@ -20,6 +19,7 @@ from executor_service.lifecycle.children import check_request, ending_stands, ge
 from executor_service.lifecycle.happenings import Entered
 from executor_service.lifecycle.holds import lost_output_pause
 from executor_service.lifecycle.run import Run, Status
+from executor_service.processes.stopping import Stoppable, StopScope
 from executor_service.providers import check_available
 from executor_service.store import runs
 from service_kit.errors import FailedPrecondition

@@ -10,8 +10,8 @@ from executor_service.delivery.run_writer import Change
 from executor_service.engine.dispatch import Dispatcher
 from executor_service.engine.invocation import INTERRUPTED, HeldRuns
 from executor_service.engine.lease import Lease
-from executor_service.engine.presence import EMBEDDED, Presence
 from executor_service.graph.outcomes import Paused, Stopped, StopReason
+from executor_service.launchers.presence import EMBEDDED, Presence
 from executor_service.lifecycle.happenings import HolderLost, Woken
 from executor_service.lifecycle.run import Run, Status
 from executor_service.lifecycle.table import advance

@@ -12,14 +12,12 @@ from msgspec.structs import replace
 
 from executor_service.delivery.events import brief
 from executor_service.delivery.patience import is_set_within
-from executor_service.engine.folders import RunFolders
 from executor_service.engine.invocation import Invocation
 from executor_service.engine.node_events import NodeEvents
 from executor_service.engine.restoring import History
 from executor_service.engine.run_store import RunStore
-from executor_service.engine.stopping import Stoppable, StopScope
 from executor_service.engine.sub_runs import SubRuns
-from executor_service.engine.work import Beginning, WorkRunner, failure_from
+from executor_service.engine.work import Beginning, WorkRunner
 from executor_service.graph import recovery
 from executor_service.graph.fingerprints import Fingerprints, short_hash
 from executor_service.graph.model import (
@@ -49,9 +47,12 @@ from executor_service.graph.outcomes import (
 )
 from executor_service.graph.progress import Progress
 from executor_service.graph.recovery import AttemptNote, Recorded, was_superseded
+from executor_service.launchers.attempts import failure_from
+from executor_service.launchers.errands import Errands
+from executor_service.launchers.folders import RunFolders
+from executor_service.processes.stopping import Stoppable, StopScope
 from executor_service.workspaces.snapshots import SnapshotTaker
 from service_kit.errors import RuntallyError
-from service_kit.masking import mask
 
 # Restoring or skipping nodes never waits, so a long run of them has to give other tasks a turn.
 _NODES_PER_TURN = 500
@@ -68,6 +69,7 @@ class WalkTools:
     work: WorkRunner
     sub_runs: SubRuns
     store: RunStore
+    errands: Errands
     folders: RunFolders
     snapshots: SnapshotTaker
     visits: Iterator[int] = field(default_factory=lambda: count(1))
@@ -174,9 +176,9 @@ class Walk:
         if isinstance(outcome, Paused | Cancelled):
             self._tools.history.note_pause(events)
         elif node.output_type and isinstance(outcome, Completed):
-            write, text = self._tools.folders.write_typed_output, mask(outcome.output)
+            write, folders = self._tools.errands.write_typed_output, self._tools.folders
             with suppress(OSError, RuntallyError):  # The format makes this file best effort.
-                await asyncio.to_thread(write, node.ledger_id, node.output_type, text)
+                await write(folders, node.ledger_id, node.output_type, outcome.output)
         return outcome
 
     def _reason_not_to_start(self, node: Node) -> Skipped | Failed | Stopped | None:

@@ -9,13 +9,11 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from executor_service.delivery.shipper import Shipper
-from executor_service.engine.attempts import AttemptTimer, LiveAttempt
+from executor_service.engine.attempts import LiveAttempt
 from executor_service.engine.budgets import BudgetKeeper
 from executor_service.engine.invocation import Invocation
 from executor_service.engine.lease import Lease
 from executor_service.engine.node_events import NodeEvents
-from executor_service.engine.run_context import LiveRunContext
-from executor_service.engine.stopping import Stoppable, StopScope
 from executor_service.graph.continuing import SESSION_IS_GONE, how_to_begin, time_to_try_again
 from executor_service.graph.failures import FailureKind
 from executor_service.graph.fingerprints import short_hash
@@ -34,33 +32,18 @@ from executor_service.graph.outcomes import (
 from executor_service.graph.recovery import AttemptNote, Recorded
 from executor_service.graph.retries import retry_delay_seconds
 from executor_service.graph.work_units import WorkUnits
+from executor_service.launchers.attempts import failure_from
+from executor_service.launchers.interface import Host, HostedAttempt, Order, Tried
 from executor_service.nodes.checkout_guard import Turn, turns_in
-from executor_service.processes.trees import end_processes
-from executor_service.processes.watchdog import Watchdog
-from executor_service.providers import get_provider
+from executor_service.processes.stopping import Stoppable, StopScope
 from executor_service.workspaces.snapshots import SnapshotTaker
 from service_kit.errors import RuntallyError
-from service_kit.logs import get_logger
-
-log = get_logger(__name__)
-
-_Tried = Completed | Failed | Stopped
-
-
-def failure_from(error: Exception) -> Failed:
-    """Call while handling `error`."""
-    if isinstance(error, RuntallyError | OSError):
-        return Failed(str(error))
-    log.exception("unexpected_error")
-    return Failed(f"internal error: {error!r}")
 
 
 @dataclass(frozen=True, slots=True)
 class Supervision:
     """What watches over all the attempts of an executor."""
 
-    watchdog: Watchdog
-    timer: AttemptTimer
     lease: Lease
     shipper: Shipper
 
@@ -81,7 +64,7 @@ class WorkRunner:
         invocation: Invocation,
         supervision: Supervision,
         budgets: BudgetKeeper,
-        context: LiveRunContext,
+        host: Host,
         snapshots: SnapshotTaker,
         max_parallel: int,
         units: WorkUnits,
@@ -89,7 +72,7 @@ class WorkRunner:
         self._invocation = invocation
         self._supervision = supervision
         self._budgets = budgets
-        self._context = context
+        self._host = host
         self._snapshots = snapshots
         self._parallel = asyncio.Semaphore(max_parallel)
         self._units = units
@@ -97,7 +80,7 @@ class WorkRunner:
 
     async def run(
         self, node: Node, events: NodeEvents, step: Step, scope: StopScope, begin: Beginning
-    ) -> _Tried | Paused:
+    ) -> Tried | Paused:
         """Returns Paused if the next attempt may not begin now."""
         work, recovery = node.action, self._invocation.run.resume_state.recovery
         assert isinstance(work, Work)
@@ -117,7 +100,7 @@ class WorkRunner:
         ):
             attempt, outcome = tried
             is_lost = isinstance(outcome, Failed) and outcome.kind is FailureKind.SESSION_LOST
-            if is_lost and attempt.continues:
+            if is_lost and isinstance(way, Continuation):
                 attempt.end(outcome, replace(note, will_retry=True))
                 way = SESSION_IS_GONE
                 continue
@@ -131,14 +114,16 @@ class WorkRunner:
                 return self._end(attempt, outcome, note)
             attempt.end(outcome, replace(note, will_retry=True))
             events.record_usage(attempt.number, (), activity=f"trying again in {delay:.0f} s")
-            if work.asks and attempt.sent:
-                last = Recorded(outcome, events.invocation, note, session_id=attempt.session_id)
+            if work.asks and attempt.spending.sent:
+                continued = way.session_id if isinstance(way, Continuation) else ""
+                session_id = attempt.spending.session_id or continued
+                last = Recorded(outcome, events.invocation, note, session_id=session_id)
                 way = how_to_begin(last, note.call, recovery)
             with Stoppable(scope):
                 await asyncio.sleep(delay)
         return NOT_STARTED
 
-    def _end(self, attempt: LiveAttempt, outcome: _Tried, note: AttemptNote) -> _Tried | Paused:
+    def _end(self, attempt: LiveAttempt, outcome: Tried, note: AttemptNote) -> Tried | Paused:
         work = attempt.work
         if isinstance(outcome, Stopped) and outcome.reason is StopReason.SHUTDOWN:
             # A model call was stopped in good order, so another executor may go on with it.
@@ -161,12 +146,12 @@ class WorkRunner:
         scope: StopScope,
         note: AttemptNote,
         way: Continuation | str,
-    ) -> tuple[LiveAttempt, _Tried] | None:
+    ) -> tuple[LiveAttempt, Tried] | None:
         invocation, supervision = self._invocation, self._supervision
         if scope.stopped or not invocation.may_start_nodes:
             return None
         attempt: LiveAttempt | None = None
-        outcome: _Tried | None = None
+        outcome: Tried | None = None
         with Stoppable(scope) as block:
             async with Turn(self._turns, work.guards_checkout), self._parallel, invocation.slot:
                 if work.provider or supervision.shipper.is_full:
@@ -174,30 +159,18 @@ class WorkRunner:
                 await self._snapshots.before(node, events.iteration, note.fingerprint)
                 if invocation.may_start_nodes and not block.stopped:
                     events.record_start(node, note, way)
-                    attempt = LiveAttempt(
-                        events,
-                        work,
-                        block,
-                        self._context.folders,
-                        supervision.watchdog,
-                        self._budgets.usage_changed,
-                        way if isinstance(way, Continuation) else None,
-                        lambda: invocation.is_winding_down,
+                    on_usage = self._budgets.usage_changed
+                    attempt = LiveAttempt(events, events.attempt, work, block, on_usage)
+                    hosted = self._host.attempt(
+                        node, step, _order(events, way), block, attempt.record
                     )
                     with self._snapshots.during(node, events.iteration, note.fingerprint):
-                        outcome = self._units.refusal(note) or await self._perform(
-                            node, attempt, step
-                        )
+                        outcome = self._units.refusal(note) or await self._perform(attempt, hosted)
                     # After a freeze, the watchdog's doing is not the node's failure.
                     supervision.lease.check()
         if attempt is None:
             return None
-        if block.stopped and not _outlives_stop(outcome, work, block):
-            outcome = block.stopped
-            if attempt.mark:
-                await end_processes(attempt.mark)
-        assert outcome is not None
-        outcome = await attempt.finish(outcome)
+        outcome, attempt.spending = await hosted.finish(outcome)
         if work.provider and isinstance(outcome, Completed):
             self._budgets.note_answer(attempt)
         return attempt, outcome
@@ -207,37 +180,26 @@ class WorkRunner:
         while self._supervision.shipper.is_full:
             await self._supervision.shipper.flush()
         if work.provider:
-            with suppress(ImportError):  # The call itself says what to install.
-                await asyncio.to_thread(get_provider(work.provider).load_driver)
+            with suppress(RuntallyError):  # The attempt fails with the same error.
+                await self._host.errands.load_driver(work.provider)
 
-    async def _perform(self, node: Node, attempt: LiveAttempt, step: Step) -> _Tried:
-        supervision, budgets = self._supervision, self._budgets
+    async def _perform(self, attempt: LiveAttempt, hosted: HostedAttempt) -> Tried:
+        budgets = self._budgets
         try:
             await self._invocation.journal.commit()
-            if node.kind != "call":
-                await asyncio.to_thread(self._context.check_folders, node.kind == "script")
             if budgets.apply_to(attempt.work):
                 await budgets.admit(attempt)
-            supervision.lease.check()
-            if attempt.block.stopped:
-                return attempt.block.stopped
-            supervision.timer.add(attempt)
-            return await attempt.work.run(step, attempt)
+            self._supervision.lease.check()
+            return attempt.block.stopped or await hosted.run()
         except Exception as error:
-            if attempt.sent and attempt.work.provider:
-                attempt.mark_short()
             return failure_from(error)
         finally:
-            supervision.timer.discard(attempt)
             budgets.forget(attempt)
 
 
-def _outlives_stop(outcome: _Tried | None, work: Work, block: Stoppable) -> bool:
-    """An answer that was paid for in full is kept, unless a check has made it pointless."""
-    if not isinstance(outcome, Completed):
-        return False
-    superseded = block.stopped is not None and block.stopped.reason is StopReason.SUPERSEDED
-    return not block.interrupted or (bool(work.provider) and not superseded)
+def _order(events: NodeEvents, way: Continuation | str) -> Order:
+    continues = way if isinstance(way, Continuation) else None
+    return Order(events.node_id, events.iteration, events.invocation, events.attempt, continues)
 
 
 def _provider_pause(events: NodeEvents, failure: Ended, until: float) -> Paused:

@@ -6,6 +6,7 @@ The two refer to each other: a graph holds nodes, and a node may ask the engine 
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Mapping
+from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
 from decimal import Decimal
 from enum import StrEnum
@@ -155,6 +156,16 @@ class DeclaredInput:
 
 
 @dataclass(frozen=True, slots=True)
+class Container:
+    """What a workflow asks of its pod. The operator's template gives the rest."""
+
+    image: str = ""
+    # Kubernetes quantities, by resource.
+    requests: Mapping[str, str] = field(default_factory=dict)
+    limits: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, slots=True)
 class Workflow:
     name: str
     graph: Graph
@@ -176,6 +187,9 @@ class Workflow:
     # The providers that its nodes call, those in bodies included.
     providers: frozenset[str] = frozenset()
     warnings: tuple[str, ...] = ()
+    container: Container = Container()
+    # Every Work node, those in bodies included, by ledger id.
+    work_nodes: Mapping[str, Node] = field(default_factory=dict)
 
 
 class RunContext(Protocol):
@@ -222,6 +236,10 @@ class RunContext(Protocol):
     @property
     def may_lose_context(self) -> bool:
         """A person has resumed with `fresh`, so a node whose session is gone starts without it."""
+
+    @property
+    def at_end(self) -> AsyncExitStack:
+        """Closed, where the nodes ran, when the invocation ends."""
 
     async def load_session(self, key: str) -> str:
         """The session kept under `key` by an earlier run of this workflow in this project."""

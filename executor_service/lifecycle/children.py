@@ -56,6 +56,7 @@ def new_child(
         parent_node=node_id,
         digest=short_hash(*definitions, *workflow.result_nodes),
         first_release=above.request.first_release,
+        pod_folder=above.request.pod_folder,
     )
     return Run(
         id="",

@@ -70,6 +70,8 @@ class Request(Struct, frozen=True, omit_defaults=True):
     node_models: dict[str, str] = field(default_factory=dict)
     redone: dict[str, int] = field(default_factory=dict)
     fork: Fork | None = None
+    # Set if its nodes run in a pod: the folder that the pod sees, which sub-runs and forks share.
+    pod_folder: str = ""
 
 
 class Answer(Struct, frozen=True):

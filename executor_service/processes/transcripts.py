@@ -1,12 +1,15 @@
 """What each attempt said and did: a file that begins with a JSON line naming the attempt."""
 
+import io
 import json
 import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from contextlib import suppress
 from pathlib import Path
 
+from executor_service.processes.node_files import open_node_file
 from executor_service.processes.threads import FILE_THREADS
 from runtally_api.executor.v1.executor_pb2 import ReadLogsResponse
 from service_kit.errors import RuntallyError
@@ -82,12 +85,15 @@ class TranscriptReader:
     def new_parts(self) -> Iterator[ReadLogsResponse]:
         """What has been written since the last call."""
         for path in sorted(self._folder.glob("*.log")):
-            if path.stat().st_size > self._bytes_read.get(path, 0):
-                yield from self._read(path)
+            # A node may have removed the file, or written one that is no transcript.
+            with suppress(FileNotFoundError, ValueError, TypeError, KeyError, AttributeError):
+                is_longer = path.lstat().st_size > self._bytes_read.get(path, 0)
+                if is_longer and (file := open_node_file(self._folder.parent, path)):
+                    yield from self._read(path, file)
 
-    def _read(self, path: Path) -> Iterator[ReadLogsResponse]:
-        with path.open(encoding="utf-8", errors="replace", newline="") as file:
-            first = file.readline()
+    def _read(self, path: Path, opened: io.BufferedReader) -> Iterator[ReadLogsResponse]:
+        with io.TextIOWrapper(opened, encoding="utf-8", errors="replace", newline="") as file:
+            first = file.readline(_PART_CHARACTERS)
             if not first.endswith("\n"):
                 return
             heading, wanted = json.loads(first), self._node_id

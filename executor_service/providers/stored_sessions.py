@@ -49,10 +49,16 @@ def remove_sessions(
     for home in homes.union(*(copy.homes() for copy in copies)):
         freed += _remove_claude_sessions(ids, home, environment)
         freed += _remove_codex_sessions(ids, home, environment)
-    for copy in copies:
-        with suppress(FileNotFoundError):
-            shutil.rmtree(copy.folder)
+    if shared_dir:
+        remove_copies(ids, shared_dir)
     return freed
+
+
+def remove_copies(session_ids: Iterable[str], shared_dir: Path) -> None:
+    """Only the copies for other executors. Nothing in them is read or followed."""
+    for session_id in filter(_SESSION_ID.fullmatch, session_ids):
+        with suppress(FileNotFoundError):
+            shutil.rmtree(SharedSession(shared_dir, session_id).folder)
 
 
 def _remove_claude_sessions(ids: set[str], home: Path, environment: Mapping[str, str]) -> int:

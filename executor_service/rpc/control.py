@@ -18,6 +18,8 @@ from executor_service.engine.invocation import HeldRuns
 from executor_service.engine.loading import Loaded, WorkflowCache
 from executor_service.graph.model import Budget
 from executor_service.graph.redoing import nodes_named, with_followers
+from executor_service.launchers.folders import RunFolders
+from executor_service.launchers.interface import Launcher
 from executor_service.lifecycle.happenings import Answered, CancelAsked, HolderLost, Resumed, Woken
 from executor_service.lifecycle.holds import lost_events_reason
 from executor_service.lifecycle.run import FINAL, UNDER_WAY, Request, Run, Status
@@ -74,6 +76,7 @@ class RunControl:
     def __init__(
         self,
         settings: ExecutorSettings,
+        launcher: Launcher,
         database: Database,
         ledger: Ledger,
         workflows: WorkflowCache,
@@ -83,6 +86,7 @@ class RunControl:
     ) -> None:
         """`is_alive` tells whether the executor of that name is still there."""
         self._settings = settings
+        self._launcher = launcher
         self._database = database
         self._ledger = ledger
         self._workflows = workflows
@@ -106,13 +110,15 @@ class RunControl:
             labels=run_labels(workflow.settings.labels, request.labels),
             budget=overridden(workflow.budget, request.budget_override),
         )
-        check_request(request.workspace, workflow)
-        run_id, data_dir, asked = uuid.uuid4().hex, self._settings.data_dir, request.workspace
+        run_id, asked = uuid.uuid4().hex, request.workspace
+        request, warnings = self._launcher.admit(run_id, request, workflow)
+        check_request(asked, workflow)
+        new = new_run(run_id, caller, workflow, files, request, None)
+        data_dir = RunFolders.of(self._settings.data_dir, new).data_dir
         origin = Origin(caller.user, caller.project, request.source_workflow, files.digest)
         place = place_without_git(data_dir, run_id, asked, workflow, origin)
-        new = new_run(run_id, caller, workflow, files, request, place)
-        new = replace(new, idempotency_key=idempotency_key)
-        warnings = list(workflow.warnings)
+        new = replace(new, workspace=place, idempotency_key=idempotency_key)
+        warnings += workflow.warnings
         try:
             warnings += await check_checkout(data_dir, asked, workflow, self._is_over)
             run = await self.create(new, files, caller) or await self._earlier(new)

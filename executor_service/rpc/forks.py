@@ -1,6 +1,5 @@
 """ForkRun: a new run that takes another's results above a node, and its files as of that node."""
 
-import asyncio
 import dataclasses
 import uuid
 from collections.abc import Mapping
@@ -9,27 +8,31 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from executor_service.delivery.ledger import Ledger
-from executor_service.engine.folders import RunFolders
-from executor_service.graph.model import Budget, Graph, Workflow
+from executor_service.graph.model import Budget, Graph
 from executor_service.graph.outcomes import Failed, Skipped, Stopped
 from executor_service.graph.recovery import Recorded, was_superseded
 from executor_service.graph.redoing import nodes_named, with_ancestors, with_followers
+from executor_service.launchers.errands import Errands
+from executor_service.launchers.folders import RunFolders
+from executor_service.launchers.interface import Launcher
 from executor_service.lifecycle.run import Fork, Run, Status
 from executor_service.rpc.control import RunControl
 from executor_service.rpc.new_runs import new_run
 from executor_service.store.files import Files
-from executor_service.workspaces import forking
 from executor_service.workspaces.changes import marks_of
-from executor_service.workspaces.model import Workspace, WorkspaceKind
-from executor_service.workspaces.snapshots import Mark, SnapshotStore
+from executor_service.workspaces.preparing import Placement
+from executor_service.workspaces.snapshots import Mark
 from service_kit.callers import Caller
 from service_kit.errors import FailedPrecondition, InvalidArgument
 
 
 class Forks:
-    def __init__(self, control: RunControl, ledger: Ledger, data_dir: Path) -> None:
+    def __init__(
+        self, control: RunControl, ledger: Ledger, launcher: Launcher, data_dir: Path
+    ) -> None:
         self._control = control
         self._ledger = ledger
+        self._launcher = launcher
         self._data_dir = data_dir
 
     async def fork(
@@ -45,20 +48,34 @@ class Forks:
             raise FailedPrecondition(f"run {original.id} is a sub-run; fork {original.root_id}")
         if not node:
             raise InvalidArgument("name the node that the fork starts from")
+        async with self._launcher.open(original) as host:
+            return await self._fork(host.errands, original, node, model, budget, reload, caller)
+
+    async def _fork(
+        self,
+        errands: Errands,
+        original: Run,
+        node: str,
+        model: str,
+        budget: Budget,
+        reload: tuple[Files, str] | None,
+        caller: Caller,
+    ) -> tuple[Run, list[str]]:
         _, before = await self._control.changed(original, Budget(), None)
         request, (workflow, files) = await self._control.changed(original, budget, reload)
         starts = nodes_named(workflow.graph, node)
         snapshot = await self._ledger.snapshot(original)
         records = {name: was for (name, loop), was in snapshot.records.items() if not loop}
-        store = self._store_of(original)
-        marks = await asyncio.to_thread(store.marks) if store else []
+        source, folders = original.workspace, RunFolders.of(self._data_dir, original)
+        checkout = source.checkout if source else ""
+        marks = await errands.read_marks(folders, checkout) if checkout else []
         began = [own[0] for name in starts if (own := marks_of(marks, name))]
         earlier = original.request.fork
-        if earlier and store and not began and earlier.taken.keys() >= set(starts):
+        if earlier and checkout and not began and earlier.taken.keys() >= set(starts):
             raise FailedPrecondition(
                 f"run {original.id} took node {node} from run {earlier.run_id}; fork that run"
             )
-        if snapshot.pruned or (store and not began) or not _has_begun(records, starts):
+        if snapshot.pruned or (checkout and not began) or not _has_begun(records, starts):
             raise FailedPrecondition(
                 f"run {original.id} has no record of how node {node} began: it did not run in "
                 "that run, or `prune` or `clean` has removed it"
@@ -77,12 +94,13 @@ class Forks:
             workflow = (await self._control.load(files, request)).workflow
 
         run_id = uuid.uuid4().hex
-        workspace, warnings = await self._make_workspace(run_id, original, start, workflow)
-        assert original.workspace
+        assert source
+        copy, began_with = folders.beside(run_id), start.snapshot if start else None
+        placement = Placement.of(workflow)
+        workspace, warnings = await errands.fork(folders, source, began_with, copy, placement)
         moved = {
-            str(self._folders(original.id).root): str(self._folders(run_id).root),
-            original.workspace.checkout or original.workspace.directory: workspace.checkout
-            or workspace.directory,
+            str(folders.root): str(copy.root),
+            source.checkout or source.directory: workspace.checkout or workspace.directory,
         }
         if earlier:
             # The conversations that it passes on still name the folders of the runs before it.
@@ -96,31 +114,6 @@ class Forks:
         stored = await self._control.create(run, files, caller)
         assert stored
         return stored, [*(workflow.warnings if reload else ()), *warnings]
-
-    async def _make_workspace(
-        self, run_id: str, original: Run, start: Mark | None, workflow: Workflow
-    ) -> tuple[Workspace, list[str]]:
-        source, store = original.workspace, self._store_of(original)
-        assert source
-        artifacts = self._folders(run_id).artifacts_path
-        if store and start:
-            workspace, warnings = await forking.fork_checkout(
-                self._data_dir, run_id, source, store, start.snapshot, workflow
-            )
-            await forking.restore_artifacts(store, start.snapshot, artifacts)
-            return workspace, warnings
-        copy = (self._folders(original.id).artifacts_path, artifacts)
-        workspace = await asyncio.to_thread(
-            forking.fork_without_git, self._data_dir, run_id, source, copy
-        )
-        how = "a copy of its files" if source.kind is WorkspaceKind.OWN else "the same directory"
-        return workspace, [f"the run is not in a git checkout, so the fork gets {how} as it is now"]
-
-    def _folders(self, run_id: str) -> RunFolders:
-        return RunFolders(self._data_dir, run_id)
-
-    def _store_of(self, run: Run) -> SnapshotStore | None:
-        return self._folders(run.id).snapshots(run.workspace)
 
 
 def _has_begun(records: Mapping[str, Recorded], names: list[str]) -> bool:

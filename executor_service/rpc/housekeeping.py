@@ -6,14 +6,13 @@ import time
 from pathlib import Path
 
 from executor_service.delivery.ledger import Ledger
-from executor_service.engine.folders import RunFolders
 from executor_service.graph.text import sendable
+from executor_service.launchers.folders import RunFolders
+from executor_service.launchers.interface import Launcher
 from executor_service.lifecycle.run import Run
 from executor_service.rpc.pruning import Pruner
 from executor_service.store import retention, runs
 from executor_service.workspaces import cleaning
-from executor_service.workspaces.model import Workspace
-from executor_service.workspaces.removing import remove_tree
 from runtally_api.executor.v1 import executor_pb2 as api
 from service_kit import reserve
 from service_kit.database import Database
@@ -54,7 +53,11 @@ async def prune_runs(
 
 
 async def clean_workspaces(
-    database: Database, data_dir: Path, request: api.CleanWorkspacesRequest, only: Run | None
+    database: Database,
+    launcher: Launcher,
+    data_dir: Path,
+    request: api.CleanWorkspacesRequest,
+    only: Run | None,
 ) -> api.CleanWorkspacesResponse:
     response, done = api.CleanWorkspacesResponse(), []
     if only:
@@ -68,14 +71,14 @@ async def clean_workspaces(
         if len(found) == retention.RUNS_AT_ONCE:
             response.next_page_token = encode_page_token(max(found))
     for run_id in run_ids:
-        workspace = (await database.read(runs.find, run_id)).workspace
-        kept = ""
-        if workspace and (folder := cleaning.removable_folder(workspace)):
-            kept = await _clean(workspace, folder, request)
+        run, kept = await database.read(runs.find, run_id), ""
+        if run.workspace and (folder := cleaning.removable_folder(run.workspace)):
+            async with launcher.open(run) as host:
+                how = (request.force, request.dry_run)
+                kept = await host.errands.clean(run.workspace, folder, *how)
             response.workspaces.add(run_id=run_id, directory=str(folder), kept_because=kept)
         if not (kept or request.dry_run):
-            if snapshots := RunFolders(data_dir, run_id).snapshots(workspace):
-                await asyncio.to_thread(remove_tree, snapshots.folder)
+            await asyncio.to_thread(RunFolders.of(data_dir, run).remove_snapshots)
             done.append(run_id)
     await database.write(retention.mark_done, "cleaned", done)
     return response
@@ -89,17 +92,6 @@ async def _tree_to_clean(database: Database, run: Run) -> list[str]:
             f"`runtally cancel --abandon {run.root_id[:8]}`"
         )
     return (await database.read(runs.tree, run))[::-1]
-
-
-async def _clean(workspace: Workspace, folder: Path, request: api.CleanWorkspacesRequest) -> str:
-    try:
-        find_reason = cleaning.reason_not_to_force if request.force else cleaning.reason_to_keep
-        kept = await find_reason(workspace, folder)
-        if not (kept or request.dry_run):
-            await cleaning.remove(workspace, folder, request.force)
-    except (FailedPrecondition, OSError) as error:
-        return str(error)
-    return kept
 
 
 def _ended_before(request: api.PruneRunsRequest | api.CleanWorkspacesRequest) -> float:

@@ -5,11 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from executor_service.delivery.ledger import Ledger
-from executor_service.engine.folders import RunFolders
 from executor_service.engine.loading import WorkflowCache
-from executor_service.providers.stored_sessions import remove_sessions
+from executor_service.launchers.folders import RunFolders
+from executor_service.lifecycle.run import Run
+from executor_service.providers.stored_sessions import remove_copies, remove_sessions
 from executor_service.store import retention, runs
-from executor_service.workspaces.removing import remove_tree
+from executor_service.workspaces.variables import load_variables
 from service_kit.database import Database
 from service_kit.errors import FailedPrecondition
 
@@ -30,30 +31,34 @@ class Pruner:
 
     async def prune(self, run_id: str) -> Pruned:
         """Raises FailedPrecondition for what it cannot remove."""
-        folder = RunFolders(self._data_dir, run_id).root
-        had_folder = await asyncio.to_thread(folder.exists)
-        session_kept = await self._remove_sessions(run_id)
+        run = await self._database.read(runs.find, run_id)
+        folders = RunFolders.of(self._data_dir, run)
+        had_folder = await asyncio.to_thread(folders.root.exists)
+        session_kept = await self._remove_sessions(run, folders.shared_sessions)
         try:
-            await asyncio.to_thread(remove_tree, folder)
+            await asyncio.to_thread(folders.remove)
         except OSError as error:
             reason = error.strerror or error
-            raise FailedPrecondition(f"cannot remove all of {folder}: {reason}") from None
+            raise FailedPrecondition(f"cannot remove all of {folders.root}: {reason}") from None
         return Pruned(had_folder, session_kept)
 
-    async def _remove_sessions(self, run_id: str) -> bool:
+    async def _remove_sessions(self, run: Run, shared_dir: Path) -> bool:
         """A top-level run's calls include its sub-runs'. Returns whether any session is kept."""
-        run = await self._database.read(runs.find, run_id)
         if run.parent_id or run.workspace is None:
             return False
-        ids = {call.session_id for call in await self._ledger.calls(run_id) if call.session_id}
+        ids = {call.session_id for call in await self._ledger.calls(run.id) if call.session_id}
         if not ids:
             return False
         kept = ids & await self._database.read(retention.kept_sessions)
-        # The run's variables may say where the agents keep their files.
-        env = await self._workflows.variables_of(run)
-        shared_dir = RunFolders(self._data_dir, run_id).shared_sessions
         try:
-            await asyncio.to_thread(remove_sessions, ids - kept, env, shared_dir)
+            if run.request.pod_folder:
+                # The agents' homes went with the pod.
+                await asyncio.to_thread(remove_copies, ids - kept, shared_dir)
+            else:
+                # The run's variables may say where the agents keep their files.
+                env = await load_variables(run.request.workspace)
+                env |= await self._workflows.env_of(run)
+                await asyncio.to_thread(remove_sessions, ids - kept, env, shared_dir)
         except OSError as error:
-            raise FailedPrecondition(f"cannot remove a session of run {run_id}: {error}") from None
+            raise FailedPrecondition(f"cannot remove a session of run {run.id}: {error}") from None
         return bool(kept)

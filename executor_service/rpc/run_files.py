@@ -1,56 +1,37 @@
-"""The RPCs that read what a run has left on the executor's disk: its changes and artifacts."""
+"""The RPCs that read what a run has left on disk: its changes and artifacts."""
 
 import os
-from collections.abc import AsyncIterator, Iterator
-from contextlib import suppress
+from collections.abc import AsyncIterator, Iterator, Mapping
 from pathlib import Path
 
-from executor_service.engine.folders import RunFolders
 from executor_service.graph.text import sendable
+from executor_service.launchers.errands import Errands
+from executor_service.launchers.folders import RunFolders
 from executor_service.lifecycle.run import UNDER_WAY, Run
-from executor_service.workspaces import changes
-from executor_service.workspaces.git import GitFailed
-from executor_service.workspaces.model import WorkspaceKind
+from executor_service.processes.node_files import open_node_file
 from runtally_api.executor.v1 import executor_pb2 as api
 from service_kit.errors import FailedPrecondition, NotFound
-from service_kit.masking import mask
 
-MOST_FILES = 10_000
 _PART_BYTES = 1024 * 1024
 
 
 async def read_changes(
-    run: Run, folders: RunFolders, request: api.ReadChangesRequest
+    run: Run,
+    top: Run,
+    env: Mapping[str, str],
+    errands: Errands,
+    folders: RunFolders,
+    request: api.ReadChangesRequest,
 ) -> AsyncIterator[api.ReadChangesResponse]:
-    store, workspace = folders.snapshots(run.workspace), run.workspace
-    if store is None or workspace is None:
+    """`env` is that of the top-level run's config."""
+    if not ((place := run.workspace) and place.checkout):
         raise FailedPrecondition(f"run {run.id} works in no git checkout, so it has no diff")
-    summary = api.Changes()
-    if request.node_id:
-        spans, beside = await changes.spans_of_node(store, request.node_id)
-        summary.nodes_beside.extend(beside)
-    else:
-        spans = [await changes.span_of_run(store, workspace, run.status in UNDER_WAY)]
-        if workspace.kind in (WorkspaceKind.WORKTREE, WorkspaceKind.CLONE):
-            with suppress(GitFailed):  # The worktree is gone.
-                commits, uncommitted = await changes.branch_state(workspace)
-                summary.commits.extend(sendable(mask(commit)) for commit in commits)
-                summary.uncommitted_files = len(uncommitted)
-    files = await changes.changed_files(store, spans)
-    summary.changed_files = len(files)
-    summary.added_lines = sum(file.added for file in files)
-    summary.removed_lines = sum(file.removed for file in files)
-    for file in files[:MOST_FILES]:
-        summary.files.add(
-            path=sendable(file.path),
-            added_lines=file.added,
-            removed_lines=file.removed,
-            binary=file.is_binary,
-            renamed_from="" if file.old_path == file.path else sendable(file.old_path),
-        )
+    await errands.learn_secrets(top.request.workspace, env)
+    is_under_way = run.status in UNDER_WAY
+    summary, spans = await errands.summarise_changes(folders, place, request.node_id, is_under_way)
     yield api.ReadChangesResponse(summary=summary)
     for span in () if request.summary_only else spans:
-        patch = os.fsencode(mask(await changes.patch(store, span, request.binary)))
+        patch = await errands.read_patch(folders, place.checkout, span, request.binary)
         for start in range(0, len(patch), _PART_BYTES):
             yield api.ReadChangesResponse(patch=patch[start : start + _PART_BYTES])
 
@@ -58,24 +39,23 @@ async def read_changes(
 def read_artifacts(
     folders: RunFolders, request: api.ReadArtifactsRequest
 ) -> Iterator[api.ReadArtifactsResponse]:
-    """It blocks. Links are left out, since a node may point them at any file of the executor."""
+    """It blocks. Links are left out."""
     root = folders.artifacts_path
     wanted, found = Path(request.path).parts, False
-    for folder, below, names in os.walk(root) if not root.is_symlink() else ():
-        below.sort()
-        for name in sorted(names):
-            file = Path(folder, name)
-            relative = file.relative_to(root)
-            if relative.parts[: len(wanted)] == wanted and file.is_file() and not file.is_symlink():
-                found = True
-                yield from _parts_of(file, sendable(str(relative)), request.names_only)
+    for path in _paths_in(root):
+        relative = path.relative_to(root)
+        if relative.parts[: len(wanted)] == wanted and (file := open_node_file(folders.root, path)):
+            with file:
+                found, size = True, os.fstat(file.fileno()).st_size
+                yield api.ReadArtifactsResponse(path=sendable(str(relative)), size_bytes=size)
+                while not request.names_only and (content := file.read(_PART_BYTES)):
+                    yield api.ReadArtifactsResponse(content=content)
     if wanted and not found:
         raise NotFound(f"run {folders.run_id} has no artifact {request.path[:200]!r}")
 
 
-def _parts_of(file: Path, path: str, names_only: bool) -> Iterator[api.ReadArtifactsResponse]:
-    yield api.ReadArtifactsResponse(path=path, size_bytes=file.stat().st_size)
-    if not names_only:
-        with file.open("rb") as opened:
-            while content := opened.read(_PART_BYTES):
-                yield api.ReadArtifactsResponse(content=content)
+def _paths_in(root: Path) -> Iterator[Path]:
+    is_linked = root.is_symlink() or root.parent.is_symlink()
+    for folder, below, names in () if is_linked else os.walk(root):
+        below.sort()
+        yield from (Path(folder, name) for name in sorted(names))

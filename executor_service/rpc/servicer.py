@@ -5,14 +5,16 @@ import os
 import time
 from collections.abc import AsyncIterator
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from executor_service.delivery.assembly import Delivery
 from executor_service.delivery.ledger import expected_of_tree
 from executor_service.engine.budgets import budget_from
-from executor_service.engine.folders import RunFolders
 from executor_service.engine.invocation import HeldRuns
 from executor_service.engine.loading import WorkflowCache
+from executor_service.launchers.folders import RunFolders
+from executor_service.launchers.interface import Launcher
 from executor_service.lifecycle.run import UNDER_WAY, Run
 from executor_service.processes.transcripts import TranscriptReader
 from executor_service.rpc import action_list, feed, housekeeping, messages, run_files
@@ -25,7 +27,6 @@ from runtally_api.executor.v1 import executor_pb2 as api
 from service_kit.callers import MAY_OPERATE, MAY_READ_RUNS, MAY_STEER, Caller
 from service_kit.database import Database
 from service_kit.errors import InvalidArgument, NotFound, PermissionDenied, Unavailable
-from service_kit.masking import hide_variables
 from service_kit.paging import decode_page_token, fill_page, page_size
 
 ROLES = {
@@ -46,6 +47,7 @@ class ExecutorServicer:
         delivery: Delivery,
         workflows: WorkflowCache,
         held: HeldRuns,
+        launcher: Launcher,
         data_dir: Path,
     ) -> None:
         self._control = control
@@ -53,8 +55,10 @@ class ExecutorServicer:
         self._database = database
         self._ledger = delivery.ledger
         self._workflows = workflows
+        self._launcher = launcher
         self._data_dir = data_dir
-        self._watching = Watching(control, database, delivery, held)
+        self._folders = partial(RunFolders.of, data_dir)
+        self._watching = Watching(control, database, delivery, held, launcher)
 
     async def StartRun(self, request: api.StartRunRequest, caller: Caller) -> api.StartRunResponse:
         run, warnings = await self._control.start(
@@ -77,7 +81,8 @@ class ExecutorServicer:
         return api.ResumeRunResponse(run=await self._answer(run, request.wait), warnings=warnings)
 
     async def ForkRun(self, request: api.ForkRunRequest, caller: Caller) -> api.ForkRunResponse:
-        run, warnings = await Forks(self._control, self._ledger, self._data_dir).fork(
+        forks = Forks(self._control, self._ledger, self._launcher, self._data_dir)
+        run, warnings = await forks.fork(
             await self._find(request.run_id, caller),
             request.from_node,
             request.model,
@@ -124,7 +129,7 @@ class ExecutorServicer:
             source_workflow=run.request.source_workflow,
             source_directory=run.request.workspace.directory,
         )
-        artifacts = RunFolders(self._data_dir, run.id).artifacts_path
+        artifacts = self._folders(run).artifacts_path
         if await asyncio.to_thread(os.path.isdir, artifacts):
             response.run.artifacts_directory = str(artifacts)
         # A run stays readable even if a later version refuses its workflow.
@@ -197,7 +202,7 @@ class ExecutorServicer:
         self, request: api.ReadLogsRequest, caller: Caller
     ) -> AsyncIterator[api.ReadLogsResponse]:
         run = await self._find(request.run_id, caller)
-        reader = TranscriptReader(RunFolders(self._data_dir, run.id).root, request.node_id)
+        reader = TranscriptReader(self._folders(run).root, request.node_id)
         while True:
             parts = reader.new_parts()
             while part := await asyncio.to_thread(next, parts, None):
@@ -212,18 +217,17 @@ class ExecutorServicer:
         self, request: api.ReadChangesRequest, caller: Caller
     ) -> AsyncIterator[api.ReadChangesResponse]:
         run = await self._find(request.run_id, caller)
-        if run.workspace and run.workspace.checkout:
-            # This process may never have run it, and so not know its secrets.
-            top = await self._find(run.root_id, caller)
-            hide_variables(await self._workflows.variables_of(top))
-        async for part in run_files.read_changes(run, RunFolders(self._data_dir, run.id), request):
-            yield part
+        top, folders = await self._find(run.root_id, caller), self._folders(run)
+        env = await self._workflows.env_of(top)
+        async with self._launcher.open(run) as host:
+            async for part in run_files.read_changes(run, top, env, host.errands, folders, request):
+                yield part
 
     async def ReadArtifacts(
         self, request: api.ReadArtifactsRequest, caller: Caller
     ) -> AsyncIterator[api.ReadArtifactsResponse]:
         run = await self._find(request.run_id, caller)
-        parts = run_files.read_artifacts(RunFolders(self._data_dir, run.id), request)
+        parts = run_files.read_artifacts(self._folders(run), request)
         while part := await asyncio.to_thread(next, parts, None):
             yield part
 
@@ -236,7 +240,9 @@ class ExecutorServicer:
         if caller.only_team and not request.run_id:
             raise PermissionDenied("the role run cleans one run at a time; name the run")
         only = await self._find(request.run_id, caller) if request.run_id else None
-        return await housekeeping.clean_workspaces(self._database, self._data_dir, request, only)
+        return await housekeeping.clean_workspaces(
+            self._database, self._launcher, self._data_dir, request, only
+        )
 
     async def _answer(self, run: Run, wait: bool) -> api.Run:
         return run_message(await self._control.settled(run) if wait else run)

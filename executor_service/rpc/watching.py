@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from executor_service.delivery.assembly import Delivery
 from executor_service.delivery.ledger import expected_of_tree
 from executor_service.engine.invocation import HeldRuns
+from executor_service.launchers.interface import Launcher
 from executor_service.lifecycle.run import UNDER_WAY, Run
 from executor_service.rpc.control import RunControl
 from executor_service.rpc.messages import run_message
@@ -27,12 +28,18 @@ class Watching:
     """Watchers look on the same ticks, and those that ask the same thing share one answer."""
 
     def __init__(
-        self, control: RunControl, database: Database, delivery: Delivery, held: HeldRuns
+        self,
+        control: RunControl,
+        database: Database,
+        delivery: Delivery,
+        held: HeldRuns,
+        launcher: Launcher,
     ) -> None:
         self._control = control
         self._database = database
         self._delivery = delivery
         self._held = held
+        self._launcher = launcher
         self._asking: dict[Hashable, asyncio.Future[Any]] = {}
 
     async def watch(self, run: Run, after: tuple[int, int]) -> AsyncIterator[WatchRunResponse]:
@@ -84,7 +91,7 @@ class Watching:
     def _waiting_for(self, run: Run) -> str:
         outage = self._delivery.storage.reason or self._delivery.accounting.reason
         invocation = self._held.by_id.get(run.id)
-        return outage or (invocation.waiting_for if invocation else "")
+        return outage or (invocation.waiting_for if invocation else self._launcher.waiting_for(run))
 
     async def _shared(self, key: Hashable, ask: Callable[[], Awaitable[T]]) -> T:
         if key not in self._asking:

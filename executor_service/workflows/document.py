@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from executor_service.graph.model import Budget
+from executor_service.graph.model import Budget, Container
 from executor_service.nodes.inputs import check_input_names
 from executor_service.nodes.keys import NodeKeys, OnUncertain, Text
 from executor_service.nodes.kind import Need, NodeKind
@@ -72,11 +72,28 @@ class EvidenceKeys(Struct, kw_only=True):
     required: bool = False
 
 
-class ContainerKeys(Struct, kw_only=True):
-    """Not supported: a workflow that enables it is refused."""
+class ResourceKeys(Struct, kw_only=True):
+    """As in Kubernetes, such as `limits: {memory: 8Gi}`."""
 
+    requests: dict[str, str | int | float] = {}
+    limits: dict[str, str | int | float] = {}
+
+
+class ContainerKeys(Struct, kw_only=True):
+    """The run's pod, on Kubernetes. Archon's `enabled: true` is refused."""
+
+    image: str = ""
+    resources: ResourceKeys | None = None
     enabled: bool = False
     write_back: Literal["approve", "auto"] = "approve"
+
+    def asked(self) -> Container:
+        resources = self.resources or ResourceKeys()
+        requests, limits = (
+            {name: str(amount) for name, amount in amounts.items()}
+            for amounts in (resources.requests, resources.limits)
+        )
+        return Container(self.image.strip(), requests, limits)
 
 
 class DeprecationKeys(Struct, kw_only=True):

@@ -66,7 +66,7 @@ def _node(
     planned = site.node
     spec, keys = planned.spec, planned.spec.keys
     when = condition_of(site.reader) if keys.when is not None or planned.entrances else None
-    return Node(
+    node = Node(
         id=planned.id,
         kind=spec.kind_name,
         action=action,
@@ -83,6 +83,7 @@ def _node(
         rerun_uncertain=site.reruns_uncertain,
         output_type=keys.output_type,
     )
+    return site.listed(node)
 
 
 async def _fail(error: str, _step: Step, _attempt: Attempt) -> Failed:

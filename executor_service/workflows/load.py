@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Mapping
 from msgspec import Struct
 
 from executor_service.graph.fingerprints import short_hash
-from executor_service.graph.model import Workflow
+from executor_service.graph.model import Node, Workflow
 from executor_service.nodes.kind import Site, Unsupported
 from executor_service.nodes.model_keys import Asked, ModelChoice
 from executor_service.workflows import inputs
@@ -61,6 +61,7 @@ class Load:
         self.digests = Digests(bundle, inputs.defaults(document.keys.inputs), first_release)
         self.planner = Planner(bundle, self.problems)
         self.models: dict[ModelUse, None] = {}
+        self.work_nodes: dict[str, Node] = {}
         # As `Workflow.worktree`. A sub-workflow that works in this run's directory may set it.
         self.worktree = document.keys.worktree.enabled if document.keys.worktree else None
         self._build = build

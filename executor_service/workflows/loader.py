@@ -12,7 +12,7 @@ from executor_service.nodes.schemas import requires_boolean
 from executor_service.workflows import inputs
 from executor_service.workflows.bundle import HOME_SCOPES, PROJECT_SCOPES, Bundle, checked_path
 from executor_service.workflows.config import merge_configs, read_config
-from executor_service.workflows.document import BudgetKeys
+from executor_service.workflows.document import BudgetKeys, ContainerKeys
 from executor_service.workflows.graphs import build_graph
 from executor_service.workflows.limits import MAX_BUNDLE_BYTES, MAX_FILE_BYTES, MAX_FILES
 from executor_service.workflows.load import Load, ModelUse
@@ -125,6 +125,8 @@ def _build(load: Load) -> Workflow:
         max_parallel=keys.max_parallel,
         worktree=load.worktree,
         mutates_checkout=keys.mutates_checkout,
+        container=(keys.container or ContainerKeys()).asked(),
+        work_nodes=load.work_nodes,
         evidence_required=bool(keys.evidence_policy and keys.evidence_policy.required),
         providers=frozenset(use.provider for use in load.models),
         warnings=load.bundle.config.warnings + problems.warning_lines(load.bundle.files),

@@ -202,7 +202,13 @@ class NodeSite:
             ledger_id=self.ledger_id + suffix,
             rerun_uncertain=self.reruns_uncertain,
         )
-        return Graph({node.id: node})
+        return Graph({node.id: self.listed(node)})
+
+    def listed(self, node: Node) -> Node:
+        """Lets a pod find a Work node by its ledger id, even in a body."""
+        if isinstance(node.action, Work):
+            self._load.work_nodes[node.ledger_id] = node
+        return node
 
     @property
     def _override(self) -> Asked:

@@ -7,12 +7,11 @@ from tempfile import TemporaryDirectory
 
 from msgspec.structs import replace
 
-from executor_service.graph.model import Workflow
 from executor_service.graph.text import sendable
 from executor_service.workspaces.copying import mirror
 from executor_service.workspaces.git import git
 from executor_service.workspaces.model import Workspace, WorkspaceKind, WorkspaceRequest
-from executor_service.workspaces.preparing import own_folder, prepare
+from executor_service.workspaces.preparing import Placement, own_folder, prepare
 from executor_service.workspaces.snapshots import Snapshot, SnapshotStore
 from service_kit.errors import FailedPrecondition
 from service_kit.home import private_dir
@@ -24,7 +23,7 @@ async def fork_checkout(
     original: Workspace,
     store: SnapshotStore,
     snapshot: Snapshot,
-    workflow: Workflow,
+    workflow: Placement,
 ) -> tuple[Workspace, list[str]]:
     """A worktree on a branch of its own, with the same commits and uncommitted files; warnings."""
     if not snapshot.head:

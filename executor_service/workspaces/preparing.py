@@ -9,10 +9,11 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from executor_service.graph.fingerprints import short_hash
-from executor_service.graph.model import Workflow
+from executor_service.graph.model import ProjectSettings, Workflow
 from executor_service.workspaces.branches import IsOver, earlier_worktrees
 from executor_service.workspaces.copying import copy_files, copy_uncommitted_changes
 from executor_service.workspaces.git import (
@@ -38,6 +39,18 @@ from service_kit.errors import FailedPrecondition, InvalidArgument
 from service_kit.home import private_dir
 
 OWN_BRANCHES = "runtally/"
+
+
+class Placement(Struct, frozen=True):
+    """The part of a workflow that says how its place is made."""
+
+    name: str
+    settings: ProjectSettings
+    worktree: bool | None
+
+    @classmethod
+    def of(cls, workflow: Workflow) -> "Placement":
+        return cls(workflow.name, workflow.settings, workflow.worktree)
 
 
 def check_request(request: WorkspaceRequest, workflow: Workflow) -> None:
@@ -78,7 +91,7 @@ def place_without_git(
     data_dir: Path,
     run_id: str,
     request: WorkspaceRequest,
-    workflow: Workflow,
+    workflow: Workflow | Placement,
     origin: Origin | None = None,
 ) -> Workspace | None:
     """The place, if there is nothing to prepare."""
@@ -104,7 +117,7 @@ async def prepare(
     data_dir: Path,
     run_id: str,
     request: WorkspaceRequest,
-    workflow: Workflow,
+    workflow: Placement,
     is_over: IsOver,
 ) -> Workspace:
     if place := place_without_git(data_dir, run_id, request, workflow):
@@ -173,7 +186,7 @@ def _started(place: Workspace, start: Start) -> Workspace:
     return replace(place, start_ref=start.ref, start_commit=start.commit)
 
 
-def _wants_worktree(request: WorkspaceRequest, workflow: Workflow) -> bool:
+def _wants_worktree(request: WorkspaceRequest, workflow: Workflow | Placement) -> bool:
     return not request.no_worktree and workflow.worktree is not False
 
 
@@ -225,6 +238,6 @@ async def _check_out(folder: Path, branch: str, directory: Path, *command: str) 
         raise
 
 
-async def _fill(folder: Path, source: Path, workflow: Workflow) -> None:
+async def _fill(folder: Path, source: Path, workflow: Placement) -> None:
     if workflow.settings.init_submodules:
         await fill_submodules(folder, source)

@@ -12,6 +12,9 @@ def remove_tree(folder: Path) -> None:
     shutil.rmtree(folder, ignore_errors=True)
     if not os.path.lexists(folder):
         return
+    if folder.is_symlink():
+        folder.unlink()
+        return
     _make_writable(folder)
     for parent, names, _ in os.walk(folder):
         for name in names:

@@ -9,10 +9,11 @@ import asyncio
 import os
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import NamedTuple
 
 import msgspec
 
@@ -139,17 +140,24 @@ async def _write_tree(
         return tree
 
 
+class StoreCalls(NamedTuple):
+    """Those of a SnapshotStore, wherever it is."""
+
+    take: Callable[[], Awaitable[Snapshot]]
+    add: Callable[[Mark], Awaitable[None]]
+
+
 class SnapshotTaker:
     """Takes the snapshots of one invocation. One serves a node's end and the next start."""
 
-    def __init__(self, store: SnapshotStore | None, workflow: Workflow, is_top_level: bool) -> None:
+    def __init__(self, store: StoreCalls | None, workflow: Workflow, is_top_level: bool) -> None:
         self._store = store
         size = len(workflow.graph.nodes)
         is_worth_it = bool(workflow.providers) or 1 < size <= MOST_NODES_WITHOUT_MODELS
         self._covers_all = is_top_level and is_worth_it
         self._running = 0
         # A snapshot since which no node has run.
-        self._current: asyncio.Task[Snapshot] | None = None
+        self._current: asyncio.Future[Snapshot] | None = None
         self._marking: set[asyncio.Task[None]] = set()
 
     async def before(self, node: Node, iteration: str, fingerprint: str) -> None:
@@ -176,13 +184,13 @@ class SnapshotTaker:
         store, is_call = self._store, isinstance(node.action, Work) and node.action.provider
         if store is None or not (is_call or (self._covers_all and not iteration)):
             return
-        taking, at = self._current or asyncio.create_task(store.take()), time.time()
+        taking, at = self._current or asyncio.ensure_future(store.take()), time.time()
         self._current = None if self._running else taking
 
         async def mark() -> None:
             try:
                 taken = Mark(node.ledger_id, iteration, fingerprint, is_end, at, await taking)
-                await asyncio.to_thread(store.add, taken)
+                await store.add(taken)
             except (RuntallyError, OSError) as error:
                 # It costs a diff, and must not cost the run.
                 log.warning("snapshot_failed", node=node.ledger_id, error=str(error))

@@ -13,7 +13,7 @@ from contextlib import suppress
 from subprocess import PIPE, Popen
 from typing import BinaryIO
 
-from executor_service.engine.folders import RunFolders
+from executor_service.launchers.folders import RunFolders
 from runtally import garbage
 from runtally.cli.interrupts import interruptions, unless_interrupted
 from runtally.cli.output import warn

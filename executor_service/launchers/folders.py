@@ -1,7 +1,11 @@
 """Where a run's files lie under the executor's data directory."""
 
 import json
+import os
+import re
+import shutil
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import cached_property
@@ -9,18 +13,48 @@ from pathlib import Path
 from urllib.parse import quote
 
 from executor_service.graph.fingerprints import short_hash
-from executor_service.workspaces.model import Workspace
-from executor_service.workspaces.snapshots import SnapshotStore
+from executor_service.lifecycle.run import Run
+from executor_service.workspaces.removing import remove_tree
 from service_kit.errors import InvalidArgument
 from service_kit.home import private_dir
+
+_DNS_LABEL = re.compile(r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?")
+
+
+def team_name(team: str) -> str:
+    """A team as folders and Kubernetes objects name it."""
+    if _DNS_LABEL.fullmatch(team := team or "default"):
+        return team
+    words = re.findall(r"[a-z0-9]+", team.lower()[:40])
+    return "-".join([*words, short_hash(team)[:12]])
 
 
 @dataclass
 class RunFolders:
     """Each folder but `root` and `artifacts_path` is created when it is first asked for."""
 
+    # Holds `runs`, `workspaces` and `locks`.
     data_dir: Path
     run_id: str
+    # Holds `state` and `sessions`, which outlive a run. By default, `data_dir` does.
+    team_dir: Path | None = None
+    # False where the paths are only named, because the run's pod makes the folders.
+    creates: bool = True
+
+    @classmethod
+    def of(cls, data_dir: Path, run: Run) -> "RunFolders":
+        """A run with a pod has a data directory of its own, inside its team's folder."""
+        if not run.request.pod_folder:
+            return cls(data_dir, run.id)
+        team_dir = data_dir / "teams" / team_name(run.team)
+        return cls(team_dir / run.request.pod_folder, run.id, team_dir)
+
+    def beside(self, run_id: str) -> "RunFolders":
+        """Those of a fork or its original."""
+        return RunFolders(self.data_dir, run_id, self.team_dir, self.creates)
+
+    def made(self, path: Path) -> Path:
+        return private_dir(path) if self.creates else path
 
     @cached_property
     def root(self) -> Path:
@@ -43,15 +77,15 @@ class RunFolders:
         """Transcripts and usage files."""
         return self._made("attempts")
 
-    def snapshots(self, workspace: Workspace | None) -> SnapshotStore | None:
-        """None outside git."""
-        checkout = workspace and workspace.checkout
-        return SnapshotStore(self.root, Path(checkout)) if checkout else None
+    @property
+    def states(self) -> Path:
+        """Holds each $STATE_DIR. It may not exist."""
+        return (self.team_dir or self.data_dir) / "state"
 
     @property
     def shared_sessions(self) -> Path:
-        """Those of all runs, since a session can outlive its run. It may not exist."""
-        return self.data_dir / "sessions"
+        """Those of many runs, since a session can outlive its run. It may not exist."""
+        return (self.team_dir or self.data_dir) / "sessions"
 
     def session_note(self, key: str, which: str) -> Path:
         """Holds the id of a session that a `persist_session` node had. It may not exist."""
@@ -72,7 +106,7 @@ class RunFolders:
 
     def write_files(self, digest: str, by_path: Mapping[str, str]) -> Path:
         folder = self._made(f"files-{digest[:12]}")
-        for name, text in by_path.items():
+        for name, text in by_path.items() if self.creates else ():
             path = (folder / name).resolve()
             if not path.is_relative_to(folder.resolve()):
                 raise InvalidArgument(f"the file {name!r} lies outside the workflow's files")
@@ -95,5 +129,26 @@ class RunFolders:
         }
         (folder / f"{stem}.meta.json").write_text(json.dumps(about))
 
+    def remove_snapshots(self) -> None:
+        """What a node has made of `root` is not followed, since it may be a link."""
+        with suppress(OSError):
+            root = os.open(self.root, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+            try:
+                shutil.rmtree("snapshots", dir_fd=root)
+            finally:
+                os.close(root)
+        self._remove_if_empty()
+
+    def remove(self) -> None:
+        """Raises OSError for what is left."""
+        remove_tree(self.root)
+        self._remove_if_empty()
+
+    def _remove_if_empty(self) -> None:
+        """A pod's data directory goes with the last of its runs and workspaces."""
+        left = (any((self.data_dir / name).glob("*")) for name in ("runs", "workspaces"))
+        if self.team_dir and not any(left):
+            remove_tree(self.data_dir)
+
     def _made(self, name: str) -> Path:
-        return private_dir(private_dir(self.root) / name)
+        return self.made(self.made(self.root) / name)

@@ -1,0 +1,1 @@
+"""Where the processes and files of a run live: beside the executor, or in a pod."""
