@@ -1,10 +1,7 @@
 """The values of `with`, which keep their JSON types."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
@@ -17,10 +14,8 @@ from executor_service.expressions.references import (
 )
 from executor_service.expressions.scope import Binding, Scope, UnresolvedReference
 from executor_service.expressions.templates import Template, parse_template
+from executor_service.graph.model import Step
 from service_kit.errors import InvalidArgument
-
-if TYPE_CHECKING:
-    from executor_service.graph.model import Step
 
 _NO_FALLBACK = object()
 _EXECUTION_FACT = re.compile(r"\s*\$[\w-]+\.execution\.checkoutStart\s*")

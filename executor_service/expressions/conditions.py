@@ -1,11 +1,8 @@
 """`when`: comparisons joined by && and ||."""
 
-from __future__ import annotations
-
 import math
 import operator
 import re
-from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
@@ -20,12 +17,10 @@ from executor_service.expressions.references import (
     sole_reference,
     split_at,
 )
+from executor_service.expressions.scope import Scope
 from executor_service.expressions.templates import Template
+from executor_service.graph.model import Step
 from service_kit.errors import FailedPrecondition, InvalidArgument
-
-if TYPE_CHECKING:
-    from executor_service.expressions.scope import Scope
-    from executor_service.graph.model import Step
 
 _COMPARISON = re.compile(
     r"""\s*(?P<subject>\$[\w.-]+)

@@ -1,17 +1,11 @@
 """The variables that a run adds to the environment of a process."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
 
 from executor_service.expressions.json_values import text_of
 from executor_service.expressions.references import MESSAGE_VARIABLES, PACK_DIR, STEP_VARIABLES
-from executor_service.expressions.scope import variable_text
-
-if TYPE_CHECKING:
-    from executor_service.expressions.scope import Scope
-    from executor_service.graph.model import Step
+from executor_service.expressions.scope import Scope, variable_text
+from executor_service.graph.model import Step
 
 _VARIABLES = ("ARTIFACTS_DIR", "STATE_DIR", "WORKFLOW_ID", *MESSAGE_VARIABLES, *STEP_VARIABLES)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Protocol, cast
+from typing import Protocol, cast
 
 from msgspec import Struct, field
 from msgspec.structs import replace
@@ -22,11 +22,9 @@ from executor_service.expressions.references import (
     VariableReference,
     find_mentions,
 )
+from executor_service.graph.model import RunContext, Step
 from executor_service.graph.outcomes import Completed, Ended, counts_as_skipped, failure_of
 from service_kit.errors import FailedPrecondition
-
-if TYPE_CHECKING:
-    from executor_service.graph.model import RunContext, Step
 
 
 class UnresolvedReference(FailedPrecondition):

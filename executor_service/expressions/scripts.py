@@ -1,9 +1,6 @@
 """Inline Python and JavaScript with references in them: fixed code, and values kept apart."""
 
-from __future__ import annotations
-
 import re
-from typing import TYPE_CHECKING
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -16,10 +13,8 @@ from executor_service.expressions.references import (
     Reference,
     split_at,
 )
-
-if TYPE_CHECKING:
-    from executor_service.expressions.scope import Scope
-    from executor_service.graph.model import Step
+from executor_service.expressions.scope import Scope
+from executor_service.graph.model import Step
 
 # Only comments that fill a line, since another `#` could be text in an f-string that nests quotes.
 _PYTHON_STRING_OR_COMMENT = re.compile(

@@ -1,9 +1,5 @@
 """Text with references in it, such as a prompt."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 from msgspec import Struct
 
 from executor_service.expressions.references import (
@@ -12,10 +8,8 @@ from executor_service.expressions.references import (
     find_mentions,
     split_at,
 )
-
-if TYPE_CHECKING:
-    from executor_service.expressions.scope import Scope
-    from executor_service.graph.model import Step
+from executor_service.expressions.scope import Scope
+from executor_service.graph.model import Step
 
 
 class Template(Struct, frozen=True):

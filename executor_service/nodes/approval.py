@@ -10,7 +10,7 @@ from executor_service.expressions.templates import parse_template
 from executor_service.graph.model import Control, Decision, Director, Step
 from executor_service.graph.outcomes import Completed, Outcome
 from executor_service.nodes import gates
-from executor_service.nodes.keys import KEBAB_CASE, Milliseconds, Text
+from executor_service.nodes.keys import Milliseconds, OptionKeys, Text
 from executor_service.nodes.kind import NodeKind, Site
 from executor_service.nodes.model_call import MODEL_RETRY, ModelCall, model_needs
 from executor_service.nodes.model_keys import ModelKeys
@@ -28,16 +28,11 @@ class ReworkKeys(Struct, kw_only=True):
     timeout: Milliseconds | None = None
 
 
-class DecisionKeys(Struct, kw_only=True):
-    id: Annotated[str, Meta(pattern=KEBAB_CASE)]
-    label: str = ""
-
-
 class GateKeys(Struct, kw_only=True):
     message: Text
     capture_response: bool = False
     on_reject: ReworkKeys | None = None
-    decisions: tuple[DecisionKeys, ...] | None = None
+    decisions: tuple[OptionKeys, ...] | None = None
     deadline_ms: Milliseconds | None = None
 
 

@@ -37,6 +37,11 @@ class NodeKeys(Struct, kw_only=True):
     on_uncertain: OnUncertain | None = None
 
 
+class OptionKeys(Struct, kw_only=True):
+    id: Annotated[str, Meta(pattern=KEBAB_CASE)]
+    label: str = ""
+
+
 class RetryKeys(Struct, kw_only=True):
     """Extra tries after a failure. The delay doubles each time."""
 

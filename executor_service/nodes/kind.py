@@ -3,20 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Mapping
-from typing import TYPE_CHECKING, Generic, Literal, NamedTuple, Protocol, TypeVar
+from typing import Generic, Literal, NamedTuple, Protocol, TypeVar
 
 from msgspec import Struct, field
 
+from executor_service.expressions.references import Reference
+from executor_service.expressions.scope import Binding, Scope
+from executor_service.expressions.templates import Template
+from executor_service.graph.model import Control, Graph, Work
 from executor_service.nodes.keys import ModelName, NodeKeys
+from executor_service.nodes.model_keys import ModelChoice
+from executor_service.nodes.sessions import Lineage
 from service_kit.errors import InvalidArgument
-
-if TYPE_CHECKING:
-    from executor_service.expressions.references import Reference
-    from executor_service.expressions.scope import Binding, Scope
-    from executor_service.expressions.templates import Template
-    from executor_service.graph.model import Control, Graph, Work
-    from executor_service.nodes.model_keys import ModelChoice
-    from executor_service.nodes.sessions import Lineage
 
 Keys = TypeVar("Keys", bound=NodeKeys)
 

@@ -1,26 +1,21 @@
 """`script`: Python under uv, or JavaScript and TypeScript under bun, inline or in a named file."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import msgspec
 
 from executor_service.expressions.environment import run_environment
+from executor_service.expressions.scope import Scope
 from executor_service.expressions.scripts import parse_javascript, parse_python
-from executor_service.graph.model import Work
+from executor_service.graph.model import Attempt, Step, Work
 from executor_service.nodes.inputs import bind_with
 from executor_service.nodes.keys import Text
 from executor_service.nodes.kind import Need, NodeKind, Site
 from executor_service.nodes.programs import ProgramKeys, program_work
 from executor_service.processes.commands import Script, bun_command, uv_command
 from executor_service.processes.running import Finished, run_command
-
-if TYPE_CHECKING:
-    from executor_service.expressions.scope import Scope
-    from executor_service.graph.model import Attempt, Step
 
 _SIGN_OF_CODE = re.compile(r"""[\n `;(){}&|<>$"']""")
 

@@ -3,17 +3,17 @@
 import time
 from collections.abc import Callable, Mapping
 from datetime import datetime
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
 import msgspec
-from msgspec import Meta, Struct
+from msgspec import Struct
 
 from executor_service.expressions.bindings import items_of, parse_binding
 from executor_service.expressions.templates import parse_template
 from executor_service.graph.model import Control, Decision, Director, Question, Signal, Step
 from executor_service.graph.outcomes import Completed, Outcome
 from executor_service.nodes import gates
-from executor_service.nodes.keys import KEBAB_CASE, Milliseconds, NodeKeys, Text
+from executor_service.nodes.keys import Milliseconds, NodeKeys, OptionKeys, Text
 from executor_service.nodes.kind import NodeKind, Site
 from service_kit.errors import InvalidArgument
 
@@ -28,11 +28,6 @@ _OUTPUT_FIELDS: dict[Form | None, dict[str, object]] = {
     "select": {"decision": _TEXT, "text": _TEXT},
     "multi_select": {"decisions": {"type": "array"}, "text": _TEXT},
 }
-
-
-class OptionKeys(Struct, kw_only=True):
-    id: Annotated[str, Meta(pattern=KEBAB_CASE)]
-    label: str = ""
 
 
 class WaitSettings(Struct, kw_only=True):

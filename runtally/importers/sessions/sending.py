@@ -6,9 +6,9 @@ import asyncio
 import os
 import random
 import sqlite3
-from collections.abc import AsyncIterator, Callable
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import aclosing, asynccontextmanager
+from contextlib import AsyncExitStack, aclosing
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
@@ -58,8 +58,7 @@ async def send_new_usage(
 ) -> Imported:
     sender = _Sender(accounting, on_progress)
     try:
-        async with sender.open(cursors_file) as cursors:
-            await sender.send_folder(agent, folder, cursors)
+        await sender.send_folder(agent, folder, cursors_file)
     except sqlite3.Error as error:
         raise FailedPrecondition(
             f"cannot use {cursors_file}: {error}; it only saves time, and can be deleted"
@@ -85,16 +84,12 @@ class _Sender:
         """On the cursors' one thread, where even after a cancellation no two calls overlap."""
         return await asyncio.wrap_future(self._thread.submit(work, *arguments))
 
-    @asynccontextmanager
-    async def open(self, cursors_file: Path) -> AsyncIterator[Cursors]:
-        try:
+    async def send_folder(self, agent: Agent, folder: Path, cursors_file: Path) -> None:
+        async with AsyncExitStack() as stack:
+            stack.callback(self._thread.shutdown, wait=False)
             cursors = await self._wait_for_cursors(cursors_file)
-            try:
-                yield cursors
-            finally:
-                await self._in_turn(cursors.close)
-        finally:
-            self._thread.shutdown(wait=False)
+            stack.push_async_callback(self._in_turn, cursors.close)
+            await self._send_changes(agent, folder, cursors)
 
     async def _wait_for_cursors(self, cursors_file: Path) -> Cursors:
         while True:
@@ -105,7 +100,7 @@ class _Sender:
                 # Two that try at the same moment can both fail.
                 await asyncio.sleep(_POLL_SECONDS * random.uniform(1, 2))
 
-    async def send_folder(self, agent: Agent, folder: Path, cursors: Cursors) -> None:
+    async def _send_changes(self, agent: Agent, folder: Path, cursors: Cursors) -> None:
         result = self.result
         listing = await asyncio.to_thread(find_sessions, agent, folder, result.problems)
         result.sessions = len(listing)
