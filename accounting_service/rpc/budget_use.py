@@ -5,6 +5,7 @@ from heapq import nlargest
 
 from accounting_service.rpc.budgets import list_budgets
 from runtally_api.accounting.v1 import budgets_pb2 as pb
+from service_kit.callers import Caller
 from service_kit.database import Database
 from service_kit.metrics import MAX_LABEL_VALUES, Gauge
 
@@ -18,7 +19,7 @@ USED = Gauge(
 async def measure_budgets(database: Database, clock: Callable[[], int]) -> None:
     request, statuses = pb.ListBudgetsRequest(), list[pb.BudgetStatus]()
     while True:
-        page = await database.read(list_budgets, request, clock())
+        page = await database.read(list_budgets, request, Caller(), clock())
         # A budget on `user=*` is listed again for each user, with what that user has spent.
         statuses += [each for each in page.budgets if each.budget.label_value != "*"]
         if not page.next_page_token:

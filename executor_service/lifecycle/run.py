@@ -9,6 +9,7 @@ from executor_service.graph.model import Budget
 from executor_service.graph.outcomes import Gate, PauseKind
 from executor_service.graph.recovery import Recovery
 from executor_service.workspaces.model import Workspace, WorkspaceRequest
+from runtally_api import SHORT_ID_LENGTH
 
 
 class Status(StrEnum):
@@ -161,4 +162,4 @@ class Run(Struct, frozen=True, kw_only=True):
 
     def command(self, name: str, *arguments: str) -> str:
         """A command about its top-level run, to suggest in a message."""
-        return f"`{' '.join(['runtally', name, self.root_id[:12], *arguments])}`"
+        return f"`{' '.join(['runtally', name, self.root_id[:SHORT_ID_LENGTH], *arguments])}`"

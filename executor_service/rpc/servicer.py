@@ -17,8 +17,9 @@ from executor_service.launchers.folders import RunFolders
 from executor_service.launchers.interface import Launcher
 from executor_service.lifecycle.run import UNDER_WAY, Run
 from executor_service.processes.transcripts import TranscriptReader
-from executor_service.rpc import action_list, feed, housekeeping, messages, run_files
+from executor_service.rpc import action_list, housekeeping, messages, run_files
 from executor_service.rpc.control import ResumeOptions, RunControl
+from executor_service.rpc.feed import Feed
 from executor_service.rpc.forks import Forks
 from executor_service.rpc.messages import run_message
 from executor_service.rpc.watching import Watching
@@ -59,6 +60,7 @@ class ExecutorServicer:
         self._data_dir = data_dir
         self._folders = partial(RunFolders.of, data_dir)
         self._watching = Watching(control, database, delivery, held, launcher)
+        self._feed = Feed(database)
 
     async def StartRun(self, request: api.StartRunRequest, caller: Caller) -> api.StartRunResponse:
         run, warnings = await self._control.start(
@@ -192,11 +194,10 @@ class ExecutorServicer:
         async for news in self._watching.watch(run, after):
             yield news
 
-    async def WatchChanges(
+    def WatchChanges(
         self, _request: api.WatchChangesRequest, caller: Caller
     ) -> AsyncIterator[api.WatchChangesResponse]:
-        async for changes in feed.watch_changes(self._database, caller.only_team):
-            yield changes
+        return self._feed.watch(caller.only_team)
 
     async def ReadLogs(
         self, request: api.ReadLogsRequest, caller: Caller

@@ -41,7 +41,7 @@ async def set_budget(
     max_cost: str | None,
     max_tokens: int | None,
 ) -> None:
-    """Create or replace the budget of a label."""
+    """Create or replace the budget of a label. With KEY=*, each value gets the limit to itself."""
     limit = budget_limit(max_cost, max_tokens)
     if limit is None:
         raise click.UsageError("give --max-cost, --max-tokens or both")
@@ -49,7 +49,8 @@ async def set_budget(
         label_key=label[0], label_value=label[1], period=period, time_zone=tz, limit=limit
     )
     await client.accounting.SetBudget(pb.SetBudgetRequest(budget=standing))
-    tell(f"Runs labelled {'='.join(label)} may spend {limit_in_words(limit)} a {period} ({tz}).")
+    who = f"Each {label[0]}" if label[1] == "*" else f"Runs labelled {'='.join(label)}"
+    tell(f"{who} may spend {limit_in_words(limit)} a {period} ({tz}).")
 
 
 @budget.command("list")

@@ -25,7 +25,7 @@ from runtally_api.accounting.v1.accounting_pb2 import (
 from runtally_api.accounting.v1.spend_pb2 import Filter
 from runtally_api.accounting.v1.usage_pb2 import Totals
 from runtally_api.executor.v1.executor_pb2 import ReadLogsRequest, ReadLogsResponse, Run
-from service_kit.errors import NotFound, Unavailable
+from service_kit.errors import NotFound, PermissionDenied, Unavailable
 from service_kit.statuses import rpc_errors
 
 
@@ -165,7 +165,7 @@ async def _all_runs(
     """The executor's runs and the imported or recorded ones, and the totals of those that run."""
     executor, found = None if filters.sessions else client.services.optional_executor, []
     if executor or waiting:
-        with suppress(NotFound):  # The parent may be one that only accounting knows.
+        try:
             found = await client.list(
                 status=filters.status,
                 workflow=filters.workflow,
@@ -175,6 +175,12 @@ async def _all_runs(
                 waiting=waiting,
                 limit=limit,
             )
+        except NotFound:
+            pass  # The parent may be one that only accounting knows.
+        except PermissionDenied:
+            if waiting or not client.services.has_accounting:
+                raise
+            executor = None  # The role `spend` has accounting's list alone.
     if not (client.services.has_accounting or filters.sessions):
         return found, {}
     try:

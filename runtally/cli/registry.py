@@ -27,6 +27,7 @@ SECTIONS: dict[str, list[tuple[str, str, str]]] = {
         ("diff", "run_files:diff", "Print what a run or a node changed."),
         ("artifacts", "run_files:artifacts", "List, print or copy a run's artifacts."),
         ("events", "reading:events", "List the events in a run's ledger."),
+        ("actions", "actions:actions", "List who started, answered or changed what."),
     ],
     "Account for usage": [
         ("report", "reporting:report", "Write a run's report as Markdown, JSON or HTML."),

@@ -8,7 +8,7 @@ from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from contextlib import AsyncExitStack, suppress
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from runtally.client.callers import caller_headers
 from runtally.client.connections import Patience, Services, open_services, service_addresses
@@ -17,11 +17,17 @@ from runtally.client.remote_work import check_agents_have_code, unsent_variables
 from runtally.client.values import Dollars, budget_limit, is_active, message_of, status_number
 from runtally.client.waiting import Claim, Waiter, goes_on_by_itself
 from runtally.reports.gather import each_page, whole_run_id
-from runtally_api.accounting.v1 import accounting_pb2
+from runtally_api.accounting.v1 import accounting_pb2, actions_pb2
 from runtally_api.executor.v1 import executor_pb2 as pb
 from service_kit.channels import rpc_errors
 from service_kit.environment import variable
-from service_kit.errors import FailedPrecondition, InvalidArgument, NotFound, Unavailable
+from service_kit.errors import (
+    FailedPrecondition,
+    InvalidArgument,
+    NotFound,
+    PermissionDenied,
+    Unavailable,
+)
 from service_kit.home import home_dir
 
 if TYPE_CHECKING:
@@ -354,6 +360,28 @@ class AsyncClient:
             parts = [part.patch async for part in self.executor.ReadChanges(request)]
         return b"".join(parts).decode(errors="replace")
 
+    async def actions(
+        self, run_id: str = "", *, user: str = "", limit: int = 100
+    ) -> Sequence[actions_pb2.Action]:
+        """Who did what, newest first, from each service that the token may ask."""
+        whole_id = run_id and (await self._find(run_id)).run.run_id
+        fields = {"run_id": whole_id, "user": user, "page_size": max(1, min(limit, _LARGEST_PAGE))}
+        sources: list[tuple[Any, Any]] = []
+        if self.services.has_executor:
+            sources.append((self.executor.ListActions, pb.ListActionsRequest))
+        if self.services.has_accounting:
+            sources.append((self.accounting.ListActions, actions_pb2.ListActionsRequest))
+        found, refusals = [], []
+        for rpc, request_type in sources:
+            try:
+                with suppress(NotFound):  # The run may be one that only accounting knows.
+                    found += await _first(limit, "actions", rpc, message_of(request_type, **fields))
+            except PermissionDenied as error:
+                refusals.append(error)
+        if len(refusals) == len(sources):
+            raise refusals[0]
+        return sorted(found, key=lambda each: each.time.ToNanoseconds(), reverse=True)[:limit]
+
     async def list(
         self,
         *,
@@ -378,13 +406,7 @@ class AsyncClient:
             due=due,
             page_size=max(1, min(limit, _LARGEST_PAGE)),
         )
-        runs: list[pb.Run] = []
-        with rpc_errors():
-            async for page in each_page(self.executor.ListRuns, request):
-                runs.extend(page.runs)
-                if len(runs) >= limit:
-                    break
-        return runs[:limit]
+        return await _first(limit, "runs", self.executor.ListRuns, request)
 
     async def _choose_place(self, request: pb.StartRunRequest, project: Path, empty: bool) -> None:
         place = request.workspace
@@ -402,7 +424,7 @@ class AsyncClient:
 
     async def _find(self, run_id: str) -> pb.GetRunResponse:
         """Of a run that only accounting knows, this has just the whole id."""
-        with suppress(NotFound):
+        with suppress(NotFound, PermissionDenied):
             if self.services.has_executor:
                 return await self.get(run_id)
         with rpc_errors():
@@ -414,3 +436,14 @@ class AsyncClient:
         for warning in said:
             self._on_warning(warning)
         return await self.wait(run.run_id) if wait and is_active(run) else run
+
+
+async def _first(limit: int, field: str, rpc: Any, request: Any) -> list[Any]:
+    """The first items of a paged list."""
+    items: list[Any] = []
+    with rpc_errors():
+        async for page in each_page(rpc, request):
+            items.extend(getattr(page, field))
+            if len(items) >= limit:
+                break
+    return items[:limit]

@@ -39,6 +39,7 @@ class Client(OnLoopThread[AsyncClient]):
     spend = _blocking(AsyncClient.spend)
     output = _blocking(AsyncClient.output)
     diff = _blocking(AsyncClient.diff)
+    actions = _blocking(AsyncClient.actions)
     list = _blocking(AsyncClient.list)
 
     def watch(self, run_id: str, *, after: tuple[int, int] = (0, 0)) -> Iterator[WatchRunResponse]:

@@ -20,17 +20,20 @@ def limit_in_words(limit: Limit) -> str:
 
 
 def budgets_table(statuses: Sequence[BudgetStatus]) -> Table:
-    rows = [
-        [
-            f"{status.budget.label_key}={status.budget.label_value}",
-            f"{status.budget.period} ({status.budget.time_zone or 'UTC'})",
-            limit_in_words(status.budget.limit),
-            figures.dollars(Decimal(status.reserved_usd or 0)),
-            figures.usage_line(status.spent),
-        ]
-        for status in statuses
-    ]
+    rows = list(map(_row, statuses))
     return Table("Budgets", ["Label", "Period", "Limit", "Reserved", "Spent in this period"], rows)
+
+
+def _row(status: BudgetStatus) -> list[str]:
+    budget = status.budget
+    label = f"{budget.label_key}={budget.label_value}"
+    period, limit = f"{budget.period} ({budget.time_zone or 'UTC'})", limit_in_words(budget.limit)
+    if not status.HasField("spent"):
+        return [label, period, f"{limit} each", "", ""]
+    if status.for_each:
+        label += f" (from {budget.label_key}=*)"
+    reserved = figures.dollars(Decimal(status.reserved_usd or 0))
+    return [label, period, limit, reserved, figures.usage_line(status.spent)]
 
 
 def budget_json(status: BudgetStatus) -> Json:
@@ -42,6 +45,7 @@ def budget_json(status: BudgetStatus) -> Json:
         "time_zone": budget.time_zone or "UTC",
         "max_cost_usd": limit.max_cost_usd if limit.HasField("max_cost_usd") else None,
         "max_tokens": limit.max_tokens if limit.HasField("max_tokens") else None,
-        "spent": figures.totals_json(status.spent),
+        "spent": figures.totals_json(status.spent) if status.HasField("spent") else None,
+        "for_each": status.for_each,
         "reserved_usd": status.reserved_usd or "0",
     }

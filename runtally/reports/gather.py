@@ -21,7 +21,7 @@ from runtally_api.accounting.v1.events_pb2 import Event, InvocationStarted
 from runtally_api.accounting.v1.spend_pb2 import Waste
 from runtally_api.accounting.v1.usage_pb2 import NodeRecord
 from runtally_api.executor.v1.executor_pb2 import GetRunRequest, GetRunResponse
-from service_kit.errors import FailedPrecondition, InvalidArgument, NotFound
+from service_kit.errors import FailedPrecondition, InvalidArgument, NotFound, PermissionDenied
 from service_kit.statuses import rpc_errors
 
 if TYPE_CHECKING:
@@ -174,23 +174,27 @@ async def find_run(
             raise NotFound(f"there is no last run: {error}") from None
     found = ambiguous = None
     try:
-        with suppress(NotFound), rpc_errors():
+        with suppress(NotFound, PermissionDenied), rpc_errors():
             found = await executor.GetRun(GetRunRequest(run_id=run_id)) if executor else None
     except InvalidArgument as error:
         ambiguous = error
     if found and found.run.run_id == run_id:
         return found, True
-    events = await gather_events(accounting, run_id)
+    try:
+        events = await gather_events(accounting, run_id)
+    except PermissionDenied:
+        # The role `spend` may know of a run, but not read its events.
+        return GetRunResponse(run=recorded_run(await _recorded(accounting, run_id))), False
     if not events:
         if found:
             return found, True
         if ambiguous:
             raise ambiguous
         events = await gather_events(accounting, (await _recorded(accounting, run_id)).run_id)
-    # Only accounting can merge a session's events.
-    is_session = events[0].HasField("session_observed")
+    # Only accounting can merge a session's events, or put a token's names on a run.
+    ask = events[0].HasField("session_observed") or events[0].HasField("sender")
     run = recorded_run(
-        await _recorded(accounting, events[0].run_id) if is_session else _as_recorded(events)
+        await _recorded(accounting, events[0].run_id) if ask else _as_recorded(events)
     )
     return GetRunResponse(run=run, nodes=implied_graph(events)), False
 

@@ -61,6 +61,7 @@ def run_header_json(run: Run) -> Json:
         "message": run.message,
         "project": run.project or None,
         "owner": run.owner or None,
+        "team": run.team or None,
         "started_from": {"ref": start.ref, "commit": start.commit} if start.commit else None,
         "pause": {
             "reason": pause.reason,

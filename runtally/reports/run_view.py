@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from decimal import MAX_PREC, Decimal, localcontext
 
 from runtally.reports.figures import LEGS
+from runtally_api import SHORT_ID_LENGTH
 from runtally_api.accounting.v1 import events_pb2, usage_pb2
 from runtally_api.accounting.v1.accounting_pb2 import GetRunBreakdownResponse, RecordedRun
 from runtally_api.accounting.v1.events_pb2 import Event
@@ -113,7 +114,7 @@ def recorded_run(recorded: RecordedRun) -> Run:
 
 def short_id(run_id: str) -> str:
     """The start of one of our own ids is enough to name a run."""
-    return run_id[:12] if _OUR_ID.fullmatch(run_id) else run_id
+    return run_id[:SHORT_ID_LENGTH] if _OUR_ID.fullmatch(run_id) else run_id
 
 
 def waits_for_provider(resume_state: str) -> bool:

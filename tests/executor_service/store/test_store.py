@@ -17,8 +17,8 @@ from executor_service.delivery.run_writer import Change, RunWriter
 from executor_service.lifecycle.happenings import Claimed, HolderLost
 from executor_service.lifecycle.run import Request, Run, Status
 from executor_service.lifecycle.table import advance
-from executor_service.rpc.feed import watch_changes
-from executor_service.store import files, leases, outbox, runs
+from executor_service.rpc.feed import Feed
+from executor_service.store import actions, files, leases, outbox, runs
 from executor_service.store.outbox import APPEND, EventBatch, OutboxTable
 from runtally_api.accounting.v1.events_pb2 import Event
 from service_kit.database import Database
@@ -192,6 +192,33 @@ async def test_queued_runs_and_those_of_lost_holders_are_claimable_oldest_first(
     assert [run.id for run in found] == ["a3", "a1", "a4"]
 
 
+async def test_the_queue_serves_the_team_with_the_fewest_runs_going_then_takes_turns(database):
+    await database.write(leases.renew, database, "alive", 600)
+    await create(database, "a0", holder="alive", team="a")
+    for now, run_id in enumerate(["a1", "a2", "b1", "b2", "b3", "c1"]):
+        await create(database, run_id, holder=None, now=now, team=run_id[0])
+
+    async def order(last_turns):
+        found, _ = await database.read(runs.claimable, database, "new", "embedded-", 5, last_turns)
+        return " ".join(run.id for run in found)
+
+    assert await order({}) == "b1 c1 a1 b2 a2"
+    assert await order({"a": 2, "b": 1}) == "c1 b1 b2 a1 b3"
+    assert await database.read(runs.count_queued, "b") == 3
+
+
+async def test_only_the_action_that_took_effect_is_recorded(database):
+    run = await create(database, "a1", holder=None)
+    for now, user in [(2.0, "ann"), (3.0, "bob")]:
+        action = actions.Action(now, "cancel", user, "", run.id, "")
+        await write(database, Change(run, claimed(run, user, now), action=action))
+    starts, others = await database.read(actions.newest, {}, [9, 9], 9)
+    assert [(row.kind, row.user) for row in (*starts, *others)] == [
+        ("start", ""),
+        ("cancel", "ann"),
+    ]
+
+
 async def test_an_idempotency_key_makes_one_run(database):
     assert await create(database, "a1", idempotency_key="k")
     assert await create(database, "a2", idempotency_key="k") is None
@@ -297,7 +324,9 @@ async def test_a_search_finds_words_and_the_start_of_an_id(database):
 
 async def test_the_feed_names_runs_that_any_executor_changed(database):
     await create(database, "ff", holder=None)
-    changes = watch_changes(database, None)
+    feed = Feed(database)
+    changes, of_red = feed.watch(None), feed.watch("red")
+    await anext(of_red)
     assert not (await anext(changes)).run_ids
 
     async def news():
@@ -314,3 +343,7 @@ async def test_the_feed_names_runs_that_any_executor_changed(database):
     assert await news() == (["a1", "ff"], True)
     await create(database, "b2", holder=None, now=time.time())
     assert await news() == (["b2"], True)
+    await changes.aclose()
+    await create(database, "c3", holder=None, now=time.time(), team="red")
+    assert (await anext(of_red)).run_ids == ["c3"]
+    await of_red.aclose()
