@@ -23,6 +23,7 @@ from sqlalchemy import (
     any_,
     func,
     literal,
+    literal_column,
     select,
     text,
 )
@@ -35,6 +36,7 @@ OnConflict = Literal["fail", "skip", "replace", "add", "lock"]
 _MAX_SQLITE_ROWS = 512
 # Stands for any number of rows, so that a statement is compiled once.
 _ROWS = "VALUES ..."
+_VALUE = select(literal_column("value", Text))
 _NEW_VALUE: dict[str, Callable[[Any, Any], Any]] = {
     "replace": lambda _, new: new,
     "add": lambda stored, new: stored + new,
@@ -95,7 +97,7 @@ def is_one_of(
 ) -> ColumnElement[bool]:
     """Like IN, without a limit on the number of values."""
     if is_sqlite(connection):
-        return column.in_(select(func.json_each(json.encode(texts).decode()).table_valued("value")))
+        return column.in_(_VALUE.select_from(func.json_each(json.encode(texts).decode())))
     return column == any_(literal(texts, ARRAY(Text)))
 
 

@@ -20,6 +20,7 @@ from accounting_service.store.tables import backlog, rebuilds
 from service_kit import bulk
 
 RUNS_AT_ONCE = 100
+_BACKLOG = select(backlog.c.run_id).limit(RUNS_AT_ONCE)
 MAX_DESCRIBED = 100
 
 # Each figure of a sum gets a place of its own in one long number.
@@ -209,7 +210,7 @@ def _count_rebuilds(connection: Connection) -> int:
 
 
 def next_of_backlog(connection: Connection) -> list[str]:
-    return list(connection.scalars(select(backlog.c.run_id).limit(RUNS_AT_ONCE)))
+    return list(connection.scalars(_BACKLOG))
 
 
 def take_from_backlog(connection: Connection) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 from msgspec import Struct, json, msgpack
-from sqlalchemy import ColumnElement, Connection, func, select, tuple_
+from sqlalchemy import BigInteger, ColumnElement, Connection, bindparam, func, select, tuple_
 
 from accounting_service.ledger.entries import MAIN_AGENT, Entry, entry_of
 from accounting_service.ledger.nodes import Position
@@ -22,6 +22,22 @@ _BYTES_AT_ONCE = 8 * 2**20
 
 _PAGE = "run_id, invocation, page"
 _IN_ORDER = (events.c.invocation, events.c.page, events.c.first_sequence)
+_FIRST = ("from_invocation", "from_page", "from_sequence")
+_LAST = ("to_invocation", "to_page", "to_sequence")
+
+
+def _given(*names: str) -> ColumnElement[Any]:
+    return tuple_(*[bindparam(name, type_=BigInteger) for name in names])
+
+
+_OF_RUN = select(events).where(events.c.run_id == bindparam("run_id")).order_by(*_IN_ORDER)
+_PACKS = _OF_RUN.where(tuple_(*_IN_ORDER).between(_given(*_FIRST), _given(*_LAST)))
+_SIZES = (
+    _OF_RUN.with_only_columns(*_IN_ORDER, events.c.last_sequence, func.length(events.c.pack))
+    .where(tuple_(events.c.invocation, events.c.page) >= _given("invocation", "page"))
+    .where(tuple_(events.c.invocation, events.c.last_sequence) > _given("invocation", "sequence"))
+    .limit(_EVENTS_AT_ONCE)
+)
 
 
 class StoredEvent(Struct, array_like=True, gc=False):
@@ -118,9 +134,8 @@ def of_nodes(
 ) -> Iterator[Entry]:
     """In order, and of all iterations. They must have no events outside `first` to `last`."""
     node_id = events.c.node_id
-    query = select(events).where(_between(run_id, _page_of(first), _key_of(last)))
-    query = query.where(node_id.is_(None) | bulk.is_one_of(connection, node_id, list(node_ids)))
-    for row in connection.execute(query.order_by(*_IN_ORDER)).all():
+    query = _PACKS.where(node_id.is_(None) | bulk.is_one_of(connection, node_id, list(node_ids)))
+    for row in connection.execute(query, _between(run_id, _page_of(first), _key_of(last))).all():
         yield from (entry for _, entry in _entries_in(row) if entry.node_id in node_ids)
 
 
@@ -166,16 +181,11 @@ class Rewrite:
 
 def _rows_after(connection: Connection, run_id: str, position: Position) -> Iterator[Any]:
     """The packs with a later event, fetched a page of a listing, or a few megabytes, at a time."""
-    last = events.c.last_sequence
-    sizes = select(*_IN_ORDER, last, func.length(events.c.pack)).order_by(*_IN_ORDER)
-    sizes = sizes.where(events.c.run_id == run_id).limit(_EVENTS_AT_ONCE)
     while True:
-        rest = sizes.where(tuple_(*_IN_ORDER) >= tuple_(*_page_of(position)))
-        rest = rest.where(tuple_(events.c.invocation, last) > tuple_(*position))
-        found = connection.execute(rest).all()
+        start = {"run_id": run_id, "invocation": position[0], "sequence": position[1]}
+        found = connection.execute(_SIZES, start | {"page": _page_of(position)[1]}).all()
         for span in _spans(found):
-            query = select(events).where(_between(run_id, span[0][:3], span[-1][:3]))
-            yield from connection.execute(query.order_by(*_IN_ORDER)).all()
+            yield from connection.execute(_PACKS, _between(run_id, span[0], span[-1])).all()
         if len(found) < _EVENTS_AT_ONCE:
             return
         position = (found[-1].invocation, found[-1].last_sequence)
@@ -198,5 +208,6 @@ def _key_of(position: Position) -> tuple[int, int, int]:
     return position[0], position[1] // EVENTS_PER_PAGE, position[1]
 
 
-def _between(run_id: str, first: Sequence[int], last: Sequence[int]) -> ColumnElement[bool]:
-    return (events.c.run_id == run_id) & tuple_(*_IN_ORDER).between(tuple_(*first), tuple_(*last))
+def _between(run_id: str, first: Sequence[int], last: Sequence[int]) -> dict[str, object]:
+    """The parameters of `_PACKS`."""
+    return dict(zip(_FIRST + _LAST, (*first[:3], *last[:3]), strict=True), run_id=run_id)

@@ -20,6 +20,7 @@ from sqlalchemy import (
     LargeBinary,
     Table,
     Text,
+    bindparam,
     delete,
     exists,
     func,
@@ -66,6 +67,8 @@ _c = notices.c
 _HAS_HAPPENED = _c.invocation.is_(None) | exists().where(
     runs.c.id == _c.run_id, runs.c.invocation == _c.invocation, runs.c.status == _c.status
 )
+_IS_OPEN = _c.due_at.is_not(None) & _HAS_HAPPENED
+_MARKS = select(_c.variables).distinct().where(_c.senders == bindparam("senders"), _IS_OPEN)
 
 
 class Letter(Struct, frozen=True):
@@ -95,7 +98,6 @@ class Outbox:
     def __init__(self, database: Database, senders: str) -> None:
         self._database = database
         self._senders = senders
-        self._is_open = (_c.senders == senders) & _c.due_at.is_not(None) & _HAS_HAPPENED
 
     def add(self, connection: Connection, letters: Sequence[Letter], ended: Run | None) -> None:
         """Held back until the run is stored as `ended`, if that is given."""
@@ -128,15 +130,17 @@ class Outbox:
 
     def variables_shared(self, connection: Connection) -> list[str]:
         """The `variables` of the waiting notices that this process may send."""
-        marks = connection.scalars(select(_c.variables).distinct().where(self._is_open))
+        marks = connection.scalars(_MARKS, {"senders": self._senders})
         return sorted(mark for mark in marks if not mark or has_variables(mark))
 
     def _waiting(self, connection: Connection, busy: Collection[str]) -> ColumnElement[bool]:
         is_ours = _c.variables.in_(self.variables_shared(connection))
-        return self._is_open & is_ours & _c.target.not_in(busy)
+        return (_c.senders == self._senders) & _IS_OPEN & is_ours & _c.target.not_in(busy)
 
     def seconds_until_due(self, connection: Connection, busy: Collection[str] = ()) -> float | None:
         """None if nothing waits, other than for the `busy` targets."""
+        if not self.variables_shared(connection):
+            return None
         query = select(func.min(_c.due_at) - self._database.now)
         query = query.where(self._waiting(connection, busy))
         seconds: float | None = connection.scalar(query)

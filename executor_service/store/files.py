@@ -5,12 +5,13 @@ from dataclasses import dataclass
 from hashlib import sha256
 
 import msgspec
-from sqlalchemy import Connection, select
+from sqlalchemy import Connection, bindparam, select
 
 from executor_service.store import tables
 from service_kit.statements import Statement, inserting_new
 
 _INSERT = inserting_new(tables.files)
+_CONTENT = select(tables.files.c.content).where(tables.files.c.digest == bindparam("digest"))
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +33,5 @@ def insertion(copies: Iterable[Files]) -> Statement:
 
 
 def load(connection: Connection, digest: str) -> Files:
-    query = select(tables.files.c.content).where(tables.files.c.digest == digest)
-    content = connection.execute(query).scalar_one()
+    content = connection.execute(_CONTENT, {"digest": digest}).scalar_one()
     return Files(msgspec.json.decode(content), digest, content)

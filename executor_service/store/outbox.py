@@ -1,5 +1,6 @@
 """The outbox: events that are on disk here, and not yet acknowledged by accounting."""
 
+import collections
 import time
 from collections.abc import AsyncIterator, Sequence
 from itertools import groupby
@@ -11,7 +12,7 @@ from sqlalchemy import (
     ColumnElement,
     Connection,
     Integer,
-    Select,
+    Table,
     column,
     delete,
     exists,
@@ -36,6 +37,7 @@ REFUSED = Counter("runtally_outbox_refused_total", "Events that accounting refus
 
 _PAGE_BYTES = 1024 * 1024
 _KEY = (outbox.c.run_id, outbox.c.invocation, outbox.c.last_sequence)
+_SIZES = select(func.length(outbox.c.events)).order_by(*_KEY).limit(5000)
 
 
 class EventBatch(NamedTuple):
@@ -167,39 +169,33 @@ class OutboxTable:
 
 
 def _first_page(connection: Connection, *conditions: ColumnElement[bool]) -> list[EventBatch]:
-    query = select(outbox).where(*conditions).order_by(*_KEY)
-    sizes = query.with_only_columns(func.length(outbox.c.events)).limit(5000)
     count = total = 0
-    for size in connection.scalars(sizes).all():
+    for size in connection.scalars(_SIZES.where(*conditions)).all():
         if total < _PAGE_BYTES:
             count, total = count + 1, total + size
-    rows = connection.execute(query.limit(count)).mappings() if count else ()
-    return [EventBatch(**row) for row in rows]
+    if not count:
+        return []
+    query = select(outbox).where(*conditions).order_by(*_KEY).limit(count)
+    return [EventBatch(**row) for row in connection.execute(query).mappings()]
 
 
-def _rows_of(
-    connection: Connection, run_ids: Sequence[str], query: Select[*tuple[Any, ...]]
-) -> Any:
-    run_id = query.selected_columns.run_id
-    return connection.execute(query.where(bulk.is_one_of(connection, run_id, list(run_ids))))
+def _rows_of(connection: Connection, run_ids: Sequence[str], table: Table, columns: str) -> Any:
+    return bulk.read_rows(connection, table, "run_id", [(each,) for each in run_ids], columns)
 
 
 def runs_waiting(connection: Connection, run_ids: Sequence[str]) -> list[str]:
-    return sorted(_rows_of(connection, run_ids, select(outbox.c.run_id).distinct()).scalars())
+    return sorted({run_id for (run_id,) in _rows_of(connection, run_ids, outbox, "run_id")})
 
 
 def expected_events(connection: Connection, run_ids: Sequence[str]) -> list[ExpectedEvents]:
     """How many events each invocation of these runs has written."""
-    written: dict[tuple[str, int], int] = {}
+    written: collections.Counter[tuple[str, int]] = collections.Counter()
     for table in (shipped, outbox):
-        for row in _rows_of(
-            connection, run_ids, select(*table.c["run_id", "invocation", "last_sequence"])
-        ):
-            key = row.run_id, row.invocation
-            written[key] = max(row.last_sequence, written.get(key, 0))
+        rows = _rows_of(connection, run_ids, table, "run_id, invocation, last_sequence")
+        for run_id, invocation, last in rows:
+            written[run_id, invocation] = max(last, written[run_id, invocation])
     # Another event may hold a refused one's place, so each is counted as still to come.
-    for row in _rows_of(connection, run_ids, select(*set_aside.primary_key)):
-        written[row.run_id, row.invocation] = written.get((row.run_id, row.invocation), 0) + 1
+    written.update(map(tuple, _rows_of(connection, run_ids, set_aside, "run_id, invocation")))
     return [
         ExpectedEvents(run_id=run_id, invocation=invocation, last_sequence=last)
         for (run_id, invocation), last in written.items()

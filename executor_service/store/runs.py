@@ -2,12 +2,15 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
+from functools import cache
 from typing import Any
 
 import msgspec
 from sqlalchemy import (
     ColumnElement,
     Connection,
+    Double,
+    Executable,
     Row,
     Select,
     and_,
@@ -15,6 +18,7 @@ from sqlalchemy import (
     case,
     exists,
     func,
+    literal_column,
     select,
 )
 
@@ -44,6 +48,7 @@ _DECODERS: dict[str, Callable[[Any], object]] = {
 }
 _SELECT = select(*[_runs.c[name] for name in _FIELDS])
 _BY_ID = _SELECT.where(_runs.c.id == bindparam("run_id"))
+_ID_AND_STATUS = f"{_runs.name}.id, status"
 _IS_TOP_LEVEL = _runs.c.parent_id.is_(None)
 # Inside a JSON string these quotes would be escaped, so no error's text can match.
 _NEEDS_A_PERSON = (_runs.c.status == Status.PAUSED) & (
@@ -57,6 +62,14 @@ _DUE = (
     _WAITING.where(_runs.c.wake_at <= bindparam("now")).order_by(_runs.c.wake_at),
     _WAITING.where(_runs.c.signalled_at > 0, func.coalesce(_runs.c.wake_at, 0) > 0),
 )
+_QUEUE_ORDER = (_runs.c.queued_at, _runs.c.number)
+_IS_RUNNING = _runs.c.status == Status.RUNNING
+_HELD = _SELECT.where(
+    _IS_RUNNING, _runs.c.holder == bindparam("holder"), _runs.c.id == _runs.c.root_id
+).order_by(_runs.c.number)
+_HOLDERS = select(_runs.c.holder).distinct()
+_HOLDERS = _HOLDERS.where(_IS_RUNNING, _runs.c.holder.startswith(bindparam("prefix")))
+_HOLDINGS = select(*_runs.c["id", "invocation", "cancel_requested", "signalled_at"])
 
 
 def _from_row(row: Row[Any]) -> Run:
@@ -115,11 +128,10 @@ def with_key(connection: Connection, idempotency_key: str) -> Run | None:
 
 def nearest_below(connection: Connection, run_id: str, statuses: Sequence[Status]) -> list[Run]:
     """The sub-runs with one of these statuses, at any depth, but for those below another such."""
-    found: list[Run] = []
-    parents = [run_id]
-    while level := _where(connection, bulk.is_one_of(connection, _runs.c.parent_id, parents)):
-        found += [child for child in level if child.status in statuses]
-        parents = [child.id for child in level if child.status not in statuses]
+    found, level = list[Run](), [(run_id,)]
+    while below := bulk.read_rows(connection, _runs, "parent_id", level, _ID_AND_STATUS):
+        found += [find(connection, child) for child, status in below if status in statuses]
+        level = [(child,) for child, status in below if status not in statuses]
     return found
 
 
@@ -196,19 +208,16 @@ def count_queued(connection: Connection, team: str) -> int:
 
 def held_by(connection: Connection, holder: str) -> list[Run]:
     """Top-level runs only."""
-    is_running = _runs.c.status == Status.RUNNING
-    return _where(connection, is_running, _runs.c.holder == holder, _runs.c.id == _runs.c.root_id)
+    return [_from_row(row) for row in connection.execute(_HELD, {"holder": holder})]
 
 
 def holders(connection: Connection, prefix: str) -> list[str]:
-    query = select(_runs.c.holder).distinct().where(_runs.c.status == Status.RUNNING)
-    return sorted(connection.scalars(query.where(_runs.c.holder.startswith(prefix))))
+    return sorted(connection.scalars(_HOLDERS, {"prefix": prefix}))
 
 
 def holdings(connection: Connection, run_ids: list[str]) -> dict[str, Row[Any]]:
     """What others may have changed of the runs that this executor holds."""
-    query = select(*_runs.c["id", "invocation", "cancel_requested", "signalled_at"])
-    rows = connection.execute(query.where(bulk.is_one_of(connection, _runs.c.id, run_ids)))
+    rows = connection.execute(_HOLDINGS.where(bulk.is_one_of(connection, _runs.c.id, run_ids)))
     return {row.id: row for row in rows}
 
 
@@ -234,19 +243,26 @@ def claimable(
 
     The team with the fewest runs going is served first, then the one whose last turn is earliest.
     """
+    query, clock = _claimable(database.driver.now)
+    last_turn = case({"": 0, **last_turns}, value=_runs.c.team, else_=0)
+    given = {"holder": holder, "spared": spared_holders, "limit": limit}
+    rows = connection.execute(query.order_by(last_turn, *_QUEUE_ORDER), given).all()
+    found = [*held_by(connection, holder), *map(_from_row, rows)]
+    return found, connection.execute(clock).scalar_one()
+
+
+@cache
+def _claimable(now_in_sql: str) -> tuple[Select[*tuple[Any, ...]], Executable]:
+    now = literal_column(now_in_sql, Double)
     lease, named = tables.leases.c, func.coalesce(_runs.c.holder, "")
-    is_held = exists().where(lease.holder == _runs.c.holder, lease.expires_at > database.now)
-    is_free = and_(~is_held, named != holder, ~named.startswith(spared_holders))
-    order = (_runs.c.queued_at, _runs.c.number)
+    is_held = exists().where(lease.holder == _runs.c.holder, lease.expires_at > now)
+    is_free = and_(~is_held, named != bindparam("holder"), ~named.startswith(bindparam("spared")))
     # Within its team: those that are going, then those that wait.
-    place = func.row_number().over(partition_by=_runs.c.team, order_by=(is_free, *order))
+    place = func.row_number().over(partition_by=_runs.c.team, order_by=(is_free, *_QUEUE_ORDER))
     under_way = (
         select(_runs.c.number, is_free.label("is_free"), place.label("place"))
         .where(_runs.c.status.in_(UNDER_WAY), _runs.c.id == _runs.c.root_id)
         .subquery()
     )
-    last_turn = case({"": 0, **last_turns}, value=_runs.c.team, else_=0)
     query = _SELECT.join(under_way, under_way.c.number == _runs.c.number).where(under_way.c.is_free)
-    query = query.order_by(under_way.c.place, last_turn, *order).limit(limit)
-    found = [*held_by(connection, holder), *map(_from_row, connection.execute(query))]
-    return found, connection.execute(select(database.now)).scalar_one()
+    return query.order_by(under_way.c.place).limit(bindparam("limit")), select(now)
