@@ -9,39 +9,51 @@ import sys
 import time
 from collections import Counter, defaultdict
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import nullcontext
-from functools import partial
+from contextlib import ExitStack, nullcontext
+from functools import cache, partial
 
 from tests.simulation.old_faults import OLD_FAULTS
 from tests.simulation.seeds import player
 
-_SEEDS_PER_BATCH = 100
+_SEEDS_PER_BATCH = 50
+_SEEDS_PER_PROGRESS_LINE = 500
 _EXAMPLES_SHOWN = 5
+
+# What keeps this process's player in place.
+_in_place = ExitStack()
+
+
+@cache
+def _player(put_back):
+    _in_place.enter_context(OLD_FAULTS.get(put_back, nullcontext)())
+    return _in_place.enter_context(player())
 
 
 def _play(options, seeds):
-    outcomes = []
-    with OLD_FAULTS.get(options.put_back, nullcontext)(), player() as playing:
-        for seed in seeds:
-            outcomes.append(playing.play(seed, options.trace, options.favour))
-            playing.tidy()
-            if options.stop and outcomes[-1].findings:
-                break
+    playing, outcomes = _player(options.put_back), []
+    for seed in seeds:
+        outcomes.append(outcome := playing.play(seed, options.trace, options.favour))
+        playing.tidy()
+        for rule, _ in outcome.findings[:1]:
+            print(f"Seed {seed} breaks the rule: {rule}", file=sys.stderr, flush=True)
+        if options.stop and outcome.findings:
+            break
+    playing.tidy(thoroughly=True)
     return outcomes
 
 
 def _outcomes(options):
     seeds = range(options.first, options.first + options.seeds)
     batches = [seeds[at : at + _SEEDS_PER_BATCH] for at in range(0, len(seeds), _SEEDS_PER_BATCH)]
-    if len(batches) == 1 or options.stop:
-        yield from _play(options, seeds)
-        return
-    with ProcessPoolExecutor(options.processes) as pool:
-        for outcomes in pool.map(partial(_play, options), batches):
+    alone = len(batches) == 1 or options.processes == 1 or options.stop
+    with _in_place if alone else ProcessPoolExecutor(options.processes) as pool:
+        for outcomes in (map if alone else pool.map)(partial(_play, options), batches):
             yield from outcomes
+            if options.stop and outcomes[-1].findings:
+                return
 
 
-def _report(outcomes):
+def _report(outcomes, total):
     faults, counts, findings, seeds = Counter(), Counter(), defaultdict(dict), 0
     for outcome in outcomes:
         seeds += 1
@@ -51,6 +63,8 @@ def _report(outcomes):
             print(f"Seed {outcome.seed}", *outcome.trace, sep="\n")
         for rule, text in outcome.findings:
             findings[rule].setdefault(outcome.seed, text)
+        if seeds % _SEEDS_PER_PROGRESS_LINE == 0:
+            print(f"Played {seeds} of {total}, with {faults.total()} faults", file=sys.stderr)
     print(f"{seeds} seeds:", ", ".join(f"{n} {name}" for name, n in sorted(counts.items())))
     print(
         f"{faults.total()} faults:",
@@ -84,7 +98,7 @@ def main():
         # The order of a set of strings must be the same each time.
         os.execve(sys.executable, sys.orig_argv, {**os.environ, "PYTHONHASHSEED": "0"})
     began = time.monotonic()
-    passed = _report(_outcomes(options))
+    passed = _report(_outcomes(options), options.seeds)
     print(f"It took {time.monotonic() - began:.0f} s.", file=sys.stderr)
     sys.exit(not passed)
 

@@ -3,7 +3,7 @@
 import sqlite3
 from functools import cache
 
-from sqlalchemy import StaticPool, create_engine
+from sqlalchemy import Connection, StaticPool, create_engine
 
 from service_kit.errors import Unavailable
 from tests.simulation.scheduler import settle
@@ -12,14 +12,33 @@ _JULIAN_DAY_OF_1970 = 2440587.5
 
 
 def _in_memory():
-    return sqlite3.connect(":memory:", isolation_level=None)
+    return sqlite3.connect(":memory:", isolation_level=None, cached_statements=1000)
+
+
+class _Rows(list):
+    """The part of SQLAlchemy's result that is used after plain SQL."""
+
+    returns_rows = True
+
+    def all(self):
+        return self
+
+    def scalar(self):
+        return self[0][0] if self else None
+
+
+class _QuickConnection(Connection):
+    """Hands plain SQL straight to SQLite, whose own work costs less than SQLAlchemy's around it."""
+
+    def exec_driver_sql(self, statement, parameters=()):
+        return _Rows(self.connection.dbapi_connection.execute(statement, parameters))
 
 
 @cache
 def _connect(name):
     """One connection serves all seeds, which keeps its compiled statements."""
     raw = _in_memory()
-    return raw, create_engine("sqlite://", creator=lambda: raw, poolclass=StaticPool).connect()
+    return raw, create_engine("sqlite://", creator=lambda: raw, poolclass=StaticPool)
 
 
 class MemoryDatabase:
@@ -30,9 +49,14 @@ class MemoryDatabase:
         self.cut_off = []
         self._world = world
         self._restores = 0
-        self._raw, self._connection = _connect(name)
+        self._raw, engine = _connect(name)
+        # The migrations that fill an empty database need all of SQLAlchemy.
+        self._connection = (_QuickConnection if contents else Connection)(engine)
         self._raw.create_function("julianday", 1, self._julian_day)
         self.restore(contents or _in_memory())
+
+    def close(self):
+        self._connection.close()
 
     def back_up(self):
         copy = _in_memory()
@@ -59,7 +83,7 @@ class MemoryDatabase:
                 outcome = self._transact(work)
                 if writes:
                     world.commits += 1
-                    world.note(f"{process} wrote to {self.name}: {name}")
+                    world.note(f"{process.name} wrote to {self.name}: {name}")
                     if world.strikes("lost answer to a commit", name):
                         outcome = Unavailable("the database did not answer")
             world.after(self._delay(), settle, answer, outcome)
@@ -73,7 +97,7 @@ class MemoryDatabase:
 
     def _transact(self, work):
         try:
-            with self._connection.begin():
+            with self._raw:
                 self._raw.execute("BEGIN")
                 return work(self._connection)
         except Exception as error:

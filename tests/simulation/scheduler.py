@@ -6,7 +6,7 @@ import itertools
 import random
 import traceback
 from collections import Counter, deque
-from contextvars import Context
+from contextvars import Context, copy_context
 
 from tests.simulation.rules import BUG, ENDS
 
@@ -72,8 +72,7 @@ class World:
                 return None
             if task.done():
                 return task.result()
-            when, _, action, args = heapq.heappop(self._agenda)
-            self.now = max(self.now, when)
+            self.now, _, action, args = heapq.heappop(self._agenda)
             action(*args)
         return self.found(ENDS, f"still busy after {_MAX_TURNS} turns")
 
@@ -108,7 +107,8 @@ class Process(asyncio.BaseEventLoop):
 
     def thaw(self):
         self.frozen, self.thawed_at = False, self.world.now
-        self._ask_for_turn()
+        if not self._has_turn:
+            self._ask_for_turn()
 
     def spawn(self, work):
         """Start a task that inherits no context from the process that caused it."""
@@ -118,21 +118,24 @@ class Process(asyncio.BaseEventLoop):
         return self.world.now
 
     def create_task(self, coro, **options):
-        task = super().create_task(coro, **options)
+        task = asyncio.Task(coro, loop=self, **options)
         self._all_tasks.append(task)
         return task
 
     def call_soon(self, callback, *args, context=None):
-        handle = asyncio.Handle(callback, args, self, context)
+        handle = _Callback(callback, args, context or copy_context())
         self._make_due(handle)
         return handle
 
     call_soon_threadsafe = call_soon
 
     def call_at(self, when, callback, *args, context=None):
-        handle = asyncio.TimerHandle(when, callback, args, self, context)
-        self.world.after(when - self.world.now, self._make_due, handle)
+        handle = _Callback(callback, args, context or copy_context())
+        self.world.after(max(when - self.world.now, 0), self._make_due, handle)
         return handle
+
+    def call_later(self, delay, callback, *args, context=None):
+        return self.call_at(self.world.now + delay, callback, *args, context=context)
 
     def run_in_executor(self, executor, func, *args):
         """A thread's work is done in one piece, a moment later."""
@@ -148,32 +151,46 @@ class Process(asyncio.BaseEventLoop):
         return future
 
     def call_exception_handler(self, context):
-        # What the garbage collector reports comes at no particular time.
-        if "handle" in context:
-            self.world.found_bug(context["exception"])
+        """What the garbage collector reports comes at no particular time."""
 
     def _make_due(self, handle):
-        if self.alive and not handle.cancelled():
+        if self.alive and handle.callback:
             self._due.append(handle)
-            self._ask_for_turn()
+            if not self._has_turn:
+                self._ask_for_turn()
 
     def _ask_for_turn(self):
-        if self._due and not self._has_turn:
-            self._has_turn = True
-            self.world.after(_TURN_SECONDS, self._turn)
+        self._has_turn = True
+        self.world.after(_TURN_SECONDS, self._turn)
 
     def _turn(self):
         self._has_turn = False
-        self.world.process = self
+        world, due = self.world, self._due
+        world.process = self
         asyncio._set_running_loop(self)
-        for _ in range(len(self._due)):
+        for _ in range(len(due)):
             if self.frozen or not self.alive:
                 break
-            handle = self._due.popleft()
-            if not handle.cancelled():
-                handle._run()
+            handle = due.popleft()
+            if handle.callback:
+                try:
+                    handle.context.run(handle.callback, *handle.args)
+                except (Exception, asyncio.CancelledError) as error:
+                    world.found_bug(error)
         asyncio._set_running_loop(None)
-        self.world.process = None
+        world.process = None
+
+
+class _Callback:
+    """Stands in for asyncio's handles, which cost more."""
+
+    __slots__ = ("args", "callback", "context")
+
+    def __init__(self, callback, args, context):
+        self.callback, self.args, self.context = callback, args, context
+
+    def cancel(self):
+        self.callback = self.args = None
 
 
 def settle(future, outcome):

@@ -103,7 +103,7 @@ class Seams:
     def _storage(self):
         def transaction(writes):
             async def run(database, work, *args, **kwargs):
-                memory = self._databases[Path(database.url.database).name]
+                memory = self._databases[database.url.database.rpartition("/")[2]]
                 name = getattr(work, "__name__", "work")
                 return await memory.submit(lambda c: work(c, *args, **kwargs), name, writes)
 

@@ -25,6 +25,8 @@ from tests.simulation.scheduler import Process, World
 from tests.simulation.seams import Seams
 from tests.simulation.workflows import Workflow
 
+_IN_MEMORY = "/dev/shm" if Path("/dev/shm").is_dir() else None
+
 
 @dataclass
 class Outcome:
@@ -50,9 +52,11 @@ class Player:
         counts = self._play(world, _story) or Counter()
         return Outcome(seed, world.faults, counts, world.findings[:], (world.trace or [])[:])
 
-    def tidy(self):
+    def tidy(self, thoroughly=False):
+        """No collection runs during a seed, so what it made is all in the youngest generation."""
         self._seams.enter(World(0), [])
-        gc.collect()
+        steps.JOBS = {}
+        gc.collect(2 if thoroughly else 0)
 
     def _keep_empty_databases(self, databases):
         self._empty = {database.name: database.back_up() for database in databases}
@@ -60,7 +64,7 @@ class Player:
     def _play(self, world, story, *arguments):
         names = ("executor", "accounting")
         databases = [MemoryDatabase(world, name, self._empty.get(name)) for name in names]
-        folder = Path(tempfile.mkdtemp(prefix="runtally-simulation-"))
+        folder = Path(tempfile.mkdtemp(prefix="runtally-simulation-", dir=_IN_MEMORY))
         self._seams.enter(world, databases)
         try:
             main = Process(world, "people").spawn(story(world, databases, folder, *arguments))
@@ -70,6 +74,8 @@ class Player:
         finally:
             self._seams.leave()
             shutil.rmtree(folder)
+            for database in databases:
+                database.close()
 
 
 @contextmanager
