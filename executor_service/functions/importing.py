@@ -20,7 +20,8 @@ _projects: dict[Path, "_Project"] = {}
 
 
 def import_from_project(name: str, directory: Path | None) -> ModuleType:
-    importlib.invalidate_caches()
+    with _lock:  # Two threads that do this at once can get a KeyError.
+        importlib.invalidate_caches()
     if directory is None:
         return importlib.import_module(name)
     with _lock:

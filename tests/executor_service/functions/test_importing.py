@@ -1,9 +1,14 @@
-"""Each test has a process of its own, since the first project of a process is a special one."""
+"""Tests with projects run in new processes, since the first project of a process is special."""
 
 import subprocess
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
+
+from executor_service.functions.importing import import_from_project
 
 STEPS = """
 import helper
@@ -66,3 +71,11 @@ def test_a_module_may_share_a_name_with_the_standard_library_and_hides_nothing(r
 def test_installed_modules_are_found_with_and_without_a_project(run):
     code = "print(load('json', one).__name__, load('json', None).__name__)"
     assert run(code) == ["json", "json"]
+
+
+def test_two_nodes_can_import_at_once(monkeypatch):
+    # Python drops each None from its cache, and fails if another thread has dropped it first.
+    slow = SimpleNamespace(invalidate_caches=lambda: time.sleep(0.1))
+    with ThreadPoolExecutor(2) as threads:
+        monkeypatch.setattr(sys, "path_importer_cache", {"/slow": slow, "/missing": None})
+        assert list(threads.map(import_from_project, ["sys"] * 2, [None] * 2)) == [sys, sys]
