@@ -17,9 +17,11 @@ def test_a_real_claude_call_is_stopped_within_one_response(cli, model_server):
     failed = cli.json("run", "w", "--max-cost", "0.10", status=1)
     assert stops(failed) == [("a", "stopped", "budget")] and "0.1" in failed["error"]
     assert Decimal("0.10") <= Decimal(failed["usage"]["cost_usd"]) <= Decimal("0.15")
-    assert figures(failed["usage"]) == (*model_server.reported(), False)
-
+    assert figures(failed["usage"])[:2] == model_server.reported()
     sent = len(model_server.requests())
+    # The total is exact only if the stop came even before the third request.
+    assert sent == 2 or not failed["usage"]["complete"]
+
     again = cli.json("resume", "last", status=1)
     assert len(model_server.requests()) == sent
     assert again["usage"] == failed["usage"]

@@ -2,6 +2,7 @@
 
 import json
 import signal
+from pathlib import Path
 
 import pytest
 
@@ -78,7 +79,7 @@ def test_an_answer_that_arrived_unseen_is_counted_and_taken(cli, model_server):
     job.wait_until_stored()
     process.send(signal.SIGSTOP)
     go.touch()
-    (rollout,) = cli.home.parent.rglob("rollout-*.jsonl")
+    (rollout,) = Path(cli.env["HOME"]).glob(".codex/sessions/**/rollout-*.jsonl")
     wait_until(lambda: "task_complete" in rollout.read_text())
     process.kill()
 

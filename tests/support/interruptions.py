@@ -29,7 +29,8 @@ class Job:
 
     @property
     def edits(self):
-        return sum(len(path.read_text().split()) for path in self.cli.home.rglob("edits"))
+        files = self.cli.home.glob("runs/*/artifacts/edits")
+        return sum(len(path.read_text().split()) for path in files)
 
     @property
     def whole_output(self):
