@@ -6,10 +6,12 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+from runtally import garbage
 from service_kit import environment
 from service_kit.grpc_setup import use_grpc_settings
 from tests.support import waiting
 from tests.support.cli import Cli
+from tests.support.forks import ForkServer
 from tests.support.models import ModelServer, scrubbed_environment
 from tests.support.postgres import Postgres, find_postgres
 from tests.support.programs import Grpcurl
@@ -45,8 +47,22 @@ def _fail_skip_in_ci(report):
     return report
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "installed_command: `cli` starts programs, not forks")
+
+
 def pytest_sessionstart():
     use_grpc_settings()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Collecting tests imports half a million objects, which would be looked at over and over."""
+    garbage.pause_collecting()
+    try:
+        return (yield)
+    finally:
+        garbage.collect_new_objects_only()
 
 
 @pytest.fixture(autouse=True)
@@ -118,8 +134,16 @@ def wait_until():
     return waiting.wait_until
 
 
+@pytest.fixture(scope="session")
+def forks():
+    with ForkServer() as server:
+        yield server
+
+
 @pytest.fixture
-def cli(scrubbed_env, tmp_path):
+def cli(scrubbed_env, tmp_path, request):
     """The real command line, in a scratch project."""
-    with Cli(tmp_path, scrubbed_env) as command_line:
+    installed = request.node.get_closest_marker("installed_command")
+    forks = None if installed else request.getfixturevalue("forks")
+    with Cli(tmp_path, scrubbed_env, forks) as command_line:
         yield command_line

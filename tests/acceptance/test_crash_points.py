@@ -29,9 +29,11 @@ POINTS = sorted({(service, argument.strip('"')) for service, argument in CALLS})
 
 
 @pytest.fixture(scope="module")
-def cluster(postgres, tmp_path_factory):
+def cluster(postgres, tmp_path_factory, forks):
     folder, url = tmp_path_factory.mktemp("crashes"), postgres.create_database()
-    with open_cluster(folder, url, "--lease-seconds", 3, accountants=2, started=1) as cluster:
+    with open_cluster(
+        folder, url, "--lease-seconds", 3, accountants=2, started=1, forks=forks
+    ) as cluster:
         cluster.accountants[1].kill()
         yield cluster
 

@@ -24,10 +24,12 @@ CHECKS = (no_stored_event_is_lost, no_former_holder_writes_an_outcome)
 
 
 @pytest.fixture(scope="module")
-def shared(postgres, tmp_path_factory):
+def shared(postgres, tmp_path_factory, forks):
     """Four replicas that migrated an empty database together. Each executor has one slot."""
     folder, options = tmp_path_factory.mktemp("replicas"), ("--max-runs", 1, "--max-queued", 3)
-    with open_cluster(folder, postgres.create_database(), *options, accountants=2) as cluster:
+    with open_cluster(
+        folder, postgres.create_database(), *options, accountants=2, forks=forks
+    ) as cluster:
         yield cluster
 
 

@@ -21,6 +21,7 @@ nodes:
 """
 
 
+@pytest.mark.installed_command
 @pytest.mark.parametrize("mode", ["embedded", "served", "served on postgres"])
 def test_real_claude_run_fails_resumes_and_stores_its_whole_usage(cli, model_server, mode, request):
     if mode != "embedded":
@@ -167,6 +168,7 @@ def test_with_an_emptied_ledger_nothing_is_complete_or_paid_twice(cli, tmp_path)
     assert figures(cli.json("resume", "last", "--force")["usage"]) == (160, 16, False)
 
 
+@pytest.mark.installed_command
 def test_secrets_reach_no_node_or_log(cli, postgres_url):
     servers = cli.serve(db=postgres_url)
     write_workflow(cli, "w", bash("env", "env"))

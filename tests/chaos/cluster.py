@@ -119,7 +119,7 @@ class Executor(Replica):
 
 
 class Cluster:
-    def __init__(self, stack, folder, database_url):
+    def __init__(self, stack, folder, database_url, forks):
         self._stack = stack
         self.database_url = database_url
         self.numbers = count(1)
@@ -127,8 +127,8 @@ class Cluster:
         self.node_record = folder / "node-record"
         self.node_record.touch()
         env = scrubbed_environment(folder, self.models.url)
-        env |= {"NODE_RECORD": str(self.node_record), "PYTHONPATH": str(_HERE.parent.parent)}
-        self.cli = stack.enter_context(Cli(folder, env))
+        env["NODE_RECORD"] = str(self.node_record)
+        self.cli = stack.enter_context(Cli(folder, env, forks))
         self.accountants, self.executors = [], []
 
     @property
@@ -159,10 +159,12 @@ class Cluster:
 
 
 @contextmanager
-def open_cluster(folder, database_url, *options, executors=2, accountants=1, started=None):
+def open_cluster(
+    folder, database_url, *options, executors=2, accountants=1, started=None, forks=None
+):
     """`options` go to the executors, of which the first `started` start. All migrate at once."""
     with ExitStack() as stack:
-        cluster = Cluster(stack, folder, database_url)
+        cluster = Cluster(stack, folder, database_url, forks)
         cluster.accountants = [Replica(cluster, "accounting") for _ in range(accountants)]
         cluster.executors = [Executor(cluster, *options) for _ in range(executors)]
         addresses = ",".join(each.address for each in cluster.accountants)

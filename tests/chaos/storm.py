@@ -29,12 +29,14 @@ class Aftermath:
     takeover_seconds: list[float]
 
 
-def storm(folder, *, seed, runs, faults, on_fault=lambda number, name: None):
+def storm(folder, *, seed, runs, faults, forks=None, on_fault=lambda number, name: None):
     chance, struck = random.Random(seed), Counter()
     sources = workflows(chance)
     with (
         Postgres(durable=False) as postgres,
-        open_cluster(folder, postgres.create_database(), *_OPTIONS, accountants=2) as cluster,
+        open_cluster(
+            folder, postgres.create_database(), *_OPTIONS, accountants=2, forks=forks
+        ) as cluster,
         Traffic(cluster) as traffic,
     ):
 

@@ -8,10 +8,10 @@ from tests.support.postgres import find_postgres
 
 
 @pytest.mark.timeout(600)
-def test_the_books_are_exact_after_every_kind_of_fault(tmp_path):
+def test_the_books_are_exact_after_every_kind_of_fault(tmp_path, forks):
     if not find_postgres():
         pytest.skip("PostgreSQL is not installed")
-    aftermath = storm(tmp_path, seed=1, runs=60, faults=10)
+    aftermath = storm(tmp_path, seed=1, runs=60, faults=10, forks=forks)
     assert aftermath.violations == {}
     assert len(aftermath.faults) == 10
     assert any(run.writes[-1].invocation > 1 for run in aftermath.runs)

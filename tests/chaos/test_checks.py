@@ -68,8 +68,8 @@ SPOILERS = {
 
 
 @pytest.fixture
-def cluster(tmp_path, postgres_url):
-    with open_cluster(tmp_path, postgres_url, executors=1) as cluster:
+def cluster(tmp_path, postgres_url, forks):
+    with open_cluster(tmp_path, postgres_url, executors=1, forks=forks) as cluster:
         yield cluster
 
 

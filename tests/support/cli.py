@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 
+from tests.support.forks import ForkServer
 from tests.support.waiting import PATIENCE_SECONDS, free_port, wait_until
 
 RUNTALLY = [str(Path(sys.executable).with_name("runtally"))]
@@ -36,9 +37,12 @@ class Finished:
 class Process:
     """A command in the background. Its output goes to files, so it never blocks on a pipe."""
 
-    def __init__(self, arguments, directory, env, logs: Path):
+    def __init__(self, arguments, directory, env, logs: Path, forks=None):
         self._stdout, self._stderr = logs.with_suffix(".out"), logs.with_suffix(".err")
         with self._stdout.open("w") as stdout, self._stderr.open("w") as stderr:
+            if forks:
+                self.popen = forks.start(arguments, directory, env, self._stdout, self._stderr)
+                return
             self.popen = subprocess.Popen(
                 arguments,
                 cwd=directory,
@@ -113,9 +117,13 @@ class Server:
 
 
 class Cli:
-    """Use it with `with`, which kills whatever it started. Arguments go through `str`."""
+    """Use it with `with`, which kills whatever it started. Arguments go through `str`.
 
-    def __init__(self, folder: Path, env):
+    Given a `ForkServer`, it starts commands there when their environment allows.
+    """
+
+    def __init__(self, folder: Path, env, forks=None):
+        self._forks = forks
         self.project = folder / "project"
         self.env = dict(env)
         self.home = Path(env["RUNTALLY_HOME"])
@@ -142,7 +150,9 @@ class Cli:
     def spawn(self, *arguments, env=None, cwd=None, program=RUNTALLY):
         logs = self._logs / str(next(self._numbers))
         command = [*program, *map(str, arguments)]
-        self._processes.append(Process(command, cwd or self.project, self.env | (env or {}), logs))
+        env = self.env | (env or {})
+        forks = self._forks if program == RUNTALLY and ForkServer.suits(env) else None
+        self._processes.append(Process(command, cwd or self.project, env, logs, forks))
         return self._processes[-1]
 
     def write(self, path, text):

@@ -8,6 +8,7 @@ from contextlib import ExitStack
 
 PATIENCE_SECONDS = 60
 POLL_SECONDS = 0.02
+_LONGEST_POLL_SECONDS = 0.5
 # Below the ephemeral range, so no client takes a server's port during a restart.
 _PORT_BLOCKS = range(10_000, 32_000, 200)
 
@@ -15,10 +16,14 @@ _PORT_BLOCKS = range(10_000, 32_000, 200)
 def wait_until(condition, timeout=PATIENCE_SECONDS, what=""):
     """Poll until `condition()` is truthy, and return its value."""
     deadline = time.monotonic() + timeout
-    while not (value := condition()):
-        assert time.monotonic() < deadline, f"waited {timeout} s for {what or condition}"
-        time.sleep(POLL_SECONDS)
-    return value
+    while True:
+        asked = time.monotonic()
+        if value := condition():
+            return value
+        now = time.monotonic()
+        assert now < deadline, f"waited {timeout} s for {what or condition}"
+        # A costly condition, such as one that runs a command, must not keep a core busy.
+        time.sleep(min(POLL_SECONDS + 3 * (now - asked), _LONGEST_POLL_SECONDS))
 
 
 async def eventually(condition, timeout=PATIENCE_SECONDS, what=""):

@@ -1,5 +1,7 @@
 """The three kinds of node that run a user's code, through the real command line and services."""
 
+import pytest
+
 from tests.support.process_trees import AWKWARD_TREE, AWKWARD_TREE_SIZE, alive, members
 from tests.support.programs import require_program
 from tests.support.runs import SHORT_LIMIT_MS, bash, figures, spend, write_workflow
@@ -44,6 +46,7 @@ def test_values_and_usage_pass_through_every_kind(cli):
     assert (usage["input_tokens"], usage["cost_usd"], usage["complete"]) == (100, "0.00045", True)
 
 
+@pytest.mark.installed_command
 def test_a_function_that_outlasts_its_time_keeps_its_usage_as_a_lower_bound(cli):
     cli.write("steps.py", STEPS)
     write_workflow(cli, "slow", {"id": "a", "call": "steps:hang", "timeout": SHORT_LIMIT_MS})

@@ -1,3 +1,7 @@
+import pytest
+
+
+@pytest.mark.installed_command
 def test_only_a_login_that_a_workflow_needs_is_a_problem(cli, model_server):
     cli.workflow("w", "nodes: [{id: a, prompt: Go, provider: openai, model: gpt-5.5}]")
     cli.workflow("broken", "nodes: []")
