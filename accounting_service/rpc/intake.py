@@ -26,7 +26,7 @@ EVENTS_PER_COMMIT = 2000
 MAX_PROBLEMS = 1000
 
 CONFLICT = "another event is stored with this run_id, invocation and sequence"
-FOREIGN = "this run or session, or its parent, belongs to another user or team; use another id"
+FOREIGN = "this run or session, or its parent, belongs to another user or team"
 
 TOKENS = metrics.Counter("runtally_tokens_total", "Tokens recorded.", ["model", "leg"])
 COST = metrics.Counter("runtally_cost_usd_total", "List-price cost recorded.", ["model"])

@@ -112,15 +112,15 @@ class RunControl:
         )
         run_id, asked = uuid.uuid4().hex, request.workspace
         request, warnings = self._launcher.admit(run_id, request, workflow)
-        check_request(asked, workflow)
+        checkout = check_request(asked, workflow)
         new = new_run(run_id, caller, workflow, files, request, None)
         data_dir = RunFolders.of(self._settings.data_dir, new).data_dir
         origin = Origin(caller.user, caller.project, request.source_workflow, files.digest)
-        place = place_without_git(data_dir, run_id, asked, workflow, origin)
+        place = place_without_git(data_dir, run_id, checkout, asked, workflow, origin)
         new = replace(new, workspace=place, idempotency_key=idempotency_key)
         warnings += workflow.warnings
         try:
-            warnings += await check_checkout(data_dir, asked, workflow, self._is_over)
+            warnings += await check_checkout(data_dir, checkout, asked, workflow, self._is_over)
             run = await self.create(new, files, caller) or await self._earlier(new)
         except (ResourceExhausted, FailedPrecondition):
             # What stands in the way may be the run that the same request started.

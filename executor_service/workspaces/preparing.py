@@ -53,7 +53,8 @@ class Placement(Struct, frozen=True):
         return cls(workflow.name, workflow.settings, workflow.worktree)
 
 
-def check_request(request: WorkspaceRequest, workflow: Workflow) -> None:
+def check_request(request: WorkspaceRequest, workflow: Workflow) -> Path | None:
+    """Returns the checkout that its directory is in, if there is one."""
     if request.directory and request.git_url:
         raise InvalidArgument("give a directory or a git URL, not both")
     directory = request.directory
@@ -66,19 +67,21 @@ def check_request(request: WorkspaceRequest, workflow: Workflow) -> None:
     for name in (request.git_url, request.git_ref, request.branch, request.base_branch):
         if name.startswith("-") or not name.isprintable():
             raise InvalidArgument(f"{name!r} is not a git URL, branch or commit")
-    if (request.git_ref or request.branch) and not request.git_url:
-        in_git = request.directory and find_checkout(Path(request.directory))
-        if not in_git or not _wants_worktree(request, workflow):
-            raise InvalidArgument(
-                "--from and --branch need a worktree or a clone; this run has none"
-            )
+    checkout = find_checkout(Path(directory)) if directory else None
+    has_own_branch = request.git_url or (checkout and _wants_worktree(request, workflow))
+    if (request.git_ref or request.branch) and not has_own_branch:
+        raise InvalidArgument("--from and --branch need a worktree or a clone; this run has none")
+    return checkout
 
 
 async def check_checkout(
-    data_dir: Path, request: WorkspaceRequest, workflow: Workflow, is_over: IsOver
+    data_dir: Path,
+    checkout: Path | None,
+    request: WorkspaceRequest,
+    workflow: Workflow,
+    is_over: IsOver,
 ) -> list[str]:
     """Refuse a new run that would not work on the code that its caller means. Returns warnings."""
-    checkout = find_checkout(Path(request.directory)) if request.directory else None
     if checkout is None or not _wants_worktree(request, workflow):
         return []
     if request.branch:
@@ -90,13 +93,14 @@ async def check_checkout(
 def place_without_git(
     data_dir: Path,
     run_id: str,
+    checkout: Path | None,
     request: WorkspaceRequest,
     workflow: Workflow | Placement,
     origin: Origin | None = None,
 ) -> Workspace | None:
     """The place, if there is nothing to prepare."""
     base = request.base_branch or workflow.settings.base_branch
-    if request.git_url or (request.directory and find_checkout(Path(request.directory))):
+    if request.git_url or checkout:
         return None
     if request.directory:
         return Workspace(WorkspaceKind.SHARED, request.directory, base_branch=base)
@@ -120,7 +124,9 @@ async def prepare(
     workflow: Placement,
     is_over: IsOver,
 ) -> Workspace:
-    if place := place_without_git(data_dir, run_id, request, workflow):
+    directory = Path(request.directory)
+    checkout = find_checkout(directory) if request.directory else None
+    if place := place_without_git(data_dir, run_id, checkout, request, workflow):
         return place
     folder = own_folder(data_dir, run_id)
     slug = re.sub(r"[^A-Za-z0-9]+", "-", workflow.name).strip("-")[:40] or "run"
@@ -130,8 +136,6 @@ async def prepare(
         place = await _clone(folder, request, branch, base)
         await _fill(folder, Path(request.git_url.removeprefix("file://")), workflow)
         return place
-    directory = Path(request.directory)
-    checkout = find_checkout(directory)
     assert checkout
     base = base or await default_branch(checkout)
     key = new_state_key(directory)

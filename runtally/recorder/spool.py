@@ -5,6 +5,7 @@ import threading
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from enum import IntEnum
 from hashlib import sha256
 from itertools import islice
 from pathlib import Path
@@ -25,6 +26,14 @@ _TABLES = (
 )
 
 
+class Place(IntEnum):
+    """Where a writer's events are filed, from the first choice to the last."""
+
+    NAMED_RUN = 0
+    SUB_RUN = 1
+    OWN_RUN = 2
+
+
 @dataclass(frozen=True)
 class Waiting:
     """The oldest undelivered events of one writer."""
@@ -32,6 +41,7 @@ class Waiting:
     writer: str
     # 0 until one has been chosen.
     invocation: int
+    place: Place
     events: list[Event]
 
 
@@ -76,14 +86,13 @@ class Spool:
             found = connection.execute(query, (writer,)).fetchone()
             if found is None:
                 return None
-            waiting, size = Waiting(writer, found[0], []), 0
+            waiting, size = Waiting(writer, found[0], Place(found[1]), []), 0
             query = "SELECT body FROM events WHERE writer = ? AND sequence > ? ORDER BY sequence"
             with closing(connection.execute(query, (writer, after))) as rows:
                 for (body,) in islice(rows, BATCH_EVENTS):
                     waiting.events.append(Event.FromString(body))
                     waiting.events[-1].invocation = waiting.invocation
-                    if found[1]:
-                        _move_to_sub_run(waiting.events[-1])
+                    _file_under(waiting.events[-1], waiting.place, writer)
                     if (size := size + len(body)) > BATCH_BYTES:
                         break
             return waiting if waiting.events else None
@@ -96,13 +105,13 @@ class Spool:
                 (invocation, waiting.writer, waiting.invocation),
             )
 
-    def make_sub_run(self, waiting: Waiting) -> None:
-        """From now on the writer's events belong to a sub-run of the run that they name."""
+    def move(self, waiting: Waiting, place: Place) -> None:
+        """From now on the writer's events are filed there."""
         with self._transaction() as connection:
             connection.execute(
-                "UPDATE writers SET as_sub_run = 1, invocation = 0"
-                " WHERE id = ? AND invocation = ? AND NOT as_sub_run",
-                (waiting.writer, waiting.invocation),
+                "UPDATE writers SET as_sub_run = ?, invocation = 0"
+                " WHERE id = ? AND invocation = ? AND as_sub_run < ?",
+                (place, waiting.writer, waiting.invocation, place),
             )
 
     def remove(self, writer: str, last_sequence: int) -> None:
@@ -140,8 +149,11 @@ class Spool:
             raise (self._driver.explain(error) or error) from None
 
 
-def _move_to_sub_run(event: Event) -> None:
-    if event.HasField("invocation_started"):
+def _file_under(event: Event, place: Place, writer: str) -> None:
+    if place is Place.NAMED_RUN:
+        return
+    if place is Place.SUB_RUN and event.HasField("invocation_started"):
         started = event.invocation_started
         started.parent_run_id, started.parent_node_id = event.run_id, started.workflow or "recorded"
-    event.run_id = f"recorded-{sha256(event.run_id.encode()).hexdigest()[:32]}"
+    name = event.run_id if place is Place.SUB_RUN else writer
+    event.run_id = f"recorded-{sha256(name.encode()).hexdigest()[:32]}"

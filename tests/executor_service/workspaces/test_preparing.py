@@ -11,6 +11,7 @@ from executor_service.graph.fingerprints import short_hash
 from executor_service.graph.model import ProjectSettings
 from executor_service.workflows.loader import load_workflow
 from executor_service.workspaces import cleaning
+from executor_service.workspaces.git import find_checkout
 from executor_service.workspaces.losses import check_nothing_lost, with_folders_noted
 from executor_service.workspaces.model import Origin, Workspace, WorkspaceKind, WorkspaceRequest
 from executor_service.workspaces.preparing import check_checkout, place_without_git, prepare
@@ -51,7 +52,8 @@ async def always_over(_run_id):
 async def start(directory, run_id="run", workflow=WORKFLOW, **options):
     data_dir = Path.home() / "data"
     request = WorkspaceRequest("" if "git_url" in options else str(directory), **options)
-    await check_checkout(data_dir, request, workflow, always_over)
+    checkout = find_checkout(Path(request.directory)) if request.directory else None
+    await check_checkout(data_dir, checkout, request, workflow, always_over)
     return await prepare(data_dir, run_id, request, workflow, always_over)
 
 
@@ -112,7 +114,9 @@ async def test_the_config_can_choose_and_uncommitted_changes_are_named(repositor
     sh(repository, f"{FEATURE}; echo edited > version")
     workflow = replace(WORKFLOW, settings=ProjectSettings(base_branch="main"))
     request = WorkspaceRequest(str(repository))
-    (warning,) = await check_checkout(tmp_path, request, workflow, always_over)
+    (warning,) = await check_checkout(
+        tmp_path, Path(request.directory), request, workflow, always_over
+    )
     assert "uncommitted changes" in warning
 
 
@@ -212,7 +216,7 @@ async def test_state_keys_of_directories_and_urls_are_those_of_the_first_release
 def test_which_runs_without_a_directory_share_state(tmp_path, one, other, shared):
     request = WorkspaceRequest()
     origins = (Origin(*text.split(" ")) for text in (one, other))
-    places = (place_without_git(tmp_path, "run", request, WORKFLOW, each) for each in origins)
+    places = (place_without_git(tmp_path, "run", None, request, WORKFLOW, each) for each in origins)
     assert (len({state_key(request, place, "w") for place in places}) == 1) == shared
 
 

@@ -1,0 +1,274 @@
+"""Named callers on the two real services. The list of RPCs comes from their descriptors."""
+
+import json
+import re
+import urllib.request
+
+import grpc
+import pytest
+from google.protobuf.message_factory import GetMessageClass
+
+from runtally.client import Client
+from runtally.recorder import Recorder
+from runtally_api.accounting.v1 import accounting_pb2
+from runtally_api.executor.v1 import executor_pb2
+from tests.support.telemetry import JSON, claude_request, encode, logs
+from tests.support.waiting import free_port
+
+SERVICES = {
+    "executor": executor_pb2.DESCRIPTOR.services_by_name["ExecutorService"],
+    "accounting": accounting_pb2.DESCRIPTOR.services_by_name["AccountingService"],
+}
+TOKENS = {
+    "spend": "spend user=fay team=finance",
+    "read": "read",
+    "own": "run user=ann team=red",
+    "foreign": "run user=bob team=blue",
+    "write": "write",
+    "operate": "operate user=root team=platform",
+}
+# It is the message, an output, an error, an artifact and in the transcripts of the team red's run.
+SECRET = "the-plan-of-red"
+USAGE = (
+    """echo '{"model": "m", "input_tokens": 100, "output_tokens": 10}' >> $RUNTALLY_USAGE_FILE"""
+)
+FAILING = f"""
+    nodes:
+      - {{id: a, bash: "echo $ARGUMENTS | tee $ARTIFACTS_DIR/plan"}}
+      - id: b
+        depends_on: [a]
+        bash: |
+          {USAGE}
+          echo $ARGUMENTS >&2; exit 1
+"""
+
+
+def table(run_id):
+    """For each RPC: who may call it, a request about red's run, and what those callers get.
+
+    The columns are those of TOKENS. `Y` may call, `.` is refused, and `0` finds nothing of red's.
+    What they get is a status, or a text that the answer holds.
+    """
+    run = {"run_id": run_id}
+    event = run | {"invocation": 1, "sequence": 1, "invocation_started": {}}
+    budget = {"label_key": "team", "label_value": "red", "period": "day"}
+    # The run has failed, so these refusals come from a handler that has found it.
+    invalid, wrong_state = grpc.StatusCode.INVALID_ARGUMENT, grpc.StatusCode.FAILED_PRECONDITION
+    executor = {
+        "StartRun": ("..YY.Y", {}, invalid),
+        "ResumeRun": ("..Y0.Y", run | {"model": "m"}, invalid),
+        "ForkRun": ("..Y0.Y", run, invalid),
+        "CancelRun": ("..Y0.Y", run, wrong_state),
+        "DecideApproval": ("..Y0.Y", run, wrong_state),
+        "SignalRun": ("..Y0.Y", run | {"event": "e"}, wrong_state),
+        "WakeRuns": ("..Y0.Y", run, ""),
+        "CleanWorkspaces": ("..Y0.Y", run, wrong_state),
+        "PruneRuns": (".....Y", {"older_than_days": 1}, ""),
+        "GetRun": (".YY0YY", {"run_id": run_id[:8]}, SECRET),
+        "ListRuns": (".YY0YY", {"labels": {"team": "red"}}, SECRET),
+        "ListActions": (".YY0YY", {}, run_id),
+        "WatchRun": (".YY0YY", run, SECRET),
+        "WatchChanges": (".YYYYY", {}, ""),
+        "ReadLogs": (".YY0YY", run, SECRET),
+        "ReadChanges": (".YY0YY", run, wrong_state),
+        "ReadArtifacts": (".YY0YY", run, "plan"),
+    }
+    accounting = {
+        "RecordEvents": ("..YYYY", {"events": [event]}, "run"),
+        "FindLostEvents": ("....YY", {}, ""),
+        "CheckBudget": ("....YY", run, ""),
+        "PruneOutputs": ("....YY", {}, ""),
+        "GetResumeSnapshot": (".YY0YY", run, SECRET),
+        "ReadOutput": (".YY0YY", run | {"node_id": "a"}, SECRET),
+        "ListEvents": (".YY0YY", run, SECRET),
+        "GetRunUsage": ("YYY0YY", run, ""),
+        "BatchGetRunUsage": ("YYY0YY", {"requests": [run]}, ""),
+        "GetRunBreakdown": ("YYY0YY", run, ""),
+        "ListCalls": ("YYY0YY", run, run_id),
+        "ListRecordedRuns": ("YYY0YY", {}, run_id),
+        "GetSpend": ("YYY0YY", {"by": "run"}, run_id),
+        "ListBudgets": ("YYY0YY", {}, "ann"),
+        "ListLimits": ("YYY0YY", {}, "ann"),
+        "ListRepricings": ("YY..YY", {}, ""),
+        "ListVoidings": ("YY..YY", {}, ""),
+        "ListActions": ("YY..YY", {}, "root"),
+        "SetBudget": (".....Y", {"budget": budget | {"limit": {"max_tokens": 1}}}, ""),
+        "DeleteBudget": (".....Y", budget, ""),
+        "Reprice": (".....Y", {"dry_run": True}, ""),
+        "VoidRun": (".....Y", run, invalid),
+        "VerifyLedger": (".....Y", {}, ""),
+        "RebuildLedger": (".....Y", {}, ""),
+    }
+    return {"executor": executor, "accounting": accounting}
+
+
+def call(address, method, fields, token):
+    """The status and the first answer. Every kind of RPC is a stream on the wire."""
+    request = GetMessageClass(method.input_type)(**fields).SerializeToString()
+    metadata = [("authorization", f"Bearer {token}-token")] if token else []
+    with grpc.insecure_channel(address) as channel:
+        rpc = channel.stream_stream(f"/{method.containing_service.full_name}/{method.name}")
+        try:
+            answer = next(rpc(iter([request]), metadata=metadata, timeout=60))
+        except grpc.RpcError as error:
+            return error.code(), error.details()
+    return grpc.StatusCode.OK, str(GetMessageClass(method.output_type).FromString(answer))
+
+
+def token(name):
+    return {"RUNTALLY_TOKEN": f"{name}-token"}
+
+
+@pytest.fixture
+def servers(cli):
+    tokens = cli.write("tokens", "".join(f"{name}-token {rest}\n" for name, rest in TOKENS.items()))
+    options, otlp = ["--accepted-tokens-file", tokens], f"127.0.0.1:{free_port()}"
+    accounting = cli.server("accounting", *options, "--otlp-listen", otlp).start(wait=False)
+    executor = cli.server("executor", *options, "--accounting", accounting.address)
+    executor.start(env=token("write"))
+    accounting.wait_until_listening().otlp = otlp
+    cli.env |= {"RUNTALLY_EXECUTOR": executor.address, "RUNTALLY_ACCOUNTING": accounting.address}
+    return {"executor": executor, "accounting": accounting}
+
+
+def client(servers, name):
+    addresses = {service: server.address for service, server in servers.items()}
+    return Client(**addresses, token=f"{name}-token", user="somebody-else", on_warning=print)
+
+
+def record_nightly(servers, name, input_tokens):
+    where = {"accounting": servers["accounting"].address, "token": f"{name}-token"}
+    with Recorder(run_id="nightly", labels={"user": "bob"}, **where) as recorder:
+        recorder.record({"input_tokens": input_tokens, "output_tokens": 0}, model="m")
+
+
+def test_every_rpc_with_every_role_and_a_foreign_team(cli, servers):
+    cli.workflow("failing", FAILING)
+    with client(servers, "own") as ann:
+        run_id = ann.start("failing", SECRET, project=cli.project, empty=True, wait=True).run_id
+    cli("budget", "set", "user=*", "--per=day", "--max-tokens=500", env=token("operate"))
+    methods, accounting = SERVICES["accounting"].methods_by_name, servers["accounting"].address
+    observed = {"session_id": "s", "source": "codex", "limits": [{"name": "primary"}]}
+    limit = {"time": {"seconds": 10**9}, "session_observed": observed}
+    call(accounting, methods["RecordEvents"], {"events": [limit]}, "own")
+
+    for service, rows in table(run_id).items():
+        assert set(rows) == set(SERVICES[service].methods_by_name), "give each RPC a row"
+        for name, (cells, request, wanted) in rows.items():
+            ask = (servers[service].address, SERVICES[service].methods_by_name[name], request)
+            for unknown in ("", "wrong"):
+                assert call(*ask, unknown)[0] == grpc.StatusCode.UNAUTHENTICATED, name
+            for caller, cell in zip(TOKENS, cells, strict=True):
+                status, answer = call(*ask, caller)
+                seen = (name, caller, status, answer)
+                if cell == ".":
+                    assert status == grpc.StatusCode.PERMISSION_DENIED, seen
+                elif cell == "0" and (run_id[:8] in str(request) or status != grpc.StatusCode.OK):
+                    assert status == grpc.StatusCode.NOT_FOUND, seen
+                elif cell == "0":
+                    assert wanted not in answer, seen
+                elif isinstance(wanted, str):
+                    assert status == grpc.StatusCode.OK and wanted in answer, seen
+                else:
+                    assert status == wanted, seen
+                assert caller not in ("spend", "foreign") or SECRET not in answer, seen
+
+    for name in ("ListCalls", "ListRecordedRuns"):
+        request = table(run_id)["accounting"][name][1]
+        assert SECRET in call(accounting, methods[name], request, "read")[1]
+    listed = cli("runs", "--json", env=token("spend"))
+    assert [run["run_id"] for run in listed.json] == [run_id] and SECRET not in listed.stdout
+
+
+def test_a_token_names_all_that_its_caller_does_and_spends(cli, servers):
+    cli.write(".runtally/config.yaml", "labels: {team: blue, area: docs}")
+    cli.workflow("child", f"nodes:\n- id: spend\n  bash: |\n    {USAGE}")
+    cli.workflow(
+        "gated",
+        """
+        nodes:
+          - {id: state, bash: "echo $STATE_DIR"}
+          - {id: sub, workflow: child, depends_on: [state]}
+          - {id: gate, approval: {message: "Ship it?"}, depends_on: [sub]}
+        """,
+    )
+    cli("budget", "set", "user=*", "--per=day", "--max-tokens=200", env=token("operate"))
+    with (
+        client(servers, "own") as ann,
+        client(servers, "foreign") as bob,
+        client(servers, "operate") as root,
+    ):
+        how = {"project": cli.project, "empty": True, "wait": True, "labels": {"user": "bob"}}
+        anns, bobs = (each.start("gated", idempotency_key="k", **how) for each in (ann, bob))
+        names = {"user": "ann", "team": "red", "area": "docs"}
+        assert (anns.owner, anns.team, anns.labels) == ("ann", "red", names)
+        assert bobs.run_id != anns.run_id and bobs.team == "blue"
+        assert ann.output(anns.run_id, "state") != bob.output(bobs.run_id, "state")
+        (child,) = ann.list(parent_run_id=anns.run_id)
+        assert (child.team, child.labels) == ("red", names)
+        assert ann.decide(anns.run_id, "approve", wait=True).answers[0].by == "ann"
+        fork = root.fork(anns.run_id, "gate", wait=True)
+        assert (fork.team, fork.labels) == ("red", names | {"user": "root"})
+        ann.cancel(fork.run_id, wait=True)
+
+        # What she records or sends is hers too, and an id that blue has taken loses nothing.
+        record_nightly(servers, "foreign", 1)
+        with pytest.warns(UserWarning, match="belongs to another user or team"):
+            record_nightly(servers, "own", 50)
+        body = encode("logs", logs(claude_request(**{"user.email": "bob"})), JSON)
+        headers = {"content-type": JSON, "authorization": "Bearer own-token"}
+        sent = urllib.request.Request(f"http://{servers['accounting'].otlp}/v1/logs", body, headers)
+        urllib.request.build_opener(urllib.request.ProxyHandler({})).open(sent).close()
+        spend = {
+            tuple(row.keys): row.usage.input_tokens for row in root.spend("label:team", "user").rows
+        }
+        assert spend == {("red", "ann"): 250, ("blue", "bob"): 101}
+
+        refused = ann.start("child", **how)
+        assert "budget of label user=ann (from user=*) is used up" in refused.error
+        assert not bob.start("child", **how).error
+        assert "budget" in ann.resume(refused.run_id, max_tokens=999, wait=True).error
+        cli("ledger", "void", anns.run_id, "--reason=a test", env=token("operate"))
+        assert [(each.kind, each.user) for each in ann.actions(fork.run_id)] == [
+            ("cancel", "ann"),
+            ("fork", "root"),
+        ]
+        assert {each.user for each in bob.actions()} == {"bob"}
+
+    actions = cli.json("actions", env=token("read"))
+    assert [f"{each['user']} {each['kind']} {each['detail']}" for each in actions[::-1]] == [
+        "root set_budget user=* per day: max_tokens=200",
+        "ann start gated",
+        "bob start gated",
+        "ann answer gate: approve",
+        "root fork gated",
+        "ann cancel None",
+        "ann start child",
+        "bob start child",
+        "ann resume max_tokens=999",
+        "root void a test",
+    ]
+    budgets = cli("budget", "list", env=token("spend")).stdout
+    assert re.search(r"user=\* .* 200 tokens each\s+user=ann \(from user=\*\) ", budgets), budgets
+    log = [json.loads(line) for line in servers["executor"].process.stderr.splitlines()]
+    lines = [
+        (each["event"], each["user"])
+        for each in log
+        if each.get("run") == anns.run_id and "user" in each
+    ]
+    assert lines == [("run_started", "ann"), ("gate_answered", "ann")]
+
+
+def test_an_executor_with_a_named_token_keeps_its_events_until_that_is_put_right(cli, servers):
+    executor = servers["executor"]
+    executor.stop()
+    executor.start(
+        env={"RUNTALLY_TOKEN": "", "RUNTALLY_TOKEN_FILE": str(cli.write("own", "operate-token"))}
+    )
+    cli.workflow("one", f"nodes:\n- id: spend\n  bash: |\n    {USAGE}")
+    with client(servers, "own") as ann:
+        run_id = ann.start("one", project=cli.project, empty=True).run_id
+        executor.process.wait_for("must have no user= or team=")
+        cli.write("own", "write-token")
+        assert ann.wait(run_id).metadata.usage.input_tokens == 100
+        assert [row.key for row in ann.spend("user").rows] == ["ann"]

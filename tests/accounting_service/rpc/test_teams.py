@@ -1,0 +1,111 @@
+"""What one team's token can and cannot do to the ledger, and budgets on each value of a label."""
+
+import pytest
+
+from runtally_api.accounting.v1 import accounting_pb2 as pb
+from runtally_api.accounting.v1 import budgets_pb2
+from runtally_api.accounting.v1.events_pb2 import Event
+from tests.support.ledger import Script, cents
+
+RESPONSE = "msg_0123456789"
+
+
+def sent_by(user, team, *items):
+    """As accounting signs the events of a named token."""
+    events = [e for item in items for e in (item.take() if isinstance(item, Script) else [item])]
+    for event in events:
+        event.sender.user, event.sender.team = user, team
+    return events
+
+
+def observed(*responses, session_id="s", **more):
+    session = {"session_id": session_id, "source": "codex", "responses": responses, **more}
+    event = Event(session_observed=session)
+    event.time.GetCurrentTime()
+    return event
+
+
+def executed(run_id, team, user="ann"):
+    return Script(run_id, source="runtally", team=team, labels={"team": team, "user": user})
+
+
+async def dollars_by_team(ledger):
+    assert not (await ledger.ask("VerifyLedger")).audit.differences
+    return {team: text.split("$")[1] for team, text in (await ledger.spend("label:team")).items()}
+
+
+async def test_a_named_sender_adds_only_to_its_own_runs_and_sessions(ledger):
+    await ledger.send(executed("reds", "red").call("a", cents(5)))
+    await ledger.send(*sent_by("ann", "red", Script("anns").call("a", cents(1)), observed()))
+    for user, team, event, is_stored in [
+        ("ann", "red", Script("reds", 2), False),
+        ("bob", "red", Script("anns", 2), False),
+        ("ann", "red", Script("anns", 2), True),
+        ("bob", "blue", Script("child", parent_run_id="reds"), False),
+        ("bob", "red", Script("child", parent_run_id="reds"), True),
+        ("bob", "blue", observed(cents(1)), False),
+        ("bob", "red", observed(cents(1)), False),
+        ("bob", "blue", observed(session_id="sub", parent_session_id="s"), False),
+        ("", "red", observed(cents(1)), True),
+    ]:
+        (verdict,) = (await ledger.send(*sent_by(user, team, event))).verdicts
+        assert verdict == (pb.VERDICT_STORED if is_stored else pb.VERDICT_INVALID), (user, team)
+    assert await dollars_by_team(ledger) == {"red": "0.07"}
+
+
+async def test_no_way_of_sending_sheds_the_tokens_labels(ledger):
+    without_start = Script("bare").call("a", cents(1)).take()[1:]
+    relabelled = Script("other", team="blue", labels={"team": "blue"}).call("a", cents(2))
+    crowded = observed(cents(4), labels={f"a{number}": "x" for number in range(64)})
+    await ledger.send(*sent_by("ann", "red", *without_start, relabelled, crowded))
+    assert await dollars_by_team(ledger) == {"red": "0.07"}
+    assert list(await ledger.spend("label:user")) == list(await ledger.spend("user")) == ["ann"]
+
+
+@pytest.mark.parametrize("team_comes_last", [False, True])
+async def test_ids_borrowed_from_another_team_move_nothing(ledger, team_comes_last):
+    run = executed("reds", "red").start("a").add("a", usage_reported={"session_id": "s"})
+    start, *rest = run.complete("a", cents(5, RESPONSE)).take()
+    borrowed = Script("blues").call("a", cents(900, RESPONSE))
+    blue = sent_by("bob", "blue", borrowed, observed(cents(900, RESPONSE), cents(10, "other")))
+    batches = [rest, blue, [start]] if team_comes_last else [[start, *rest], blue]
+    for batch in batches:
+        await ledger.send(*batch)
+    assert await dollars_by_team(ledger) == {"red": "0.05", "blue": "9.1"}
+
+
+async def test_a_team_cannot_lower_what_the_executor_reported_for_it(ledger):
+    cheaper = Script("anns").start("a").report("a", cents(0, RESPONSE), cents(0, "other"))
+    cheaper.add("a", node_completed={"usage": cents(1)})
+    await ledger.send(*sent_by("ann", "red", cheaper, observed(cents(2, RESPONSE))))
+    await ledger.send(executed("reds", "red").call("a", cents(500, RESPONSE)))
+    assert await ledger.total("reds") == "500/0 $5"
+    assert await dollars_by_team(ledger) == {"red": "5.01"}
+
+
+async def test_a_budget_on_a_star_gives_each_value_the_limit(ledger):
+    for value, cost in [("*", "1"), ("cy", "9")]:
+        budget = {"label_key": "user", "label_value": value, "period": "day"}
+        await ledger.ask("SetBudget", budget=budget | {"limit": {"max_cost_usd": cost}})
+    spent = {"ann": 100, "bob": 60, "cy": 200}
+    await ledger.send(*(executed(u, "red", u).call("a", cents(n)) for u, n in spent.items()))
+
+    async def verdict(user, attempt=1):
+        call = {"invocation": 1, "node_id": "b", "attempt": attempt, "reserve_usd": "0.3"}
+        answer = await ledger.ask("CheckBudget", run_id=user, labels={"user": user}, call=call)
+        return budgets_pb2.BudgetVerdict.Name(answer.verdict).removeprefix("BUDGET_VERDICT_")
+
+    verdicts = [await verdict(user) for user in ("ann", "bob", "cy", "dee")]
+    assert verdicts == ["REFUSED", "ALLOWED", "ALLOWED", "ALLOWED"]
+    assert await verdict("bob", attempt=2) == "WAIT"
+    listed = [
+        (each.budget.label_value, each.for_each, each.spent.cost_usd, each.reserved_usd)
+        for page in await ledger.pages("ListBudgets", page_size=1)
+        for each in page.budgets
+    ]
+    assert listed == [
+        ("*", False, "", "0"),
+        ("ann", True, "1", "0"),
+        ("bob", True, "0.6", "0.3"),
+        ("cy", False, "2", "0.3"),
+    ]
