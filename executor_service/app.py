@@ -6,7 +6,13 @@ A server and an embedded command get different settings and chores here, and the
 import asyncio
 import os
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import AsyncExitStack, asynccontextmanager, closing, suppress
+from contextlib import (
+    AbstractAsyncContextManager,
+    AsyncExitStack,
+    asynccontextmanager,
+    closing,
+    suppress,
+)
 from functools import partial
 from pathlib import Path
 
@@ -39,7 +45,8 @@ from executor_service.store import gauges, leases, tables
 from runtally_api.executor.v1.executor_pb2 import DESCRIPTOR
 from service_kit.background import in_background
 from service_kit.database import Database
-from service_kit.errors import RuntallyError, Unavailable
+from service_kit.errors import FailedPrecondition, RuntallyError, Unavailable
+from service_kit.extras import install_command
 from service_kit.home import private_dir
 from service_kit.metrics import Gauge, before_each_scrape
 from service_kit.migrations import Schema, ensure_schema
@@ -74,7 +81,11 @@ async def open_executor(
             presence = stack.enter_context(closing(Presence(folder, holder)))
         delivery = await stack.enter_async_context(open_delivery(database, accounting, for_events))
         store, workflows = RunStore(database, delivery, holder), WorkflowCache(database)
-        launcher = await _open_launcher(stack, settings, store, holder, presence)
+        launcher: Launcher = _open_local_launcher(stack, settings, store, holder, presence)
+        is_alive = partial(_is_alive, database, presence)
+        if settings.pods:
+            pods = _open_pod_launcher(settings, holder, launcher, workflows, is_alive)
+            launcher = await stack.enter_async_context(pods)
 
         held = HeldRuns(Slots(settings.max_runs), delivery.journal, settings.shares_runs)
         ACTIVE.track(held.by_id.__len__)
@@ -94,7 +105,6 @@ async def open_executor(
         )
         driver = Driver(execution, store, delivery, held, notifier, settings.data_dir)
         dispatcher = Dispatcher(database, delivery, driver, held, lease, max_queued)
-        is_alive = partial(_is_alive, database, presence)
         control = RunControl(
             settings, launcher, database, delivery.ledger, workflows, dispatcher, held, is_alive
         )
@@ -122,7 +132,7 @@ async def open_executor(
         )
 
 
-async def _open_launcher(
+def _open_local_launcher(
     stack: AsyncExitStack,
     settings: ExecutorSettings,
     store: RunStore,
@@ -132,6 +142,22 @@ async def _open_launcher(
     descriptor = presence.nodes_descriptor if presence else None
     watchdog = stack.enter_context(closing(Watchdog(holder, settings.trusted_seconds, descriptor)))
     return LocalLauncher(settings.data_dir, watchdog, store.is_over, settings.embedded)
+
+
+def _open_pod_launcher(
+    settings: ExecutorSettings,
+    holder: str,
+    local: Launcher,
+    workflows: WorkflowCache,
+    is_alive: Callable[[str], Awaitable[bool]],
+) -> AbstractAsyncContextManager[Launcher]:
+    try:
+        from executor_service.launchers.pods.launcher import open_pod_launcher
+    except ImportError:
+        raise FailedPrecondition(
+            f"the Kubernetes client is not installed; run `{install_command('kubernetes')}`"
+        ) from None
+    return open_pod_launcher(settings, holder, local, workflows.workflow_of, is_alive)
 
 
 def _chores(
@@ -147,7 +173,9 @@ def _chores(
 
 
 async def _targets_of(workflows: WorkflowCache, run: Run) -> tuple[Target, ...]:
-    return (await workflows.workflow_of(run)).settings.notify
+    """The commands of a run that has a pod would run here, outside it."""
+    targets = (await workflows.workflow_of(run)).settings.notify
+    return tuple(each for each in targets if not (each.command and run.request.pod_folder))
 
 
 def _runs_in(held: HeldRuns) -> list[Run]:

@@ -5,6 +5,18 @@ from pathlib import Path
 
 
 @dataclass(frozen=True)
+class PodSettings:
+    """For an executor that runs each run's nodes in a pod."""
+
+    # The address on which it listens for its pods, and which they dial.
+    listen: str
+    # The name of a PodTemplate in its namespace.
+    template: str
+    # Shell patterns of the images that a workflow may choose, besides the template's.
+    images: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
 class ExecutorSettings:
     database_url: str = field(repr=False)
     # Holds workspaces, artifacts, transcripts and usage files. Replicas share it.
@@ -15,6 +27,7 @@ class ExecutorSettings:
     max_runs: int = 32
     # Runs that may wait for a free executor, over all replicas.
     max_queued: int = 1000
+    pods: PodSettings | None = None
 
     @property
     def shares_runs(self) -> bool:

@@ -41,30 +41,32 @@ _TCP_OPTIONS: dict[str, int | str] = {
 
 
 def open_channel(address: str, *, token: str = "") -> grpc.Channel:
-    return cast("grpc.Channel", _open(grpc, address, token))
+    return cast("grpc.Channel", _open(grpc, address, token, _OPTIONS))
 
 
-def open_aio_channel(address: str, *, token: str = "") -> grpc.aio.Channel:
-    return cast("grpc.aio.Channel", _open(grpc.aio, address, token))
+def open_aio_channel(address: str, *, token: str = "", any_size: bool = False) -> grpc.aio.Channel:
+    """With `any_size` it receives messages larger than MAX_MESSAGE_BYTES too."""
+    options = _OPTIONS | ({"grpc.max_receive_message_length": -1} if any_size else {})
+    return cast("grpc.aio.Channel", _open(grpc.aio, address, token, options))
 
 
-def _open(api: Any, address: str, token: str) -> Any:
+def _open(api: Any, address: str, token: str, options: dict[str, int | str]) -> Any:
     if is_unix_socket(address):
         # The socket's file permissions are its access control.
-        channel = api.insecure_channel(address, [*_OPTIONS.items(), ("grpc.enable_http_proxy", 0)])
+        channel = api.insecure_channel(address, [*options.items(), ("grpc.enable_http_proxy", 0)])
     else:
-        channel = _open_tcp(api, address, token)
+        channel = _open_tcp(api, address, token, options)
     forget_grpc_settings()
     return channel
 
 
-def _open_tcp(api: Any, address: str, token: str) -> Any:
+def _open_tcp(api: Any, address: str, token: str, options: dict[str, int | str]) -> Any:
     from service_kit.tls import client_credentials, plaintext_allowed
     from service_kit.tokens import checked_token, own_token
 
     peers = [TcpAddress.parse(part) for part in address.split(",")]
     local = all(peer.is_loopback for peer in peers)
-    options = {**_OPTIONS, **_TCP_OPTIONS, "grpc.enable_http_proxy": int(not local)}
+    options = {**options, **_TCP_OPTIONS, "grpc.enable_http_proxy": int(not local)}
     if name := variable("RUNTALLY_TLS_SERVER_NAME"):
         options["grpc.default_authority"] = name
     elif len(peers) > 1:

@@ -67,11 +67,11 @@ def _access(listen: str) -> tuple[Guard | None, grpc.ServerCredentials | None]:
     if is_unix_socket(listen):
         return None, None
     credentials = server_credentials()
-    _require_tls_off_loopback(listen, tls=bool(credentials))
+    require_tls_off_loopback(listen, tls=bool(credentials))
     return server_guard(), credentials
 
 
-def _require_tls_off_loopback(listen: str, *, tls: bool) -> None:
+def require_tls_off_loopback(listen: str, *, tls: bool) -> None:
     if not (tls or TcpAddress.parse(listen).is_loopback or plaintext_allowed()):
         raise InvalidArgument(
             f"{listen} is not loopback, so tokens would cross the network in the clear; "
@@ -92,7 +92,7 @@ async def _run(options: ServerOptions, open_service: OpenService) -> None:
         # An executor takes runs as it opens, so a port that is in use must show before that.
         TcpAddress.parse(options.listen).bind().close()
     if options.http_listen:
-        _require_tls_off_loopback(options.http_listen, tls=bool(server_credentials()))
+        require_tls_off_loopback(options.http_listen, tls=bool(server_credentials()))
     stop = _stop_on_signal()
     readiness = Readiness()
     async with AsyncExitStack() as stack:

@@ -23,7 +23,8 @@ _OPTIONS = [
     ("grpc.so_reuseport", 0),
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
 ]
-_TCP_OPTIONS = [
+TCP_OPTIONS = [
+    *_OPTIONS,
     ("grpc.keepalive_time_ms", 30_000),
     ("grpc.keepalive_timeout_ms", 20_000),
     ("grpc.keepalive_permit_without_calls", 1),
@@ -51,7 +52,7 @@ async def serve(
     tcp = None if is_unix_socket(address) else TcpAddress.parse(address)
     if tcp and not guard:
         raise ValueError("a TCP listener needs a guard")
-    options = [*_OPTIONS, *(_TCP_OPTIONS if tcp else ())]
+    options = list(TCP_OPTIONS if tcp else _OPTIONS)
     if connection_age_seconds:
         # An old connection takes no new calls, but is not cut: a call may wait hours for its run.
         options.append(("grpc.max_connection_age_ms", int(connection_age_seconds * 1000)))
@@ -61,16 +62,7 @@ async def serve(
     forget_grpc_settings()
     if readiness:
         readiness.add_health_and_reflection(server, services)
-    target = str(tcp or address)
-    try:
-        if credentials:
-            port = server.add_secure_port(target, credentials)
-        else:
-            port = server.add_insecure_port(target)
-    except RuntimeError as error:
-        raise FailedPrecondition(
-            f"cannot listen on {target}: it is in use, or not an address of this machine"
-        ) from error
+    port = add_port(server, str(tcp or address), credentials)
     if not tcp:
         os.chmod(address.removeprefix("unix:"), 0o600)
     await server.start()
@@ -79,3 +71,16 @@ async def serve(
     finally:
         await server.stop(stop_grace_seconds)
         await router.wait_for_calls()
+
+
+def add_port(
+    server: grpc.aio.Server, target: str, credentials: grpc.ServerCredentials | None
+) -> int:
+    try:
+        if credentials:
+            return server.add_secure_port(target, credentials)
+        return server.add_insecure_port(target)
+    except RuntimeError as error:
+        raise FailedPrecondition(
+            f"cannot listen on {target}: it is in use, or not an address of this machine"
+        ) from error

@@ -20,9 +20,9 @@ def client_credentials() -> grpc.ChannelCredentials:
     return grpc.ssl_channel_credentials(_authorities("RUNTALLY_TLS_CA"), key, certificate)
 
 
-def server_credentials() -> grpc.ServerCredentials | None:
+def server_credentials(*, may_be_mutual: bool = True) -> grpc.ServerCredentials | None:
     """None without a certificate. New connections use the files as they are then."""
-    mutual = bool(variable("RUNTALLY_TLS_CLIENT_CA"))
+    mutual = may_be_mutual and bool(variable("RUNTALLY_TLS_CLIENT_CA"))
     if not _identity():
         if mutual:
             raise InvalidArgument("--tls-client-ca needs --tls-cert and --tls-key")

@@ -89,7 +89,8 @@ async def report_usage_files(
 ) -> None:
     """A script or an agent may have written down usage that its executor did not live to read."""
     for (node_id, iteration), record in snapshot.records.items():
-        if record.outcome is None:
+        # Only a Control node has a round, and it leaves nothing behind.
+        if record.outcome is None and not record.note.round:
             events = NodeEvents(invocation.journal, node_id, iteration)
             which = (folders, node_id, iteration, record.invocation)
             for left in await errands.read_left_behind(*which):

@@ -134,6 +134,15 @@ def accounting(db: str | None, prices: Path | None, otlp_listen: str, **server: 
     type=click.IntRange(0),
     metavar="N",
 )
+@_option(
+    "--launcher",
+    "Where nodes run: beside the executor, or in a pod for each run.",
+    default="local",
+    type=click.Choice(["local", "kubernetes"]),
+)
+@_option("--pod-listen", "Pods dial this executor here.", default="", metavar="IP:PORT")
+@_option("--pod-template", "The PodTemplate of runs.", default="runtally-run", metavar="NAME")
+@_option("--pod-image", "Images that workflows may choose.", multiple=True, metavar="PATTERN")
 def executor(
     db: str | None,
     accounting: str,
@@ -141,20 +150,27 @@ def executor(
     lease_seconds: float,
     max_runs: int,
     max_queued: int,
+    launcher: str,
+    pod_listen: str,
+    pod_template: str,
+    pod_image: tuple[str, ...],
     **server: Any,
 ) -> None:
     """Run workflows, and send their events to accounting."""
     from executor_service.app import open_executor
-    from executor_service.settings import ExecutorSettings
+    from executor_service.settings import ExecutorSettings, PodSettings
     from service_kit.channels import open_aio_channel
     from service_kit.daemon import ServerOptions, run_server
 
+    if (launcher == "kubernetes") != bool(pod_listen):
+        raise click.UsageError("--launcher kubernetes and --pod-listen go together")
     settings = ExecutorSettings(
         database_url=_database_url(db, "executor"),
         data_dir=private_dir((data_dir or home_dir()).absolute()),
         lease_seconds=lease_seconds,
         max_runs=max_runs,
         max_queued=max_queued,
+        pods=PodSettings(pod_listen, pod_template, pod_image) if pod_listen else None,
     )
 
     @asynccontextmanager
@@ -169,6 +185,24 @@ def executor(
     garbage.collect_new_objects_only()
     reserve_stdout()
     run_server(ServerOptions(**server), open_service)
+
+
+@serve.command(hidden=True)
+@click.option("--executor", required=True, metavar="ADDR")
+@click.option("--data-dir", required=True, type=click.Path(path_type=Path))
+@click.option("--silence-seconds", required=True, type=float)
+def pod(executor: str, data_dir: Path, silence_seconds: float) -> None:
+    """Run the nodes of one run. An executor starts this in a pod."""
+    import asyncio
+
+    from executor_service.launchers.pods.program import serve_pod
+    from service_kit.environment import take_secrets
+    from service_kit.logs import configure_logging
+
+    take_secrets()
+    configure_logging(as_json=True, level="info")
+    garbage.collect_new_objects_only()
+    asyncio.run(serve_pod(executor, data_dir, silence_seconds))
 
 
 @click.command()
