@@ -69,15 +69,19 @@ def fill(connection: Connection, runs: int) -> None:
     run("ANALYZE runs")
     run("ANALYZE nodes")
     figures = "count(*), count(*), 40 * count(*), 4 * count(*), 180000 * count(*)" + ", 0" * 10
-    for split, name in ((Split.PLAIN, ""), (Split.NODE, "node"), (Split.RUN, "id")):
-        for span in (1,) if split is Split.RUN else (1, 96):
-            key = f"quarter / {span} * {span}, origin, model" + (name and f", {name}")
-            texts = "''" if name else "'', ''"
-            run(
-                f"INSERT INTO accounting_spend SELECT {split.value}, {span}, {key}, "
-                f"{texts}, 1, 0, {figures} "
-                f"FROM runs JOIN nodes USING (variant) GROUP BY {key} ORDER BY {key}"
-            )
+    for split, span, name, run_id in (
+        (Split.PLAIN, 1, "", ""),
+        (Split.PLAIN, 96, "", ""),
+        (Split.NODE, 1, "node", "id"),
+        (Split.NODE, 96, "node", ""),
+        (Split.RUN, 1, "", "id"),
+    ):
+        columns = [f"quarter / {span} * {span}", "origin", "model", name, run_id]
+        key, values = ", ".join(filter(None, columns)), ", ".join(c or "''" for c in columns)
+        run(
+            f"INSERT INTO accounting_spend SELECT {split.value}, {span}, {values}, 1, 0, {figures} "
+            f"FROM runs JOIN nodes USING (variant) GROUP BY {key} ORDER BY {key}"
+        )
 
 
 async def measure(database_url: str, responses: int) -> list[list[str]]:

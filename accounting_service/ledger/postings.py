@@ -37,6 +37,7 @@ class Split(IntEnum):
     """What a row is of, besides its period, origin, model and fate."""
 
     PLAIN = 0
+    # A node and, by quarter of an hour, a run.
     NODE = 1
     # A run and a session. These rows are by quarter of an hour only.
     RUN = 2
@@ -46,7 +47,7 @@ class Split(IntEnum):
 
 _PLAIN, _NODE, _RUN, _LABEL = map(int, Split)
 
-# split, span, start, origin, model, the node or run, session, fate
+# split, span, start, origin, model, the node or session, run, fate
 SpendKey = tuple[int, int, int, int, int, str, str, int]
 
 MODEL_KEYS = ("model", "provider", "unpriced")
@@ -139,7 +140,7 @@ class Side:
         rows, origin = self._postings.quarters, self.origin
         for (fate, quarter, number, _, session), amount in self.sums.items():
             add_to(rows, (_PLAIN, 1, quarter, origin, number, "", "", fate), amount)
-            add_to(rows, (_RUN, 1, quarter, origin, number, self._run_id, session, fate), amount)
+            add_to(rows, (_RUN, 1, quarter, origin, number, session, self._run_id, fate), amount)
 
     def _add(self, node_id: str, fate: Fate, line: Report, attempt: Attempt | None) -> Sum:
         postings, quarter = self._postings, line.time // QUARTER
@@ -148,7 +149,7 @@ class Side:
         session = session_of(attempt, line) if attempt else ""
         number = postings.name_model((line.model, provider, line.unpriced))
         add_to(self.sums, (fate, quarter, number, line.model, session), amount)
-        key = (_NODE, 1, quarter, self.origin, number, node_id, "", fate)
+        key = (_NODE, 1, quarter, self.origin, number, node_id, self._run_id, fate)
         add_to(postings.quarters, key, amount)
         return amount
 

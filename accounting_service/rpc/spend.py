@@ -11,10 +11,20 @@ from accounting_service.ledger.periods import PERIODS, quarters_between, quarter
 from accounting_service.ledger.questions import MAX_KEYS, read_filters, read_key
 from accounting_service.ledger.sums import Fate, Sum, add_to, to_totals, total_of
 from accounting_service.rpc.breakdowns import unpriced_names, waste_of
-from accounting_service.store.questions import Question, Sums, answer, run_by_run
+from accounting_service.store.questions import (
+    Question,
+    Sums,
+    answer,
+    answer_for_dearest,
+    can_rank,
+    run_by_run,
+)
 from runtally_api.accounting.v1 import spend_pb2 as pb
 from service_kit.errors import InvalidArgument
 from service_kit.paging import decode_page_token, fill_page, page_size
+
+# More than any ledger has, and few enough for a LIMIT. A page's token may hold any number.
+_MOST_ROWS = 2**62
 
 _Rows = dict[tuple[str, ...], dict[Fate, Sum]]
 
@@ -23,18 +33,22 @@ def get_spend(connection: Connection, request: pb.GetSpendRequest, now: int) -> 
     question = _question(request, now)
     size = page_size(request.page_size, default=1000, maximum=10_000)
     first_run_id, skip = decode_page_token(request.page_token, str, int) or ("", 0)
-    keys = question.keys
+    keys, skip = question.keys, min(max(0, skip), _MOST_ROWS)
 
-    by_fate: dict[Fate, Sum] = {}
+    # Nodes of different workflows are different nodes, whatever their names.
+    hidden = ["workflow"] if "node" in keys and not {"workflow", "run"} & set(keys) else []
+    in_all = replace(question, keys=["unpriced"])
     if "response" in keys:
-        sums = answer(connection, replace(question, keys=["unpriced"]))
+        sums = answer(connection, in_all)
         items = _responses(connection, question, first_run_id, skip)
+    elif can_rank(question):
+        sums = answer(connection, in_all)
+        dearest = answer_for_dearest(connection, question, skip + size + 1)
+        items = _sorted(_rows(dearest, len(keys)), keys, False, skip)
     else:
-        # Nodes of different workflows are different nodes, whatever their names.
-        hidden = ["workflow"] if "node" in keys and not {"workflow", "run"} & set(keys) else []
         sums = answer(connection, replace(question, keys=[*keys, *hidden, "unpriced"]))
-        rows = _rows(sums, len(keys) + len(hidden))
-        items = _sorted(rows, keys, bool(hidden), skip)
+        items = _sorted(_rows(sums, len(keys) + len(hidden)), keys, bool(hidden), skip)
+    by_fate: dict[Fate, Sum] = {}
     for (*_, fate), amount in sums.items():
         add_to(by_fate, Fate(fate), amount)
 

@@ -108,10 +108,15 @@ def list_runs(
     prefix = check_id("run_id_prefix", request.run_id_prefix, MAX_RUN_ID_BYTES, required=False)
     before = decode_page_token(request.page_token, int, str)
     parent = check_id("parent_run_id", request.parent_run_id, MAX_RUN_ID_BYTES, required=False)
-    newest = runs.newest_first(connection, before, prefix, parent, request.include_sub_runs)
-    if only_team:
-        newest = (each for each in newest if each[1].origin.team == only_team)
-    filters = read_filters(request.where, RUN_KEYS)
+    filters = read_filters(request.where, (*RUN_KEYS, "run"))
+    named = {"workflow": tidy_name(request.workflow), "status": tidy_name(request.status)}
+    searched = {key: {value} for key, value in {**named, "team": only_team}.items() if value}
+    for key in ("run", "source", "workflow"):
+        if values := filters.pop(key, None):
+            searched[key] = searched.get(key, values) & values
+    newest = runs.newest_first(
+        connection, before, prefix, parent, request.include_sub_runs, searched
+    )
     listed = dict(
         islice((each for each in newest if _matches(request, filters, each[1])), size + 1)
     )
@@ -135,10 +140,6 @@ def _matches(request: pb.ListRecordedRunsRequest, filters: Filters, run: Run) ->
     if run.is_session and not run.sums and not request.run_id_prefix:
         return False
     if filters and not matches(dict(traits_of(run.origin)), filters):
-        return False
-    if request.workflow and run.origin.workflow != tidy_name(request.workflow):
-        return False
-    if request.status and run.invocations[max(run.invocations)].status != request.status:
         return False
     if not request.label_key:
         return True

@@ -161,13 +161,13 @@ def _negated(rows: Iterable[tuple[SpendKey, Sum]]) -> Iterator[tuple[SpendKey, S
 
 
 def _row_name(key: SpendKey) -> str:
-    split, span, start, _, _, name, _, _ = key
+    split, span, start, _, _, name, run_id, _ = key
     period = f"{to_datetime(start * QUARTER):%Y-%m-%d}"
     if span == 1:
         period = f"the quarter hour from {to_datetime(start * QUARTER):%Y-%m-%d %H:%M} UTC"
     whose = {
         Split.NODE: f" of node {name}",
-        Split.RUN: f" of run {name}",
+        Split.RUN: f" of run {run_id}",
         Split.LABEL: " of a label",
     }
     return f"spend{whose.get(Split(split), '')} in {period}"

@@ -1,6 +1,6 @@
 """Spend by any keys. The spend table answers if it can, and else the runs' events are recounted."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from datetime import tzinfo
 from functools import cache
@@ -46,23 +46,22 @@ class Question:
     def takes_from_roots(self) -> bool:
         return self.include_sub_runs and bool({*self.keys, *self.filters} & {*_OF_THE_ROOT})
 
+    def narrowed(self, key: str, values: set[str]) -> "Question":
+        return replace(self, filters={**self.filters, key: values})
+
 
 def answer(connection: Connection, question: Question) -> Sums:
-    used = {*question.keys, *question.filters}
-    if not spend.can_answer(used) or ("run" in question.filters and question.include_sub_runs):
-        sums: Sums = {}
-        for _, of_run in run_by_run(connection, question):
-            for key, amount in of_run.items():
-                add_to(sums, key, amount)
-        return sums
+    if _needs_events(question):
+        return _added(of_run for _, of_run in run_by_run(connection, question))
     if question.takes_from_roots:
-        return _with_sub_runs(connection, question)
+        tops = answer(connection, _of_top_runs(question))
+        return _added([tops, _of_sub_runs(connection, question)])
 
     periods = [key for key in question.keys if key in PERIODS]
     others = [key for key in dict.fromkeys(question.keys) if key not in PERIODS]
     keys = [*others, spend.TIME] if periods else others
     name_of = cache(lambda period, time: period_name(period, day_of(time, question.zone)))
-    sums = {}
+    sums: Sums = {}
     for window in question.windows:
         found = spend.grouped(connection, keys, question.filters, window, question.zone)
         for row, amount in found.items():
@@ -72,13 +71,53 @@ def answer(connection: Connection, question: Question) -> Sums:
     return without_zeros(sums)
 
 
-def _with_sub_runs(connection: Connection, question: Question) -> Sums:
-    plain = replace(question, include_sub_runs=False)
-    sums = answer(connection, replace(plain, filters={**question.filters, SUB_RUN: {""}}))
+def can_rank(question: Question) -> bool:
+    """Whether the first key can have very many values, of which the database finds the dearest."""
+    key = question.keys[0]
+    has_many = key == "run" or (key == "session" and not question.takes_from_roots)
+    return has_many and key not in question.filters and not _needs_events(question)
+
+
+def answer_for_dearest(connection: Connection, question: Question, count: int) -> Sums:
+    """The answer for the dearest `count` values of the first key, and perhaps for some more."""
+    key = question.keys[0]
+    if not question.takes_from_roots:
+        dearest = spend.dearest(connection, key, question.filters, question.windows, count)
+        return answer(connection, question.narrowed(key, dearest))
+    # A run that has no sub-runs can be among the dearest only by what it spent itself.
+    sums, tops = _of_sub_runs(connection, question), _of_top_runs(question)
+    run_ids = spend.dearest(connection, key, tops.filters, tops.windows, count)
+    run_ids.update(row[0] for row in sums)
+    return _added([sums, answer(connection, tops.narrowed(key, run_ids))])
+
+
+def _needs_events(question: Question) -> bool:
+    is_of_trees = "run" in question.filters and question.include_sub_runs
+    return is_of_trees or not spend.can_answer({*question.keys, *question.filters})
+
+
+def _added(parts: Iterable[Sums]) -> Sums:
+    sums: Sums = {}
+    for part in parts:
+        for key, amount in part.items():
+            add_to(sums, key, amount)
+    return sums
+
+
+def _of_top_runs(question: Question) -> Question:
+    return replace(question, include_sub_runs=False).narrowed(SUB_RUN, {""})
+
+
+def _of_sub_runs(connection: Connection, question: Question) -> Sums:
+    """Their part of the answer, under the workflow and id of their topmost ancestors."""
     own = {key: each for key, each in question.filters.items() if key not in _OF_THE_ROOT}
     on_roots = {key: each for key, each in question.filters.items() if key in _OF_THE_ROOT}
-    by_run = replace(plain, keys=["run", *question.keys], filters=own | {SUB_RUN: {"yes"}})
-    below = answer(connection, by_run)
+    by_run = replace(question, keys=["run", *question.keys], filters=own, include_sub_runs=False)
+    sums: Sums = {}
+    # A question that names no run is answered from far fewer rows.
+    if not answer(connection, Question([], {SUB_RUN: {"yes"}}, question.windows, question.zone)):
+        return sums
+    below = answer(connection, by_run.narrowed(SUB_RUN, {"yes"}))
     roots = _roots(connection, {row[0] for row in below})
     for (run_id, *row, fate), amount in below.items():
         if matches(roots[run_id], on_roots):

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from msgspec import json
 from sqlalchemy import Connection, bindparam, func, select, tuple_, union_all
 
+from accounting_service.ledger.questions import Filters
 from accounting_service.ledger.runs import Run, started_at
 from accounting_service.store.tables import runs
 from service_kit import bulk
@@ -24,7 +25,16 @@ def load(connection: Connection, run_ids: Iterable[str], by: str = "run_id") -> 
 
 def save(connection: Connection, changed: Mapping[str, Run]) -> None:
     rows = [
-        (run_id, run.origin.parent_run_id or None, started_at(run), json.encode(run))
+        (
+            run_id,
+            run.origin.parent_run_id or None,
+            started_at(run),
+            json.encode(run),
+            run.origin.source,
+            run.origin.workflow,
+            run.invocations[max(run.invocations)].status,
+            run.origin.team,
+        )
         for run_id, run in changed.items()
     ]
     bulk.write_rows(connection, runs, rows, "replace")
@@ -63,8 +73,13 @@ def newest_first(
     prefix: str,
     parent: str,
     with_sub_runs: bool,
+    filters: Filters,
 ) -> Iterator[tuple[str, Run]]:
+    """The filters are on "run", "source", "workflow", "status" and "team"."""
     query = _STATES.order_by(runs.c.started_at.desc(), runs.c.run_id.desc())
+    query = query.where(
+        *(runs.c["run_id" if key == "run" else key].in_(filters[key]) for key in filters)
+    )
     if prefix:
         query = query.where(func.substr(runs.c.run_id, 1, len(prefix)) == prefix)
     if parent:

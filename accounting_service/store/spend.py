@@ -18,14 +18,17 @@ from sqlalchemy import (
     case,
     cast,
     delete,
+    false,
     func,
     literal_column,
+    or_,
     select,
     union_all,
 )
 
 from accounting_service.ledger.periods import QUARTERS_PER_DAY, day_changes
 from accounting_service.ledger.postings import MODEL_KEYS, SpendKey, Split, label_id
+from accounting_service.ledger.questions import Filters
 from accounting_service.ledger.runs import Traits
 from accounting_service.ledger.sums import Sum, add_to, total_of, without_zeros
 from accounting_service.store.tables import SPEND_FIGURES, spend, traits
@@ -38,8 +41,8 @@ _COST = SPEND_FIGURES.index("cost_nanos")
 _SUMS = [cast(func.sum(spend.c[figure]), BigInteger) for figure in SPEND_FIGURES]
 _COLUMNS: dict[str, ColumnElement[str]] = {
     "node": spend.c.name,
-    "run": spend.c.name,
-    "session": spend.c.session,
+    "session": spend.c.name,
+    "run": spend.c.run_id,
 }
 _KEY = [column.name for column in spend.primary_key if column.name != "limb"]
 _DELETE_IF_EMPTY = delete(spend).where(
@@ -112,21 +115,21 @@ def _label_query() -> Any:
 
 def can_answer(keys: Collection[str]) -> bool:
     """Whether one split has all of these keys."""
-    return "response" not in keys and not ("node" in keys and {"run", "session"} & set(keys))
+    return "response" not in keys and not ("node" in keys and "session" in keys)
 
 
 def grouped(
     connection: Connection,
     keys: Sequence[str],
-    filters: Mapping[str, Collection[str]],
+    filters: Filters,
     window: range,
     zone: tzinfo,
 ) -> dict[tuple[Any, ...], Sum]:
     """By the values of the keys, and then by fate."""
     used = {*keys, *filters}
-    split = Split.NODE if "node" in used else Split.RUN if used & _COLUMNS.keys() else Split.PLAIN
+    split = _split_with(used)
     cuts = day_changes(_days_with_spend(connection, window), zone) if TIME in keys else []
-    parts = [(1, window)] if split is Split.RUN else _parts(window)
+    parts = [(1, window)] if used & {"run", "session"} else _parts(window)
 
     source: FromClause = spend
     columns: list[ColumnElement[Any]] = []
@@ -141,7 +144,7 @@ def grouped(
             columns.append(trait.c.value)
     columns += [spend.c.fate, spend.c.limb]
     query: Select[Any] = select(*columns, *_SUMS).select_from(source).group_by(*columns)
-    query = query.where(*(_matches(key, values) for key, values in filters.items()))
+    query = query.where(*_matching(connection, filters))
     sums: dict[tuple[Any, ...], Sum] = {}
     for span, part in parts:
         if span > 1 and cuts:
@@ -151,6 +154,33 @@ def grouped(
         for row, amount in rows if part else ():
             add_to(sums, row, amount)
     return without_zeros(sums)
+
+
+def dearest(
+    connection: Connection, key: str, filters: Filters, windows: Sequence[range], count: int
+) -> set[str]:
+    """The first `count` runs or sessions: by cost, then by tokens, then by name."""
+    column, split = _COLUMNS[key], _split_with({key, *filters})
+    weight = case({0: 1.0, 1: float(LIMB)}, value=spend.c.limb, else_=float(LIMB**2))
+    attos = cast(func.sum(spend.c.cost_attos), BigInteger)
+    odd_attos = (attos % _NANO + _NANO) % _NANO
+    nanos = func.sum(spend.c.cost_nanos * weight) + (attos - odd_attos) // _NANO
+    tokens = func.sum((spend.c.input + spend.c.output) * weight)
+    query = (
+        select(column)
+        .where(or_(false(), *(_within(split, 1, each.start, each.stop) for each in windows)))
+        .where(*_matching(connection, filters))
+        .group_by(column)
+        # A run's rows can cancel each other out, when its usage has moved to another run.
+        .having(or_(tokens > 0, func.sum(spend.c.reports + spend.c.short) > 0, nanos > 0))
+        .order_by(nanos.desc(), odd_attos.desc(), tokens.desc())
+        .order_by(column if bulk.is_sqlite(connection) else column.collate("C"))
+    )
+    return set(connection.scalars(query.limit(count)))
+
+
+def _split_with(keys: set[str]) -> Split:
+    return Split.NODE if "node" in keys else Split.RUN if keys & _COLUMNS.keys() else Split.PLAIN
 
 
 def _cut_days(
@@ -223,13 +253,16 @@ def _id_of(key: str) -> ColumnElement[int]:
     return spend.c.model if key in MODEL_KEYS else spend.c.origin
 
 
-def _matches(key: str, values: Collection[str]) -> ColumnElement[bool]:
-    if key in _COLUMNS:
-        return _COLUMNS[key].in_(values)
-    with_key = select(traits.c.id).where(traits.c.key == key)
-    if "" in values:
-        return _id_of(key).not_in(with_key.where(traits.c.value.not_in(values)))
-    return _id_of(key).in_(with_key.where(traits.c.value.in_(values)))
+def _matching(connection: Connection, filters: Filters) -> Iterator[ColumnElement[bool]]:
+    for key, values in filters.items():
+        with_key = select(traits.c.id).where(traits.c.key == key)
+        if key in _COLUMNS:
+            yield bulk.is_one_of(connection, _COLUMNS[key], list(values))
+        elif "" in values:
+            yield _id_of(key).not_in(with_key.where(traits.c.value.not_in(values)))
+        else:
+            # IS TRUE keeps PostgreSQL from making a join of it, and reading the window once per id.
+            yield _id_of(key).in_(with_key.where(traits.c.value.in_(values))).is_(True)
 
 
 def _rows(connection: Connection, query: Select[Any]) -> Iterator[tuple[tuple[Any, ...], Sum]]:

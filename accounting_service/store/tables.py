@@ -43,6 +43,11 @@ runs = Table(
     _required("started_at", BigInteger),
     # A ledger.runs.Run.
     _required("state", LargeBinary),
+    # Copied from the state, so that a search need not decode it.
+    Column("source", Text),
+    Column("workflow", Text),
+    Column("status", Text),
+    Column("team", Text),
     Index("accounting_runs_by_parent", "parent_run_id"),
     Index("accounting_runs_by_start", "started_at", "run_id"),
 )
@@ -115,9 +120,9 @@ spend = Table(
     # Ids in `traits`.
     _key("origin", BigInteger),
     _key("model", BigInteger),
-    # The node or the run, in those splits.
+    # The node or the session, and the run, in the splits that have them.
     _key("name"),
-    _key("session"),
+    _key("run_id"),
     _key("fate", BigInteger),
     # The row's figures count times store.spend.LIMB to this power, so that no sum overflows.
     _key("limb", BigInteger),

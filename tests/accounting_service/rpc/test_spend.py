@@ -171,3 +171,19 @@ async def test_nodes_of_one_name_stay_apart_and_sub_runs_can_join_their_top_run(
     assert await keyed(ledger, "run", where=[("workflow", "ship")], **whole) == [("top", 7)]
     assert await keyed(ledger, "node", where=[("run", "top")], **whole) == [("a", 5), ("b", 2)]
     assert await keyed(ledger, "provider", where=[("run", "top")]) == [("claude", 4)]
+
+
+async def test_the_dearest_runs_come_page_by_page_under_the_total_of_all(ledger):
+    costs = {"a": 3, "B": 3, "c": 3, "large": 5000, "top": 1, "small": 2}
+    await ledger.send(
+        *(Script(run_id).call("n", cents(cost)) for run_id, cost in costs.items()),
+        Script("child", parent_run_id="top").call("n", cents(3)),
+        Script("orphan", parent_run_id="lost").call("other", cents(6)),
+    )
+    alone = [("large", 5000), ("orphan", 6), ("B", 3), ("a", 3), ("c", 3), ("child", 3)]
+    assert await keyed(ledger, "run", page_size=1) == [*alone, ("small", 2), ("top", 1)]
+    joined = [("large", 5000), ("top", 4), ("B", 3), ("a", 3), ("c", 3), ("small", 2)]
+    of_node = {"where": [("node", "n")], "include_sub_runs": True, "page_size": 1}
+    assert await keyed(ledger, "run", **of_node) == joined
+    first = await ledger.ask("GetSpend", by="run", page_size=1, include_sub_runs=True)
+    assert figures(first.total) == "5021/0 $50.21"
