@@ -68,24 +68,26 @@ def measure(served_url: str | None, runs: int, nodes: int, rounds: int) -> dict[
         with chromium() as browser:
             page = browser.new_page()
             page.goto(dashboard.link)
-            page.get_by_role("link", name="Runs").wait_for()
+            home = page.url.removesuffix("/")
             paths = {
                 "Now": "/",
                 "Runs": "/runs",
                 "A search that finds nothing": "/runs?q=nowhere",
-                "A workflow with no runs": "/runs?workflow=none",
+                "A source with no runs": "/runs?source=codex",
                 "Spend": "/spend",
+                "Spend by node": "/spend?by=node",
+                "The runs of one node": "/spend/runs?where=node=flow-3-step-1",
                 "The runs of one bar": "/spend/runs?where=workflow=flow-3",
                 "The runs of the whole month": "/spend/runs",
                 f"A run of {nodes:,} nodes": f"/runs/{large}",
                 "The same with a node open": f"/runs/{large}?node=n1",
             }
             loads = {
-                f"{title}: loaded, s": lambda path=path: _load(page, dashboard.url + path)
+                f"{title}: loaded, s": lambda path=path: _load(page, home + path)
                 for title, path in paths.items()
             }
             samples = interleaved(loads, rounds)
-            samples |= _changes(page, dashboard, client, rounds)
+            samples |= _changes(page, home, client, rounds)
         return samples | _slowing(dashboard, client, nodes, rounds)
 
 
@@ -137,9 +139,7 @@ def _load(page: Any, url: str) -> float:
     return page.evaluate("document.body.offsetHeight && performance.now() / 1000")
 
 
-def _changes(
-    page: Any, dashboard: Dashboard, client: Client, rounds: int
-) -> dict[str, list[float]]:
+def _changes(page: Any, home: str, client: Client, rounds: int) -> dict[str, list[float]]:
     """From the time that the executor gave a change, until the page shows it."""
 
     def shown_at(selector: str) -> float:
@@ -147,7 +147,7 @@ def _changes(
 
     gates, ends = [], []
     for _ in range(rounds):
-        page.goto(dashboard.url)
+        page.goto(f"{home}/")
         first = {"id": "first", "bash": f"sleep {CALM_SECONDS}"}
         run = client.start(_files([first, GATE | {"depends_on": ["first"]}]), empty=True)
         at = shown_at(f"#needs-{run.run_id}")
@@ -156,7 +156,7 @@ def _changes(
 
         first = {"id": "first", "bash": f"sleep {CALM_SECONDS}; echo $EPOCHREALTIME"}
         run = client.start(_files([first, {"id": "other", "bash": "sleep 60"}]), empty=True)
-        page.goto(f"{dashboard.url}/runs/{run.run_id}")
+        page.goto(f"{home}/runs/{run.run_id}")
         ends.append(shown_at("#graph .node.completed") - float(client.output(run.run_id, "first")))
         client.cancel(run.run_id, wait=True)
     return {"A new gate shows on Now, s": gates, "A node's end shows in the graph, s": ends}
@@ -166,7 +166,7 @@ def _slowing(
     dashboard: Dashboard, client: Client, nodes: int, rounds: int
 ) -> dict[str, list[float]]:
     """The pages' streams are read and dropped, so that no browser competes for the processor."""
-    session = dashboard.signed_in()
+    session, home = dashboard.signed_in()
     chain = [
         {"id": f"n{n}", "bash": "true", "depends_on": [f"n{n - 1}" if n else "gate"]}
         for n in range(nodes)
@@ -176,7 +176,7 @@ def _slowing(
         run = client.start(_files([GATE, *chain]), empty=True, wait=True)
         paths = ["/", "/runs", "/spend", f"/runs/{run.run_id}"] * 10
         paths += [f"/runs/{_old_id(number)}" for number in range(10)]
-        with _open(session, [dashboard.url + path for path in paths] if pages else []):
+        with _open(session, [home + path for path in paths] if pages else []):
             time.sleep(CALM_SECONDS)
             began = time.perf_counter()
             run = client.decide(run.run_id, "approve", wait=True)

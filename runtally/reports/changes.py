@@ -5,6 +5,7 @@ from __future__ import annotations
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
+from runtally.reports.figures import counted
 from runtally_api.executor.v1.executor_pb2 import Changes, ReadChangesRequest
 from service_kit.errors import FailedPrecondition, NotFound
 from service_kit.statuses import rpc_errors
@@ -26,13 +27,13 @@ def changes_in_words(changes: Changes) -> str:
     if not changes.changed_files:
         return "no file changed"
     lines = f"+{changes.added_lines:,} -{changes.removed_lines:,}"
-    return f"{_count(changes.changed_files, 'file')} changed, {lines}"
+    return f"{counted(changes.changed_files, 'file')} changed, {lines}"
 
 
 def branch_in_words(changes: Changes) -> str:
-    commits = _count(len(changes.commits), "commit")
+    commits = counted(len(changes.commits), "commit")
     loose = changes.uncommitted_files
-    return f"{commits}, and {_count(loose, 'file')} not committed" if loose else commits
+    return f"{commits}, and {counted(loose, 'file')} not committed" if loose else commits
 
 
 def changes_json(changes: Changes) -> dict[str, object]:
@@ -54,7 +55,3 @@ def changes_json(changes: Changes) -> dict[str, object]:
         "uncommitted_files": changes.uncommitted_files,
         "nodes_beside": list(changes.nodes_beside),
     }
-
-
-def _count(number: int, thing: str) -> str:
-    return f"{number:,} {thing}{'s' * (number != 1)}"

@@ -118,6 +118,11 @@ def cache_hit_rate(totals: Totals) -> Ratio:
     return Ratio(reads, inputs, totals.complete)
 
 
+def counted(number: int, thing: str) -> str:
+    """Such as "1 file" or "2,000 files"."""
+    return f"{number:,} {thing}{'s' * (number != 1)}"
+
+
 def duration(seconds: float) -> str:
     if seconds < 1:
         return f"{seconds * 1000:.0f} ms"

@@ -61,6 +61,10 @@ class Part:
         )
 
     @property
+    def shown_state(self) -> str:
+        return "mixed" if self.hides_failure else self.state
+
+    @property
     def interest(self) -> tuple[bool, bool, float, float]:
         """Where not all can be shown, the highest are."""
         cost = float(self.usage.cost_usd or 0)
@@ -75,7 +79,7 @@ class Part:
         if self.hides_failure:
             return "a part failed"
         if repeats:
-            return f"{len(repeats):,} {repeats[0].kind}{'s' if len(repeats) > 1 else ''}"
+            return figures.counted(len(repeats), repeats[0].kind)
         tries = sum(attempt.state != "paused" for attempt, _ in self.attempts)
         return f"{tries} attempts" if tries > 1 and not self.parts else ""
 
@@ -95,7 +99,7 @@ class Failure:
 
 class Outline:
     def __init__(self, view: RunView, history: History) -> None:
-        self._view, self._history = view, history
+        self.view, self.history = view, history
         self._is_live = view.status in ("running", "unknown")
         self._spent = {
             (call.run_id, call.node_id, call.iteration, call.invocation, call.attempt): (
@@ -109,6 +113,10 @@ class Outline:
         for node_id, part in self.nodes.items():
             node = view.nodes[node_id]
             part.state, part.usage, part.kind = node.state, node.usage, node.node.kind or part.kind
+
+    def shown_state(self, node_id: str) -> str:
+        part = self.nodes.get(node_id)
+        return part.shown_state if part else self.view.nodes[node_id].state
 
     def walk(self) -> Iterator[tuple[str, Part]]:
         """Each part, with a name that says where it is."""
@@ -138,7 +146,7 @@ class Outline:
             for attempt, _ in part.attempts
             if attempt.state == "failed"
         }
-        for event in self._history.events:
+        for event in self.history.events:
             ended = event.invocation_ended
             if ended.status == "failed" and ended.error and event.invocation not in explained:
                 failures.append(
@@ -147,7 +155,7 @@ class Outline:
         return failures
 
     def _parts_of(self, history: History, run_id: str, invocation: int) -> list[Part]:
-        top = {n.node_id for n in implied_graph(history.events)} if run_id else self._view.nodes
+        top = {n.node_id for n in implied_graph(history.events)} if run_id else self.view.nodes
         attempts = history.attempts(invocation if self._is_live else 0)
         by_node: dict[str, list[Attempt]] = defaultdict(list)
         for attempt in attempts:
@@ -189,7 +197,7 @@ class Outline:
         return node
 
     def _leaf(self, name: str, attempts: Sequence[Attempt], run_id: str) -> Part:
-        owner, last = run_id or self._view.run.run_id, attempts[-1]
+        owner, last = run_id or self.view.run.run_id, attempts[-1]
         spent = [
             self._spent.get((owner, each.node_id, each.iteration, each.invocation, each.number))
             for each in attempts
@@ -224,7 +232,7 @@ class Outline:
 
     def _sum(self, usages: Iterable[Totals | None]) -> Totals:
         known = [usage for usage in usages if usage is not None and usage is not NOTHING_SPENT]
-        if self._view.missing_events:
+        if self.view.missing_events:
             known.append(NOTHING_KNOWN)
         return add_totals(known) if known else NOTHING_SPENT
 

@@ -9,7 +9,7 @@ _WIDEST_PADDING = 48
 
 def printable(text: str) -> str:
     """Spells out control characters, other than newlines and tabs."""
-    return text.replace("\r\n", "\n").translate(_ESCAPES)
+    return text if text.isprintable() else text.replace("\r\n", "\n").translate(_ESCAPES)
 
 
 def one_line(text: str, limit: int | None = None) -> str:

@@ -4,7 +4,7 @@ from runtally.reports import figures, tables
 from runtally.reports.excerpts import excerpt
 from runtally.reports.history import History
 from runtally.reports.outline import Outline
-from runtally.reports.run_view import RunView, starting_point
+from runtally.reports.run_view import RunView, fork_origin, starting_point
 from runtally.reports.summary import run_caveats
 from runtally.reports.tables import Document, Table
 
@@ -19,6 +19,7 @@ def run_facts(view: RunView) -> list[tuple[str, str]]:
         "Run": run.run_id,
         "Started": f"{started.ToDatetime():%Y-%m-%d %H:%M:%S} UTC" if started.seconds else "",
         "Sub-run of": run.parent_run_id,
+        "Forked from": fork_origin(run),
         "Branch": run.branch,
         "Started from": starting_point(run),
         "Outcome": run.outcome,

@@ -186,12 +186,8 @@ def window_in_words(request: GetSpendRequest) -> str:
     return f"{days} ({request.time_zone or 'UTC'}){where and f', where {where}'}"
 
 
-def spend_table(by: str | Sequence[str], spend: GetSpendResponse) -> Table:
-    keys = [by] if isinstance(by, str) else by
-    rows = [
-        ([key or NO_KEY for key in row.keys or [row.key]], row.usage, row.waste)
-        for row in spend.rows
-    ]
+def spend_table(keys: Sequence[str], spend: GetSpendResponse) -> Table:
+    rows = [([key or NO_KEY for key in row.keys], row.usage, row.waste) for row in spend.rows]
     rows.append((["Total", *[""] * (len(keys) - 1)], spend.total, spend.waste))
     headers = [key[:1].upper() + key[1:] for key in keys]
     base = usage_table(f"By {', '.join(keys)}", headers, (row[:2] for row in rows))

@@ -143,4 +143,4 @@ def remarks_table(view: RunView) -> Table:
 
 def _until_stop(call: Call) -> str:
     reports, elapsed_ms = call.usage_until_stop.reports, call.usage_until_stop.elapsed_ms
-    return f"{reports} report{'' if reports == 1 else 's'} in {figures.duration(elapsed_ms / 1000)}"
+    return f"{figures.counted(reports, 'report')} in {figures.duration(elapsed_ms / 1000)}"

@@ -1,54 +1,93 @@
 """Who may use the dashboard, and with which client of the services."""
 
-import base64
 import hmac
+import re
 import secrets
 import time
-from collections import OrderedDict
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from contextlib import suppress
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 from urllib.parse import urlsplit
 
 from runtally.client import AsyncClient
 from runtally.ui.visits import Visitor
-from service_kit.errors import InvalidArgument, Unauthenticated
+from service_kit.errors import PermissionDenied, Unauthenticated
 from service_kit.home import create_private_file
 
 _DAY_SECONDS = 24 * 3600
 _LOOPBACK_NAMES = ("127.0.0.1", "localhost", "[::1]")
-_MOST_VISITORS = 200
-_LONGEST_SIGN_IN = 2000
+_MOST_SESSIONS_OF_A_TOKEN = 200
+_TOKEN = re.compile("[!-~]{1,2000}")
 
 
 class Session(NamedTuple):
+    """A browser sends a host's cookies to all of its ports, but only under the cookie's path.
+
+    So each session has its pages under a path that a server on another port cannot guess.
+    """
+
+    name: str
     cookie: str
-    # Browsers send a host's cookies to all of its ports. So an action also needs this, which the
-    # page keeps in storage that no other port can read.
-    proof: str = ""
+    # An action needs this too, since an address can be passed on. Only our pages can read it.
+    proof: str
+
+    @property
+    def path(self) -> str:
+        return f"/~{self.name}/"
+
+    @property
+    def has_ended(self) -> bool:
+        return int(self.name.partition("-")[0], 16) < time.time()
+
+    def check_proof(self, proof: str) -> None:
+        if not _same(proof, self.proof):
+            raise Unauthenticated("sign in again to act from this browser")
 
 
-class Access(Protocol):
+class Access(ABC):
     takes_tokens: bool
-    cookie_name: str
     session_seconds: int
+    _secret: bytes
 
+    @abstractmethod
     def first_link(self, address: str) -> str:
         """Called once, with the address that is listened on."""
 
+    @abstractmethod
     def origin_of(self, host: str) -> str | None:
         """The origin of our pages under this Host header, or None if it is not ours."""
 
-    async def sign_in(self, fields: Mapping[str, str]) -> Session: ...
-
-    async def visitor(self, cookie: str) -> Visitor:
+    @abstractmethod
+    async def sign_in(self, fields: Mapping[str, str]) -> Session:
         """Raises Unauthenticated."""
 
-    def check_proof(self, cookie: str, proof: str) -> None:
+    @abstractmethod
+    async def visitor(self, session: Session) -> Visitor:
         """Raises Unauthenticated."""
 
+    async def sign_out(self, session: Session) -> None:
+        """Forgets what is kept for the session."""
+        return
 
-class KeyAccess:
+    def session(self, name: str, cookie: str) -> Session:
+        session = self._signed(name)
+        if not _same(cookie, session.cookie) or session.has_ended:
+            raise Unauthenticated("you are not signed in")
+        return session
+
+    def _new_session(self) -> Session:
+        ends_at = int(time.time()) + self.session_seconds
+        return self._signed(f"{ends_at:x}-{secrets.token_urlsafe(12)}")
+
+    def _signed(self, name: str) -> Session:
+        cookie, proof = (
+            hmac.new(self._secret, f"{purpose} {name}".encode(), "sha256").hexdigest()
+            for purpose in ("cookie", "proof")
+        )
+        return Session(name, cookie, proof)
+
+
+class KeyAccess(Access):
     """For one person on this machine. A key works once, and its session outlasts a restart."""
 
     takes_tokens = False
@@ -61,10 +100,12 @@ class KeyAccess:
         self._visitor = Visitor(client)
         self._scheme = scheme
         self._announce = announce
-        self._address = self._key = self.cookie_name = ""
+        self._address = self._key = ""
 
     def first_link(self, address: str) -> str:
-        self._address, self.cookie_name = address, f"runtally-{address.rpartition(':')[2]}"
+        self._address = address
+        # A session is good for this address alone.
+        self._secret += address.encode()
         return self._new_link()
 
     def origin_of(self, host: str) -> str | None:
@@ -78,33 +119,18 @@ class KeyAccess:
         if not _same(fields.get("key", ""), self._key):
             raise Unauthenticated("this link has been used; the terminal shows a new one")
         self._announce(self._new_link())
-        claim = f"{int(time.time()) + self.session_seconds}-{secrets.token_hex(8)}"
-        cookie = f"{claim}.{self._signed('session', claim)}"
-        return Session(cookie, self._signed("proof", cookie))
+        return self._new_session()
 
-    async def visitor(self, cookie: str) -> Visitor:
-        claim, _, signature = cookie.partition(".")
-        is_ours = _same(signature, self._signed("session", claim))
-        if not is_ours or int(claim.partition("-")[0]) < time.time():
-            raise Unauthenticated("open the link that `runtally ui` printed")
+    async def visitor(self, session: Session) -> Visitor:
         return self._visitor
 
-    def check_proof(self, cookie: str, proof: str) -> None:
-        if not _same(proof, self._signed("proof", cookie)):
-            raise Unauthenticated("to act from this browser, open the link in the terminal")
-
     def _new_link(self) -> str:
-        """After a `#` the key reaches no log, and fetching a preview does not use it up."""
         self._key = secrets.token_urlsafe(24)
-        return f"{self._scheme}://{self._address}/#key={self._key}"
-
-    def _signed(self, purpose: str, text: str) -> str:
-        message = f"{purpose} {self.cookie_name} {text}".encode()
-        return hmac.new(self._secret, message, "sha256").hexdigest()
+        return f"{self._scheme}://{self._address}/?key={self._key}"
 
 
-class TokenAccess:
-    """For a team. The cookie holds the visitor's token, so any replica can serve them."""
+class TokenAccess(Access):
+    """For a team. A visitor's token stays in this process's memory until their session ends."""
 
     takes_tokens = True
     session_seconds = _DAY_SECONDS
@@ -113,8 +139,9 @@ class TokenAccess:
         parts = urlsplit(url.lower())
         self._host = parts.netloc.removesuffix(":443" if parts.scheme == "https" else ":80")
         self._origin = f"{parts.scheme}://{self._host}"
-        self.cookie_name = "__Host-runtally" if parts.scheme == "https" else "runtally"
-        self._visitors: OrderedDict[str, Visitor] = OrderedDict()
+        self._secret = secrets.token_bytes()
+        # Each with its token, oldest first.
+        self._visitors: dict[Session, tuple[Visitor, str]] = {}
 
     def first_link(self, address: str) -> str:
         return self._origin
@@ -123,46 +150,44 @@ class TokenAccess:
         return self._origin if host == self._host else None
 
     async def sign_in(self, fields: Mapping[str, str]) -> Session:
-        text = f"{fields.get('token', '').strip()}\n{fields.get('name', '').strip()}".encode()
-        if len(text) > _LONGEST_SIGN_IN:
-            raise InvalidArgument(f"a token and a name may have {_LONGEST_SIGN_IN:,} bytes")
-        cookie = base64.b16encode(text).decode()
-        await self.visitor(cookie)
-        return Session(cookie)
-
-    async def visitor(self, cookie: str) -> Visitor:
-        """The services are asked every time, so that a revoked token opens nothing."""
-        if visitor := self._visitors.get(cookie):
-            self._visitors.move_to_end(cookie)
-            await visitor.client.list(limit=1)
-            return visitor
-        client = await _client_for(cookie).__aenter__()
+        token, name = fields.get("token", "").strip(), fields.get("name", "").strip()[:200]
+        # With no token, the client would fall back on this process's own.
+        if not _TOKEN.fullmatch(token):
+            raise Unauthenticated("a token is one word of at most 2,000 ASCII characters")
+        client = AsyncClient(token=token, user=name or "a visitor", on_warning=lambda _: None)
+        session = self._new_session()
+        self._visitors[session] = Visitor(await client.__aenter__()), token
         try:
-            await client.list(limit=1)
-            visitor = self._visitors.setdefault(cookie, Visitor(client))
-        finally:
-            if visitor is None or visitor.client is not client:
-                await client.__aexit__()
-        if len(self._visitors) > _MOST_VISITORS:
-            await self._visitors.popitem(last=False)[1].client.__aexit__()
+            await self.visitor(session)
+        except BaseException:
+            await self.sign_out(session)
+            raise
+        alike = [each for each, (_, its) in self._visitors.items() if its == token]
+        ended = [each for each in self._visitors if each.has_ended]
+        for each in (*alike[:-_MOST_SESSIONS_OF_A_TOKEN], *ended):
+            await self.sign_out(each)
+        return session
+
+    async def visitor(self, session: Session) -> Visitor:
+        """The executor is asked every time, so that a revoked token opens nothing."""
+        if session not in self._visitors:
+            raise Unauthenticated("you have signed out")
+        visitor, _ = self._visitors[session]
+        try:
+            with visitor.asking():
+                await visitor.client.list(limit=1)
+            visitor.sees_runs = True
+        except PermissionDenied:
+            visitor.sees_runs = False
         return visitor
 
-    def check_proof(self, cookie: str, proof: str) -> None:
-        """Whoever has this cookie has the token itself."""
+    async def sign_out(self, session: Session) -> None:
+        if kept := self._visitors.pop(session, None):
+            await kept[0].client.__aexit__()
 
     async def close(self) -> None:
-        for visitor in self._visitors.values():
-            await visitor.client.__aexit__()
-
-
-def _client_for(cookie: str) -> AsyncClient:
-    token = name = ""
-    with suppress(ValueError):
-        token, _, name = base64.b16decode(cookie).decode().partition("\n")
-    # With no token, the client would fall back on this process's own.
-    if not (token and token.isascii() and token.isprintable()) or " " in token:
-        raise Unauthenticated("sign in with your token")
-    return AsyncClient(token=token, user=name or "a visitor", on_warning=lambda _: None)
+        for session in list(self._visitors):
+            await self.sign_out(session)
 
 
 def _same(offered: str, expected: str) -> bool:

@@ -3,36 +3,38 @@
 import asyncio
 import mimetypes
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from functools import partial
-from typing import TypeVar
 
 import msgspec
 from starlette.applications import Starlette
 from starlette.datastructures import Headers, MutableHeaders
-from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import (
     HTMLResponse,
     JSONResponse,
     PlainTextResponse,
+    RedirectResponse,
     Response,
     StreamingResponse,
 )
-from starlette.routing import Route
+from starlette.routing import Mount, Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from runtally.client import rpc_errors
 from runtally.ui import actions, downloads
-from runtally.ui.access import Access
+from runtally.ui.access import Access, Session
 from runtally.ui.live import Drawing, LivePages
 from runtally.ui.pages import changes, compare, now, run, runs, spend, start
 from runtally.ui.rendering import assets, render
 from runtally.ui.visits import Page, PageMaker, Site, Visit
-from service_kit.errors import InvalidArgument, NotFound, RuntallyError, Unavailable
-
-T = TypeVar("T")
+from service_kit.errors import (
+    InvalidArgument,
+    NotFound,
+    RuntallyError,
+    Unauthenticated,
+    Unavailable,
+)
 
 _PAGES: dict[str, PageMaker] = {
     "/": now.page,
@@ -43,6 +45,7 @@ _PAGES: dict[str, PageMaker] = {
     "/start": start.page,
     "/spend": spend.page,
     "/spend/runs": spend.runs_page,
+    "/spend/table": spend.table_fragment,
 }
 _DOWNLOADS: dict[str, downloads.Download] = {
     "/spend.csv": downloads.spend,
@@ -53,7 +56,7 @@ _DOWNLOADS: dict[str, downloads.Download] = {
 _HEADERS = {
     "content-security-policy": (
         "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' data:; "
-        "connect-src 'self'; form-action 'self'; base-uri 'none'; frame-ancestors 'none'"
+        "connect-src 'self'; form-action 'self'; base-uri 'self'; frame-ancestors 'none'"
     ),
     "x-content-type-options": "nosniff",
     "referrer-policy": "same-origin",
@@ -71,22 +74,28 @@ _HTTP_STATUSES = {
     "RESOURCE_EXHAUSTED": 429,
     "UNAVAILABLE": 503,
 }
+_COOKIE = "runtally-session"
 _LARGEST_FORM_BYTES = 1024 * 1024
 _DRAWING_SECONDS = 30
 
 
 def dashboard(site: Site, access: Access, live: LivePages) -> ASGIApp:
     answers = _Answers(site, access, live)
-    routes = [
-        *(Route(path, partial(answers.page, make)) for path, make in _PAGES.items()),
+    of_a_session = [
         *(Route(path, partial(answers.download, read)) for path, read in _DOWNLOADS.items()),
-        Route("/static/{name}", _asset),
-        Route("/sign-in", answers.sign_in, methods=["POST"]),
-        Route("/sign-out", answers.sign_out, methods=["POST"]),
+        *(Route(path, partial(answers.page, make)) for path, make in _PAGES.items()),
         Route("/actions/{action}", answers.act, methods=["POST"]),
+        Route("/sign-out", answers.sign_out, methods=["POST"]),
+        Route("/{path:path}", partial(answers.page, _no_page)),
     ]
-    handlers = {RuntallyError: answers.refusal, 404: answers.refusal}
-    return _Guarded(access, Starlette(routes=routes, exception_handlers=handlers))
+    routes = [
+        Mount("/~{session}", routes=of_a_session),
+        *(Route(path, partial(_asset, path)) for path in assets()),
+        Route("/sign-in", answers.sign_in, methods=["POST"]),
+        Route("/{path:path}", answers.take_key),
+    ]
+    app = Starlette(routes=routes, exception_handlers={RuntallyError: answers.refusal})
+    return _Guarded(access, app)
 
 
 @dataclass(frozen=True)
@@ -122,12 +131,13 @@ def _why_foreign(access: Access, method: str, headers: Headers) -> str:
     return ""
 
 
-async def _asset(request: Request) -> Response:
-    name = request.path_params["name"]
-    if name not in assets():
-        raise HTTPException(404)
+async def _asset(path: str, request: Request) -> Response:
     kept = {"cache-control": "max-age=31536000, immutable"}
-    return Response(assets()[name], media_type=mimetypes.guess_type(name)[0], headers=kept)
+    return Response(assets()[path], media_type=mimetypes.guess_type(path)[0], headers=kept)
+
+
+async def _no_page(visit: Visit) -> Page:
+    raise NotFound("there is no such page")
 
 
 class _Answers:
@@ -138,9 +148,9 @@ class _Answers:
 
     async def page(self, make: PageMaker, request: Request) -> Response:
         """The same address gives a page, or to an EventSource each new state of it."""
-        visit = await self._visit(request)
-        draw = partial(self._draw, make, visit)
+        draw = partial(self._draw, make, request)
         if request.headers.get("accept") == "text/event-stream":
+            visit = await self._visit(request)
             events = self._live.stream(visit.visitor, str(request.url), draw)
             unbuffered = {"x-accel-buffering": "no"}
             return StreamingResponse(events, media_type="text/event-stream", headers=unbuffered)
@@ -148,8 +158,9 @@ class _Answers:
         return HTMLResponse((await draw()).html, headers=drawn_at)
 
     async def download(self, read: downloads.Download, request: Request) -> Response:
-        name, parts = read(await self._visit(request))
-        with rpc_errors():  # An error can be shown only before the first part is sent.
+        visit = await self._visit(request)
+        name, parts = read(visit)
+        with visit.visitor.asking():  # An error can be shown only before the first part is sent.
             first = await anext(parts, b"")
 
         async def whole() -> AsyncIterator[bytes]:
@@ -162,71 +173,89 @@ class _Answers:
 
     async def act(self, request: Request) -> Response:
         visit = await self._visit(request)
-        self._access.check_proof(self._cookie(request), request.headers.get("x-proof", ""))
+        self._session(request).check_proof(request.headers.get("x-proof", ""))
         action = actions.BY_NAME.get(request.path_params["action"])
         if action is None:
             raise NotFound("there is no such action")
         fields = await _fields(request)
-        return JSONResponse({"location": await _asking(visit, partial(action, visit, fields))})
+        with visit.visitor.asking():
+            return JSONResponse({"location": await action(visit, fields)})
+
+    async def take_key(self, request: Request) -> Response:
+        """Any other address outside a session's path gets the page for signing in."""
+        if (
+            request.method != "GET"
+            or "key" not in request.query_params
+            or self._access.takes_tokens
+        ):
+            raise Unauthenticated("you are not signed in")
+        session = await self._access.sign_in(request.query_params)
+        response = RedirectResponse(f"{session.path}#proof={session.proof}", 303)
+        return self._with_cookie(request, response, session, self._access.session_seconds)
 
     async def sign_in(self, request: Request) -> Response:
-        access = self._access
-        session = await access.sign_in(await _fields(request))
-        response = JSONResponse({"proof": session.proof})
-        self._set_cookie(request, response, session.cookie, access.session_seconds)
-        return response
+        session = await self._access.sign_in(await _fields(request))
+        response = JSONResponse({"home": session.path, "proof": session.proof})
+        return self._with_cookie(request, response, session, self._access.session_seconds)
 
     async def sign_out(self, request: Request) -> Response:
-        response = JSONResponse({"location": "/"})
-        self._set_cookie(request, response, "", 0)
-        return response
+        session = self._session(request)
+        await self._access.sign_out(session)
+        return self._with_cookie(request, JSONResponse({"location": "."}), session, seconds=0)
 
     async def refusal(self, request: Request, error: Exception) -> Response:
-        if not isinstance(error, RuntallyError):
-            error = NotFound("there is no such page")
+        assert isinstance(error, RuntallyError)
         status = _HTTP_STATUSES.get(error.status, 500)
         if request.method == "POST":
             return JSONResponse({"error": str(error)}, status)
-        values = {"error": str(error), "status": status}
         template = "sign_in.html" if status == 401 else "error.html"
-        page = Page(template, values, refresh_seconds=status == 503)
-        return HTMLResponse(await self._render(page), status)
+        page = Page(
+            template, {"error": str(error), "status": status}, refresh_seconds=status == 503
+        )
+        return HTMLResponse(await self._render(request, page), status)
+
+    def _session(self, request: Request) -> Session:
+        cookie = request.cookies.get(_COOKIE, "")
+        session = self._access.session(request.path_params["session"], cookie)
+        request.state.home = session.path
+        return session
 
     async def _visit(self, request: Request) -> Visit:
-        visitor = await self._access.visitor(self._cookie(request))
+        visitor = await self._access.visitor(self._session(request))
+        request.state.sees_runs = visitor.sees_runs
         run_id = request.path_params.get("run_id", "")
         return Visit(self._site, visitor, request.query_params, run_id)
 
-    async def _draw(self, make: PageMaker, visit: Visit) -> Drawing:
+    async def _draw(self, make: PageMaker, request: Request) -> Drawing:
+        """The session is checked each time, so that a stream ends with it."""
         try:
             async with asyncio.timeout(_DRAWING_SECONDS):
-                page = await _asking(visit, partial(make, visit))
+                visit = await self._visit(request)
+                with visit.visitor.asking():
+                    page = await make(visit)
         except TimeoutError:
             raise Unavailable(f"the services gave no answer in {_DRAWING_SECONDS} s") from None
-        return Drawing(await self._render(page), page.run_id, page.refresh_seconds)
+        return Drawing(await self._render(request, page), page.run_id, page.refresh_seconds)
 
-    async def _render(self, page: Page) -> str:
+    async def _render(self, request: Request, page: Page) -> str:
         shell = {
             "site": self._site,
             "takes_tokens": self._access.takes_tokens,
             "is_live": bool(page.refresh_seconds),
+            # A refusal may come before these are known.
+            "home": getattr(request.state, "home", "/"),
+            "sees_runs": getattr(request.state, "sees_runs", True),
         }
         return await asyncio.to_thread(render, page.template, {**shell, **page.values})
 
-    def _cookie(self, request: Request) -> str:
-        return request.cookies.get(self._access.cookie_name, "")
-
-    def _set_cookie(self, request: Request, response: Response, value: str, seconds: int) -> None:
-        secure = request.headers["origin"].startswith("https:")
-        response.set_cookie(self._access.cookie_name, value, seconds, secure=secure, httponly=True)
-
-
-async def _asking(visit: Visit, ask: Callable[[], Awaitable[T]]) -> T:
-    try:
-        with rpc_errors():
-            return await ask()
-    except Unavailable as error:
-        raise visit.client.services.explain(error) from error
+    def _with_cookie(
+        self, request: Request, response: Response, session: Session, seconds: int
+    ) -> Response:
+        secure = str(self._access.origin_of(request.headers["host"].lower())).startswith("https:")
+        response.set_cookie(
+            _COOKIE, session.cookie, seconds, path=session.path, secure=secure, httponly=True
+        )
+        return response
 
 
 async def _fields(request: Request) -> dict[str, str]:

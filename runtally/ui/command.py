@@ -17,7 +17,7 @@ from accounting_service.ledger.periods import zone_named
 from runtally import garbage
 from runtally.cli.interrupts import interruptions
 from runtally.cli.options import db_option
-from runtally.cli.output import tell, warn
+from runtally.cli.output import emit, tell, warn
 from runtally.client import AsyncClient
 from runtally.client.connections import service_addresses
 from runtally.client.projects import project_root
@@ -42,7 +42,7 @@ _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 @click.option(
     "--listen", default="127.0.0.1:50080", metavar="ADDR", show_default=True, help="HOST:PORT."
 )
-@click.option("--no-open", is_flag=True, help="Print the link, and open no browser.")
+@click.option("--no-browser", is_flag=True, help="Print the link, and open no browser.")
 @click.option("--tz", default="", metavar="ZONE", help="Where days begin.  [default: UTC]")
 @click.option("--banner", default="", metavar="TEXT", help="A label for the top of every page.")
 @click.option(
@@ -58,7 +58,7 @@ _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 @click.option("--allow-plaintext", is_flag=True, help="Do without TLS, as behind a proxy with it.")
 @db_option
 def ui(
-    listen: str, no_open: bool, tz: str, banner: str, url: str, db: str | None, **tls: object
+    listen: str, no_browser: bool, tz: str, banner: str, url: str, db: str | None, **tls: object
 ) -> None:
     """Open the dashboard: what is running, what needs you, and where the money goes."""
     zone_named(tz)
@@ -66,7 +66,7 @@ def ui(
         if value:
             set_variable(f"RUNTALLY_{name.upper()}", str(value))
     garbage.collect_new_objects_only()
-    asyncio.run(_serve(listen, url, db, Site(project_root(), tz, banner), not no_open))
+    asyncio.run(_serve(listen, url, db, Site(project_root(), tz, banner), not no_browser))
 
 
 async def _serve(listen: str, url: str, db: str | None, site: Site, open_browser: bool) -> None:
@@ -83,12 +83,11 @@ async def _serve(listen: str, url: str, db: str | None, site: Site, open_browser
             client = await stack.enter_async_context(AsyncClient(database_url=db, on_warning=warn))
             access = KeyAccess(client, scheme, lambda link: tell(f"For another browser: {link}"))
             await stack.enter_async_context(in_background(partial(_keep_importing, client)))
-        await stack.enter_async_context(in_background(live.follow_changes))
         app = dashboard(site, access, live)
         address = await stack.enter_async_context(serve_asgi(app, listen, tls=tls))
         stack.callback(live.close)
         link = access.first_link(address)
-        tell(f"The dashboard is at {link}")
+        emit(link)
         if not url:
             tell("The link works once. Ctrl-C closes the dashboard, and runs go on.")
             if open_browser:

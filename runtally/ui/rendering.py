@@ -21,14 +21,14 @@ _FOLDER = Path(__file__).parent
 
 @cache
 def assets() -> dict[str, str]:
-    """By file name. A name holds a hash of the text, so that a browser may keep it for good."""
+    """By path. A path holds a hash of the text, so that a browser may keep it for good."""
     own = _FOLDER / "static"
     texts = {
         "css": stylesheet() + (own / "ui.css").read_text("utf-8"),
         "js": (own / "ui.js").read_text("utf-8"),
         "svg": (own / "icon.svg").read_text("utf-8"),
     }
-    return {f"{sha256(t.encode()).hexdigest()[:12]}.{kind}": t for kind, t in texts.items()}
+    return {f"/static/{sha256(t.encode()).hexdigest()[:12]}.{kind}": t for kind, t in texts.items()}
 
 
 def render(template: str, values: Mapping[str, object]) -> str:
@@ -38,8 +38,9 @@ def render(template: str, values: Mapping[str, object]) -> str:
 @cache
 def _environment() -> Environment:
     templates = environment(_FOLDER / "templates")
+    templates.filters["sentence"] = lambda text: text[:1].upper() + text[1:]
     templates.globals.update(
-        assets={name.rpartition(".")[2]: f"/static/{name}" for name in assets()},
+        assets={path.rpartition(".")[2]: path for path in assets()},
         url=links.url,
         run_url=links.run_url,
         window_url=links.window_url,

@@ -54,6 +54,10 @@ class Process:
             )
 
     @property
+    def stdout(self):
+        return self._stdout.read_text()
+
+    @property
     def stderr(self):
         """What it has written so far."""
         return self._stderr.read_text(errors="replace")
@@ -81,7 +85,7 @@ class Process:
     def finish(self, status=0, timeout=2 * PATIENCE_SECONDS):
         """Wait for its end, and check its exit status unless that is None."""
         returned = self.popen.wait(timeout)
-        return Finished(returned, self._stdout.read_text(), self.stderr).expect(status)
+        return Finished(returned, self.stdout, self.stderr).expect(status)
 
 
 class Server:

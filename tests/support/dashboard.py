@@ -7,7 +7,7 @@ import requests
 from playwright.sync_api import sync_playwright
 
 from tests.support.programs import require_program
-from tests.support.waiting import free_port
+from tests.support.waiting import free_port, wait_until
 
 
 @contextmanager
@@ -30,13 +30,14 @@ class Dashboard:
         # The "browser" prints the address that it is given.
         command = ["ui", "--listen", self.address, *arguments]
         self.process = self._cli.spawn(*command, env={"BROWSER": 'sh -c "echo opened %s >&2"'})
-        self.process.wait_for("The dashboard is at")
+        wait_until(lambda: self.process.stdout or not self.process.alive, what="the address")
+        assert self.process.alive, self.process.stderr
         return self
 
     @property
     def link(self):
         """The one that has not been used."""
-        return re.findall(r"\S+#key=\S+", self.process.stderr)[-1]
+        return re.findall(r"\S+\?key=\S+", self.process.stdout + self.process.stderr)[-1]
 
     def session(self):
         """An HTTP client with no key. It names the dashboard's origin, as its pages do."""
@@ -46,7 +47,7 @@ class Dashboard:
         return session
 
     def signed_in(self):
-        session, key = self.session(), self.link.partition("=")[2]
-        proof = session.post(f"{self.url}/sign-in", json={"key": key}).json()["proof"]
-        session.headers["x-proof"] = proof
-        return session
+        """An HTTP client that has used the link, and the address under which its pages lie."""
+        session = self.session()
+        home, _, session.headers["x-proof"] = session.get(self.link).url.partition("#proof=")
+        return session, home.removesuffix("/")

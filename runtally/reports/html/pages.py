@@ -23,27 +23,23 @@ from runtally.reports.spend import spend_table, window_in_words
 from runtally.reports.summary import caveats, run_caveats
 from runtally_api.accounting.v1.spend_pb2 import GetSpendRequest, GetSpendResponse
 
-__all__ = ["Links", "environment", "run_body", "run_page", "spend_body", "spend_page", "stylesheet"]
-
 _TEMPLATES = Path(__file__).with_name("templates")
 
 
 def run_page(view: RunView, history: History) -> str:
-    return _page("run.html", view=view, facts=run_facts(view), body=run_body(view, history))
+    body = run_body(Outline(view, history))
+    return _page("run.html", view=view, facts=run_facts(view), body=body)
 
 
 def spend_page(window: GetSpendRequest, splits: Mapping[str, GetSpendResponse]) -> str:
     return _page("spend.html", window=window_in_words(window), body=spend_body(window, splits))
 
 
-def run_body(
-    view: RunView, history: History, links: Links = NO_LINKS, selected: str = ""
-) -> Markup:
+def run_body(outline: Outline, links: Links = NO_LINKS, selected: str = "") -> Markup:
     """All of a run's page below its header. `selected` is the node whose panel is open."""
-    outline, axis = Outline(view, history), timeline.TimeAxis(history)
+    view, axis = outline.view, timeline.TimeAxis(outline.history)
     graphs = graph_layout.lay_out(view.nodes)
-    mixed = {node_id for node_id, part in outline.nodes.items() if part.hides_failure}
-    states = Counter("mixed" if key in mixed else node.state for key, node in view.nodes.items())
+    states = Counter(map(outline.shown_state, view.nodes))
     by_node = tables.dearest_first({node_id: node.usage for node_id, node in view.nodes.items()})
     by_model = tables.dearest_first(view.breakdown.by_model)
     rankings = {
@@ -94,7 +90,7 @@ def spend_body(
             if by not in charts.PERIODS
         },
         details=[
-            (spend_table(by, split), [links.spend_row(by, row) for row in split.rows])
+            (spend_table([by], split), [links.spend_row(by, row) for row in split.rows])
             for by, split in splits.items()
         ],
     )

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from runtally.cli.reading import attempt_heading
 from runtally.client import AsyncClient, rpc_errors
-from runtally.reports.history import Attempt, History
+from runtally.reports.history import Attempt
 from runtally.reports.outline import Outline
 from runtally.reports.run_view import NodeView, RunView, recorded_run, top_level_id
 from runtally_api.accounting.v1.accounting_pb2 import ReadOutputRequest
@@ -73,8 +73,9 @@ class Panel:
 
 
 async def gather_panel(
-    client: AsyncClient, view: RunView, history: History, node_id: str, iteration: str
+    client: AsyncClient, outline: Outline, node_id: str, iteration: str
 ) -> Panel:
+    view, history = outline.view, outline.history
     top = view.nodes.get(top_level_id(node_id, view.nodes))
     if top is None:
         raise NotFound(f"the run has no node {node_id!r}")
@@ -83,16 +84,16 @@ async def gather_panel(
         _transcripts(client, view, node_id, iteration),
     )
     usage = top.usage if node_id == top.node.node_id else view.breakdown.by_node.get(node_id)
-    attempts = await asyncio.to_thread(_attempts, view, history, node_id)
+    attempts = _attempts(outline, node_id)
     sub_runs = [recorded_run(run) for run, _ in history.sub_runs if run.parent_node_id == node_id]
     return Panel(node_id, iteration, top, usage, attempts, sub_runs, output, transcripts)
 
 
-def _attempts(view: RunView, history: History, node_id: str) -> list[tuple[Attempt, Totals | None]]:
+def _attempts(outline: Outline, node_id: str) -> list[tuple[Attempt, Totals | None]]:
     """Its own, and those of its body and helpers."""
     attempts = [
         pair
-        for _, part in Outline(view, history).walk()
+        for _, part in outline.walk()
         if part.node_id and not part.run_id and top_level_id(part.node_id, [node_id]) == node_id
         for pair in part.attempts
     ]

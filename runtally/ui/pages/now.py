@@ -10,6 +10,7 @@ from runtally.reports.spend import limit_lines, spend_request
 from runtally.ui.links import SpendLinks
 from runtally.ui.pages.runs import costs_of
 from runtally.ui.pages.spend import budget_meters
+from runtally.ui.pages.spend import page as spend_page
 from runtally.ui.visits import Page, Visit
 from runtally_api.accounting.v1.spend_pb2 import ListLimitsRequest
 from runtally_api.executor.v1.executor_pb2 import Run
@@ -34,6 +35,8 @@ class AtWork:
 
 
 async def page(visit: Visit) -> Page:
+    if not visit.visitor.sees_runs:
+        return await spend_page(visit)
     client = visit.client
     today = spend_request(["workflow"], (), "today", "", visit.site.time_zone, True)
     today.page_size = _MOST_ENDED

@@ -1,6 +1,5 @@
 """Runs: the executor's, or those that only the ledger has, with a search and filters."""
 
-import asyncio
 from collections.abc import Sequence
 
 from runtally.client import AsyncClient
@@ -8,7 +7,7 @@ from runtally.client.values import status_number
 from runtally.reports.run_lists import update_totals
 from runtally.reports.run_view import RUN_STATUSES, recorded_run
 from runtally.ui.links import url
-from runtally.ui.visits import Page, Visit
+from runtally.ui.visits import Page, Visit, Visitor
 from runtally_api.accounting.v1.accounting_pb2 import ListRecordedRunsRequest
 from runtally_api.accounting.v1.spend_pb2 import Filter
 from runtally_api.accounting.v1.usage_pb2 import Totals
@@ -36,8 +35,8 @@ async def page(visit: Visit) -> Page:
         "sources": {"": "Workflow runs", **_OTHER_SOURCES},
         "runs": runs,
         "costs": _stored_costs(runs) if filters["source"] else await costs_of(visit.client, runs),
-        "newest": visit.given("page") and url("/runs", **filters),
-        "older": token and url("/runs", **filters, page=token),
+        "newest": visit.given("page") and url("runs", **filters),
+        "older": token and url("runs", **filters, page=token),
     }
     return Page("runs.html", values)
 
@@ -48,19 +47,17 @@ async def costs_of(client: AsyncClient, runs: Sequence[Run]) -> dict[str, Totals
     return _stored_costs(runs) | so_far
 
 
-async def runs_by_id(client: AsyncClient, run_ids: Sequence[str]) -> dict[str, Run]:
+async def runs_by_id(visitor: Visitor, run_ids: Sequence[str]) -> dict[str, Run]:
     """Of a run that neither service lists, this has just the id."""
-    runs = {run_id: Run(run_id=run_id) for run_id in run_ids}
-    if runs:
+    client, runs = visitor.client, {run_id: Run(run_id=run_id) for run_id in run_ids}
+    if runs and visitor.sees_runs:
         request = ListRunsRequest(run_ids=run_ids, include_sub_runs=True)
         runs |= {run.run_id: run for run in (await client.executor.ListRuns(request)).runs}
-    lookups = (
-        ListRecordedRunsRequest(run_id_prefix=run_id, include_sub_runs=True, page_size=5)
-        for run_id, run in runs.items()
-        if not run.status
-    )
-    listed = await asyncio.gather(*map(client.accounting.ListRecordedRuns, lookups))
-    return runs | {run.run_id: recorded_run(run) for page in listed for run in page.runs}
+    if others := [Filter(key="run", value=key) for key, run in runs.items() if not run.status]:
+        recorded = ListRecordedRunsRequest(where=others, include_sub_runs=True)
+        listed = await client.accounting.ListRecordedRuns(recorded)
+        runs |= {run.run_id: recorded_run(run) for run in listed.runs}
+    return runs
 
 
 def _stored_costs(runs: Sequence[Run]) -> dict[str, Totals]:

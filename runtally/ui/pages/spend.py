@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 
+from accounting_service.ledger.periods import PERIODS
+from accounting_service.ledger.questions import MAX_KEYS
 from runtally.client import AsyncClient
 from runtally.reports import figures
 from runtally.reports.gather import pages
@@ -19,8 +21,6 @@ from service_kit.errors import InvalidArgument
 
 _WINDOWS = {"today": "Today", "7d": "7 days", "30d": "30 days", "month": "This month", "all": "All"}
 _KEYS = ("workflow", "model", "node", "project", "user", "source", "provider", "run", "session")
-_PERIODS = ("day", "week", "month")
-_MOST_KEYS = 8
 _MOST_ROWS = 100
 _MOST_PERIODS = 10_000
 
@@ -35,8 +35,8 @@ class Meter:
 def window_of(visit: Visit) -> GetSpendRequest:
     since = visit.given("since") or "30d"
     by = list(dict.fromkeys(filter(None, map(str.strip, visit.query.getlist("by")))))
-    if len(by) > _MOST_KEYS:
-        raise InvalidArgument(f"group by at most {_MOST_KEYS} keys")
+    if len(by) > MAX_KEYS:
+        raise InvalidArgument(f"group by at most {MAX_KEYS} keys")
     return spend_request(
         by or ["workflow", "model"],
         [_filter(text) for text in dict.fromkeys(visit.query.getlist("where")) if text.strip()],
@@ -49,25 +49,32 @@ def window_of(visit: Visit) -> GetSpendRequest:
 
 async def page(visit: Visit) -> Page:
     client, window = visit.client, window_of(visit)
-    period = next((key for key in window.group_by if key in _PERIODS), "day")
-    ranked = [key for key in window.group_by if key not in _PERIODS]
-    together, columns, *rankings = await asyncio.gather(
-        _spend(client, window, window.group_by, _MOST_ROWS),
+    period = next((key for key in window.group_by if key in PERIODS), "day")
+    ranked = [key for key in window.group_by if key not in PERIODS]
+    columns, *rankings = await asyncio.gather(
         _spend(client, window, [period], _MOST_PERIODS),
         *(_spend(client, window, [key], _MOST_ROWS) for key in ranked),
     )
     splits = {period: columns, **dict(zip(ranked, rankings, strict=True))}
+    links = SpendLinks(window, visit.visitor.sees_runs)
     values = {
         "window": window,
         "windows": _WINDOWS,
-        "keys": list(dict.fromkeys([*_KEYS, *_PERIODS, *window.group_by])),
-        "body": await asyncio.to_thread(spend_body, window, splits, SpendLinks(window)),
-        "is_empty": not columns.rows,
-        "together": len(window.group_by) > 1 and spend_table(list(window.group_by), together),
-        "is_cut": bool(together.next_page_token),
+        "keys": list(dict.fromkeys([*_KEYS, *PERIODS, *window.group_by])),
+        "body": await asyncio.to_thread(spend_body, window, splits, links),
+        "spend": columns,
+        "is_cut": any(each.next_page_token for each in rankings),
         "meters": await budget_meters(client),
     }
     return Page("spend.html", values)
+
+
+async def table_fragment(visit: Visit) -> Page:
+    """By all the keys together. It can have very many rows, so it is read only when opened."""
+    window = window_of(visit)
+    spend = await _spend(visit.client, window, window.group_by, _MOST_ROWS)
+    values = {"table": spend_table(window.group_by, spend), "is_cut": bool(spend.next_page_token)}
+    return Page("spend_table.html", values, refresh_seconds=0)
 
 
 async def runs_page(visit: Visit) -> Page:
@@ -77,17 +84,19 @@ async def runs_page(visit: Visit) -> Page:
     values = {
         "window": window,
         "spend": spend,
-        "runs": await runs_by_id(client, [row.key for row in spend.rows]),
-        "cheaper": token and window_url("/spend/runs", window, page=token),
+        "runs": await runs_by_id(visit.visitor, [row.key for row in spend.rows]),
+        "cheaper": token and window_url("spend/runs", window, page=token),
     }
-    # It adds up every run of the window, which is too much work to repeat unasked.
+    # It is not live, since its rows would change places under the pointer.
     return Page("spend_runs.html", values, refresh_seconds=0)
 
 
 async def budget_meters(client: AsyncClient) -> list[Meter]:
     """The fullest first."""
     listed = await pages(client.accounting.ListBudgets, ListBudgetsRequest())
-    meters = [Meter(status, _percent(status)) for page in listed for status in page.budgets]
+    # A budget for each value of a label is listed once without figures, and then value by value.
+    statuses = [status for page in listed for status in page.budgets if status.HasField("spent")]
+    meters = [Meter(status, _percent(status)) for status in statuses]
     return sorted(meters, key=lambda meter: -meter.percent)
 
 

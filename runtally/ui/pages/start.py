@@ -7,10 +7,12 @@ from executor_service.workflows.discovery import collect_files, list_workflows
 from executor_service.workflows.loader import load_workflow
 from runtally.ui.visits import Page, Site, Visit
 from runtally_api.executor.v1.executor_pb2 import WorkflowFiles
-from service_kit.errors import NotFound
+from service_kit.errors import NotFound, PermissionDenied
 
 
 async def page(visit: Visit) -> Page:
+    if not visit.visitor.sees_runs:
+        raise PermissionDenied("your token may read only figures")
     values = await asyncio.to_thread(_read, visit.site, visit.given("workflow"))
     values |= {"is_embedded": visit.client.embedded, "once": secrets.token_hex(16)}
     return Page("start.html", values, refresh_seconds=0)

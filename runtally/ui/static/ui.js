@@ -4,6 +4,8 @@
 const all = (selector, root = document) => [...root.querySelectorAll(selector)];
 const byId = (id) => document.getElementById(id);
 const parse = (html) => new DOMParser().parseFromString(html, "text/html");
+// The path of this session, under which all its pages lie.
+const home = new URL(document.baseURI).pathname;
 const sentence = (text) => text.charAt(0).toUpperCase() + text.slice(1);
 
 function say(element, text) {
@@ -97,7 +99,7 @@ function loadFragments() {
       .then((html) => holder.loaded === address && morphChildren(holder, parse(html).body))
       .catch(() => {
         holder.loaded = "";
-        holder.textContent = "The changes could not be read. Trying again…";
+        holder.textContent = "This could not be read. Trying again…";
         setTimeout(loadFragments, 2000);
       });
   }
@@ -183,18 +185,17 @@ async function go(address) {
 
 async function filter(form, isTyping) {
   const given = [...new FormData(form)].filter(([, value]) => value);
-  const address = new URL(form.getAttribute("action"), location);
+  const address = new URL(form.getAttribute("action"), document.baseURI);
   address.search = new URLSearchParams(given);
   if (isTyping) await load(address.href, "replaceState");
   else await go(address.href);
 }
 
 async function post(address, fields) {
-  const headers = { "content-type": "application/json", "x-proof": localStorage.proof ?? "" };
+  const headers = { "content-type": "application/json", "x-proof": localStorage[home] ?? "" };
   const response = await fetch(address, { method: "POST", headers, body: JSON.stringify(fields) });
   const answer = await response.json().catch(() => ({ error: `HTTP status ${response.status}` }));
   if (answer.error) throw new Error(answer.error);
-  if ("proof" in answer) localStorage.proof = answer.proof;
   return answer;
 }
 
@@ -206,7 +207,10 @@ async function send(form, button) {
   try {
     const answer = await post(form.getAttribute("action"), fields);
     if (answer.location) return location.assign(answer.location);
-    if ("proof" in answer) return location.reload();
+    if (answer.proof) {
+      rememberSession(answer.home, answer.proof);
+      return goToOwnSession();
+    }
     form.closest("dialog")?.close();
     form.reset();
     await load(location.href);
@@ -247,13 +251,14 @@ document.addEventListener("input", ({ target }) => {
 });
 
 document.addEventListener("click", (event) => {
-  const target = event.target.closest("a, [data-opens], [data-closes], #refusal");
+  const target = event.target.closest("a[href], [data-opens], [data-closes], #refusal, .skip");
   if (!target || event.metaKey || event.ctrlKey || event.shiftKey || event.altKey) return;
   if (target.id === "refusal") return say(target, "");
+  if (target.matches(".skip")) return byId("main").focus();
   if (target.dataset.opens) return byId(target.dataset.opens).showModal();
   if ("closes" in target.dataset) return target.closest("dialog").close();
-  const address = new URL(target.getAttribute("href"), location);
-  if (address.pathname !== location.pathname || address.hash) return;
+  const address = new URL(target.getAttribute("href"), document.baseURI);
+  if (address.pathname !== location.pathname) return;
   event.preventDefault();
   go(address.href).then(() => {
     if (address.searchParams.has("node")) document.querySelector(".panel")?.focus();
@@ -275,24 +280,32 @@ document.addEventListener("keydown", (event) => {
   else target.click();
 });
 
-async function takeKey() {
-  const key = new URLSearchParams(location.hash.slice(1)).get("key");
-  if (!key) return;
-  history.replaceState(null, "", location.pathname + location.search);
-  try {
-    await post("/sign-in", { key });
-    location.reload();
-  } catch (error) {
-    say(byId("refusal"), error.message);
-  }
+// Unlike a cookie, this storage is closed to other ports.
+function rememberSession(path, proof) {
+  localStorage.home = path;
+  localStorage[path] = proof;
+}
+
+function takeProof() {
+  const proof = new URLSearchParams(location.hash.slice(1)).get("proof");
+  if (!proof) return;
+  rememberSession(home, proof);
+  history.replaceState(null, "", location.pathname);
+}
+
+// So that a typed address, an old bookmark and a colleague's link lead to the page that they name.
+function goToOwnSession() {
+  if (!localStorage.home) return;
+  const path = localStorage.home + location.pathname.replace(/^\/(~[^/]*\/?)?/, "");
+  if (path !== location.pathname) location.replace(path + location.search);
 }
 
 document.addEventListener("toggle", loadFragments, true);
 document.addEventListener("visibilitychange", listen);
-addEventListener("popstate", () => location.hash || go(location.href));
-addEventListener("hashchange", takeKey);
+addEventListener("popstate", () => go(location.href));
 addEventListener("pageshow", listen);
 addEventListener("pagehide", () => events?.close());
 setInterval(tellTimes, 1000);
 dress();
-takeKey();
+if (byId("sign-in")) goToOwnSession();
+else takeProof();

@@ -9,8 +9,8 @@ from playwright.async_api import async_playwright
 
 from runtally.reports.compare import comparison
 from runtally.reports.history import gather_history
+from runtally.reports.html.links import Links
 from runtally.reports.html.pages import (
-    Links,
     environment,
     run_body,
     run_page,
@@ -18,6 +18,7 @@ from runtally.reports.html.pages import (
     spend_page,
     stylesheet,
 )
+from runtally.reports.outline import Outline
 from runtally.reports.spend import gather_spend
 from runtally_api.accounting.v1.spend_pb2 import GetSpendRequest
 from runtally_api.executor.v1.executor_pb2 import RUN_STATUS_RUNNING
@@ -320,7 +321,7 @@ class Addresses(Links):
 async def test_the_dashboards_bodies_lead_to_nodes_runs_and_rows(ledger, load):
     await ledger.send(*fan_out_and_loop())
     view = await view_of(ledger)
-    body = run_body(view, await gather_history(ledger.stub, view), Addresses(), "fix")
+    body = run_body(Outline(view, await gather_history(ledger.stub, view)), Addresses(), "fix")
     for address in ("/node//review/", "/run/c7", "/node/c7/judge/", "/node//fix/2"):
         assert f'href="{address}"' in body
     page = await load(f"<!doctype html>{body}")

@@ -13,10 +13,13 @@ def test_requests_with_no_key_from_another_origin_or_with_another_host(cli):
     write_workflow(cli, "hello", bash("a", "true"))
     outside = cli.write("outside.yaml", "{name: outside, nodes: [{id: a, bash: 'true'}]}")
     dashboard = Dashboard(cli).start()
-    url, key, stranger = dashboard.url, dashboard.link.partition("=")[2], dashboard.session()
-    assert stranger.post(f"{url}/sign-in", json={"key": "é"}).status_code == 401
-    ours = dashboard.signed_in()
-    assert stranger.post(f"{url}/sign-in", json={"key": key}).status_code == 401
+    link, stranger = dashboard.process.stdout.splitlines()[0], dashboard.session()
+    assert stranger.get(f"{dashboard.url}/?key=é").status_code == 401
+    assert stranger.head(link).status_code == 401 and dashboard.link == link
+    ours, url = dashboard.signed_in()
+    dashboard.process.wait_for("For another browser")
+    assert stranger.get(link).status_code == 401
+    assert url.rpartition("/")[2] not in ours.get(dashboard.url).text
 
     def start(session, headers=None, workflow="hello"):
         form = {"workflow": workflow}
@@ -27,6 +30,9 @@ def test_requests_with_no_key_from_another_origin_or_with_another_host(cli):
     for path in ("/", "/runs", "/runs/a", "/start", "/spend.csv", "/output/a", "/changes/a"):
         for headers in ({}, {"accept": "text/event-stream"}, forged):
             assert stranger.get(url + path, headers=headers).status_code == 401
+    _, other_url = dashboard.signed_in()
+    borrowed = {"cookie": f"{cookie.name}={cookie.value}"}
+    assert stranger.get(f"{other_url}/", headers=borrowed).status_code == 401
     assert start(stranger) == start(ours, {"x-proof": None}) == 401
     for headers in (
         {"origin": "http://127.0.0.1:1"},
@@ -40,7 +46,9 @@ def test_requests_with_no_key_from_another_origin_or_with_another_host(cli):
     assert start(ours, workflow=str(outside)) == 404
     assert "No runs yet" in ours.get(f"{url}/runs").text
 
-    linked = ours.get(url, headers={"sec-fetch-site": "cross-site", "sec-fetch-dest": "document"})
+    linked = ours.get(
+        f"{url}/", headers={"sec-fetch-site": "cross-site", "sec-fetch-dest": "document"}
+    )
     assert linked.ok and "default-src 'none'" in linked.headers["content-security-policy"]
     for path, status in {
         "/nowhere": 404,

@@ -3,7 +3,9 @@
 import csv
 import re
 import signal
+import threading
 from decimal import Decimal
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 from playwright.sync_api import expect
@@ -72,6 +74,22 @@ def headline(page, usage):
         expect(page.locator(".headline")).to_contain_text(figure)
 
 
+def cookies_sent_to_another_port(page):
+    """To a server on the same host, when the browser visits it."""
+
+    class Echo(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.wfile.write(b"HTTP/1.0 200 OK\r\ncontent-type: text/plain\r\n\r\nGot ")
+            self.wfile.write(self.headers.get("cookie", "").encode())
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Echo) as server, page.context.new_page() as tab:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            return tab.goto(f"http://127.0.0.1:{server.server_port}/").text().removeprefix("Got ")
+        finally:
+            server.shutdown()
+
+
 def test_every_action_on_servers_and_figures_equal_to_the_command_line(cli, page, model_server):
     script = "[[model tag=a in=4000 out=300 tools=1 run='echo hello > made.txt' say=Written]]"
     write_workflow(
@@ -97,6 +115,8 @@ def test_every_action_on_servers_and_figures_equal_to_the_command_line(cli, page
     dashboard = Dashboard(cli).start()
     page.goto(dashboard.link)
     expect(page.locator("#calm")).to_contain_text("No runs yet")
+    home = page.url
+    assert cookies_sent_to_another_port(page) == ""
 
     page.keyboard.press("c")
     page.get_by_label("Message").fill("for the Sydney shop")
@@ -135,6 +155,7 @@ def test_every_action_on_servers_and_figures_equal_to_the_command_line(cli, page
     in_dialog(page, "Redo from here", "Redo")
     expect(page.locator("#attempts li")).to_have_count(2)
     has_status(page, "failed")
+    failing = cli.json("fork", run_id, "--from", "check", status=1)["run_id"]
     cli.write(f"{cli.env['HOME']}/mended", "")
     in_dialog(page, "Resume", "Resume")
     has_status(page, "completed")
@@ -142,6 +163,11 @@ def test_every_action_on_servers_and_figures_equal_to_the_command_line(cli, page
     assert times(cli, "build") == 2 and len(model_server.requests("a")) == 2
     assert [(each["decision"], each["comment"]) for each in run["answers"]] == [("approve", "fine")]
     headline(page, run["metadata"]["usage"])
+
+    page.goto(f"{home}runs/{failing}")
+    in_dialog(page, "Abandon run", "Abandon for good")
+    has_status(page, "cancelled")
+    expect(button(page, "Resume")).to_have_count(0)
 
     page.goto(f"{run_url}?node=ask")
     in_dialog(page, "Fork from here", "Fork")
@@ -169,7 +195,7 @@ def test_every_action_on_servers_and_figures_equal_to_the_command_line(cli, page
     assert "q=SYDNEY+elsewhere&status=completed" in page.url
 
     spent = cli.json("spend", "--by", "workflow", "--by", "model", "--sub-runs")
-    page.goto(dashboard.url)
+    page.goto(dashboard.url, wait_until="commit")
     expect(page.locator("#today .total")).to_have_text(cost(spent["total"]))
     page.keyboard.press("s")
     headline(page, spent["total"])
@@ -177,14 +203,16 @@ def test_every_action_on_servers_and_figures_equal_to_the_command_line(cli, page
         page.get_by_role("link", name="CSV").click()
     (row,) = csv.DictReader(download.value.path().read_text().splitlines())
     assert (row["workflow"], row["cost_usd"]) == ("fix", spent["total"]["cost_usd"])
+    page.locator("#together summary").click()
+    expect(page.locator("#together tr").last).to_contain_text(cost(spent["total"]))
     page.get_by_label("node", exact=True).check()
     page.locator(".ranking a", has_text="build").click()
     (build,) = cli.json("spend", "--where", "node=build")["rows"]
     expect(page.locator(f"#run-{run_id} .price")).to_have_text(cost(build["usage"]))
 
     page.set_viewport_size({"width": 390, "height": 800})
-    for path in ("/", "/runs", "/start", "/spend", f"/runs/{run_id}?node=agent"):
-        page.goto(dashboard.url + path)
+    for path in ("", "runs", "start", "spend", f"runs/{run_id}?node=agent"):
+        page.goto(home + path)
         assert page.evaluate("document.documentElement.scrollWidth") == 390, path
 
 
@@ -241,8 +269,10 @@ def test_embedded_it_follows_other_commands_outlasts_a_restart_and_refuses_a_sta
 
 
 def test_shared_each_visitor_has_their_role_and_it_waits_for_the_services(cli, page, tmp_path):
-    write_workflow(cli, "asks", {"id": "ask", "approval": {"message": "Go?"}})
-    accepted = cli.write("accepted", "the-operator operate\nthe-reader read\n")
+    asks = {"id": "ask", "approval": {"message": "Go?"}}
+    write_workflow(cli, "asks", asks, bash("work", spend(500, 20), depends_on=["ask"]))
+    tokens = "the-operator operate\nthe-payer spend\nthe-team run team=web\n"
+    accepted = cli.write("accepted", f"{tokens}the-reader read\n")
     cli.env["RUNTALLY_ACCEPTED_TOKENS_FILE"] = str(accepted)
     _, executor = cli.serve(token="the-operator")
     cli("run", "asks", "--empty", status=3)
@@ -261,9 +291,9 @@ def test_shared_each_visitor_has_their_role_and_it_waits_for_the_services(cli, p
     expect(page.locator("#refusal")).to_contain_text("does not accept")
     sign_in("the-reader")
     answer(page, "Approve")
-    expect(page.locator("#refusal")).to_contain_text("needs the role operate")
+    expect(page.locator("#refusal")).to_contain_text("the token has read")
     (cookie,) = page.context.cookies()
-    assert cookie["httpOnly"] and cookie["secure"]
+    assert cookie["httpOnly"] and cookie["secure"] and page.url == url + cookie["path"]
 
     executor.kill()
     expect(page.locator("#outage")).to_contain_text("executor")
@@ -271,10 +301,28 @@ def test_shared_each_visitor_has_their_role_and_it_waits_for_the_services(cli, p
     executor.start()
     expect(page.locator("#outage")).to_be_hidden()
 
-    accepted.write_text("the-operator operate\n")
+    accepted.write_text(tokens)
     sign_in("the-operator")
     answer(page, "Approve")
     expect(page.locator("#completed")).to_contain_text("asks")
     assert cli.json("show", "last")["answers"][0]["by"] == "Ada"
+    (cookie,) = page.context.cookies(page.url)
     button(page, "Sign out").click()
     expect(page.get_by_label("Token")).to_be_visible()
+    page.context.add_cookies([cookie])
+    assert page.reload().status == 401
+
+    sign_in("the-team")
+    expect(page.locator("#calm")).to_contain_text("No runs yet")
+    cli("run", "asks", "--empty", status=3, env={"RUNTALLY_TOKEN": "the-team"})
+    expect(page.locator(".question")).to_have_text("Go?")
+    expect(page.locator("#completed")).to_have_count(0)
+    button(page, "Sign out").click()
+
+    sign_in("the-payer")
+    expect(page.locator("h1")).to_have_text("Spend")
+    expect(page.get_by_role("link", name="Runs", exact=True)).to_have_count(0)
+    page.get_by_role("link", name="Costliest runs").click()
+    expect(page.locator("li.entry")).to_contain_text("asks")
+    page.goto(f"{url}/runs", wait_until="commit")
+    expect(page.locator("#error")).to_contain_text("the token has spend")

@@ -8,7 +8,6 @@ from runtally.ui.pages.changes import file_diffs
 from runtally.ui.pages.node_panel import Transcript
 from runtally.ui.visits import Visitor
 from runtally_api.executor.v1.executor_pb2 import WatchChangesResponse
-from service_kit.background import in_background
 
 
 async def test_fifty_browsers_share_one_feed_and_one_drawing_of_what_changed():
@@ -36,9 +35,8 @@ async def test_fifty_browsers_share_one_feed_and_one_drawing_of_what_changed():
     streams, other = [stream("a") for _ in range(50)], stream("b")
     await next_of([*streams, other])
     await next_of([*streams, other])
-    async with in_background(live.follow_changes):
-        changes.put_nowait("a")
-        assert all(b'"a 2"' in message for message in await next_of(streams))
+    changes.put_nowait("a")
+    assert all(b'"a 2"' in message for message in await next_of(streams))
     assert (drawn, len(feeds)) == (["a", "b", "a"], 1)
     for each in (*streams, other):
         await each.aclose()
