@@ -11,7 +11,15 @@ from runtally.cli.serving import serve
 from runtally.ui.command import check_exposure, ui
 from service_kit.addresses import TcpAddress
 from tests.support.certificates import Authority
-from tests.support.manifests import DEPLOY, environment_of, new_secrets, output, pod_of, render
+from tests.support.manifests import (
+    DEPLOY,
+    environment_of,
+    new_secrets,
+    output,
+    pod_of,
+    render,
+    templates_of,
+)
 from tests.support.programs import require_program
 from tests.support.waiting import free_port, wait_until
 
@@ -133,7 +141,7 @@ def test_the_dashboard_would_start_and_has_no_token(overlay, monkeypatch):
 def test_every_selector_finds_a_pod_and_no_secret_is_committed(overlay):
     objects = render(overlay)
     specs = [one.get("spec", {}) for one in objects]
-    pods = [spec["template"]["metadata"]["labels"] for spec in specs if "template" in spec]
+    pods = [template["metadata"]["labels"] for template in templates_of(objects)]
     for spec in specs:
         selector = spec.get("selector") or spec.get("podSelector")
         if selector and "matchExpressions" not in selector:

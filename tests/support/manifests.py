@@ -51,3 +51,12 @@ def environment_of(container, objects):
             secret = find(objects, "Secret", reference["name"])
             env[entry["name"]] = secret["stringData"][reference["key"]]
     return env
+
+
+def templates_of(objects):
+    """The pod template of each object that has one."""
+    for one in objects:
+        holder = one.get("spec", one)
+        holder = holder["jobTemplate"]["spec"] if "jobTemplate" in holder else holder
+        if "template" in holder:
+            yield holder["template"]

@@ -1,4 +1,4 @@
-"""A throwaway PostgreSQL server on loopback, for the tests, the benchmark and the chaos run."""
+"""A throwaway PostgreSQL server, for the tests, the benchmark and the chaos run."""
 
 import os
 import pwd
@@ -28,9 +28,9 @@ class Postgres:
     `durable=False` skips fsync, which only a power cut could show. Benchmarks keep it on.
     """
 
-    def __init__(self, *, durable=True, port=None, password=None):
+    def __init__(self, *, durable=True, host="127.0.0.1", port=None, password=None):
         self.programs = find_postgres()
-        self.port = port or free_port()
+        self.host, self.port = host, port or free_port()
         self._durable = durable
         self._process = None
         self._folder = Path(tempfile.mkdtemp(prefix="runtally-postgres-"))
@@ -48,6 +48,7 @@ class Postgres:
         command = [self.programs / "initdb", "-D", "data", "-U", "runtally", "--no-sync"]
         command += ["--auth=password", "--pwfile=password", "--encoding=UTF8", "--locale=C"]
         subprocess.run(command, check=True, stdout=subprocess.DEVNULL, **self._as_owner)
+        (self._folder / "data" / "pg_hba.conf").write_text("host all all samenet password\n")
         self.start()
         return self
 
@@ -56,11 +57,11 @@ class Postgres:
         shutil.rmtree(self._folder)
 
     def url(self, database="postgres"):
-        return f"postgresql://runtally:{self._password}@127.0.0.1:{self.port}/{database}"
+        return f"postgresql://runtally:{self._password}@{self.host}:{self.port}/{database}"
 
     def start(self):
         settings = {
-            "listen_addresses": "127.0.0.1",
+            "listen_addresses": self.host,
             "port": self.port,
             "unix_socket_directories": "",
             "max_connections": 200,
