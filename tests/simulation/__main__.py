@@ -16,7 +16,7 @@ from tests.simulation.old_faults import OLD_FAULTS
 from tests.simulation.seeds import player
 
 _SEEDS_PER_BATCH = 50
-_SEEDS_PER_PROGRESS_LINE = 500
+_SEEDS_PER_PROGRESS_LINE = 250
 _EXAMPLES_SHOWN = 5
 
 # What keeps this process's player in place.

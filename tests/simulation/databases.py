@@ -11,10 +11,6 @@ from tests.simulation.scheduler import settle
 _JULIAN_DAY_OF_1970 = 2440587.5
 
 
-def _in_memory():
-    return sqlite3.connect(":memory:", isolation_level=None, cached_statements=1000)
-
-
 class _Rows(list):
     """The part of SQLAlchemy's result that is used after plain SQL."""
 
@@ -34,38 +30,51 @@ class _QuickConnection(Connection):
         return _Rows(self.connection.dbapi_connection.execute(statement, parameters))
 
 
+def _julian_day(_now):
+    world = MemoryDatabase.world_in_use
+    return (world.now + world.wall_offset) / 86400 + _JULIAN_DAY_OF_1970
+
+
 @cache
 def _connect(name):
-    """One connection serves all seeds, which keeps its compiled statements."""
-    raw = _in_memory()
+    """One connection and schema serve all seeds, so SQLite keeps its compiled statements."""
+    raw = sqlite3.connect(":memory:", isolation_level=None, cached_statements=1000)
+    raw.execute("PRAGMA temp_store = MEMORY")
+    raw.create_function("julianday", 1, _julian_day)
     return raw, create_engine("sqlite://", creator=lambda: raw, poolclass=StaticPool)
 
 
 class MemoryDatabase:
+    # Whose clock SQL reads.
+    world_in_use = None
+
     def __init__(self, world, name, contents=None):
         self.name = name
         self.url = f"sqlite:////simulated/{name}"
         # The processes that cannot reach it.
         self.cut_off = []
-        self._world = world
+        self._world = MemoryDatabase.world_in_use = world
         self._restores = 0
         self._raw, engine = _connect(name)
         # The migrations that fill an empty database need all of SQLAlchemy.
         self._connection = (_QuickConnection if contents else Connection)(engine)
-        self._raw.create_function("julianday", 1, self._julian_day)
-        self.restore(contents or _in_memory())
+        self.restore(contents or {})
 
     def close(self):
         self._connection.close()
 
     def back_up(self):
-        copy = _in_memory()
-        self._raw.backup(copy)
-        return copy
+        """The rows of each table."""
+        tables = self._raw.execute("SELECT name FROM sqlite_master WHERE type = 'table'").fetchall()
+        return {name: self._raw.execute(f"SELECT * FROM {name}").fetchall() for (name,) in tables}
 
     def restore(self, copy):
         self._restores += 1
-        copy.backup(self._raw)
+        # SQLite changes its table of sequences when others get rows, so that one comes last.
+        for table in sorted(copy, key="sqlite_sequence".__eq__):
+            self._raw.execute(f"DELETE FROM {table}")
+            for row in copy[table]:
+                self._raw.execute(f"INSERT INTO {table} VALUES ({','.join('?' * len(row))})", row)
 
     def submit(self, work, name, writes):
         """The work is done even if its caller has crashed or left by then."""
@@ -102,6 +111,3 @@ class MemoryDatabase:
                 return work(self._connection)
         except Exception as error:
             return error
-
-    def _julian_day(self, _now):
-        return (self._world.now + self._world.wall_offset) / 86400 + _JULIAN_DAY_OF_1970
