@@ -8,14 +8,7 @@ from msgspec.structs import replace
 from executor_service.engine.invocation import Invocation
 from executor_service.engine.node_events import NodeEvents
 from executor_service.graph.model import Node
-from executor_service.graph.outcomes import (
-    Completed,
-    Ended,
-    Failed,
-    Paused,
-    Skipped,
-    Stopped,
-)
+from executor_service.graph.outcomes import Completed, Ended, Failed, Paused, Skipped, Stopped
 from executor_service.graph.recovery import Recorded, Snapshot, still_stands
 from executor_service.launchers.errands import Errands
 from executor_service.launchers.folders import RunFolders
