@@ -25,7 +25,6 @@ from executor_service.launchers.pods.steps import (
     pack_concealed,
     revealed,
 )
-from executor_service.launchers.run_context import load_environment
 from executor_service.lifecycle.run import Run
 from executor_service.processes.stopping import Stoppable, StopScope
 from executor_service.processes.watchdog import Watchdog
@@ -97,9 +96,9 @@ class PodSide:
 
     async def enter(self, run: Run, top: Run, files: dict[str, str]) -> None:
         workflow = await asyncio.to_thread(load_for, run.request, files)
-        await load_environment(top, workflow)  # Its secrets may be in a sub-run's inputs.
-        message, inputs = revealed([run.request.message, run.request.inputs])
-        run = replace(run, request=replace(run.request, message=message, inputs=inputs))
+        if run.parent_id:
+            message, inputs = revealed([run.request.message, run.request.inputs])
+            run = replace(run, request=replace(run.request, message=message, inputs=inputs))
         stack, sessions = AsyncExitStack(), _RemoteSessions(self.link, run.id)
         entering = self._host.enter(run, top, workflow, files, sessions)
         context = await stack.enter_async_context(entering)

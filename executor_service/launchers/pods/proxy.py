@@ -17,7 +17,7 @@ from executor_service.launchers.interface import News, Order, Spending, Tried
 from executor_service.launchers.pods.link import Link
 from executor_service.launchers.pods.program import PodSide
 from executor_service.launchers.pods.steps import Packed, StepSender, unpack
-from executor_service.launchers.run_context import LiveRunContext, Sessions, load_environment
+from executor_service.launchers.run_context import LiveRunContext, Sessions
 from executor_service.lifecycle.run import Run
 from executor_service.processes.stopping import Stoppable
 from runtally_api.accounting.v1.events_pb2 import Usage
@@ -82,7 +82,7 @@ class PodHost:
         try:
             # Conditions and gates are worked out here, and may name the run's folders.
             folders = replace(RunFolders.of(self._data_dir, run), creates=False)
-            env = await load_environment(top, workflow)
+            env = workflow.settings.env
             yield LiveRunContext(run, top, workflow, files, folders, sessions, env, embedded=False)
         finally:
             del self._side.sessions[run.id], self._steps[run.id]

@@ -92,7 +92,7 @@ class StepReceiver:
 
     def unpack(self, change: StepChange) -> Step:
         for name in change.gone:
-            del self._last[name]
+            self._last.pop(name, None)
         self._last |= {name: _unpack_revealed(each) for name, each in change.outcomes.items()}
         variables = {name: _unpack_variable(each) for name, each in change.variables.items()}
         return Step(self._context, _all_revealed(self._last), variables)
