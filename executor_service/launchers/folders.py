@@ -18,12 +18,15 @@ from executor_service.workspaces.removing import remove_tree
 from service_kit.errors import InvalidArgument
 from service_kit.home import private_dir
 
+_NO_TEAM = "default"
 _DNS_LABEL = re.compile(r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?")
 
 
 def team_name(team: str) -> str:
-    """A team as folders and Kubernetes objects name it."""
-    if _DNS_LABEL.fullmatch(team := team or "default"):
+    """A team as folders and Kubernetes objects name it. No two teams get the same name."""
+    if not team:
+        return _NO_TEAM
+    if _DNS_LABEL.fullmatch(team) and team != _NO_TEAM:
         return team
     words = re.findall(r"[a-z0-9]+", team.lower()[:40])
     return "-".join([*words, short_hash(team)[:12]])
@@ -76,6 +79,11 @@ class RunFolders:
     def attempts(self) -> Path:
         """Transcripts and usage files."""
         return self._made("attempts")
+
+    @property
+    def last_summary(self) -> Path:
+        """What the run had changed when its pod left it. It goes with the snapshots."""
+        return self.root / "snapshots" / "summary"
 
     @property
     def states(self) -> Path:

@@ -1,39 +1,57 @@
 """The RPCs that read what a run has left on disk: its changes and artifacts."""
 
+import asyncio
 import os
-from collections.abc import AsyncIterator, Iterator, Mapping
+from collections.abc import AsyncGenerator, Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 
+from google.protobuf.message import DecodeError
+
 from executor_service.graph.text import sendable
-from executor_service.launchers.errands import Errands
 from executor_service.launchers.folders import RunFolders
+from executor_service.launchers.interface import Launcher
 from executor_service.lifecycle.run import UNDER_WAY, Run
 from executor_service.processes.node_files import open_node_file
 from runtally_api.executor.v1 import executor_pb2 as api
 from service_kit.errors import FailedPrecondition, NotFound
 
 _PART_BYTES = 1024 * 1024
+_SUMMARY_BYTES = 4 * 1024 * 1024
 
 
 async def read_changes(
     run: Run,
     top: Run,
     env: Mapping[str, str],
-    errands: Errands,
+    launcher: Launcher,
     folders: RunFolders,
     request: api.ReadChangesRequest,
-) -> AsyncIterator[api.ReadChangesResponse]:
+) -> AsyncGenerator[api.ReadChangesResponse]:
     """`env` is that of the top-level run's config."""
     if not ((place := run.workspace) and place.checkout):
         raise FailedPrecondition(f"run {run.id} works in no git checkout, so it has no diff")
-    await errands.learn_secrets(top.request.workspace, env)
-    is_under_way = run.status in UNDER_WAY
-    summary, spans = await errands.summarise_changes(folders, place, request.node_id, is_under_way)
-    yield api.ReadChangesResponse(summary=summary)
-    for span in () if request.summary_only else spans:
-        patch = await errands.read_patch(folders, place.checkout, span, request.binary)
-        for start in range(0, len(patch), _PART_BYTES):
-            yield api.ReadChangesResponse(patch=patch[start : start + _PART_BYTES])
+    node_id, is_under_way = request.node_id, run.status in UNDER_WAY
+    may_be_kept = run.request.pod_folder and request.summary_only and not (node_id or is_under_way)
+    if may_be_kept and (kept := await asyncio.to_thread(_last_summary, folders)):
+        yield api.ReadChangesResponse(summary=kept)
+        return
+    async with launcher.open(run) as host:
+        errands = host.errands
+        await errands.learn_secrets(top.request.workspace, env)
+        summary, spans = await errands.summarise_changes(folders, place, node_id, is_under_way)
+        yield api.ReadChangesResponse(summary=summary)
+        for span in () if request.summary_only else spans:
+            patch = await errands.read_patch(folders, place.checkout, span, request.binary)
+            for start in range(0, len(patch), _PART_BYTES):
+                yield api.ReadChangesResponse(patch=patch[start : start + _PART_BYTES])
+
+
+def _last_summary(folders: RunFolders) -> api.Changes | None:
+    if file := open_node_file(folders.root, folders.last_summary):
+        with file, suppress(DecodeError):
+            return api.Changes.FromString(file.read(_SUMMARY_BYTES))
+    return None
 
 
 def read_artifacts(

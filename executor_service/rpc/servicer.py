@@ -4,7 +4,7 @@ import asyncio
 import os
 import time
 from collections.abc import AsyncIterator
-from contextlib import suppress
+from contextlib import aclosing, suppress
 from functools import partial
 from pathlib import Path
 
@@ -220,8 +220,9 @@ class ExecutorServicer:
         run = await self._find(request.run_id, caller)
         top, folders = await self._find(run.root_id, caller), self._folders(run)
         env = await self._workflows.env_of(top)
-        async with self._launcher.open(run) as host:
-            async for part in run_files.read_changes(run, top, env, host.errands, folders, request):
+        parts = run_files.read_changes(run, top, env, self._launcher, folders, request)
+        async with aclosing(parts):
+            async for part in parts:
                 yield part
 
     async def ReadArtifacts(

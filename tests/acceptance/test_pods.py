@@ -74,6 +74,7 @@ def test_a_run_does_all_its_work_in_pods_and_leaves_none(cli, cluster, executor,
 
     run = cli.json("approve", "last")
     assert set(states(run).values()) == {"completed"} and figures(run["usage"]) == (100, 10, True)
+    assert "2 files changed" in cli("show", "last").stdout and len(cluster.processes) == 2
     diff = cli("diff", "last").stdout
     assert "+[hidden]" in diff and TEAM_KEY not in diff + json.dumps(run)
     listed = cli("artifacts", "last").stdout

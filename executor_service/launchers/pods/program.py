@@ -3,7 +3,7 @@
 import asyncio
 import os
 import signal
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn, Protocol
@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from executor_service.graph.model import Workflow
 from executor_service.graph.outcomes import Stopped
 from executor_service.launchers.attempts import failure_from
+from executor_service.launchers.folders import RunFolders
 from executor_service.launchers.interface import News, Order, Spending
 from executor_service.launchers.loading import load_for
 from executor_service.launchers.local import LocalHost, LocalLauncher
@@ -28,8 +29,9 @@ from executor_service.launchers.pods.steps import (
 from executor_service.lifecycle.run import Run
 from executor_service.processes.stopping import Stoppable, StopScope
 from executor_service.processes.watchdog import Watchdog
+from executor_service.workspaces.model import Workspace
 from service_kit.channels import from_rpc_error, open_aio_channel
-from service_kit.errors import FailedPrecondition, Unavailable
+from service_kit.errors import FailedPrecondition, RuntallyError, Unavailable
 from service_kit.logs import get_logger
 
 log = get_logger(__name__)
@@ -104,10 +106,22 @@ class PodSide:
         context = await stack.enter_async_context(entering)
         # The executor only names the folders, as in the inputs that it gives a sub-run.
         await context.check_folders(with_files=True)
+        if not run.parent_id and run.workspace and run.workspace.checkout:
+            context.folders.last_summary.unlink(missing_ok=True)
+            stack.push_async_callback(self._leave_summary, context.folders, run.workspace)
         self._runs[run.id] = _Entered(workflow, StepReceiver(context), stack)
 
     async def leave(self, run_id: str) -> None:
         await self._runs.pop(run_id).until_left.aclose()
+
+    async def _leave_summary(self, folders: RunFolders, workspace: Workspace) -> None:
+        """So that showing the run needs no pod."""
+        if not self._is_winding_down:
+            with suppress(RuntallyError, OSError):
+                summary, _ = await self._host.errands.summarise_changes(
+                    folders, workspace, "", False
+                )
+                folders.last_summary.write_bytes(summary.SerializeToString())
 
     async def attempt(
         self, number: int, run_id: str, digest: str, order: Order, change: StepChange
