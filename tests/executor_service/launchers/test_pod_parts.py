@@ -1,4 +1,5 @@
 import asyncio
+import json
 import os
 from pathlib import Path
 
@@ -9,7 +10,6 @@ from executor_service.graph.outcomes import Completed, Failed, Skipped
 from executor_service.launchers.folders import RunFolders, team_name
 from executor_service.launchers.pods.cluster import PodState, state_from
 from executor_service.launchers.pods.manifest import PodOrder, check_template, job_manifest
-from executor_service.launchers.pods.program import ExecutorSide
 from executor_service.launchers.pods.proxy import PodHost
 from executor_service.launchers.pods.steps import StepReceiver, StepSender
 from executor_service.nodes.sessions import Session
@@ -119,10 +119,8 @@ async def test_a_message_that_was_not_offered_ends_the_link(frame):
 
 
 async def test_a_pod_cannot_ask_about_another_run():
-    name = ExecutorSide.load_session.__name__.encode()
-    frames = Frames(
-        b'{"type": "_Call", "method": "%s", "arguments": ["r", "k"], "number": 1}' % name
-    )
+    call = {"type": "_Call", "method": "load_session", "arguments": ["run", "key"], "number": 1}
+    frames = Frames(json.dumps(call).encode())
     exchange = asyncio.create_task(PodHost(Path(), object, object).link.exchange(frames))
 
     assert b"does not work for that run" in await frames.written.get()
