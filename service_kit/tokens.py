@@ -115,7 +115,8 @@ class Guard:
         if not found:
             raise Unauthenticated("the server does not accept this token; check RUNTALLY_TOKEN")
         if (role := found[0].role) not in allowed:
-            needed = " or ".join(each for each in Role if each in allowed)
+            *others, last = (each for each in Role if each in allowed)
+            needed = f"{', '.join(others)} or {last}" if others else last
             raise PermissionDenied(f"this needs the role {needed}, and the token has {role}")
         return Caller.of(found[0], headers)
 

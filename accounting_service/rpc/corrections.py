@@ -41,6 +41,9 @@ async def reprice(
     def record_of(changes: Changes) -> pb.Repricing:
         return pb.Repricing(time=to_timestamp(now), request=request, changes=to_messages(changes))
 
+    def record_action(connection: Connection) -> None:
+        actions.record(connection, caller, now, "reprice", request.reason)
+
     def reprice_runs(connection: Connection, run_ids: set[str], so_far: Changes) -> Changes:
         with connection.begin_nested() as savepoint:
             changes = corrections.reprice(connection, run_ids, selects, prices)
@@ -49,7 +52,7 @@ async def reprice(
                 savepoint.rollback()
             elif changes:
                 if not so_far:
-                    actions.record(connection, caller, now, "reprice", request.reason)
+                    record_action(connection)
                 record = record_of(changes)
                 corrections.save_record(connection, repricings, now, repricing_id, record)
         return changes
@@ -60,6 +63,8 @@ async def reprice(
         if stale := await database.read(corrections.runs_to_reprice, run_ids, selects, prices):
             changes = await database.write(reprice_runs, stale, changes)
         last = run_ids[-1]
+    if not (changes or request.dry_run):
+        await database.write(record_action)
     return record_of(changes)
 
 

@@ -1,4 +1,4 @@
-"""Tells the executor who is calling and from which project, so that `last` can mean their run."""
+"""Tells the services who is calling and from which project, for their records and for `last`."""
 
 import os
 from contextlib import suppress

@@ -54,7 +54,9 @@ class Services:
 
     @cached_property
     def accounting(self) -> AccountingServiceAsyncStub:
-        return AccountingServiceStub(self._channel("accounting"))
+        stub = AccountingServiceStub(self._channel("accounting"))
+        self.caller.sign(stub)
+        return stub
 
     @property
     def optional_executor(self) -> ExecutorServiceAsyncStub | None:

@@ -10,8 +10,10 @@ from google.protobuf.message_factory import GetMessageClass
 
 from runtally.client import Client
 from runtally.recorder import Recorder
+from runtally.reports.gather import pages
 from runtally_api.accounting.v1 import accounting_pb2
 from runtally_api.executor.v1 import executor_pb2
+from service_kit.errors import ResourceExhausted
 from tests.support.telemetry import JSON, claude_request, encode, logs
 from tests.support.waiting import free_port
 
@@ -234,6 +236,10 @@ def test_a_token_names_all_that_its_caller_does_and_spends(cli, servers):
             ("fork", "root"),
         ]
         assert {each.user for each in bob.actions()} == {"bob"}
+        request = executor_pb2.ListActionsRequest(user="ann", page_size=1)
+        listed = root.call(lambda each: pages(each.executor.ListActions, request))
+        kinds = [action.kind for page in listed for action in page.actions]
+        assert kinds == ["resume", "start", "cancel", "answer", "start"]
 
     actions = cli.json("actions", env=token("read"))
     assert [f"{each['user']} {each['kind']} {each['detail']}" for each in actions[::-1]] == [
@@ -272,3 +278,21 @@ def test_an_executor_with_a_named_token_keeps_its_events_until_that_is_put_right
         cli.write("own", "write-token")
         assert ann.wait(run_id).metadata.usage.input_tokens == 100
         assert [row.key for row in ann.spend("user").rows] == ["ann"]
+
+
+def test_teams_take_turns_in_the_queue_and_each_has_its_own_limit(cli, servers):
+    servers["executor"].stop()
+    servers["executor"].start("--max-runs=1", "--max-queued=3", env=token("write"))
+    script = f"cd {cli.project}; until [ -e go ]; do sleep 0.05; done; echo $ARGUMENTS >> order"
+    cli.workflow("one", f"nodes: [{{id: a, bash: '{script}'}}]")
+    how = {"project": cli.project, "empty": True}
+    with client(servers, "own") as ann, client(servers, "foreign") as bob:
+        reds = [ann.start("one", "red", **how) for _ in range(4)]
+        with pytest.raises(ResourceExhausted, match="3 runs of team red are queued"):
+            ann.start("one", "red", **how)
+        for _ in range(2):
+            bob.start("one", "blue", **how)
+        cli.write("go", "")
+        ann.wait(reds[-1].run_id)
+    order = (cli.project / "order").read_text().split()
+    assert order == ["red", "red", "blue", "red", "blue", "red"]

@@ -3,9 +3,10 @@
 import pytest
 
 from runtally_api.accounting.v1 import accounting_pb2 as pb
-from runtally_api.accounting.v1 import budgets_pb2
+from runtally_api.accounting.v1 import actions_pb2, budgets_pb2
 from runtally_api.accounting.v1.events_pb2 import Event
-from tests.support.ledger import Script, cents
+from service_kit.errors import NotFound
+from tests.support.ledger import PRICES, Script, cents
 
 RESPONSE = "msg_0123456789"
 
@@ -108,4 +109,23 @@ async def test_a_budget_on_a_star_gives_each_value_the_limit(ledger):
         ("ann", True, "1", "0"),
         ("bob", True, "0.6", "0.3"),
         ("cy", False, "2", "0.3"),
+    ]
+
+
+async def test_each_change_is_recorded_once_and_a_refusal_or_dry_run_is_not(ledger, prices_file):
+    await ledger.send(Script().call("a", cents(1)))
+    prices_file.write_text(PRICES.replace("10000", "20000"))
+    for reason, dry_run in [("dry", True), ("doubled", False), ("no change", False)]:
+        await ledger.ask("Reprice", reason=reason, dry_run=dry_run)
+    budget = {"label_key": "team", "label_value": "red", "period": "day"}
+    await ledger.ask("SetBudget", budget=budget | {"limit": {"max_cost_usd": "5"}})
+    await ledger.ask("DeleteBudget", **budget)
+    with pytest.raises(NotFound):
+        await ledger.ask("DeleteBudget", **budget)
+    listed = await ledger.stub.ListActions(actions_pb2.ListActionsRequest())
+    assert [f"{each.kind} {each.detail}" for each in listed.actions] == [
+        "delete_budget team=red per day",
+        "set_budget team=red per day: max_cost_usd=5",
+        "reprice no change",
+        "reprice doubled",
     ]
