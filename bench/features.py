@@ -1,4 +1,7 @@
-"""Each feature through each interface, at one size and at ten times that."""
+"""Each feature through each interface, at one size and at ten times that.
+
+A scenario sets up one project and may time several commands in it, each of which is a row.
+"""
 
 import asyncio
 import json
@@ -6,24 +9,27 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from bench.ours import check
 from bench.projects import environment
 from bench.timings import print_table, rounded
 from executor_service.app import SCHEMA
 from executor_service.delivery.run_writer import creation
 from executor_service.lifecycle.run import Request, Run, Status
-from runtally.client import Client
+from runtally.client import AsyncClient, Client, status_name
 from runtally.home_files import default_database_url
+from runtally_api.accounting.v1.spend_pb2 import VerifyLedgerRequest
+from runtally_api.executor.v1 import executor_pb2 as pb
 from service_kit.database import Database
 from service_kit.migrations import ensure_schema
 from tests.support.archon import Archon, spent
-from tests.support.cli import RUNTALLY, TOKEN, Cli
+from tests.support.cli import TOKEN, Cli
 from tests.support.postgres import Postgres
 
 WORK = "bench.steps:work"
@@ -31,65 +37,79 @@ WORK = "bench.steps:work"
 _MEASURE = """
 import os, sys, time
 began = time.perf_counter()
-_, status, used = os.wait4(os.spawnv(os.P_NOWAIT, sys.argv[1], sys.argv[1:]), 0)
-print(time.perf_counter() - began, used.ru_maxrss / 1024, file=sys.stderr)
-sys.exit(bool(status))
+command = [os.path.join(os.path.dirname(sys.executable), "runtally"), *sys.argv[1:]]
+_, status, used = os.wait4(os.spawnv(os.P_NOWAIT, command[0], command), 0)
+seconds = time.perf_counter() - began
+print(seconds, used.ru_utime + used.ru_stime, used.ru_maxrss / 1024, file=sys.stderr)
+sys.exit(os.waitstatus_to_exitcode(status))
 """
+_PAUSED = 3
+_LONGEST_SECONDS = 600
+
+Nodes = list[dict[str, Any]]
 
 
 @dataclass
-class Project:
-    folder: Path
-    env: dict[str, str]
-    database_url: str
+class Figures:
+    """Zero where a row was not measured that way."""
+
     seconds: float = 0.0
+    cpu_seconds: float = 0.0
     megabytes: float = 0.0
     client_seconds: float = 0.0
 
-    def workflow(self, name: str, nodes: list[dict[str, Any]], **keys: Any) -> None:
-        path = self.folder / ".runtally" / "workflows" / f"{name}.yaml"
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(json.dumps({"name": name, "nodes": nodes, **keys}, indent=1))
 
-    def command(self, *arguments: object) -> str:
+class Project:
+    def __init__(self, cli: Cli, database_url: str) -> None:
+        self.cli = cli
+        self.database_url = database_url
+        self.is_served = "RUNTALLY_EXECUTOR" in cli.env
+        self.rows: dict[str, Figures] = defaultdict(Figures)
+
+    def workflow(self, name: str, nodes: Nodes, **keys: Any) -> None:
+        text = json.dumps({"name": name, "nodes": nodes, **keys}, indent=1)
+        self.cli.write(f".runtally/workflows/{name}.yaml", text)
+
+    def command(self, row: str, *arguments: object, status: int = 0) -> str:
         """Runs it, and notes its time and peak memory."""
-        command = [sys.executable, "-S", "-c", _MEASURE, *RUNTALLY, *map(str, arguments)]
-        with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as log:
-            env = self.env
-            status = subprocess.call(command, cwd=self.folder, env=env, stdout=output, stderr=log)
-            output.seek(0)
-            log.seek(0)
-            lines = log.read().splitlines()
-            require(status == 0, lines[-20:])
-            self.seconds, self.megabytes = map(float, lines[-1].split())
-            return output.read()
+        process = self.cli.spawn(*arguments, program=[sys.executable, "-S", "-c", _MEASURE])
+        finished, figures = process.finish(status, _LONGEST_SECONDS), self.rows[row]
+        used = map(float, finished.stderr.splitlines()[-1].split())
+        figures.seconds, figures.cpu_seconds, figures.megabytes = used
+        return finished.stdout
 
-    def call(self, work: Callable[[Client], object]) -> None:
+    def call(self, row: str, work: Callable[[Client], object], expected: object) -> None:
         """If there are servers, does the like through the Python client and notes its time."""
-        if executor := self.env.get("RUNTALLY_EXECUTOR"):
-            with Client(executor, self.env["RUNTALLY_ACCOUNTING"], token=TOKEN) as client:
+        if self.is_served:
+            addresses = (self.cli.env["RUNTALLY_EXECUTOR"], self.cli.env["RUNTALLY_ACCOUNTING"])
+            with Client(*addresses, token=TOKEN) as client:
                 began = time.perf_counter()
-                work(client)
-                self.client_seconds = time.perf_counter() - began
+                found = work(client)
+                self.rows[row].client_seconds = time.perf_counter() - began
+            require(found == expected, (row, found))
 
-    def run_once(self, nodes: list[dict[str, Any]], responses: int, **keys: Any) -> str:
-        self.workflow("timed", nodes, **keys)
-        run = json.loads(self.command("run", "timed", responses, "--json"))
+    def follow(self, row: str, *arguments: object, responses: int, status: int = 0) -> str:
+        """A command that prints a run, whose total is checked. Returns the run's id."""
+        run = json.loads(self.command(row, *arguments, "--json", status=status))
         usage = run["metadata"]["usage"]
         require((usage["input_tokens"], usage["cost_complete"]) == (40 * responses, True), usage)
         return run["run_id"]
 
-    def run(self, nodes: list[dict[str, Any]], responses: int, **keys: Any) -> None:
-        def start(client: Client) -> None:
-            check(client.start("again", str(responses), project=self.folder, wait=True), responses)
-
-        self.run_once(nodes, responses, **keys)
+    def run(self, row: str, nodes: Nodes, size: int, **keys: Any) -> str:
+        """Returns the id of the command's run. The client's is then its "last"."""
+        status = _PAUSED if "wait" in nodes[-1] else 0
+        self.workflow("timed", nodes, **keys)
+        run_id = self.follow(row, "run", "timed", size, "--no-wait", responses=size, status=status)
         # Another file, so that the executor has not loaded it yet.
         self.workflow("again", nodes, **keys)
-        self.call(start)
+        self.call(row, lambda client: _responses(self.start(client, size)), size)
+        return run_id
+
+    def start(self, client: Client, size: int) -> pb.Run:
+        return client.start("again", str(size), project=self.cli.project, wait=True)
 
 
-Measure = Callable[[Project, int], None]
+Scenario = Callable[[Project, int], None]
 
 
 def require(holds: bool, otherwise: object) -> None:
@@ -97,61 +117,113 @@ def require(holds: bool, otherwise: object) -> None:
         raise AssertionError(f"wrong answer: {otherwise}")
 
 
-def chain_of(function: str, size: int) -> list[dict[str, Any]]:
+def chain_of(function: str, size: int) -> Nodes:
     return [
         {"id": f"n{n}", "call": function, "depends_on": [f"n{n - 1}"] * (n > 0)}
         for n in range(size)
     ]
 
 
+def _then_a_wait(nodes: Nodes) -> Nodes:
+    wait = {"event": "go", "deadline_ms": 3_600_000}
+    return [*nodes, {"id": "end", "wait": wait, "depends_on": [nodes[-1]["id"]]}]
+
+
+def _responses(run: pb.Run) -> float | None:
+    usage = run.metadata.usage
+    return usage.input_tokens / 40 if usage.cost_complete else None
+
+
 def _chain(project: Project, size: int) -> None:
-    project.run(chain_of(WORK, size), size)
+    run_id = project.run("A chain of N `call` nodes", _then_a_wait(chain_of(WORK, size)), size)
+    readings = {
+        "`show` of it": ("show", run_id),
+        "`report` of it, Markdown": ("report", run_id),
+        "The same as HTML": ("report", run_id, "--format", "html"),
+        "`spend --by node` of it": ("spend", "--by", "node", "--where", f"run={run_id}"),
+    }
+    for row, arguments in readings.items():
+        require(f"{40 * size:,}" in project.command(row, *arguments), row)
+    project.call("`show` of it", lambda client: client.get(run_id).usage.input_tokens, 40 * size)
+
+    row, request = "`ledger verify` after it", VerifyLedgerRequest()
+    project.command(row, "ledger", "verify")
+    verify = partial(Client.call, work=lambda client: client.accounting.VerifyLedger(request))
+    project.call(row, lambda client: verify(client).audit.difference_count, 0)
+
+    # The command goes on with the client's run, if there is one, and the client with the command's.
+    last, node = project.cli.json("runs")[0]["run_id"], f"n{size - 1}"
+    row, again = "`resume --from` its last node", ("--from", node, "--no-wait")
+    project.follow(row, "resume", last, *again, responses=size + 1, status=_PAUSED)
+    resume = partial(Client.resume, run_id=run_id, from_node=node, wait=True)
+    project.call(row, lambda client: _responses(resume(client)), size + 1)
+
+    row = "`signal` to the wait at its end"
+    project.follow(row, "signal", last, "go", responses=size + 1)
+    project.call(row, lambda client: _responses(client.signal(run_id, "go", wait=True)), size + 1)
+
+    row = "`fork` from its last node"
+    project.follow(row, "fork", last, *again, responses=1, status=_PAUSED)
+    project.call(row, lambda client: _responses(client.fork(run_id, node, wait=True)), 1)
 
 
 def _wide(project: Project, size: int) -> None:
     nodes = [{"id": f"n{n}", "call": WORK} for n in range(size - 1)]
-    project.run(
-        [*nodes, {"id": "join", "call": WORK, "depends_on": [n["id"] for n in nodes]}], size
-    )
-
-
-def _fan_out(project: Project, size: int, **keys: Any) -> None:
-    project.workflow("child", [{"id": "work", "call": WORK}], mutates_checkout=False)
-    each = {"workflow": "child", "depends_on": ["list"], "fan_out": {"items": "$list.output"}}
-    project.run([{"id": "list", "call": "bench.steps:items"}, {"id": "each", **each}], size, **keys)
-
-
-def _budgeted_fan_out(project: Project, size: int) -> None:
-    _fan_out(project, size, budget={"max_cost_usd": 100})
+    join = {"id": "join", "call": WORK, "depends_on": [node["id"] for node in nodes]}
+    project.run("N nodes side by side", [*nodes, join], size)
 
 
 def _loop(project: Project, size: int) -> None:
     body = [{"id": "step", "call": "bench.steps:until_the_last_iteration"}]
     group = {"max_iterations": size, "until": "DONE", "nodes": body}
-    project.run([{"id": "loop", "loop_group": group}], size)
+    project.run("A loop of N iterations", [{"id": "loop", "loop_group": group}], size)
+
+
+def _fan_out(project: Project, size: int) -> None:
+    project.workflow("child", [{"id": "work", "call": WORK}], mutates_checkout=False)
+    each = {"workflow": "child", "depends_on": ["list"], "fan_out": {"items": "$list.output"}}
+    nodes = [{"id": "list", "call": "bench.steps:items"}, {"id": "each", **each}]
+    project.run("A fan-out of N sub-runs", nodes, size)
+
+    async def runs_in_the_feed(client: AsyncClient) -> int:
+        feed, seen = client.executor.WatchChanges(pb.WatchChangesRequest()), set[str]()
+        await feed.read()
+        run = await client.start("again", str(size), project=project.cli.project)
+        ending = asyncio.create_task(client.wait(run.run_id))
+        while len(seen) <= size:
+            seen.update((await feed.read()).run_ids)
+        await ending
+        return len(seen)
+
+    row = "The same, until the change feed has told of each"
+    project.call(row, lambda client: client.call(runs_in_the_feed), size + 1)
+    project.run("The same under a budget", nodes, size, budget={"max_cost_usd": 100})
 
 
 def _megabytes(project: Project, size: int) -> None:
-    project.run(chain_of("bench.steps:megabyte", size), size)
+    nodes = _then_a_wait(chain_of("bench.steps:megabyte", size))
+    run_id = project.run("N outputs of 1 MB", nodes, size)
+    row, last = "`cancel` of that run", project.cli.json("runs")[0]["run_id"]
+    require("cancelled" in project.command(row, "cancel", last), row)
+    project.call(row, lambda client: status_name(client.cancel(run_id, wait=True)), "cancelled")
+
+    project.command("`prune` of it", "prune", "--older-than", 0)
+    left = sum(file.stat().st_size for file in project.cli.home.glob("*.db*"))
+    require(project.is_served or left < 2 * 10**6, f"{left:,} bytes are left after the prune")
 
 
 def _chatty(project: Project, size: int) -> None:
-    project.run(chain_of("bench.steps:chatty", 1), size)
+    project.run("A call with N usage reports", chain_of("bench.steps:chatty", 1), size)
 
 
-def _after_a_chain(*arguments: str, ask: Callable[[Client, str], int] | None = None) -> Measure:
-    def read(project: Project, size: int) -> None:
-        run_id = project.run_once(chain_of(WORK, size), size)
-        text = project.command(*arguments)
-        require(f"{40 * size:,}" in text, text[:500])
-        if ask:
-            project.call(lambda client: require(ask(client, run_id) == 40 * size, arguments))
-
-    return read
-
-
-def _tokens(client: Client, run_id: str) -> int:
-    return client.get(run_id).usage.input_tokens
+def _diff(project: Project, size: int) -> None:
+    script = f"for n in $(seq {size}); do echo $n > file$n; done"
+    project.workflow("writes", [{"id": "write", "bash": script}])
+    project.cli.make_repository()
+    run_id = project.cli.json("run", "writes", "--directory", project.cli.project)["run_id"]
+    row = "`diff` of N new files"
+    require(project.command(row, "diff", run_id).count("diff --git") == size, row)
+    project.call(row, lambda client: client.diff(run_id).count("diff --git"), size)
 
 
 def _listing(project: Project, size: int) -> None:
@@ -166,65 +238,74 @@ def _listing(project: Project, size: int) -> None:
 
     with closing(Database(project.database_url)) as database:
         asyncio.run(fill(database))
-    project.command("runs")
-    newest = json.loads(project.command("runs", "--json"))[0]
+    project.cli("runs")
+    row = "`runs` among N"
+    newest = json.loads(project.command(row, "runs", "--json"))[0]
     require(newest["run_id"] == ids[-1], newest)
-    project.call(lambda client: require(client.list()[0].run_id == ids[-1], "the newest run"))
+    project.call(row, lambda client: client.list()[0].run_id, ids[-1])
 
 
 def _import(project: Project, size: int) -> None:
-    source = Archon(project.folder / "archon.db")
+    source = Archon(project.cli.project / "archon.db")
     for _ in range(size):
         run_id = source.run("old", "completed")
         for step in range(5):
             source.call(run_id, f"n{step}", spent(40, 4, "claude-sonnet-4-6"))
-    project.command("import", "archon", source.location)
-    total = json.loads(replace(project).command("spend", "--json"))["total"]
+    project.command("`import archon` of N runs of 5 nodes", "import", "archon", source.location)
+    total = project.cli.json("spend")["total"]
     require(total["input_tokens"] == 200 * size, total)
 
 
-FEATURES: dict[str, tuple[Measure, int]] = {
-    "A chain of N `call` nodes": (_chain, 1000),
-    "N nodes side by side": (_wide, 1000),
-    "A loop of N iterations": (_loop, 1000),
-    "A fan-out of N sub-runs": (_fan_out, 100),
-    "The same under a budget": (_budgeted_fan_out, 100),
-    "N outputs of 1 MB": (_megabytes, 10),
-    "A call with N usage reports": (_chatty, 10_000),
-    "`show` of N nodes": (_after_a_chain("show", "last", ask=_tokens), 1000),
-    "`report` of N nodes, Markdown": (_after_a_chain("report", "last"), 1000),
-    "The same as HTML": (_after_a_chain("report", "last", "--format", "html"), 1000),
-    "`spend --by node` of N nodes": (_after_a_chain("spend", "--by", "node"), 1000),
-    "`runs` among N": (_listing, 10_000),
-    "`import archon` of N runs of 5 nodes": (_import, 200),
+# Each with its N.
+SCENARIOS: dict[Scenario, int] = {
+    _chain: 700,
+    _wide: 700,
+    _loop: 700,
+    _fan_out: 80,
+    _megabytes: 10,
+    _chatty: 10_000,
+    _diff: 500,
+    _listing: 10_000,
+    _import: 200,
 }
 
 
 def compare(postgres: Postgres) -> None:
-    rows = []
-    for title, (measure, size) in FEATURES.items():
+    table = []
+    for scenario, size in SCENARIOS.items():
         sizes = (size, size * 10)
-        embedded = [measured(measure, each) for each in sizes]
-        served = [measured(measure, each, postgres) for each in sizes]
-        rows.append(
+        embedded = [measured(scenario, each) for each in sizes]
+        served = [measured(scenario, each, postgres) for each in sizes]
+        table += [
             [
-                title,
+                row,
                 f"{size:,}",
-                *(f"{rounded(each.seconds)} s, {each.megabytes:.0f} MB" for each in embedded),
-                " / ".join(rounded(each.seconds) for each in served),
-                " / ".join(rounded(each.client_seconds) for each in served if each.client_seconds),
+                *(_time_and_memory(rows[row]) for rows in embedded),
+                _both([rows[row].seconds for rows in served]),
+                _both([rows[row].client_seconds for rows in served]),
             ]
-        )
+            for row in served[0]
+        ]
     commands = ["Embedded, at N", "At 10 N", "Served, s at N / 10 N"]
-    print_table(["Feature", "N", *commands, "Python client, s"], rows)
+    print_table(["Feature", "N", *commands, "Python client, s"], table)
 
 
-def measured(measure: Measure, size: int, postgres: Postgres | None = None) -> Project:
+def _time_and_memory(figures: Figures) -> str:
+    if not figures.seconds:
+        return ""
+    cpu = f"{rounded(figures.cpu_seconds)} of CPU"
+    return f"{rounded(figures.seconds)} s ({cpu}), {figures.megabytes:.0f} MB"
+
+
+def _both(seconds: list[float]) -> str:
+    return " / ".join(map(rounded, filter(None, seconds)))
+
+
+def measured(scenario: Scenario, size: int, postgres: Postgres | None = None) -> dict[str, Figures]:
     """Embedded on SQLite, or through two servers if there is a PostgreSQL for them."""
     with tempfile.TemporaryDirectory() as name, Cli(Path(name), environment(Path(name))) as cli:
-        project = Project(cli.project, cli.env, default_database_url(cli.home, "executor"))
+        url = default_database_url(cli.home, "executor")
         if postgres:
-            project.database_url = postgres.create_database()
-            cli.serve(db=project.database_url)
-        measure(project, size)
-    return project
+            cli.serve(db=(url := postgres.create_database()))
+        scenario(project := Project(cli, url), size)
+    return project.rows

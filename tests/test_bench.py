@@ -24,14 +24,15 @@ def test_our_side_of_the_comparison(workload):
     assert json.loads(run_module("bench.ours", workload, "40"))["workload"] == workload
 
 
-@pytest.mark.parametrize("title", features.FEATURES)
-def test_a_feature(title):
-    assert features.measured(features.FEATURES[title][0], 3).megabytes > 0
+@pytest.mark.parametrize("scenario", features.SCENARIOS)
+def test_a_feature(scenario):
+    rows = features.measured(scenario, 3)
+    assert rows and all(figures.megabytes for figures in rows.values())
 
 
 def test_a_feature_through_servers(postgres):
-    chain, _ = next(iter(features.FEATURES.values()))
-    assert features.measured(chain, 3, postgres).client_seconds > 0
+    rows = features.measured(features._fan_out, 3, postgres)
+    assert [figures.client_seconds > 0 for figures in rows.values()] == [True] * 3
 
 
 async def test_the_ledger(tmp_path):
