@@ -5,7 +5,6 @@ A scenario sets up one project and may time several commands in it, each of whic
 
 import asyncio
 import json
-import subprocess
 import sys
 import tempfile
 import time

@@ -117,6 +117,8 @@ class SqliteDriver:
             connection.execute("PRAGMA synchronous = FULL")
             # On macOS an ordinary fsync leaves the data in the drive's cache.
             connection.execute("PRAGMA fullfsync = ON")
+            # Some builds write zeros over what is deleted, which takes as much room in the log.
+            connection.execute("PRAGMA secure_delete = FAST")
         except BaseException:
             connection.close()
             raise
@@ -132,6 +134,8 @@ class SqliteDriver:
             return
         if tables and not version_tables:
             raise FailedPrecondition(f"{self.path} is another program's database; name a new file")
+        # For service_kit.shrinking. It takes effect only before anything else is written.
+        connection.execute("PRAGMA auto_vacuum = INCREMENTAL")
         connection.execute(f"PRAGMA application_id = {_APPLICATION_ID}")
 
     def explain(self, error: BaseException | None) -> RuntallyError | None:

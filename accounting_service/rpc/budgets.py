@@ -29,6 +29,7 @@ from service_kit.errors import InvalidArgument, NotFound
 from service_kit.paging import decode_page_token, fill_page, page_size
 
 MAX_UNPRICED_CALLS = 100
+MAX_BATCH = 100
 
 _NO_LIMIT = Limit(None, None)
 _RAISE_FOR_RUN = "resume the run with a higher --max-cost or --max-tokens"
@@ -90,6 +91,17 @@ def check(
     response.limited = bool(standings)
     response.over_cap.extend(_over_cap(connection, run_id, request.running))
     return response
+
+
+def check_all(
+    connection: Connection, requests: Sequence[pb.CheckBudgetRequest], prices: PriceBook, now: int
+) -> pb.BatchCheckBudgetResponse:
+    if len(requests) > MAX_BATCH:
+        raise InvalidArgument(f"a batch may have {MAX_BATCH} checks, not {len(requests)}")
+    if any(map(reserves, requests)):
+        raise InvalidArgument("a batch cannot reserve money; use CheckBudget for such a call")
+    responses = [check(connection, request, prices, now) for request in requests]
+    return pb.BatchCheckBudgetResponse(responses=responses)
 
 
 def _judge(

@@ -37,6 +37,7 @@ from service_kit.callers import (
 )
 from service_kit.database import Database
 from service_kit.errors import FailedPrecondition, InvalidArgument
+from service_kit.shrinking import shrink
 
 T = TypeVar("T")
 
@@ -45,7 +46,8 @@ _MAY_READ_ALL_FIGURES = MAY_READ_FIGURES - {Role.RUN}
 
 ROLES = {
     "RecordEvents": MAY_RECORD,
-    **dict.fromkeys(["FindLostEvents", "CheckBudget", "PruneOutputs"], MAY_EXECUTE),
+    **dict.fromkeys(["FindLostEvents", "PruneOutputs"], MAY_EXECUTE),
+    **dict.fromkeys(["CheckBudget", "BatchCheckBudget"], MAY_EXECUTE),
     **dict.fromkeys(["GetResumeSnapshot", "ReadOutput", "ListEvents"], MAY_READ_RUNS),
     **dict.fromkeys(["GetRunUsage", "BatchGetRunUsage", "GetRunBreakdown"], MAY_READ_FIGURES),
     **dict.fromkeys(["ListCalls", "ListRecordedRuns", "GetSpend"], MAY_READ_FIGURES),
@@ -180,6 +182,12 @@ class Accounting:
         transact = self._database.write if budgets.reserves(request) else self._database.read
         return await transact(budgets.check, request, self._prices.current(), self._clock())
 
+    async def BatchCheckBudget(
+        self, request: budgets_pb2.BatchCheckBudgetRequest, _caller: Caller
+    ) -> budgets_pb2.BatchCheckBudgetResponse:
+        prices, now = self._prices.current(), self._clock()
+        return await self._database.read(budgets.check_all, request.requests, prices, now)
+
     async def SetBudget(
         self, request: budgets_pb2.SetBudgetRequest, caller: Caller
     ) -> budgets_pb2.SetBudgetResponse:
@@ -210,6 +218,8 @@ class Accounting:
         for index in range(0, len(run_ids), RUNS_PER_PRUNE):
             some = run_ids[index : index + RUNS_PER_PRUNE]
             freed_bytes += await self._database.write(prune, some)
+        if request.shrink:
+            await shrink(self._database)
         return pb.PruneOutputsResponse(freed_bytes=freed_bytes)
 
     async def _read_runs(

@@ -62,7 +62,7 @@ groups:
       - alert: RuntallySlowReads
         expr: >-
           histogram_quantile(0.95, sum by (method, le) (
-            rate(runtally_rpc_seconds_bucket{method=~"GetRun|GetRunUsage|CheckBudget"}[5m])
+            rate(runtally_rpc_seconds_bucket{method=~"GetRun|GetRunUsage|(Batch)?CheckBudget"}[5m])
           )) > 1
         for: 10m
         labels: {severity: warning}

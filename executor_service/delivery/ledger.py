@@ -15,7 +15,12 @@ from executor_service.lifecycle.run import Run
 from executor_service.store import outbox, runs
 from runtally_api.accounting.v1 import accounting_pb2 as api
 from runtally_api.accounting.v1.accounting_pb2_grpc import AccountingServiceStub
-from runtally_api.accounting.v1.budgets_pb2 import CheckBudgetRequest, CheckBudgetResponse
+from runtally_api.accounting.v1.budgets_pb2 import (
+    BatchCheckBudgetRequest,
+    BatchCheckBudgetResponse,
+    CheckBudgetRequest,
+    CheckBudgetResponse,
+)
 from runtally_api.accounting.v1.events_pb2 import Event
 from runtally_api.accounting.v1.usage_pb2 import Call, ExpectedEvents, NodeRecord
 from service_kit.batching import Batcher
@@ -28,6 +33,7 @@ T = TypeVar("T")
 
 _ANSWER_SECONDS = 120
 _LIVE_ANSWER_SECONDS = 5
+_SHRINK_SECONDS = 3600
 
 
 def expected_of_tree(connection: Connection, run: Run) -> list[ExpectedEvents]:
@@ -40,6 +46,7 @@ class Ledger:
         self._database = database
         self._shipper = shipper
         self._final_usage = Batcher(self._usage_of_runs, 64)
+        self._budget_checks = Batcher(self._check_budgets, 64)
 
     async def drain(self, run: Run) -> list[ExpectedEvents]:
         """Ship all events of a run and its sub-runs, and return how many there are."""
@@ -55,7 +62,8 @@ class Ledger:
             await self._shipper.ship_stored(run_id)
         return expected
 
-    async def snapshot(self, run: Run) -> Snapshot:
+    async def snapshot(self, run: Run, large_outputs: bool = True) -> Snapshot:
+        """Without `large_outputs`, those that take a read of their own are left empty."""
         request = api.GetResumeSnapshotRequest(run_id=run.id, expected=await self.drain(run))
         page = await _ask(self._stub.GetResumeSnapshot, request)
         snapshot = Snapshot({}, page.missing_events)
@@ -65,7 +73,7 @@ class Ledger:
                 if node.output_pruned or node.earlier.output_pruned:
                     snapshot.pruned.append(key)
                 else:
-                    snapshot.records[key] = await self._recorded(run.id, node)
+                    snapshot.records[key] = await self._recorded(run.id, node, large_outputs)
             if not page.next_page_token:
                 return snapshot
             request.page_token = page.next_page_token
@@ -131,19 +139,35 @@ class Ledger:
     async def check_budget(self, request: CheckBudgetRequest) -> CheckBudgetResponse:
         """Ships what is in the outbox first, so that the answer counts it."""
         await self._shipper.flush()
-        return await _ask(self._stub.CheckBudget, request)
+        if request.call.HasField("reserve_usd"):
+            # It may wait for a lock, which must not delay the other checks.
+            return await _ask(self._stub.CheckBudget, request)
+        # Runs that are answered together go on to share their commits.
+        return await self._budget_checks.submit(request)
 
     async def prune_outputs(self, run_ids: Sequence[str]) -> None:
         await _ask(self._stub.PruneOutputs, api.PruneOutputsRequest(run_ids=run_ids))
 
-    async def _recorded(self, run_id: str, node: NodeRecord, is_earlier: bool = False) -> Recorded:
+    async def shrink(self) -> None:
+        await _ask(self._stub.PruneOutputs, api.PruneOutputsRequest(shrink=True), _SHRINK_SECONDS)
+
+    async def _check_budgets(
+        self, requests: list[CheckBudgetRequest]
+    ) -> Sequence[CheckBudgetResponse]:
+        request = BatchCheckBudgetRequest(requests=requests)
+        answer: BatchCheckBudgetResponse = await _ask(self._stub.BatchCheckBudget, request)
+        return answer.responses
+
+    async def _recorded(
+        self, run_id: str, node: NodeRecord, large_outputs: bool, is_earlier: bool = False
+    ) -> Recorded:
         output, earlier = node.output, None
-        if node.output_bytes:
+        if node.output_bytes and large_outputs:
             request = api.ReadOutputRequest(run_id=run_id, node_id=node.node_id)
             request.iteration, request.earlier = node.iteration, is_earlier
             output = await self._output(request)
         if node.HasField("earlier"):
-            earlier = await self._recorded(run_id, node.earlier, is_earlier=True)
+            earlier = await self._recorded(run_id, node.earlier, large_outputs, is_earlier=True)
         return recorded(node, output, earlier)
 
     async def _output(self, request: api.ReadOutputRequest) -> str:

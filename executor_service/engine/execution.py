@@ -68,7 +68,9 @@ class Execution:
 
     async def run(self, invocation: Invocation, limits: Limits, drive: Drive) -> Result:
         folders = RunFolders.of(self._data_dir, invocation.run)
-        read = partial(self._delivery.ledger.snapshot, invocation.run)
+        # One that is cancelled already restores no node.
+        needs_outputs = not invocation.nodes.stopped
+        read = partial(self._delivery.ledger.snapshot, invocation.run, needs_outputs)
         patiently = self._delivery.accounting.retry_until_available
         history, entered = History(invocation, partial(patiently, read, RuntallyError)), None
         self._supervision.lease.check()

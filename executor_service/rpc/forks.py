@@ -64,7 +64,7 @@ class Forks:
         _, before = await self._control.changed(original, Budget(), None)
         request, (workflow, files) = await self._control.changed(original, budget, reload)
         starts = nodes_named(workflow.graph, node)
-        snapshot = await self._ledger.snapshot(original)
+        snapshot = await self._ledger.snapshot(original, large_outputs=False)
         records = {name: was for (name, loop), was in snapshot.records.items() if not loop}
         source, folders = original.workspace, RunFolders.of(self._data_dir, original)
         checkout = source.checkout if source else ""

@@ -3,6 +3,7 @@
 import asyncio
 import math
 import time
+from functools import partial
 from pathlib import Path
 
 from executor_service.delivery.ledger import Ledger
@@ -16,8 +17,9 @@ from executor_service.workspaces import cleaning
 from runtally_api.executor.v1 import executor_pb2 as api
 from service_kit import reserve
 from service_kit.database import Database
-from service_kit.errors import FailedPrecondition, InvalidArgument
+from service_kit.errors import FailedPrecondition, InvalidArgument, Unavailable
 from service_kit.paging import decode_page_token, encode_page_token
+from service_kit.shrinking import shrink
 
 _MOST_PROBLEMS = 100
 
@@ -49,6 +51,12 @@ async def prune_runs(
             # A run that is looked at again only for its kept session has been counted before.
             response.pruned_runs += pruned.had_folder or not pruned.session_kept
         await database.write(retention.mark_done, "pruned", done)
+    if not request.dry_run:
+        for shrink_one in (partial(shrink, database), ledger.shrink):
+            try:
+                await shrink_one()
+            except Unavailable as error:
+                response.problems.append(sendable(f"cannot shrink a database: {error}"))
     return response
 
 

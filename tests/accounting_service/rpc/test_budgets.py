@@ -68,6 +68,17 @@ async def test_calls_that_start_together_on_two_replicas_share_what_is_left(
         assert await ask_for_all() == first
 
 
+async def test_a_batch_answers_each_check_and_reserves_nothing(ledger):
+    await ledger.send(Script().call("a", cents(30)))
+    checks = [{"run_id": "r", "budgets": dollars(amount)} for amount in ("0.31", "0.30", "1")]
+    answers = (await ledger.ask("BatchCheckBudget", requests=checks)).responses
+    assert [bool(answer.reason) for answer in answers] == [False, True, False]
+    assert list(answers) == [await ledger.ask("CheckBudget", **check) for check in checks]
+    for refused in ([checks[0] | {"call": planned("b", "0.01")}], checks * 34):
+        with pytest.raises(InvalidArgument):
+            await ledger.ask("BatchCheckBudget", requests=refused)
+
+
 async def test_a_resume_or_sub_run_gets_no_fresh_allowance(ledger):
     await ledger.send(Script().call("a", cents(30)).end("failed"), Script(invocation=2))
     child = Script("child", parent_run_id="r").start("b").report("b", cents(19))

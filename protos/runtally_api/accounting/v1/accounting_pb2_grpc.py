@@ -139,6 +139,11 @@ class AccountingServiceStub:
                 request_serializer=runtally__api_dot_accounting_dot_v1_dot_budgets__pb2.CheckBudgetRequest.SerializeToString,
                 response_deserializer=runtally__api_dot_accounting_dot_v1_dot_budgets__pb2.CheckBudgetResponse.FromString,
                 _registered_method=True)
+        self.BatchCheckBudget = channel.unary_unary(
+                '/runtally_api.accounting.v1.AccountingService/BatchCheckBudget',
+                request_serializer=runtally__api_dot_accounting_dot_v1_dot_budgets__pb2.BatchCheckBudgetRequest.SerializeToString,
+                response_deserializer=runtally__api_dot_accounting_dot_v1_dot_budgets__pb2.BatchCheckBudgetResponse.FromString,
+                _registered_method=True)
         self.SetBudget = channel.unary_unary(
                 '/runtally_api.accounting.v1.AccountingService/SetBudget',
                 request_serializer=runtally__api_dot_accounting_dot_v1_dot_budgets__pb2.SetBudgetRequest.SerializeToString,
@@ -320,6 +325,13 @@ class AccountingServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def BatchCheckBudget(self, request, context):
+        """CheckBudget for up to 100 requests at once. None of them may reserve money.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def SetBudget(self, request, context):
         """Creates or replaces the standing budget of a label and period.
         """
@@ -453,6 +465,11 @@ def add_AccountingServiceServicer_to_server(servicer, server):
                     servicer.CheckBudget,
                     request_deserializer=runtally__api_dot_accounting_dot_v1_dot_budgets__pb2.CheckBudgetRequest.FromString,
                     response_serializer=runtally__api_dot_accounting_dot_v1_dot_budgets__pb2.CheckBudgetResponse.SerializeToString,
+            ),
+            'BatchCheckBudget': grpc.unary_unary_rpc_method_handler(
+                    servicer.BatchCheckBudget,
+                    request_deserializer=runtally__api_dot_accounting_dot_v1_dot_budgets__pb2.BatchCheckBudgetRequest.FromString,
+                    response_serializer=runtally__api_dot_accounting_dot_v1_dot_budgets__pb2.BatchCheckBudgetResponse.SerializeToString,
             ),
             'SetBudget': grpc.unary_unary_rpc_method_handler(
                     servicer.SetBudget,
@@ -1000,6 +1017,33 @@ class AccountingService:
             '/runtally_api.accounting.v1.AccountingService/CheckBudget',
             runtally__api_dot_accounting_dot_v1_dot_budgets__pb2.CheckBudgetRequest.SerializeToString,
             runtally__api_dot_accounting_dot_v1_dot_budgets__pb2.CheckBudgetResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def BatchCheckBudget(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/runtally_api.accounting.v1.AccountingService/BatchCheckBudget',
+            runtally__api_dot_accounting_dot_v1_dot_budgets__pb2.BatchCheckBudgetRequest.SerializeToString,
+            runtally__api_dot_accounting_dot_v1_dot_budgets__pb2.BatchCheckBudgetResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -101,6 +101,8 @@ class AccountingServiceStub:
     """Does the same, and puts right whatever differs. Events may arrive during both."""
     CheckBudget: _grpc.UnaryUnaryMultiCallable[_budgets_pb2.CheckBudgetRequest, _budgets_pb2.CheckBudgetResponse]
     """Says whether a run may go on spending, and reserves money for a call that is about to start."""
+    BatchCheckBudget: _grpc.UnaryUnaryMultiCallable[_budgets_pb2.BatchCheckBudgetRequest, _budgets_pb2.BatchCheckBudgetResponse]
+    """CheckBudget for up to 100 requests at once. None of them may reserve money."""
     SetBudget: _grpc.UnaryUnaryMultiCallable[_budgets_pb2.SetBudgetRequest, _budgets_pb2.SetBudgetResponse]
     """Creates or replaces the standing budget of a label and period."""
     DeleteBudget: _grpc.UnaryUnaryMultiCallable[_budgets_pb2.DeleteBudgetRequest, _budgets_pb2.DeleteBudgetResponse]
@@ -184,6 +186,8 @@ class AccountingServiceAsyncStub(AccountingServiceStub):
     """Does the same, and puts right whatever differs. Events may arrive during both."""
     CheckBudget: _aio.UnaryUnaryMultiCallable[_budgets_pb2.CheckBudgetRequest, _budgets_pb2.CheckBudgetResponse]  # type: ignore[assignment]
     """Says whether a run may go on spending, and reserves money for a call that is about to start."""
+    BatchCheckBudget: _aio.UnaryUnaryMultiCallable[_budgets_pb2.BatchCheckBudgetRequest, _budgets_pb2.BatchCheckBudgetResponse]  # type: ignore[assignment]
+    """CheckBudget for up to 100 requests at once. None of them may reserve money."""
     SetBudget: _aio.UnaryUnaryMultiCallable[_budgets_pb2.SetBudgetRequest, _budgets_pb2.SetBudgetResponse]  # type: ignore[assignment]
     """Creates or replaces the standing budget of a label and period."""
     DeleteBudget: _aio.UnaryUnaryMultiCallable[_budgets_pb2.DeleteBudgetRequest, _budgets_pb2.DeleteBudgetResponse]  # type: ignore[assignment]
@@ -378,6 +382,14 @@ class AccountingServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_budgets_pb2.CheckBudgetResponse, _abc.Awaitable[_budgets_pb2.CheckBudgetResponse]]:
         """Says whether a run may go on spending, and reserves money for a call that is about to start."""
+
+    @_abc_1.abstractmethod
+    def BatchCheckBudget(
+        self,
+        request: _budgets_pb2.BatchCheckBudgetRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_budgets_pb2.BatchCheckBudgetResponse, _abc.Awaitable[_budgets_pb2.BatchCheckBudgetResponse]]:
+        """CheckBudget for up to 100 requests at once. None of them may reserve money."""
 
     @_abc_1.abstractmethod
     def SetBudget(

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from runtally_api.accounting.v1 import usage_pb2 as runtally__api_dot_accounting_dot_v1_dot_usage__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n(runtally_api/accounting/v1/budgets.proto\x12\x1aruntally_api.accounting.v1\x1a&runtally_api/accounting/v1/usage.proto\"[\n\x05Limit\x12\x19\n\x0cmax_cost_usd\x18\x01 \x01(\tH\x00\x88\x01\x01\x12\x17\n\nmax_tokens\x18\x02 \x01(\x03H\x01\x88\x01\x01\x42\x0f\n\r_max_cost_usdB\r\n\x0b_max_tokens\"M\n\tRunBudget\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x30\n\x05limit\x18\x02 \x01(\x0b\x32!.runtally_api.accounting.v1.Limit\"\x8d\x01\n\x0eStandingBudget\x12\x11\n\tlabel_key\x18\x01 \x01(\t\x12\x13\n\x0blabel_value\x18\x02 \x01(\t\x12\x0e\n\x06period\x18\x03 \x01(\t\x12\x11\n\ttime_zone\x18\x04 \x01(\t\x12\x30\n\x05limit\x18\x05 \x01(\x0b\x32!.runtally_api.accounting.v1.Limit\"\xc8\x02\n\x12\x43heckBudgetRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x36\n\x07\x62udgets\x18\x02 \x03(\x0b\x32%.runtally_api.accounting.v1.RunBudget\x12J\n\x06labels\x18\x03 \x03(\x0b\x32:.runtally_api.accounting.v1.CheckBudgetRequest.LabelsEntry\x12\x35\n\x04\x63\x61ll\x18\x04 \x01(\x0b\x32\'.runtally_api.accounting.v1.PlannedCall\x12\x38\n\x07running\x18\x05 \x03(\x0b\x32\'.runtally_api.accounting.v1.PlannedCall\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xa1\x01\n\x0bPlannedCall\x12\x12\n\ninvocation\x18\x01 \x01(\r\x12\x0f\n\x07node_id\x18\x02 \x01(\t\x12\x11\n\titeration\x18\x03 \x01(\t\x12\x0f\n\x07\x61ttempt\x18\x04 \x01(\r\x12\x10\n\x08provider\x18\x05 \x01(\t\x12\r\n\x05model\x18\x06 \x01(\t\x12\x18\n\x0breserve_usd\x18\x07 \x01(\tH\x00\x88\x01\x01\x42\x0e\n\x0c_reserve_usd\"\xf4\x01\n\x13\x43heckBudgetResponse\x12:\n\x07verdict\x18\x01 \x01(\x0e\x32).runtally_api.accounting.v1.BudgetVerdict\x12\x0e\n\x06reason\x18\x02 \x01(\t\x12\x0f\n\x07limited\x18\x03 \x01(\x08\x12\x15\n\rbudget_run_id\x18\x04 \x01(\t\x12\x10\n\x08over_cap\x18\x05 \x03(\r\x12\x16\n\x0eonly_this_call\x18\x06 \x01(\x08\x12?\n\x0eunpriced_calls\x18\x07 \x03(\x0b\x32\'.runtally_api.accounting.v1.PlannedCall\"N\n\x10SetBudgetRequest\x12:\n\x06\x62udget\x18\x01 \x01(\x0b\x32*.runtally_api.accounting.v1.StandingBudget\"\x13\n\x11SetBudgetResponse\"M\n\x13\x44\x65leteBudgetRequest\x12\x11\n\tlabel_key\x18\x01 \x01(\t\x12\x13\n\x0blabel_value\x18\x02 \x01(\t\x12\x0e\n\x06period\x18\x03 \x01(\t\"\x16\n\x14\x44\x65leteBudgetResponse\";\n\x12ListBudgetsRequest\x12\x12\n\npage_token\x18\x01 \x01(\t\x12\x11\n\tpage_size\x18\x02 \x01(\r\"i\n\x13ListBudgetsResponse\x12\x39\n\x07\x62udgets\x18\x01 \x03(\x0b\x32(.runtally_api.accounting.v1.BudgetStatus\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"\xa5\x01\n\x0c\x42udgetStatus\x12:\n\x06\x62udget\x18\x01 \x01(\x0b\x32*.runtally_api.accounting.v1.StandingBudget\x12\x31\n\x05spent\x18\x02 \x01(\x0b\x32\".runtally_api.accounting.v1.Totals\x12\x14\n\x0creserved_usd\x18\x03 \x01(\t\x12\x10\n\x08\x66or_each\x18\x04 \x01(\x08*\x80\x01\n\rBudgetVerdict\x12\x1e\n\x1a\x42UDGET_VERDICT_UNSPECIFIED\x10\x00\x12\x1a\n\x16\x42UDGET_VERDICT_ALLOWED\x10\x01\x12\x17\n\x13\x42UDGET_VERDICT_WAIT\x10\x02\x12\x1a\n\x16\x42UDGET_VERDICT_REFUSED\x10\x03\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n(runtally_api/accounting/v1/budgets.proto\x12\x1aruntally_api.accounting.v1\x1a&runtally_api/accounting/v1/usage.proto\"[\n\x05Limit\x12\x19\n\x0cmax_cost_usd\x18\x01 \x01(\tH\x00\x88\x01\x01\x12\x17\n\nmax_tokens\x18\x02 \x01(\x03H\x01\x88\x01\x01\x42\x0f\n\r_max_cost_usdB\r\n\x0b_max_tokens\"M\n\tRunBudget\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x30\n\x05limit\x18\x02 \x01(\x0b\x32!.runtally_api.accounting.v1.Limit\"\x8d\x01\n\x0eStandingBudget\x12\x11\n\tlabel_key\x18\x01 \x01(\t\x12\x13\n\x0blabel_value\x18\x02 \x01(\t\x12\x0e\n\x06period\x18\x03 \x01(\t\x12\x11\n\ttime_zone\x18\x04 \x01(\t\x12\x30\n\x05limit\x18\x05 \x01(\x0b\x32!.runtally_api.accounting.v1.Limit\"\xc8\x02\n\x12\x43heckBudgetRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x36\n\x07\x62udgets\x18\x02 \x03(\x0b\x32%.runtally_api.accounting.v1.RunBudget\x12J\n\x06labels\x18\x03 \x03(\x0b\x32:.runtally_api.accounting.v1.CheckBudgetRequest.LabelsEntry\x12\x35\n\x04\x63\x61ll\x18\x04 \x01(\x0b\x32\'.runtally_api.accounting.v1.PlannedCall\x12\x38\n\x07running\x18\x05 \x03(\x0b\x32\'.runtally_api.accounting.v1.PlannedCall\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xa1\x01\n\x0bPlannedCall\x12\x12\n\ninvocation\x18\x01 \x01(\r\x12\x0f\n\x07node_id\x18\x02 \x01(\t\x12\x11\n\titeration\x18\x03 \x01(\t\x12\x0f\n\x07\x61ttempt\x18\x04 \x01(\r\x12\x10\n\x08provider\x18\x05 \x01(\t\x12\r\n\x05model\x18\x06 \x01(\t\x12\x18\n\x0breserve_usd\x18\x07 \x01(\tH\x00\x88\x01\x01\x42\x0e\n\x0c_reserve_usd\"\xf4\x01\n\x13\x43heckBudgetResponse\x12:\n\x07verdict\x18\x01 \x01(\x0e\x32).runtally_api.accounting.v1.BudgetVerdict\x12\x0e\n\x06reason\x18\x02 \x01(\t\x12\x0f\n\x07limited\x18\x03 \x01(\x08\x12\x15\n\rbudget_run_id\x18\x04 \x01(\t\x12\x10\n\x08over_cap\x18\x05 \x03(\r\x12\x16\n\x0eonly_this_call\x18\x06 \x01(\x08\x12?\n\x0eunpriced_calls\x18\x07 \x03(\x0b\x32\'.runtally_api.accounting.v1.PlannedCall\"[\n\x17\x42\x61tchCheckBudgetRequest\x12@\n\x08requests\x18\x01 \x03(\x0b\x32..runtally_api.accounting.v1.CheckBudgetRequest\"^\n\x18\x42\x61tchCheckBudgetResponse\x12\x42\n\tresponses\x18\x01 \x03(\x0b\x32/.runtally_api.accounting.v1.CheckBudgetResponse\"N\n\x10SetBudgetRequest\x12:\n\x06\x62udget\x18\x01 \x01(\x0b\x32*.runtally_api.accounting.v1.StandingBudget\"\x13\n\x11SetBudgetResponse\"M\n\x13\x44\x65leteBudgetRequest\x12\x11\n\tlabel_key\x18\x01 \x01(\t\x12\x13\n\x0blabel_value\x18\x02 \x01(\t\x12\x0e\n\x06period\x18\x03 \x01(\t\"\x16\n\x14\x44\x65leteBudgetResponse\";\n\x12ListBudgetsRequest\x12\x12\n\npage_token\x18\x01 \x01(\t\x12\x11\n\tpage_size\x18\x02 \x01(\r\"i\n\x13ListBudgetsResponse\x12\x39\n\x07\x62udgets\x18\x01 \x03(\x0b\x32(.runtally_api.accounting.v1.BudgetStatus\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"\xa5\x01\n\x0c\x42udgetStatus\x12:\n\x06\x62udget\x18\x01 \x01(\x0b\x32*.runtally_api.accounting.v1.StandingBudget\x12\x31\n\x05spent\x18\x02 \x01(\x0b\x32\".runtally_api.accounting.v1.Totals\x12\x14\n\x0creserved_usd\x18\x03 \x01(\t\x12\x10\n\x08\x66or_each\x18\x04 \x01(\x08*\x80\x01\n\rBudgetVerdict\x12\x1e\n\x1a\x42UDGET_VERDICT_UNSPECIFIED\x10\x00\x12\x1a\n\x16\x42UDGET_VERDICT_ALLOWED\x10\x01\x12\x17\n\x13\x42UDGET_VERDICT_WAIT\x10\x02\x12\x1a\n\x16\x42UDGET_VERDICT_REFUSED\x10\x03\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,8 +34,8 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_CHECKBUDGETREQUEST_LABELSENTRY']._loaded_options = None
   _globals['_CHECKBUDGETREQUEST_LABELSENTRY']._serialized_options = b'8\001'
-  _globals['_BUDGETVERDICT']._serialized_start=1711
-  _globals['_BUDGETVERDICT']._serialized_end=1839
+  _globals['_BUDGETVERDICT']._serialized_start=1900
+  _globals['_BUDGETVERDICT']._serialized_end=2028
   _globals['_LIMIT']._serialized_start=112
   _globals['_LIMIT']._serialized_end=203
   _globals['_RUNBUDGET']._serialized_start=205
@@ -50,18 +50,22 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_PLANNEDCALL']._serialized_end=921
   _globals['_CHECKBUDGETRESPONSE']._serialized_start=924
   _globals['_CHECKBUDGETRESPONSE']._serialized_end=1168
-  _globals['_SETBUDGETREQUEST']._serialized_start=1170
-  _globals['_SETBUDGETREQUEST']._serialized_end=1248
-  _globals['_SETBUDGETRESPONSE']._serialized_start=1250
-  _globals['_SETBUDGETRESPONSE']._serialized_end=1269
-  _globals['_DELETEBUDGETREQUEST']._serialized_start=1271
-  _globals['_DELETEBUDGETREQUEST']._serialized_end=1348
-  _globals['_DELETEBUDGETRESPONSE']._serialized_start=1350
-  _globals['_DELETEBUDGETRESPONSE']._serialized_end=1372
-  _globals['_LISTBUDGETSREQUEST']._serialized_start=1374
-  _globals['_LISTBUDGETSREQUEST']._serialized_end=1433
-  _globals['_LISTBUDGETSRESPONSE']._serialized_start=1435
-  _globals['_LISTBUDGETSRESPONSE']._serialized_end=1540
-  _globals['_BUDGETSTATUS']._serialized_start=1543
-  _globals['_BUDGETSTATUS']._serialized_end=1708
+  _globals['_BATCHCHECKBUDGETREQUEST']._serialized_start=1170
+  _globals['_BATCHCHECKBUDGETREQUEST']._serialized_end=1261
+  _globals['_BATCHCHECKBUDGETRESPONSE']._serialized_start=1263
+  _globals['_BATCHCHECKBUDGETRESPONSE']._serialized_end=1357
+  _globals['_SETBUDGETREQUEST']._serialized_start=1359
+  _globals['_SETBUDGETREQUEST']._serialized_end=1437
+  _globals['_SETBUDGETRESPONSE']._serialized_start=1439
+  _globals['_SETBUDGETRESPONSE']._serialized_end=1458
+  _globals['_DELETEBUDGETREQUEST']._serialized_start=1460
+  _globals['_DELETEBUDGETREQUEST']._serialized_end=1537
+  _globals['_DELETEBUDGETRESPONSE']._serialized_start=1539
+  _globals['_DELETEBUDGETRESPONSE']._serialized_end=1561
+  _globals['_LISTBUDGETSREQUEST']._serialized_start=1563
+  _globals['_LISTBUDGETSREQUEST']._serialized_end=1622
+  _globals['_LISTBUDGETSRESPONSE']._serialized_start=1624
+  _globals['_LISTBUDGETSRESPONSE']._serialized_end=1729
+  _globals['_BUDGETSTATUS']._serialized_start=1732
+  _globals['_BUDGETSTATUS']._serialized_end=1897
 # @@protoc_insertion_point(module_scope)

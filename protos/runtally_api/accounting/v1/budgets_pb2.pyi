@@ -305,6 +305,48 @@ class CheckBudgetResponse(_message.Message):
 Global___CheckBudgetResponse: _TypeAlias = CheckBudgetResponse  # noqa: Y015
 
 @_typing.final
+class BatchCheckBudgetRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REQUESTS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def requests(self) -> _containers.RepeatedCompositeFieldContainer[Global___CheckBudgetRequest]: ...
+    def __init__(
+        self,
+        *,
+        requests: _abc.Iterable[Global___CheckBudgetRequest] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["requests", b"requests"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___BatchCheckBudgetRequest: _TypeAlias = BatchCheckBudgetRequest  # noqa: Y015
+
+@_typing.final
+class BatchCheckBudgetResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RESPONSES_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def responses(self) -> _containers.RepeatedCompositeFieldContainer[Global___CheckBudgetResponse]:
+        """One for each request, in order."""
+
+    def __init__(
+        self,
+        *,
+        responses: _abc.Iterable[Global___CheckBudgetResponse] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["responses", b"responses"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___BatchCheckBudgetResponse: _TypeAlias = BatchCheckBudgetResponse  # noqa: Y015
+
+@_typing.final
 class SetBudgetRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
