@@ -21,7 +21,11 @@ function morph(old, fresh) {
     return;
   }
   if (old.matches("dialog[open]")) return;
-  if (old.dataset.fragment && old.dataset.fragment === fresh.dataset.fragment) return;
+  if (old.dataset.fragment && fresh.dataset.fragment) {
+    // What it shows stays until `loadFragments` has the new version.
+    old.dataset.fragment = fresh.dataset.fragment;
+    return;
+  }
   for (const name of new Set([...old.getAttributeNames(), ...fresh.getAttributeNames()])) {
     const value = fresh.getAttribute(name);
     if (name === "open" || name === "inert" || value === old.getAttribute(name)) continue;
