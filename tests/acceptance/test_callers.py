@@ -79,6 +79,7 @@ def table(run_id):
         "RecordEvents": ("..YYYY", {"events": [event]}, "run"),
         "FindLostEvents": ("....YY", {}, ""),
         "CheckBudget": ("....YY", run, ""),
+        "BatchCheckBudget": ("....YY", {"requests": [run]}, ""),
         "PruneOutputs": ("....YY", {}, ""),
         "GetResumeSnapshot": (".YY0YY", run, SECRET),
         "ReadOutput": (".YY0YY", run | {"node_id": "a"}, SECRET),
