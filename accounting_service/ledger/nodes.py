@@ -17,6 +17,7 @@ from accounting_service.ledger.periods import QUARTER
 from accounting_service.ledger.reports import AGGREGATE, Report
 from accounting_service.ledger.sums import NOTHING, Fate, Stored, Sum, total_of
 from runtally_api.accounting.v1.events_pb2 import STOP_REASON_SUPERSEDED
+from service_kit.session_ids import whole_session
 
 # A node keeps this much of an error, or of any other text. Its event has all of it.
 MAX_TEXT_LENGTH = 2**16
@@ -227,7 +228,7 @@ def _take_entry(node: Node, entry: Entry) -> None:
         _end(attempt, End(Outcome.SKIPPED, entry.sequence, entry.time, text=reason))
     else:
         attempt.session_id = payload.session_id[:MAX_TEXT_LENGTH] or attempt.session_id
-        _note_session(attempt, tidy_name(payload.session_id))
+        _note_session(attempt, tidy_name(whole_session(payload.session_id)))
         if kind != "usage_reported":
             _end(attempt, _end_of(entry))
 

@@ -31,6 +31,7 @@ from accounting_service.ledger.sums import (
     total_of,
     without_zeros,
 )
+from service_kit.session_ids import whole_session
 
 
 class Split(IntEnum):
@@ -63,7 +64,7 @@ def label_id(key: str, value: str) -> int:
 
 
 def session_of(attempt: Attempt, line: Report) -> str:
-    return line.session_id or tidy_name(attempt.session_id)
+    return line.session_id or tidy_name(whole_session(attempt.session_id))
 
 
 class Postings:

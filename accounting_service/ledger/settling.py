@@ -24,6 +24,7 @@ from accounting_service.ledger.reports import AGGREGATE, Report, provider_ids_in
 from accounting_service.ledger.runs import Run, may_be_same
 from accounting_service.ledger.sessions import Gap, Session, near
 from accounting_service.ledger.sums import NOTHING, UNKNOWN
+from service_kit.session_ids import whole_session
 
 # The `provider` of a recorder's steps.
 _NOT_CALLERS = ("", "external")
@@ -156,7 +157,7 @@ def _hand_over(session: Session, drivers: Sequence[_Call]) -> tuple[list[Sightin
     for call in drivers:
         for each in call.responses:
             times = call.times if call.attempt.end.outcome else near(each.time)
-            is_here = (each.report.session_id or call.attempt.session_id) == session.id
+            is_here = whole_session(each.report.session_id or call.attempt.session_id) == session.id
             known.append((each, times if is_here else range(0)))
     pairs, unpaired = pair(known, (each for each in sightings if not each.report.remainder))
     for kept, other in pairs:

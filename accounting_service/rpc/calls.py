@@ -19,6 +19,7 @@ from runtally_api.accounting.v1 import usage_pb2
 from runtally_api.accounting.v1.events_pb2 import STOP_REASON_LEASE_LOST
 from service_kit.errors import InvalidArgument
 from service_kit.paging import decode_page_token, fill_page, page_size
+from service_kit.session_ids import whole_session
 
 _CUT_SHORT = (usage_pb2.CALL_STATE_STOPPED, usage_pb2.CALL_STATE_UNCERTAIN)
 _ROUGH_COST = "the cost is not exact: the rate that applied is not known, or there are other fees"
@@ -87,7 +88,7 @@ def _to_call(
         state=figure.state,
         stop_reason=end.stop_reason,
         error="" if end.outcome is Outcome.COMPLETED else end.text,
-        session_id=attempt.session_id or start.continues_session,
+        session_id=whole_session(attempt.session_id or start.continues_session),
         started_at=to_timestamp(attempt.started_at),
         ended_at=to_timestamp(end.time) if end.outcome else None,
         repeated=figure.fate is Fate.REPEATED,

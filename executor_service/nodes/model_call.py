@@ -18,6 +18,7 @@ from executor_service.nodes.model_keys import ModelKeys, ResumeKeys, SingleCallK
 from executor_service.nodes.schemas import check_schema
 from executor_service.nodes.sessions import latest_session
 from executor_service.providers.earlier_work import message_to_go_on
+from executor_service.providers.idle_processes import idle_processes_of
 from service_kit.errors import InvalidArgument
 
 MODEL_RETRY = Retry(extra_attempts=2, waits_out_outages=True)
@@ -72,10 +73,10 @@ class ModelCall:
             },
             output_schema=self._keys.output_format,
             session_id=session_id,
-            # Each call has a session of its own, so that others can follow on from the same one.
             fork_session=bool(session_id),
             shared_sessions_dir=run.shared_sessions_dir,
             options=self._options(step),
+            idle_processes=idle_processes_of(run),
         )
         if continuation := attempt.continues:
             request = replace(

@@ -8,7 +8,6 @@ from executor_service.graph.outcomes import Failed
 from executor_service.providers.news import well_formed
 from executor_service.providers.registry import get_provider
 from service_kit.environment import redact
-from service_kit.extras import install_command
 
 REFUSED_LOGIN = (401, 403)
 
@@ -106,14 +105,6 @@ def refused(
 def no_login(provider: str) -> Failed:
     error = f"authentication failed: {provider} has no login or key"
     return Failed(f"{error}; {get_provider(provider).login_hint}", FailureKind.LOGIN)
-
-
-def unsupported_sdk(provider: str, ability: str) -> Failed:
-    return Failed(
-        f"{provider}: the installed SDK cannot {ability}; to get a version that can, "
-        f"run `{install_command(provider)}`",
-        FailureKind.REJECTED,
-    )
 
 
 def out_of_credit(provider: str, detail: str) -> Failed:

@@ -1,4 +1,4 @@
-"""Reading the session of an attempt whose executor was lost. This loads no SDK."""
+"""Reading the session of an attempt whose executor was lost."""
 
 from contextlib import suppress
 from pathlib import Path

@@ -81,7 +81,7 @@ class Provider:
         return self.how_to_log_in.format(program=shlex.quote(str(bundled or self.name)))
 
     def load_driver(self) -> Driver:
-        """Imports the SDK, which takes about a second."""
+        """A plain API's driver imports its SDK, which takes about a second."""
         return _import_driver(self.driver_module)
 
 
@@ -114,7 +114,7 @@ _REGISTERED = (
     Provider(
         name="codex",
         driver_module="executor_service.providers.codex.driver",
-        sdk_module="openai_codex",
+        sdk_module="codex_cli_bin",
         how_to_log_in="run `{program} login`, or set OPENAI_API_KEY",
         key_variables=("CODEX_API_KEY", "OPENAI_API_KEY"),
         bundled_program=("codex_cli_bin", "bin/codex"),

@@ -8,6 +8,8 @@ from pathlib import Path
 from string import Template
 from typing import Any
 
+from executor_service.providers.idle_processes import IdleProcesses
+
 Json = Mapping[str, Any]
 
 # From least to most.
@@ -81,7 +83,7 @@ class Request:
     output_schema: Json | None = None
     # The session to go on from. Empty starts a new one.
     session_id: str = ""
-    # Go on in a copy, and leave that session as it is.
+    # Go on from there in such a way that others still can. See `service_kit.session_ids`.
     fork_session: bool = False
     # An earlier attempt of this call ran in that session, and `prompt` only says to go on.
     goes_on: bool = False
@@ -90,6 +92,8 @@ class Request:
     # Set if another executor may take the run over: the folder in which they share sessions.
     shared_sessions_dir: Path | None = None
     options: AgentOptions = AgentOptions()
+    # Where an agent's process may come from, and go afterwards. With None it lasts for this call.
+    idle_processes: IdleProcesses | None = None
 
     def variable(self, name: str) -> str:
         return self.env.get(name, os.environ.get(name, ""))

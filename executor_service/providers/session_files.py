@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import takewhile
 from pathlib import Path
 
 from executor_service.providers.request import Json
@@ -16,6 +17,11 @@ class SessionFile:
     @property
     def has_lines(self) -> bool:
         return self._offset > 0
+
+    def skip_to(self, text: str) -> None:
+        """Pass over the lines before the first that holds `text`, without parsing them."""
+        with suppress(FileNotFoundError), self.path.open("rb") as file:
+            self._offset = sum(map(len, takewhile(lambda line: text.encode() not in line, file)))
 
     def new_lines(self) -> Iterator[Json]:
         """The whole lines written since the last call. The file need not exist yet."""

@@ -18,6 +18,7 @@ from executor_service.providers.request import Request
 from executor_service.providers.shared_sessions import SharedSession
 from executor_service.providers.stored_sessions import HOME_VARIABLES, agent_home
 from service_kit.home import private_dir
+from service_kit.session_ids import whole_session
 
 _SAVE_SECONDS = 0.1
 TRAIL_FILE = "trail.json"
@@ -61,16 +62,16 @@ class SessionKeeper:
         self._saving = threading.Lock()
 
     @asynccontextmanager
-    async def keeping(self) -> AsyncIterator[Path]:
-        """Gives a private folder for the call. It is removed at the end, or after a crash."""
+    async def keeping(self) -> AsyncIterator[None]:
         scratch = await asyncio.to_thread(self._begin)
         following = asyncio.create_task(self._follow())
         try:
-            yield scratch
+            yield
         finally:
             following.cancel()
             if self._bookmark:
-                command = f"{self._bookmark.resume_command} {self._bookmark.session_id}"
+                session = whole_session(self._bookmark.session_id)
+                command = f"{self._bookmark.resume_command} {session}"
                 there = f"cd {shlex.quote(str(self._directory))} && {command}"
                 self._attempt.log(f"[open this session: {there}]\n")
             # A second stop must not lose an answer that has arrived. The thread goes on.

@@ -12,13 +12,14 @@ from contextlib import suppress
 from pathlib import Path
 
 from service_kit.home import private_dir
+from service_kit.session_ids import whole_session
 
 _COMPARED_BYTES = 4096
 
 
 class SharedSession:
     def __init__(self, shared_dir: Path, session_id: str) -> None:
-        self.folder = shared_dir / session_id
+        self.folder = shared_dir / whole_session(session_id)
         # Laid out like an agent's home.
         self.files = self.folder / "files"
         self._homes = self.folder / "homes"

@@ -1,4 +1,4 @@
-"""Removing what the agent programs have stored of runtally's sessions. This loads no SDK."""
+"""Removing what the agent programs have stored of runtally's sessions."""
 
 import os
 import re
@@ -13,11 +13,11 @@ from executor_service.providers.session_files import SessionFile
 from executor_service.providers.shared_sessions import SharedSession
 
 HOME_VARIABLES = {"claude": "CLAUDE_CONFIG_DIR", "codex": "CODEX_HOME"}
+# These mark a session as run from Python, and not by a person.
+CLAUDE_ENTRYPOINT = "sdk-py"
+CODEX_ORIGINATOR = "codex_python_sdk"
 
 _SESSION_ID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
-# How each program marks a session that its Python SDK has run.
-_CLAUDE_ENTRYPOINT = "sdk-py"
-_CODEX_ORIGINATOR = "codex_python_sdk"
 # The folders in which Claude Code keeps one folder for each session.
 _CLAUDE_FOLDERS = ("file-history", "image-cache", "session-env", "tasks")
 _CODEX_DELETE_SECONDS = 30
@@ -66,7 +66,7 @@ def _remove_claude_sessions(ids: set[str], home: Path, environment: Mapping[str,
     freed = 0
     for transcript in [path for path in home.glob("projects/*/*.jsonl") if path.stem in ids]:
         entrypoints = {line.get("entrypoint") for line in SessionFile(str(transcript)).new_lines()}
-        if entrypoints - {None, _CLAUDE_ENTRYPOINT}:
+        if entrypoints - {None, CLAUDE_ENTRYPOINT}:
             continue
         subagents = transcript.with_suffix("")
         freed += sum(map(_size, [transcript, *subagents.rglob("*.jsonl")]))
@@ -86,7 +86,7 @@ def _remove_codex_sessions(ids: set[str], home: Path, environment: Mapping[str, 
     for session_id in sorted(ids & rollouts.keys(), reverse=True):
         rollout = rollouts[session_id]
         heading = next(SessionFile(str(rollout)).new_lines(), {})
-        if program is None or heading.get("payload", {}).get("originator") != _CODEX_ORIGINATOR:
+        if program is None or heading.get("payload", {}).get("originator") != CODEX_ORIGINATOR:
             continue
         size = _size(rollout)
         with suppress(subprocess.TimeoutExpired):

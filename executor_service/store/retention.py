@@ -8,6 +8,7 @@ from sqlalchemy import Connection, select, update
 
 from executor_service.lifecycle.run import FINAL, Request
 from executor_service.store.tables import runs, sessions
+from service_kit.session_ids import whole_session
 
 RUNS_AT_ONCE = 200
 
@@ -60,7 +61,7 @@ def is_over(connection: Connection, run_id: str) -> bool:
 
 def kept_sessions(connection: Connection) -> set[str]:
     """The ids of the sessions that `persist_session` goes on from."""
-    return set(connection.scalars(select(sessions.c.session_id)))
+    return set(map(whole_session, connection.scalars(select(sessions.c.session_id))))
 
 
 def mark_done(connection: Connection, chore: Chore, run_ids: Sequence[str]) -> None:

@@ -17,6 +17,7 @@ from runtally.reports.run_view import (
 from runtally_api.accounting.v1.spend_pb2 import Waste
 from runtally_api.accounting.v1.usage_pb2 import Call, Totals
 from runtally_api.executor.v1.executor_pb2 import Answer, Run
+from service_kit.session_ids import whole_session
 
 Json = dict[str, Any]
 
@@ -149,7 +150,7 @@ def _node_json(view: NodeView) -> Json:
         "error": None if view.state == "skipped" else record.error or None,
         "skip_reason": record.error if view.state == "skipped" else None,
         "stop_reason": STOP_REASONS.get(record.stop_reason),
-        "session_id": record.session_id or None,
+        "session_id": whole_session(record.session_id) or None,
         "output_pruned": record.output_pruned,
     }
 

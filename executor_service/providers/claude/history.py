@@ -1,26 +1,27 @@
-"""What a session's transcript tells of the attempts that ran in it. This loads no SDK."""
+"""What a session's transcript tells of the attempts that ran in it."""
 
 import json
 import uuid
 from collections.abc import Iterator
 from datetime import datetime
-from itertools import dropwhile
+from itertools import dropwhile, takewhile
 from pathlib import Path
 from typing import ClassVar
 
 from msgspec import Struct
 
-from executor_service.providers.claude.responses import SYNTHETIC, ClaudeResponse, sell
+from executor_service.providers.claude.responses import SYNTHETIC, TOOL_CALLS, ClaudeResponse, sell
 from executor_service.providers.counts import has_tokens
 from executor_service.providers.earlier_work import EarlierWork
 from executor_service.providers.request import Json
 from executor_service.providers.session_files import SessionFile
 from executor_service.providers.stop_reasons import unfinished_answer
 from runtally_api.accounting.v1.events_pb2 import Usage
+from service_kit.session_ids import next_in_session, whole_session
 
 
 def first_prompt_id(session_id: str) -> str:
-    """Tells a call's prompt from those that a fork has copied, which may have the same text."""
+    """Tells a call's prompt from the others in its transcript, which may have the same text."""
     return str(uuid.uuid5(uuid.NAMESPACE_OID, session_id))
 
 
@@ -46,7 +47,7 @@ class ClaudeBookmark(Struct, frozen=True, tag="claude"):
             return []
         main = _finished(lines)
         found = [usage for name, line in main.items() for usage in _usages(name, line)]
-        for path in home.glob(f"projects/*/{self.session_id}/subagents/*.jsonl"):
+        for path in home.glob(f"projects/*/{whole_session(self.session_id)}/subagents/*.jsonl"):
             for name, line in _finished(SessionFile(str(path)).new_lines()).items():
                 # A subagent's file may hold earlier attempts' responses, or its parent's.
                 if line["timestamp"] >= prompt["timestamp"] and name not in main:
@@ -54,7 +55,7 @@ class ClaudeBookmark(Struct, frozen=True, tag="claude"):
         return [sell(usage, self.seller, self.region, [self.model]) for usage in found]
 
     def request_ids(self, home: Path) -> dict[str, str]:
-        """By the id of each response in the main conversation. The SDK does not pass them on."""
+        """By the id of each response in the main conversation. The stream does not have them."""
         lines = filter(_is_response, self._lines(home))
         return {line["message"].get("id"): line.get("requestId") or "" for line in lines}
 
@@ -65,6 +66,15 @@ class ClaudeBookmark(Struct, frozen=True, tag="claude"):
             if line.get("type") == "api-request" or _is_response(line):
                 is_answered = bool(line.get("message", {}).get("stop_reason"))
         return is_answered
+
+    def has_ended_where_it_began(self, home: Path, last_uuid: str, is_structured: bool) -> bool:
+        """The transcript has the whole call, and the agent's shell is in the same folder."""
+        lines = [line for line in self._lines(home) if "cwd" in line]
+        return (
+            any(line.get("uuid") == last_uuid for line in lines)
+            and (not is_structured or any(map(_is_structured_answer, lines)))
+            and lines[0]["cwd"] == lines[-1]["cwd"]
+        )
 
     def _lines(self, home: Path) -> Iterator[Json]:
         return _lines_from(home, self.session_id, self.prompt_id)
@@ -79,7 +89,7 @@ def earlier_work(home: Path, session_id: str, is_structured: bool) -> EarlierWor
     for line in lines:
         if _is_response(line):
             _take_response(work, line["message"], is_structured)
-        elif line.get("attachment", {}).get("type") == "structured_output":
+        elif _is_structured_answer(line):
             work.json_text = json.dumps(line["attachment"]["data"], ensure_ascii=False)
             work.is_answered = True
         elif line.get("promptSource") == "sdk":
@@ -92,24 +102,51 @@ def earlier_work(home: Path, session_id: str, is_structured: bool) -> EarlierWor
     return work
 
 
+def end_of_call(home: Path, session_id: str) -> str | None:
+    """The call's last line, if others follow or still may. None if the call is not there."""
+    own, following = first_prompt_id(session_id), first_prompt_id(next_in_session(session_id))
+    last, is_closed, is_found = "", False, session_id == whole_session(session_id)
+    for line in _all_lines(home, session_id):
+        if line.get("uuid") == following:
+            return str(line.get("parentUuid") or last)
+        is_found |= line.get("uuid") == own
+        if "parentUuid" in line:
+            last, is_closed = line["uuid"], False
+        # Claude Code writes this as it leaves a session.
+        is_closed |= line.get("type") == "cost-state"
+    return ("" if is_closed else last) if is_found else None
+
+
 def _take_response(work: EarlierWork, message: Json, is_structured: bool) -> None:
     stop_reason = message.get("stop_reason") or ""
     work.is_answered = not (is_structured or unfinished_answer("claude", stop_reason))
     for block in message["content"]:
         if block["type"] == "text" and stop_reason != "refusal":
             work.add_text(block["text"])
-        elif block["type"] in ("tool_use", "server_tool_use"):
+        elif block["type"] in TOOL_CALLS:
             work.add_tool_call()
 
 
 def _transcripts(home: Path, session_id: str) -> Iterator[Path]:
-    return home.glob(f"projects/*/{session_id}.jsonl")
+    return home.glob(f"projects/*/{whole_session(session_id)}.jsonl")
+
+
+def _all_lines(home: Path, session_id: str, from_text: str = "") -> Iterator[Json]:
+    for transcript in _transcripts(home, session_id):
+        (file := SessionFile(str(transcript))).skip_to(from_text)
+        yield from file.new_lines()
 
 
 def _lines_from(home: Path, session_id: str, prompt_id: str) -> Iterator[Json]:
-    for transcript in _transcripts(home, session_id):
-        lines = SessionFile(str(transcript)).new_lines()
-        yield from dropwhile(lambda line: line.get("uuid") != prompt_id, lines)
+    """From that prompt to the end of its call."""
+    following = first_prompt_id(next_in_session(session_id))
+    lines = _all_lines(home, session_id, prompt_id)
+    lines = dropwhile(lambda line: line.get("uuid") != prompt_id, lines)
+    return takewhile(lambda line: line.get("uuid") != following, lines)
+
+
+def _is_structured_answer(line: Json) -> bool:
+    return bool(line.get("attachment", {}).get("type") == "structured_output")
 
 
 def _is_response(line: Json) -> bool:

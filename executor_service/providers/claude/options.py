@@ -1,13 +1,13 @@
-"""A request as Claude Code's options."""
+"""A request as the way to start Claude Code."""
 
 import json
 from collections.abc import Mapping
-from dataclasses import fields
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import claude_agent_sdk as sdk
-
+from executor_service.providers.programs import program_environment
+from executor_service.providers.registry import get_provider
 from executor_service.providers.request import (
     CLAUDE_EFFORTS,
     DEFAULT_THINKING_BUDGET_TOKENS,
@@ -16,6 +16,8 @@ from executor_service.providers.request import (
     Json,
     Request,
 )
+from executor_service.providers.stored_sessions import CLAUDE_ENTRYPOINT
+from service_kit.home import private_dir
 
 DEBUG_LOG = "debug.log"
 
@@ -44,61 +46,95 @@ _ATTENDED_TOOLS = (
 )
 # By default Claude Code runs unsandboxed when the sandbox cannot start or the model asks to.
 _BINDING_SANDBOX = {"failIfUnavailable": True, "allowUnsandboxedCommands": False}
-_AGENT_KEYS = frozenset(field.name for field in fields(sdk.AgentDefinition))
-_LONGEST_MESSAGE_BYTES = 512 * 2**20
+_FIXED_FLAGS = (
+    "--input-format=stream-json",
+    "--output-format=stream-json",
+    "--verbose",
+    "--include-partial-messages",
+    # Not the user's servers, nor the repository's.
+    "--strict-mcp-config",
+    # Bypassing permissions is refused to root.
+    "--permission-mode=dontAsk",
+)
 
 
-def claude_options(request: Request, env: Mapping[str, str], scratch: Path) -> dict[str, Any]:
-    """Arguments for ClaudeAgentOptions. What is large goes in files under `scratch`."""
-    options = request.options
-    arguments: dict[str, Any] = {
-        "cwd": request.directory,
-        "add_dirs": list(request.writable_directories),
-        "env": dict(env),
-        # Not the user's servers, nor the repository's.
-        "strict_mcp_config": True,
-        "model": request.model or None,
-        "fallback_model": options.fallback_model or None,
-        "effort": request.effort_among(CLAUDE_EFFORTS) or None,
-        "betas": list(options.betas),
-        "resume": request.session_id or None,
-        "fork_session": request.fork_session and bool(request.session_id),
-        "system_prompt": {"type": "preset", "preset": "claude_code"},
-        # Bypassing permissions is refused to root.
-        "permission_mode": "dontAsk",
-        # A prompt holds other nodes' outputs, in which `/command` and `@file` are only text.
-        "verbatim_prompts": True,
-        "include_partial_messages": True,
-        "forward_subagent_text": True,
-        "wait_for_background_agents": True,
-        "max_buffer_size": _LONGEST_MESSAGE_BYTES,
-        "skills": list(options.skills) or None,
-        "agents": {name: _agent(agent) for name, agent in options.agents.items()},
-        "hooks": {event: list(map(_matcher, hooks)) for event, hooks in options.hooks.items()},
-        "extra_args": {"debug-file": str(scratch / DEBUG_LOG)},
-        **_tool_limits(options),
-    }
-    if options.system_prompt:
-        path = scratch / "system-prompt.md"
-        path.write_text(options.system_prompt, encoding="utf-8")
-        arguments["extra_args"]["system-prompt-file"] = str(path)
-        # Otherwise a continued session keeps the system prompt that it began with.
-        arguments["system_prompt"]["snapshot"] = False
-    if options.mcp:
-        arguments["mcp_servers"] = path = scratch / "mcp.json"
-        servers, variables = _without_secrets(request.mcp_servers())
-        path.write_text(json.dumps({"mcpServers": servers}), encoding="utf-8")
-        arguments["env"] |= variables
-    if options.thinking:
-        budget = options.thinking_budget_tokens or DEFAULT_THINKING_BUDGET_TOKENS
-        arguments["thinking"] = {"type": options.thinking, "budget_tokens": budget}
+@dataclass(frozen=True, slots=True)
+class Launch:
+    command: list[str]
+    directory: Path
+    env: Mapping[str, str]
+    hooks: Mapping[str, tuple[Hook, ...]]
+    # The other fields of the first control request.
+    initialize: Json
+
+
+def claude_program() -> str:
+    """The SDK has no program in it on some platforms."""
+    bundled = get_provider("claude").bundled_path
+    return str(bundled) if bundled and bundled.exists() else "claude"
+
+
+def launch_for(request: Request, folder: Path, settings: Json, session_flags: list[str]) -> Launch:
+    """What is large goes in files under `folder`. This blocks."""
+    options, env = request.options, _environment(request)
+    private_dir(folder)
     if options.sandbox is not None:
-        arguments["sandbox"] = {**_BINDING_SANDBOX, **options.sandbox}
-    if options.setting_sources is not None:
-        arguments["setting_sources"] = list(options.setting_sources)
+        given = {key: value for key, value in options.sandbox.items() if value is not None}
+        settings = {**settings, "sandbox": _BINDING_SANDBOX | given}
+    flags = {
+        "model": request.model,
+        "fallback-model": options.fallback_model,
+        "effort": request.effort_among(CLAUDE_EFFORTS),
+        "betas": ",".join(options.betas),
+        "debug-file": str(folder / DEBUG_LOG),
+        "settings": json.dumps(settings) if settings else "",
+    }
+    initialize: dict[str, object] = {"forwardSubagentText": True}
+    if options.agents:
+        initialize["agents"] = options.agents
+    if options.skills:
+        initialize["skills"] = options.skills
+    if options.system_prompt:
+        flags["system-prompt-file"] = _written(folder / "system-prompt.md", options.system_prompt)
+        # Otherwise a continued session keeps the system prompt that it began with.
+        initialize["systemPromptSnapshot"] = False
+    if options.mcp:
+        servers, variables = _without_secrets(request.mcp_servers())
+        flags["mcp-config"] = _written(folder / "mcp.json", json.dumps({"mcpServers": servers}))
+        env |= variables
+    if options.thinking == "enabled":
+        budget = options.thinking_budget_tokens or DEFAULT_THINKING_BUDGET_TOKENS
+        flags["max-thinking-tokens"] = str(budget)
+    else:
+        flags["thinking"] = options.thinking
     if request.output_schema is not None:
-        arguments["output_format"] = {"type": "json_schema", "schema": request.output_schema}
-    return arguments
+        flags["json-schema"] = json.dumps(request.output_schema)
+    command = [
+        claude_program(),
+        *_FIXED_FLAGS,
+        *session_flags,
+        *(f"--{name}={value}" for name, value in flags.items() if value),
+        *(f"--{name}={','.join(values)}" for name, values in _limits(options).items()),
+        *(f"--add-dir={directory}" for directory in request.writable_directories),
+    ]
+    return Launch(command, request.directory, env, options.hooks, initialize)
+
+
+def _environment(request: Request) -> dict[str, str]:
+    env = program_environment(request)
+    # It would take itself for a command of the Claude Code that runs this executor.
+    env.pop("CLAUDECODE", None)
+    return env | {
+        "PWD": str(request.directory),
+        "CLAUDE_CODE_ENTRYPOINT": request.env.get("CLAUDE_CODE_ENTRYPOINT", CLAUDE_ENTRYPOINT),
+        # It then says when it is idle.
+        "CLAUDE_CODE_SDK_READS_SESSION_STATE": "1",
+    }
+
+
+def _written(path: Path, text: str) -> str:
+    path.write_text(text, encoding="utf-8")
+    return str(path)
 
 
 def _without_secrets(servers: dict[str, dict[str, Any]]) -> tuple[Json, dict[str, str]]:
@@ -112,27 +148,20 @@ def _without_secrets(servers: dict[str, dict[str, Any]]) -> tuple[Json, dict[str
     return servers, variables
 
 
-def _tool_limits(options: AgentOptions) -> dict[str, Any]:
+def _limits(options: AgentOptions) -> dict[str, list[str]]:
+    """By flag. An empty list means none, and a missing one leaves Claude Code's default."""
+    allowed = _CODING_TOOLS if options.allowed_tools is None else options.allowed_tools
     servers = [f"mcp__{name}" for name in options.mcp]
+    skills = [f"Skill({name})" for name in options.skills]
     # Claude Code's search is always live.
     search = ["WebSearch"] if options.web_search_mode in ("disabled", "cached") else []
-    limits = {"disallowed_tools": [*_ATTENDED_TOOLS, *search, *options.denied_tools]}
-    if options.allowed_tools is None:
-        return limits | {"allowed_tools": [*_CODING_TOOLS, *servers]}
-    # A rule such as `Bash(git diff:*)` offers the tool, and permits only that use of it.
-    offered = [rule.partition("(")[0] for rule in options.allowed_tools]
-    return limits | {
-        "tools": [*offered, "Skill"] if options.skills else offered,
-        "allowed_tools": [*options.allowed_tools, *servers],
+    limits = {
+        "allowedTools": [*allowed, *servers, *skills],
+        "disallowedTools": [*_ATTENDED_TOOLS, *search, *options.denied_tools],
     }
-
-
-def _agent(definition: Json) -> sdk.AgentDefinition:
-    return sdk.AgentDefinition(**{key: definition[key] for key in definition.keys() & _AGENT_KEYS})
-
-
-def _matcher(hook: Hook) -> sdk.HookMatcher:
-    async def respond(*_event: object) -> Any:
-        return dict(hook.response)
-
-    return sdk.HookMatcher(hook.matcher or None, [respond], hook.timeout_seconds)
+    if options.allowed_tools is not None:
+        # A rule such as `Bash(git diff:*)` offers the tool, and permits only that use of it.
+        limits["tools"] = [rule.partition("(")[0] for rule in (*allowed, *skills[:1])]
+    if options.setting_sources is not None:
+        limits["setting-sources"] = list(options.setting_sources)
+    return limits

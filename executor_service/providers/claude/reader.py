@@ -4,14 +4,12 @@ import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-import claude_agent_sdk as sdk
-
 from executor_service.graph.failures import FailureKind
 from executor_service.graph.outcomes import Failed
 from executor_service.providers import failures
 from executor_service.providers.claude.ending import Ending
 from executor_service.providers.claude.remainder import settle
-from executor_service.providers.claude.responses import SYNTHETIC, ClaudeResponse, sell
+from executor_service.providers.claude.responses import SYNTHETIC, TOOL_CALLS, ClaudeResponse, sell
 from executor_service.providers.claude.subagents import Subagents
 from executor_service.providers.counts import has_tokens
 from executor_service.providers.news import (
@@ -46,19 +44,22 @@ class _Turn:
     # Something has been added to the conversation after it.
     goes_on: bool = False
 
-    def take(self, blocks: list[sdk.ContentBlock]) -> None:
+    def take(self, blocks: list[Json]) -> None:
         for block in blocks:
-            if isinstance(block, sdk.TextBlock):
-                self.messages[-1] += block.text
-            elif isinstance(block, sdk.ToolUseBlock | sdk.ServerToolUseBlock):
+            if block["type"] == "text":
+                self.messages[-1] += block["text"]
+            elif block["type"] in TOOL_CALLS:
                 self.messages.append("")
-                self.tools.append(block.name)
+                self.tools.append(block["name"])
 
 
 class ClaudeReader:
     def __init__(self) -> None:
         # The session's totals per model before this call.
         self.starting_totals: Mapping[str, Json] = {}
+        self.session_id = ""
+        # Of the last message in the main conversation, as the transcript has it too.
+        self.last_uuid = ""
         # Set once there is no point in letting Claude Code go on.
         self.hopeless: Failed | None = None
         self.seller = ""
@@ -70,10 +71,9 @@ class ClaudeReader:
         self._main: list[_Turn] = []
         self._streaming_id: str | None = None
         self._response_ids: set[str] = set()
-        self._session_id = ""
-        self._result: sdk.ResultMessage | None = None
+        self._result: Json = {}
         self._json_text = ""
-        self._compacted = False
+        self._compacted = self._ran_tasks = False
         self._broken_off = False
         self._interrupted = False
 
@@ -89,7 +89,16 @@ class ClaudeReader:
 
     @property
     def ended_by_hook(self) -> bool:
-        return self._result is not None and self._result.terminal_reason == "hook_stopped"
+        return self._result.get("terminal_reason") == "hook_stopped"
+
+    @property
+    def was_plain(self) -> bool:
+        """It had no compaction, subagent or background command, whose traces may come late."""
+        return not (self._compacted or self._ran_tasks or self._broken_off)
+
+    @property
+    def totals(self) -> Mapping[str, Json]:
+        return self._result.get("modelUsage") or {}
 
     @property
     def runs_plain_tools(self) -> bool:
@@ -97,8 +106,7 @@ class ClaudeReader:
 
     @property
     def ended_in_plain_tools(self) -> bool:
-        is_aborted = self._result is not None and self._result.terminal_reason == "aborted_tools"
-        return is_aborted and self._called_plain_tools
+        return self._result.get("terminal_reason") == "aborted_tools" and self._called_plain_tools
 
     @property
     def _called_plain_tools(self) -> bool:
@@ -109,25 +117,28 @@ class ClaudeReader:
         is_whole = last.response.stop_reason == "tool_use"
         return is_whole and all(name.startswith(_PLAIN_TOOLS) for name in last.tools)
 
-    def read(self, message: sdk.Message, now: float) -> list[News]:
+    def read(self, message: Json, now: float) -> list[News]:
         return self.as_sold(self._read(message, now))
 
-    def _read(self, message: sdk.Message, now: float) -> list[News]:
+    def _read(self, message: Json, now: float) -> list[News]:
+        is_main = not message.get("parent_tool_use_id")
+        if is_main and message["type"] in ("assistant", "user"):
+            self.last_uuid = message.get("uuid", "")
         match message:
-            case sdk.StreamEvent(parent_tool_use_id=None):
-                return self._read_event(message.event, now)
-            case sdk.AssistantMessage():
-                return self._read_assistant(message, now)
-            case sdk.UserMessage(content=list(blocks)):
-                if self._main and not message.parent_tool_use_id:
+            case {"type": "stream_event", "event": event} if is_main:
+                return self._read_event(event, now)
+            case {"type": "assistant", "message": response}:
+                return self._read_assistant(response, message.get("error"), is_main, now)
+            case {"type": "user", "message": {"content": list(blocks)}}:
+                if self._main and is_main:
                     self._main[-1].goes_on = True
                 return [item for block in blocks for item in self._read_user_block(block)]
-            case sdk.SystemMessage():
-                return self._read_system(message.subtype, message.data)
-            case sdk.ResultMessage():
+            case {"type": "system", "subtype": subtype}:
+                return self._read_system(subtype, message)
+            case {"type": "result"}:
                 return self._read_result(message)
-            case sdk.RateLimitEvent():
-                self._ending.rate_limit = message.rate_limit_info
+            case {"type": "rate_limit_event", "rate_limit_info": limit}:
+                self._ending.rate_limit = limit
         return []
 
     def interrupt(self) -> None:
@@ -152,7 +163,7 @@ class ClaudeReader:
 
     def settle(self) -> list[News]:
         """The last news, however the call ended."""
-        if self._result is None:
+        if not self._result:
             return [] if self.hopeless and not self._main else [Short("Claude Code gave no result")]
         main = [turn.response for turn in self._main]
         subagent = list(self.subagents.responses.values())
@@ -164,7 +175,7 @@ class ClaudeReader:
             news += [u for response in (*main, *subagent) for u in response.usages if has_tokens(u)]
         news += settle(
             self.starting_totals,
-            self._totals(),
+            self.totals,
             [usage for response in main for usage in response.totalled],
             [usage for response in subagent for usage in response.totalled],
             subagent_may_have_retried=self.subagents.may_have_retried,
@@ -176,7 +187,7 @@ class ClaudeReader:
     def reply(self) -> Reply | Failed:
         if self.hopeless:
             return self.hopeless
-        if self._result is None:
+        if not self._result:
             return failures.crashed("claude", 0, "it gave no result")
         # A turn can have a result of its own while a background subagent is still at work.
         if _was_aborted(self._result) or (self._interrupted and self.subagents.unfinished):
@@ -184,8 +195,8 @@ class ClaudeReader:
         stop_reason = self._main[-1].response.stop_reason if self._main else None
         if failure := self._ending.failure(self._result, stop_reason):
             return failure
-        last_text = self._result.result or ""
-        return Reply(self._text() or last_text, self._session_id, self._json_text or last_text)
+        last_text = self._result.get("result") or ""
+        return Reply(self._text() or last_text, self.session_id, self._json_text or last_text)
 
     def _text(self) -> str:
         messages, is_continued = [""], False
@@ -217,10 +228,10 @@ class ClaudeReader:
                 return [Progress()]
         return self._main[-1].response.read_event(event) if self._main else []
 
-    def _read_user_block(self, block: sdk.ContentBlock) -> list[News]:
-        if isinstance(block, sdk.ToolResultBlock):
-            return tool_answered(_result_text(block))
-        if isinstance(block, sdk.TextBlock) and block.text.startswith(_CUT_REMINDER):
+    def _read_user_block(self, block: Json) -> list[News]:
+        if block["type"] == "tool_result":
+            return tool_answered(_result_text(block.get("content")))
+        if block["type"] == "text" and block["text"].startswith(_CUT_REMINDER):
             return self._break_off("a response was cut off")
         return []
 
@@ -229,39 +240,41 @@ class ClaudeReader:
         if self._main and not (self._main[-1].response.stop_reason or self._main[-1].goes_on):
             self._main[-1].messages = [""]
 
-    def _read_assistant(self, message: sdk.AssistantMessage, now: float) -> list[News]:
-        if message.model == SYNTHETIC:
-            texts = [block.text for block in message.content if isinstance(block, sdk.TextBlock)]
-            notices: list[News] = [notice(text) for text in texts]
-            if message.parent_tool_use_id and message.error:
+    def _read_assistant(
+        self, message: Json, error: str | None, is_main: bool, now: float
+    ) -> list[News]:
+        model, blocks, counts = message["model"], message["content"], message.get("usage")
+        if model == SYNTHETIC:
+            notices: list[News] = [notice(b["text"]) for b in blocks if b["type"] == "text"]
+            if error and not is_main:
                 return notices + self._break_off("a subagent's request failed")
-            self._ending.error_kind = message.error or ""
+            self._ending.error_kind = error or ""
             return notices
         news: list[News] = []
-        message_id = message.message_id or ""
-        if message.parent_tool_use_id:
-            news += self.subagents.read_message(message_id, message.model, message.usage, now)
+        message_id = message.get("id") or ""
+        if not is_main:
+            news += self.subagents.read_message(message_id, model, counts, now)
         else:
             if message_id != self._streaming_id:
                 news += self._break_off("a stream failed, and was asked for again unstreamed")
                 self._drop_unfinished_text()
                 self._streaming_id = message_id
-                self._main.append(_Turn(self._new_response(message_id, message.model, now)))
-                news += self._main[-1].response.update(message.usage, message.stop_reason)
-            self._main[-1].take(message.content)
-        for block in message.content:
-            if isinstance(block, sdk.TextBlock):
-                news += said(block.text)
-            elif isinstance(block, sdk.ToolUseBlock | sdk.ServerToolUseBlock):
-                news += tool_called(block.name, _arguments_text(block.input))
+                self._main.append(_Turn(self._new_response(message_id, model, now)))
+                news += self._main[-1].response.update(counts, message.get("stop_reason"))
+            self._main[-1].take(blocks)
+        for block in blocks:
+            if block["type"] == "text":
+                news += said(block["text"])
+            elif block["type"] in TOOL_CALLS:
+                news += tool_called(block["name"], _arguments_text(block["input"]))
         return news
 
     def _read_system(self, subtype: str, data: Json) -> list[News]:
         self._ending.read_system(data)
         match subtype:
             case "init":
-                self._session_id, self.model = data.get("session_id", ""), data.get("model", "")
-                return [Session(self._session_id)]
+                self.model = data.get("model", "")
+                return [Session(self.session_id)]
             case "informational":
                 return [notice(data.get("content", ""))]
             case "api_retry":
@@ -269,8 +282,10 @@ class ClaudeReader:
             case "status" if data.get("status") == "compacting":
                 self._compacted = True
                 return [Progress("compacting the conversation")]
-            case "task_started" if data.get("task_type") == "local_agent":
-                self.subagents.unfinished.add(data["task_id"])
+            case "task_started":
+                self._ran_tasks = True
+                if data.get("task_type") == "local_agent":
+                    self.subagents.unfinished.add(data["task_id"])
             case "task_notification" if data.get("status") == "completed":
                 self.subagents.unfinished.discard(data["task_id"])
             case "task_progress":
@@ -290,11 +305,11 @@ class ClaudeReader:
             return retrying("no connection", plan) + lost
         return retrying(f"HTTP {status}", plan)
 
-    def _read_result(self, result: sdk.ResultMessage) -> list[News]:
+    def _read_result(self, result: Json) -> list[News]:
         # A background subagent's end starts another turn, with a result and totals of its own.
         self._result = result
-        if result.structured_output is not None:
-            self._json_text = json.dumps(result.structured_output, ensure_ascii=False)
+        if result.get("structured_output") is not None:
+            self._json_text = json.dumps(result["structured_output"], ensure_ascii=False)
         if _was_aborted(result) and not self.ended_in_plain_tools:
             return self._break_off("Claude Code was interrupted")
         if self._ending.went_unanswered(result):
@@ -304,11 +319,8 @@ class ClaudeReader:
     def as_sold(self, news: list[News]) -> list[News]:
         for item in news:
             if isinstance(item, Usage):
-                sell(item, self.seller, self.region, [self.model, *self._totals()])
+                sell(item, self.seller, self.region, [self.model, *self.totals])
         return news
-
-    def _totals(self) -> Mapping[str, Json]:
-        return (self._result and self._result.model_usage) or {}
 
     def _new_response(self, message_id: str, model: str, now: float) -> ClaudeResponse:
         # A gateway may give every response the same id, or none.
@@ -322,8 +334,8 @@ class ClaudeReader:
         return [Short(reason)]
 
 
-def _was_aborted(result: sdk.ResultMessage) -> bool:
-    return (result.terminal_reason or "").startswith("aborted")
+def _was_aborted(result: Json) -> bool:
+    return str(result.get("terminal_reason")).startswith("aborted")
 
 
 def _arguments_text(arguments: Json) -> str:
@@ -332,7 +344,7 @@ def _arguments_text(arguments: Json) -> str:
     return json.dumps(arguments, ensure_ascii=False)
 
 
-def _result_text(block: sdk.ToolResultBlock) -> str:
-    if isinstance(block.content, list):
-        return "\n".join(part.get("text") or f"[{part.get('type')}]" for part in block.content)
-    return block.content or ""
+def _result_text(content: str | list[Json] | None) -> str:
+    if isinstance(content, list):
+        return "\n".join(part.get("text") or f"[{part.get('type')}]" for part in content)
+    return content or ""

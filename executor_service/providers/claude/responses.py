@@ -15,6 +15,8 @@ SELLERS = {"bedrock": "aws", "mantle": "aws", "vertex": "google", "foundry": "az
 
 # The "model" of the messages that Claude Code writes itself.
 SYNTHETIC = "<synthetic>"
+# The types of the blocks in which a model calls a tool.
+TOOL_CALLS = ("tool_use", "server_tool_use")
 
 _INPUT_LEGS = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
 # What a cloud puts before a model's name, and the date, version and context size after it.

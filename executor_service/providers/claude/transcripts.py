@@ -4,10 +4,10 @@ import asyncio
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from executor_service.providers.claude.subagents import Subagents
 from executor_service.providers.news import News
+from executor_service.providers.request import Json
 from executor_service.providers.session_files import SessionFile
 
 _POLL_SECONDS = 0.05
@@ -38,7 +38,7 @@ class Transcripts:
             # Shielded, because lines that were taken from a file cannot be read again.
             await asyncio.shield(self._read_new_lines())
 
-    async def on_hook(self, event: Any, *_context: object) -> Any:
+    async def on_hook(self, event: Json) -> None:
         """Learn of a subagent, and hold its tool call until the response behind it is counted.
 
         Claude Code writes a transcript ten times a second, and a quick subagent would run ahead.
@@ -49,7 +49,6 @@ class Transcripts:
                 self.add(task_id, str(folder / f"agent-{task_id}.jsonl"))
             elif task_id in self._files and task_id not in self._unwritten:
                 await self._catch_up(task_id, event["tool_use_id"])
-        return {}
 
     async def _catch_up(self, task_id: str, tool_use_id: str) -> None:
         try:

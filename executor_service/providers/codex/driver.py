@@ -1,31 +1,31 @@
-"""The `codex` provider: one Codex app server for each call."""
+"""The `codex` provider: a thread of Codex's app server for each call."""
 
 import asyncio
 import json
-import uuid
+import shutil
+import tempfile
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import msgspec
-from openai_codex.client import CodexConfig
-from openai_codex.errors import CodexError, JsonRpcError, TransportClosedError
 
 from executor_service.graph.failures import FailureKind
 from executor_service.graph.model import Attempt
 from executor_service.graph.outcomes import Failed, Stopped
 from executor_service.providers import failures
-from executor_service.providers.codex.connection import HTTP_LOG, Connection, UnsupportedSdk
+from executor_service.providers.agent_process import ProcessEnded, Refused
+from executor_service.providers.codex.connection import CodexProcess
 from executor_service.providers.codex.errors import request_failure
 from executor_service.providers.codex.history import CodexBookmark, Thread, earlier_work
 from executor_service.providers.codex.reader import CodexReader
-from executor_service.providers.codex.settings import PROGRAM_SETTINGS, thread_settings
+from executor_service.providers.codex.settings import thread_settings
 from executor_service.providers.codex.winding_down import Brake
 from executor_service.providers.codex.workspace import git_directories, removing_mount_points
 from executor_service.providers.earlier_work import WOUND_DOWN, EarlierWork, never_began
+from executor_service.providers.idle_processes import file_versions
 from executor_service.providers.news import Session, Short, publish
-from executor_service.providers.programs import program_environment, supervise
+from executor_service.providers.programs import mark_for, program_environment, supervise
 from executor_service.providers.registry import get_provider
 from executor_service.providers.request import Json, Reply, Request
 from executor_service.providers.schemas import fit_schema
@@ -35,53 +35,63 @@ from executor_service.providers.session_keeping import SessionKeeper
 
 _ROLLOUT_POLL_SECONDS = 0.05
 _LONGEST_SANDBOX_ERROR = 400
+# What it may read only when it starts: in its home, and in `.codex` and `.agents` folders.
+_SETTINGS_FILES = ("auth.json", "config.toml", "hooks.json", "skills/*/SKILL.md")
 
 
 def find_login() -> str | None:
+    request = Request("", Path())
+
     async def start_and_ask() -> str | None:
-        codex = Connection(CodexConfig(config_overrides=PROGRAM_SETTINGS))
+        codex = CodexProcess({}, Path(), None)
         try:
-            await codex.open()
+            await codex.open(request.directory, program_environment(request))
             return await _own_login(codex)
         finally:
-            await codex.shut()
+            await codex.close()
 
-    return asyncio.run(start_and_ask()) or _key_variable(Request("", Path()))
+    return asyncio.run(start_and_ask()) or _key_variable(request)
 
 
 async def ask(request: Request, attempt: Attempt) -> Reply | Failed | Stopped:
     git = await asyncio.to_thread(git_directories, request.directory)
-    writable = (*git, *request.writable_directories)
-    with (
-        TemporaryDirectory(prefix="runtally-", ignore_cleanup_errors=True) as scratch,
-        removing_mount_points([request.directory, *writable]),
-    ):
-        # Codex lets commands write to $TMPDIR, so the call gets one of its own.
-        env = {"TMPDIR": scratch, **request.env}
-        request = replace(request, writable_directories=writable, env=env)
+    request = replace(request, writable_directories=(*git, *request.writable_directories))
+    with removing_mount_points([request.directory, *request.writable_directories]):
         keeper = SessionKeeper("codex", request, attempt)
         async with keeper.keeping():
-            conversation = _Conversation(request, attempt, keeper)
-            outcome = await supervise(conversation, attempt)
+            codex = await _process_for(request, attempt, keeper.home)
+            conversation = _Conversation(request, attempt, keeper, codex)
+            outcome = await supervise(conversation, codex, request, attempt)
     return conversation.earlier.followed_by(outcome)
 
 
+async def _process_for(request: Request, attempt: Attempt, home: Path) -> CodexProcess:
+    """An idle one, if a new one would be started in the same way. Otherwise it is not started."""
+    above = [request.directory, *request.directory.parents, home.parent]
+    folders = [home, *(folder / name for folder in above for name in (".codex", ".agents"))]
+    files = await asyncio.to_thread(file_versions, folders, _SETTINGS_FILES)
+    started_with = (request.directory, program_environment(request), files)
+    idle = request.idle_processes
+    if codex := idle and idle.take(CodexProcess, lambda each: each.started_with == started_with):
+        return codex
+    # Codex lets commands write to $TMPDIR, so the process gets one of its own.
+    folder = Path(tempfile.mkdtemp(prefix="runtally-"))
+    return CodexProcess(mark_for(request, attempt), folder, started_with)
+
+
 class _Conversation:
-    def __init__(self, request: Request, attempt: Attempt, keeper: SessionKeeper) -> None:
+    def __init__(
+        self, request: Request, attempt: Attempt, keeper: SessionKeeper, codex: CodexProcess
+    ) -> None:
         self._request = request
         self._attempt = attempt
         self._keeper = keeper
+        self._codex = codex
+        self._is_new = not codex.is_running
         self.earlier = EarlierWork()
         # Only an executor that can hand its runs over winds down. None once it has been used.
-        self._brake = Brake(uuid.uuid4().hex) if request.shared_sessions_dir else None
+        self._brake = codex.brake if request.shared_sessions_dir else None
         self._has_stop_hook = False
-        config = CodexConfig(
-            cwd=str(request.directory),
-            env=program_environment(request, attempt) | {"RUST_LOG": f"error,{HTTP_LOG}=debug"},
-            config_overrides=PROGRAM_SETTINGS
-            + (self._brake.program_settings if self._brake else ()),
-        )
-        self._codex = Connection(config)
         self._reader: CodexReader | None = None
         self._files: dict[str, SessionFile] = {}
         self._interrupted = False
@@ -91,44 +101,45 @@ class _Conversation:
         return self._reader.outcome if self._reader else None
 
     async def talk(self) -> Reply | Failed | Stopped:
+        codex = self._codex
         try:
-            await self._codex.open()
-            if not (await _own_login(self._codex) or await self._log_in_with_key()):
+            if self._is_new and not await self._start():
                 return failures.no_login("codex")
-            user = await self._codex.send("config/read", cwd=str(self._request.directory))
+            user = await codex.send("config/read", cwd=str(self._request.directory))
             opened = await self._open_thread(user)
             if self._request.goes_on and (ended := await self._look_back(opened["thread"])):
                 return ended
             if failure := await self._try_sandbox(opened["sandbox"]):
                 return failure
             return await self._take_turn(opened, _base_url(user["config"], opened))
-        except UnsupportedSdk:
-            return failures.unsupported_sdk("codex", "pass on Codex's notifications")
-        except (TransportClosedError, BrokenPipeError) as error:
-            await self._codex.shut()
-            stderr = str(error).partition("stderr_tail=")[2]
-            return failures.crashed("codex", self._codex.exit_code, stderr)
-        except (CodexError, OSError) as error:
-            return request_failure(getattr(error, "message", str(error)))
+        except ProcessEnded:
+            return failures.crashed("codex", codex.exit_code, "\n".join(codex.stderr))
+        except (Refused, OSError) as error:
+            return request_failure(str(error))
         finally:
-            await self._codex.shut()
+            if not codex.is_reusable:
+                await codex.close()
 
     async def interrupt(self) -> None:
         self._interrupted = True
 
-    async def _log_in_with_key(self) -> bool:
-        """Codex's app server does not look for a key in the environment."""
-        if not (variable := _key_variable(self._request)):
+    async def _start(self) -> bool:
+        """Returns whether it has a login. It does not look for a key in the environment itself."""
+        request, codex = self._request, self._codex
+        env = {**program_environment(request), "TMPDIR": str(codex.folder), **request.env}
+        settings = [*self._brake.program_settings] if self._brake else []
+        await codex.open(request.directory, env, settings)
+        if await _own_login(codex):
+            return True
+        if not (variable := _key_variable(request)):
             return False
-        await self._codex.shut()
+        await codex.close()
         # Kept in memory, so that the key is not saved as the user's login.
-        overrides = [*self._codex.config.config_overrides, 'cli_auth_credentials_store="ephemeral"']
-        if base_url := self._request.variable("OPENAI_BASE_URL"):
-            overrides.append(f"openai_base_url={json.dumps(base_url)}")
-        self._codex = Connection(replace(self._codex.config, config_overrides=tuple(overrides)))
-        await self._codex.open()
-        key = self._request.variable(variable)
-        await self._codex.send("account/login/start", type="apiKey", apiKey=key)
+        settings.append('cli_auth_credentials_store="ephemeral"')
+        if base_url := request.variable("OPENAI_BASE_URL"):
+            settings.append(f"openai_base_url={json.dumps(base_url)}")
+        await codex.open(request.directory, env, settings)
+        await codex.send("account/login/start", type="apiKey", apiKey=request.variable(variable))
         return True
 
     async def _open_thread(self, user_config: Json) -> Json:
@@ -162,9 +173,12 @@ class _Conversation:
         """If the sandbox cannot start, every command fails and Codex still reports success."""
         if policy["type"] not in ("readOnly", "workspaceWrite"):
             return None
+        if policy == self._codex.tried_sandbox:
+            return None
         command = ["/bin/sh", "-c", ":"]
         ran = await self._codex.send("command/exec", command=command, sandboxPolicy=policy)
         if ran["exitCode"] == 0:
+            self._codex.tried_sandbox = policy
             return None
         detail = (
             f"its sandbox cannot start here ({ran['stderr'][:_LONGEST_SANDBOX_ERROR].strip()}). "
@@ -201,21 +215,25 @@ class _Conversation:
                 await self._follow(reader)
                 if self._brake and self._attempt.is_winding_down:
                     await self._pull(self._brake, reader)
-            while not self._codex.notifications.empty():
+            while self._codex.has_messages:
                 await self._follow(reader)
+            with suppress(ProcessEnded, Refused, OSError):
+                self._codex.is_reusable = await self._leave_thread(reader)
         except Exception as error:
-            if not isinstance(error, JsonRpcError):
+            if not isinstance(error, Refused):
                 publish(self._attempt, [Short("Codex ended in mid-call")])
             raise
         finally:
             # Ending the process stops subagents and commands, and completes its files.
             self._read_files(reader)
             try:
-                await self._codex.shut()
+                if not self._codex.is_reusable:
+                    await self._codex.close()
             finally:
                 self._read_files(reader)
                 publish(self._attempt, reader.settle())
-        if self._codex.stderr.lost_a_request:
+        if self._codex.lost_a_request:
+            self._codex.is_reusable = False
             publish(self._attempt, [Short("a request got no answer")])
         rollout = reader.rollouts[thread_id]
         if reader.outcome is WOUND_DOWN or rollout.ended_in_a_tool:
@@ -225,11 +243,23 @@ class _Conversation:
             reader.outcome = reader.reply()
         return reader.outcome or Failed("stopped")
 
+    async def _leave_thread(self, reader: CodexReader) -> bool:
+        """Whether the process can stay, with the next call faring as it would in a new one."""
+        codex = self._codex
+        if not (self._request.idle_processes and isinstance(reader.outcome, Reply)):
+            return False
+        if self._interrupted or reader.brake_word or len(reader.rollouts) > 1:
+            return False
+        if not await codex.close_thread(reader.thread_id) or await codex.other_processes():
+            return False
+        await asyncio.to_thread(_empty, codex.folder)
+        return True
+
     async def _pull(self, brake: Brake, reader: CodexReader) -> None:
         """Subagents are left to finish first, since their work would be lost."""
         if reader.running_turns.keys() == {reader.thread_id}:
             self._brake, reader.brake_word = None, brake.word
-            with suppress(JsonRpcError):  # The turn has just ended.
+            with suppress(Refused):  # The turn has just ended.
                 await self._codex.send(
                     "turn/steer",
                     threadId=reader.thread_id,
@@ -241,16 +271,14 @@ class _Conversation:
         """Take the next notification, if one comes soon, and whatever the files have gained."""
         try:
             async with asyncio.timeout(_ROLLOUT_POLL_SECONDS):
-                message = await self._codex.notifications.get()
+                message = await self._codex.next_message()
         except TimeoutError:
             pass
         else:
-            if isinstance(message, Exception):
-                raise message
             publish(self._attempt, reader.read(message["method"], message.get("params") or {}))
         for thread_id in reader.rollouts.keys() - self._files.keys():
             # If it cannot be read yet we ask again. Never read, it makes a lower bound.
-            with suppress(JsonRpcError):
+            with suppress(Refused):
                 thread = (await self._codex.send("thread/read", threadId=thread_id))["thread"]
                 if thread.get("path"):
                     self._files[thread_id] = SessionFile(thread["path"])
@@ -282,11 +310,16 @@ class _Conversation:
         return self._request.effort_among(offered)
 
 
-async def _own_login(codex: Connection) -> str | None:
+async def _own_login(codex: CodexProcess) -> str | None:
     state = await codex.send("account/read")
     if state.get("account"):
         return f"Codex's login ({state['account']['type']})"
     return None if state["requiresOpenaiAuth"] else "the model provider in Codex's config"
+
+
+def _empty(folder: Path) -> None:
+    shutil.rmtree(folder)
+    folder.mkdir(mode=0o700)
 
 
 def _base_url(config: Json, opened: Json) -> str:

@@ -1,4 +1,4 @@
-"""What a thread's rollout file tells of the attempts that ran in it. This loads no SDK."""
+"""What a thread's rollout file tells of the attempts that ran in it."""
 
 from collections.abc import Iterator
 from pathlib import Path

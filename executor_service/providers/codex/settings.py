@@ -19,7 +19,10 @@ _FEATURES_OFF = (
     "unbounded_connection_retries",
 )
 # For the command line, because Codex starts its plugins before any thread.
-PROGRAM_SETTINGS = tuple(f"features.{name}=false" for name in _FEATURES_OFF)
+PROGRAM_SETTINGS = (
+    *(f"features.{name}=false" for name in _FEATURES_OFF),
+    "thread_unload_delay_secs=0",
+)
 _MCP_KEYS = {
     "command": "command",
     "args": "args",

@@ -5,16 +5,17 @@ request. If a hook blocks that message, the turn ends there.
 """
 
 import json
-from dataclasses import dataclass
+import uuid
+from dataclasses import dataclass, field
 
 from executor_service.providers.request import Json
 
 
 @dataclass(frozen=True, slots=True)
 class Brake:
-    """`word` is new for each call, so that no prompt holds it."""
+    """`word` is new for each process, so that no prompt holds it."""
 
-    word: str
+    word: str = field(default_factory=lambda: uuid.uuid4().hex)
 
     @property
     def program_settings(self) -> tuple[str, ...]:

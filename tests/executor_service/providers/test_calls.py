@@ -542,7 +542,7 @@ def test_login_hint_names_a_program_that_exists(provider, monkeypatch):
 
 
 def test_missing_extra_says_what_to_install(monkeypatch):
-    monkeypatch.setitem(sys.modules, "openai_codex", None)
+    monkeypatch.setitem(sys.modules, "codex_cli_bin", None)
 
     with pytest.raises(FailedPrecondition, match=r"install .*\[codex\]"):
         check_available("codex")

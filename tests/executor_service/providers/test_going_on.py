@@ -30,7 +30,6 @@ def go_on(ask, provider, earlier, **fields):
 async def test_a_stop_in_a_command_is_exact(provider, ask, workspace, model_server, monkeypatch):
     # A program that is too slow to give its last words leaves a lower bound.
     monkeypatch.setattr(programs, "_LAST_WORDS_SECONDS", 30)
-    monkeypatch.setattr(programs, "_STOP_SECONDS", 60)
     prompt = directive(tools=1, run="touch began; sleep 60", json={"n": 1})
     began = (workspace / "began").exists
     first = await ask.stop(provider, prompt, lambda _: began(), output_schema=SCHEMA)

@@ -35,7 +35,6 @@ async def test_stop_on_the_last_response_keeps_the_answer(
 ):
     # The moment that a call is given must not depend on this machine's speed.
     monkeypatch.setattr("executor_service.providers.programs._LAST_WORDS_SECONDS", 20)
-    monkeypatch.setattr("executor_service.providers.programs._STOP_SECONDS", 30)
     monkeypatch.setattr("executor_service.providers.calls._LAST_FRAMES_SECONDS", 20)
     attempt = StoppedOnLastResponse(20)
     prompt = directive(json={"a": 1}) if schema else directive()

@@ -1,15 +1,15 @@
 """How a call to the real Codex fails."""
 
 import json
+import os
 import time
 from pathlib import Path
 
 import codex_cli_bin
 import pytest
-from openai_codex.client import CodexConfig
 
 from executor_service.graph.failures import FailureKind
-from executor_service.providers.codex.connection import Connection
+from executor_service.providers.codex.connection import CodexProcess
 from tests.support.calls import directive
 from tests.support.waiting import free_port
 from tests.tools import model_server as stand_in
@@ -97,12 +97,12 @@ async def test_prompt_that_a_hook_blocks_fails_with_its_reason(ask, config, mode
     hook = {"type": "command", "command": "echo not on $((2 + 3))th days >&2; exit 2"}
     hooks = {"hooks": {"UserPromptSubmit": [{"hooks": [hook]}]}}
     config.with_name("hooks.json").write_text(json.dumps(hooks))
-    codex = Connection(CodexConfig())
+    codex = CodexProcess({}, config.parent, None)
     try:
-        await codex.open()
+        await codex.open(config.parent, os.environ)
         (found,) = (await codex.send("hooks/list", cwds=[str(config.parent)]))["data"][0]["hooks"]
     finally:
-        await codex.shut()
+        await codex.close()
     trust = f'[hooks.state."{found["key"]}"]\ntrusted_hash = "{found["currentHash"]}"\n'
     config.write_text(config.read_text() + trust)
 
