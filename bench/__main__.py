@@ -8,6 +8,7 @@ from itertools import count
 from pathlib import Path
 
 from bench import (
+    agents,
     commands,
     dashboard,
     features,
@@ -73,15 +74,16 @@ PARTS = {
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
-    parser.add_argument("--only", choices=PARTS, action="append", help="default: all")
+    parser.add_argument("--only", choices=["agents", *PARTS], action="append", help="default: all")
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--archon", type=Path, help="a checkout, installed with bun, for `agents`")
     options = parser.parse_args()
-    parts = options.only or PARTS
+    parts = {"agents": lambda _postgres, rounds: agents.compare(rounds, options.archon), **PARTS}
     if not find_postgres():
         parser.error("the benchmark needs PostgreSQL's server programs; install `postgresql`")
     with Postgres() as postgres:
-        for part in parts:
-            PARTS[part](postgres, options.rounds)
+        for part in options.only or parts:
+            parts[part](postgres, options.rounds)
 
 
 if __name__ == "__main__":

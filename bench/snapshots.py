@@ -16,17 +16,22 @@ FILES = 50_000
 _CHANGED = 5
 
 
+def fill_checkout(cli: Cli, count: int) -> list[Path]:
+    files = [cli.write(f"src/{n // 100}/{n}.py", f"value = {n}\n") for n in range(count)]
+    # Git reads a file again for as long as it is no older than the index.
+    time.sleep(1)
+    # Otherwise the commit starts a collection in the background.
+    Path(cli.env["HOME"], ".gitconfig").write_text("[gc]\nauto = 0\n")
+    cli.make_repository()
+    return files
+
+
 def compare(rounds: int) -> None:
     with (
         tempfile.TemporaryDirectory() as name,
         Cli(Path(name), scrubbed_environment(Path(name), "")) as cli,
     ):
-        files = [cli.write(f"src/{n // 100}/{n}.py", f"value = {n}\n") for n in range(FILES)]
-        # Git reads a file again for as long as it is no older than the index.
-        time.sleep(1)
-        # Otherwise the commit starts a collection in the background.
-        Path(cli.env["HOME"], ".gitconfig").write_text("[gc]\nauto = 0\n")
-        cli.make_repository()
+        files = fill_checkout(cli, FILES)
         store = SnapshotStore(Path(name, "run"), cli.project)
 
         def after_changes(action) -> float:
