@@ -2,7 +2,7 @@
 
 import click
 
-from runtally.cli.options import budget_options, json_option, pairs, with_client
+from runtally.cli.options import budget_options, json_option, pair, with_client
 from runtally.cli.output import emit, emit_json, tell
 from runtally.client import AsyncClient, budget_limit
 from runtally.reports.budgets import budget_json, budgets_table, limit_in_words
@@ -11,12 +11,7 @@ from runtally.reports.gather import pages
 from runtally.reports.tables import Document
 from runtally_api.accounting.v1 import budgets_pb2 as pb
 
-
-def _label(context: click.Context, parameter: click.Parameter, text: str) -> tuple[str, str]:
-    return pairs(context, parameter, (text,)).popitem()
-
-
-_label_argument = click.argument("label", metavar="KEY=VALUE", callback=_label)
+_label_argument = click.argument("label", metavar="KEY=VALUE", type=pair)
 _period_option = click.option(
     "--per", "--period", "period", type=click.Choice(["day", "month"]), required=True
 )

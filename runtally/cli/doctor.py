@@ -16,7 +16,7 @@ from executor_service.workflows.loader import load_workflow
 from runtally.cli import exit_status
 from runtally.cli.options import db_option, json_option
 from runtally.cli.output import emit, emit_json
-from runtally.client import AsyncClient, rpc_errors
+from runtally.client import AsyncClient
 from runtally.client.connections import service_addresses
 from runtally.client.projects import project_root, read_workflow
 from runtally.reports.plain_text import aligned
@@ -80,10 +80,7 @@ async def _service(name: str, db: str | None) -> Finding:
     subject = name if service_addresses() else "storage"
     try:
         async with AsyncClient(database_url=db) as client:
-            try:
-                await _ask_something(client, name)
-            except Unavailable as error:
-                raise client.services.explain(error) from error
+            await _ask_something(client, name)
     except (RuntallyError, OSError) as error:
         return Finding(subject, "problem", str(error))
     storage = "the given database" if db or variable("RUNTALLY_DB") else f"SQLite in {home_dir()}"
@@ -91,15 +88,15 @@ async def _service(name: str, db: str | None) -> Finding:
 
 
 async def _ask_something(client: AsyncClient, service: str) -> None:
-    try:
-        async with asyncio.timeout(_SECONDS_TO_ANSWER):
-            if service == "executor":
-                await client.list(limit=1)
-            else:
-                with rpc_errors():
+    with client.services.asking():
+        try:
+            async with asyncio.timeout(_SECONDS_TO_ANSWER):
+                if service == "executor":
+                    await client.list(limit=1)
+                else:
                     await client.accounting.ListBudgets(ListBudgetsRequest())
-    except TimeoutError:
-        raise Unavailable(f"no answer within {_SECONDS_TO_ANSWER} s") from None
+        except TimeoutError:
+            raise Unavailable(f"no answer within {_SECONDS_TO_ANSWER} s") from None
 
 
 def _program(name: str) -> Finding:

@@ -6,8 +6,8 @@ from functools import partial
 
 from runtally.cli import exit_status
 from runtally.cli.background import set_off_in_background
-from runtally.cli.following import Manner
 from runtally.cli.interrupts import interruptions, unless_interrupted
+from runtally.cli.manner import Manner
 from runtally.cli.output import emit, emit_json, tell
 from runtally.client import AsyncClient, status_name
 from runtally.client.waiting import Claim, Waiter
@@ -54,4 +54,4 @@ async def resume_due(client: AsyncClient, manner: Manner) -> int:
 
 async def _wake(client: AsyncClient, run_id: str) -> Run:
     await client.wake(run_id)
-    return (await client.get(run_id)).run
+    return (await client.get(run_id, run_only=True)).run

@@ -47,14 +47,10 @@ async def print_run(
 
 def describe(view: RunView, is_seen_to: bool) -> str:
     """`is_seen_to` says that a server or another process will wake the run when it is due."""
-    # The cause goes last, where the eye lands, instead of at the top of the summary.
-    cause, view.run.error = view.run.error, ""
-    summary = run_summary(view)
-    view.run.error = cause
     run = view.run
     sections = [
         _result(run, view.result),
-        [summary],
+        [run_summary(view)],
         _facts(run, view.changes),
         _answers(run),
         _way_on(view, is_seen_to),

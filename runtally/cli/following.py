@@ -4,17 +4,17 @@ import asyncio
 import os
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
 
 from runtally.cli import exit_status
 from runtally.cli.background import SetOff, set_off_in_background
 from runtally.cli.endings import print_run, still_running, waiting_lines
 from runtally.cli.gate_prompt import ask, can_ask
 from runtally.cli.interrupts import interruptions, unless_interrupted
+from runtally.cli.manner import Manner
 from runtally.cli.output import tell
 from runtally.cli.plain_view import PlainView
 from runtally.cli.progress import Progress
-from runtally.client import AsyncClient, is_active, rpc_errors, status_name
+from runtally.client import AsyncClient, is_active, status_name
 from runtally.client.connections import Patience
 from runtally.client.waiting import Claim, Waiter, goes_on_by_itself
 from runtally.reports.plain_text import one_line
@@ -28,14 +28,6 @@ _SECONDS_TO_READ_THE_END = 15
 _SECONDS_TO_NOTICE_A_PAUSE = 0.3
 
 
-@dataclass(frozen=True)
-class Manner:
-    as_json: bool
-    quiet: bool = False
-    detach: bool = False
-    no_wait: bool = False
-
-
 async def see_through(
     client: AsyncClient, set_off: SetOff, manner: Manner, claim: Claim = Claim.STARTER
 ) -> int:
@@ -46,14 +38,20 @@ async def see_through(
         else:
             run = await set_off(client)
         if not manner.detach:
-            run = await Follower(client, run, manner, claim, interrupted).follow()
+            run = await _Follower(client, run, manner, claim, interrupted).follow()
     if is_active(run) and not manner.detach:
-        return await leave(client, run, manner.as_json)
-    await print_followed(client, run, manner.as_json)
+        # Interrupted, and the run goes on without us.
+        tell("\n".join(still_running(run)))
+        if manner.as_json:
+            await print_run(client, run.run_id, as_json=True)
+        return exit_status.INTERRUPTED
+    await _print_patiently(client, run, manner.as_json)
+    if claim is Claim.WATCHER and interrupted.is_set():
+        return exit_status.INTERRUPTED
     return exit_status.OK if manner.detach else exit_status.of_run(status_name(run), run.outcome)
 
 
-class Follower:
+class _Follower:
     def __init__(
         self,
         client: AsyncClient,
@@ -126,14 +124,16 @@ class Follower:
         try:
             if ended := await unless_interrupted(asyncio.shield(watching), self._interrupted):
                 return ended
-            if not client.services.drain:
+            if not client.services.drain:  # A server goes on with it.
                 return run
             if is_active(run):
                 tell("Stopping. Ctrl-C now leaves at once.")
             await client.services.drain(0)
             await asyncio.wait([watching], timeout=_SECONDS_TO_NOTICE_A_PAUSE)
-            if not watching.done() and is_active(run := (await client.get(run.run_id)).run):
-                return run  # Another process has it.
+            if not watching.done():
+                run = (await client.get(run.run_id, run_only=True)).run
+                if is_active(run):
+                    return run  # Another process has it.
             return await watching
         finally:
             watching.cancel()
@@ -168,28 +168,14 @@ class Follower:
             tell(text)
 
 
-async def print_followed(client: AsyncClient, run: Run, as_json: bool) -> None:
+async def _print_patiently(client: AsyncClient, run: Run, as_json: bool) -> None:
     """A server that restarts just as the run ends must not make it look failed."""
     patience = Patience(client.services, _SECONDS_TO_READ_THE_END)
-    while True:
-        try:
-            with rpc_errors():
-                await print_run(client, run.run_id, as_json)
-            return
-        except Unavailable as error:
-            try:
-                await patience.wait_or_raise(error)
-            except Unavailable:
-                tell(one_line(f"Run {run.run_id} is {status_name(run)}, but cannot be shown."))
-                raise
-
-
-async def leave(client: AsyncClient, run: Run, as_json: bool) -> int:
-    """Stop following a run that goes on without us."""
-    tell("\n".join(still_running(run)))
-    if as_json:
-        await print_run(client, run.run_id, as_json)
-    return exit_status.INTERRUPTED
+    try:
+        await patience.retry(lambda: print_run(client, run.run_id, as_json))
+    except Unavailable:
+        tell(one_line(f"Run {run.run_id} is {status_name(run)}, but cannot be shown."))
+        raise
 
 
 async def _draw(progress: Progress) -> None:

@@ -1,19 +1,19 @@
 """The options of commands that write a report, and where the report goes."""
 
-import json
-from collections.abc import Callable
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import click
 
-from runtally.cli.output import emit, tell
+from runtally.cli.options import Decorator
+from runtally.cli.output import emit_parts, indented_json, tell
 from service_kit.errors import ResourceExhausted
 
 _SUFFIXES = {".md": "md", ".json": "json", ".html": "html", ".htm": "html", ".csv": "csv"}
 
 
-def format_options(*formats: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+def format_options(*formats: str) -> Decorator:
     """Adds `form` and `file`. The first format is the default."""
 
     def choose(context: click.Context, _: click.Parameter, given: str | None) -> str:
@@ -48,15 +48,15 @@ def format_options(*formats: str) -> Callable[[Callable[..., Any]], Callable[...
 
 
 def deliver(report: str | dict[str, Any], file: Path | None) -> None:
-    text = report if isinstance(report, str) else json.dumps(report, indent=2)
-    text = text.removesuffix("\n")
+    body = [report.removesuffix("\n")] if isinstance(report, str) else indented_json(report)
+    parts = chain(body, "\n")
     if file is None or file == Path("-"):
-        emit(text)
+        emit_parts(parts)
         return
     stream = file.open("w", encoding="utf-8")
     try:
         with stream:
-            stream.write(f"{text}\n")
+            stream.writelines(parts)
     except OSError as error:
         raise ResourceExhausted(f"cannot write to {file}: {error.strerror}") from None
     tell(f"Wrote {file}")

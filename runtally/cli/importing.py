@@ -9,7 +9,7 @@ from pathlib import Path
 
 import click
 
-from runtally.cli.exit_status import FAILED
+from runtally.cli.exit_status import FAILED, OK
 from runtally.cli.options import json_option, with_client
 from runtally.cli.output import emit, emit_json, tell, warn
 from runtally.client import AsyncClient, rpc_errors
@@ -67,7 +67,7 @@ def _add_session_command(agent: Agent) -> None:
             emit(_import_in_words(agent, folder, result, followed))
             if result.sessions:
                 await _show_spend(client, agent)
-        return FAILED if result.refusals else 0
+        return FAILED if result.refusals else OK
 
 
 for _agent in AGENTS.values():
@@ -189,4 +189,4 @@ async def archon(client: AsyncClient, source: str, as_json: bool) -> int:
             )
         table = differences_table(miscounted)
         emit(as_text(Document("Imported from Archon", facts, [table], notes)))
-    return FAILED if result.refusals else 0
+    return FAILED if result.refusals else OK

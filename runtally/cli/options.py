@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 
     from runtally.client import AsyncClient
 
+Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
+
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON value.")
 run_argument = click.argument("run_id", metavar="RUN")
 db_option = click.option(
@@ -31,16 +33,13 @@ def use_client(
 ) -> int | None:
     import asyncio
 
-    from runtally.client import AsyncClient, rpc_errors
+    from runtally.client import AsyncClient
 
     async def connect_and_work() -> int | None:
         async with AsyncClient(database_url=database_url, on_warning=warn) as client:
             garbage.collect_new_objects_only()
-            try:
-                with rpc_errors():
-                    return await work(client)
-            except Unavailable as error:
-                raise client.services.explain(error) from error
+            with client.services.asking():
+                return await work(client)
 
     return asyncio.run(connect_and_work())
 
@@ -61,11 +60,10 @@ def with_executed_run(command: Callable[..., Awaitable[int | None]]) -> Callable
 
     @functools.wraps(command)
     async def explained(client: AsyncClient, run_id: str, **parameters: Any) -> int | None:
-        from runtally.client import rpc_errors
         from runtally.reports.gather import find_run
 
         try:
-            with rpc_errors():
+            with client.services.asking():
                 return await command(client, run_id, **parameters)
         except NotFound:
             with suppress(FailedPrecondition, Unavailable):  # This needs accounting.
@@ -80,13 +78,26 @@ def with_executed_run(command: Callable[..., Awaitable[int | None]]) -> Callable
     return with_client(explained)
 
 
-def pairs(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> dict[str, str]:
-    """The callback of a repeated KEY=VALUE option."""
+def pair(text: str) -> tuple[str, str]:
+    """The `type` of a KEY=VALUE parameter."""
+    key, equals, value = text.partition("=")
+    if not key or not equals:
+        raise click.BadParameter(f"{text!r} is not KEY=VALUE")
+    return key, value
+
+
+def pairs_option(flag: str, name: str, description: str) -> Decorator:
+    """A repeated KEY=VALUE option, which the command gets as a dict."""
+    return click.option(
+        flag, name, metavar="K=V", type=pair, multiple=True, callback=_as_dict, help=description
+    )
+
+
+def _as_dict(
+    _: click.Context, __: click.Parameter, pairs: tuple[tuple[str, str], ...]
+) -> dict[str, str]:
     found: dict[str, str] = {}
-    for text in values:
-        key, equals, value = text.partition("=")
-        if not key or not equals:
-            raise click.BadParameter(f"{text!r} is not KEY=VALUE")
+    for key, value in pairs:
         if key in found:
             raise click.BadParameter(f"{key!r} is given twice")
         found[key] = value

@@ -4,13 +4,13 @@ import io
 import json
 import os
 import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import TextIO
 
 from runtally.cli import exit_status
 from runtally.reports.plain_text import printable
 from service_kit.stderr import unblocking_stderr, wait_until_written
-
-_PART_CHARACTERS = 2**20
 
 _reserved: TextIO | None = None
 
@@ -38,15 +38,58 @@ def reserve_stdout() -> None:
 
 def emit(text: str, end: str = "\n") -> None:
     """Write a result. A terminal gets it without control characters, and a pipe as it is."""
+    emit_parts([text, end])
+
+
+def emit_parts(parts: Iterable[str]) -> None:
+    with _stdout() as stream:
+        stream.writelines(map(printable, parts) if stream.isatty() else parts)
+
+
+def emit_bytes(content: bytes) -> None:
+    """Not for a terminal, which would obey control characters."""
+    with _stdout() as stream:
+        stream.buffer.write(content)
+
+
+def emit_json(value: object) -> None:
+    """In parts, since a run's outputs can add up to hundreds of megabytes."""
+    # Indenting is several times slower, and only people need it.
+    for_a_person = (_reserved or sys.stdout).isatty()
+    emit_parts(indented_json(value) if for_a_person else _plain_json(value, levels=2))
+    emit("")
+
+
+def indented_json(value: object) -> Iterator[str]:
+    return json.JSONEncoder(indent=2).iterencode(value)
+
+
+def _plain_json(value: object, levels: int) -> Iterator[str]:
+    """What `json.dumps` gives, with a part for each item of the outer lists and objects."""
+    if levels and isinstance(value, dict):
+        yield "{"
+        for index, (key, item) in enumerate(value.items()):
+            yield f"{', ' if index else ''}{json.dumps(key)}: "
+            yield from _plain_json(item, levels - 1)
+        yield "}"
+    elif levels and isinstance(value, list):
+        yield "["
+        for index, item in enumerate(value):
+            yield f"{', ' if index else ''}{json.dumps(item)}"
+        yield "]"
+    else:
+        yield json.dumps(value)
+
+
+@contextmanager
+def _stdout() -> Iterator[TextIO]:
+    """Ends the command if what is written in the block cannot be delivered."""
     stream = _reserved or sys.stdout
     try:
+        # Progress that is still queued for the same terminal or file comes first.
         if not wait_until_written(0) and os.path.sameopenfile(stream.fileno(), 2):
             wait_until_written()
-        text = printable(text) if stream.isatty() else text
-        # In parts, since a result can be hundreds of megabytes and writing makes a copy.
-        for start in range(0, len(text), _PART_CHARACTERS):
-            stream.write(text[start : start + _PART_CHARACTERS])
-        stream.write(end)
+        yield stream
         stream.flush()
     except OSError as error:
         _discard(stream)
@@ -54,11 +97,6 @@ def emit(text: str, end: str = "\n") -> None:
             sys.exit(exit_status.BROKEN_PIPE)
         tell(f"error: cannot write to stdout: {error.strerror}")
         sys.exit(exit_status.FAILED)
-
-
-def emit_json(value: object) -> None:
-    # Indenting is several times slower, and only people need it.
-    emit(json.dumps(value, indent=2 if (_reserved or sys.stdout).isatty() else None))
 
 
 def tell(text: str, end: str = "\n") -> None:

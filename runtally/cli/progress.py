@@ -11,8 +11,10 @@ from runtally_api.accounting.v1.events_pb2 import Event
 from runtally_api.accounting.v1.usage_pb2 import Totals
 from runtally_api.executor.v1.executor_pb2 import Run, WatchRunResponse
 
-_URGENCY = {"running": 0, "retrying": 0, "waiting": 0, "failed": 1, "stopped": 1, "pending": 3}
-_ENDED_QUIETLY = 2
+# When not all nodes fit on the screen, those of the lowest rank are shown.
+_RANKS = {"running": 0, "retrying": 0, "waiting": 0, "failed": 1, "stopped": 1, "pending": 4}
+_RANK_OF_NEXT_TO_START = 2
+_RANK_OF_OTHERS = 3
 _BEGINNINGS = ("continuing its session", "starting afresh")
 
 
@@ -97,9 +99,10 @@ class Progress:
         upcoming = [node for node in nodes if node.state == "pending"][: count // 4]
         next_ids = {node.node_id for node in upcoming}
 
-        def urgency(node: NodeProgress) -> tuple[float, float]:
-            rank = 1.5 if node.node_id in next_ids else _URGENCY.get(node.state, _ENDED_QUIETLY)
-            return rank, -node.ended_at
+        def urgency(node: NodeProgress) -> tuple[int, float]:
+            if node.node_id in next_ids:
+                return _RANK_OF_NEXT_TO_START, 0
+            return _RANKS.get(node.state, _RANK_OF_OTHERS), -node.ended_at
 
         return sorted(nsmallest(count, nodes, key=urgency), key=lambda node: node.position)
 

@@ -7,7 +7,13 @@ from datetime import UTC
 import click
 
 from runtally.cli.endings import print_run
-from runtally.cli.options import json_option, pairs, run_argument, with_client, with_executed_run
+from runtally.cli.options import (
+    json_option,
+    pairs_option,
+    run_argument,
+    with_client,
+    with_executed_run,
+)
 from runtally.cli.output import emit, emit_json, tell, warn
 from runtally.cli.progress import Progress
 from runtally.client import AsyncClient
@@ -26,7 +32,6 @@ from runtally_api.accounting.v1.spend_pb2 import Filter
 from runtally_api.accounting.v1.usage_pb2 import Totals
 from runtally_api.executor.v1.executor_pb2 import ReadLogsRequest, ReadLogsResponse, Run
 from service_kit.errors import NotFound, PermissionDenied, Unavailable
-from service_kit.statuses import rpc_errors
 
 
 @click.command()
@@ -42,9 +47,7 @@ async def show(client: AsyncClient, run_id: str, as_json: bool) -> None:
 @click.option("--status", type=click.Choice(list(RUN_STATUSES.values())), help="Only these runs.")
 @click.option("--waiting", is_flag=True, help="Only paused runs that need a person.")
 @click.option("--workflow", default="", metavar="NAME", help="Only runs of this workflow.")
-@click.option(
-    "--label", "labels", metavar="K=V", multiple=True, callback=pairs, help="Only runs with it."
-)
+@pairs_option("--label", "labels", "Only runs with it.")
 @click.option("--parent", default="", metavar="RUN", help="The sub-runs of this run.")
 @click.option("--all", "sub_runs", is_flag=True, help="Sub-runs too; their parents count them.")
 @click.option("--sessions", is_flag=True, help="Sessions from logs and telemetry instead.")
@@ -184,7 +187,7 @@ async def _all_runs(
     if not (client.services.has_accounting or filters.sessions):
         return found, {}
     try:
-        with rpc_errors():
+        with client.services.asking():
             so_far = await update_totals(client.accounting, found)
             if not waiting:
                 found = await with_recorded_runs(executor, client.accounting, found, filters, limit)
@@ -194,7 +197,7 @@ async def _all_runs(
             raise
         warn(
             "recorded and imported runs are left out, and costs are as each run stored them: "
-            f"{client.services.explain(error)}"
+            f"{error}"
         )
         return found, {}
 
@@ -228,7 +231,7 @@ async def _check_node(client: AsyncClient, run_id: str, node_id: str) -> None:
 
 async def _whole_id(client: AsyncClient, run_id: str) -> str:
     if not client.services.has_accounting:
-        return (await client.get(run_id)).run.run_id
+        return (await client.get(run_id, run_only=True)).run.run_id
     return await whole_run_id(client.services.optional_executor, client.accounting, run_id)
 
 

@@ -8,20 +8,20 @@ import click
 # this package, or with a dot before it in the one above.
 SECTIONS: dict[str, list[tuple[str, str, str]]] = {
     "Run workflows": [
-        ("run", "running:run", "Run a workflow."),
-        ("resume", "running:resume", "Continue a failed or paused run."),
-        ("fork", "running:fork", "Start a new run from one node of another."),
-        ("approve", "running:approve", "Approve the gate that a run is paused at."),
-        ("reject", "running:reject", "Reject the gate that a run is paused at."),
-        ("decide", "running:decide", "Give a gate any of its decisions."),
-        ("signal", "running:signal", "Send an event that a run waits for."),
-        ("cancel", "running:cancel", "Stop a run for good."),
+        ("run", "starting:run", "Run a workflow."),
+        ("resume", "redoing:resume", "Continue a failed or paused run."),
+        ("fork", "redoing:fork", "Start a new run from one node of another."),
+        ("approve", "steering:approve", "Approve the gate that a run is paused at."),
+        ("reject", "steering:reject", "Reject the gate that a run is paused at."),
+        ("decide", "steering:decide", "Give a gate any of its decisions."),
+        ("signal", "steering:signal", "Send an event that a run waits for."),
+        ("cancel", "steering:cancel", "Stop a run for good."),
     ],
     "Look at runs": [
         ("ui", ".ui.command:ui", "Open the live dashboard in a browser."),
         ("runs", "reading:runs", "List runs, newest first."),
         ("show", "reading:show", "Show a run's nodes, result and usage."),
-        ("watch", "running:watch", "Follow a run until it ends or needs a person."),
+        ("watch", "steering:watch", "Follow a run until it ends or needs a person."),
         ("output", "reading:output", "Print a run's result, or one node's output."),
         ("logs", "reading:logs", "Print the transcripts of a run's nodes."),
         ("diff", "run_files:diff", "Print what a run or a node changed."),
@@ -77,6 +77,6 @@ class LazyGroup(click.Group):
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         width = max(map(len, self.commands))
-        for title, commands in filter(lambda section: section[1], SECTIONS.items()):
+        for title, commands in SECTIONS.items():
             with formatter.section(title):
                 formatter.write_dl([(name.ljust(width), summary) for name, _, summary in commands])

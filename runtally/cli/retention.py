@@ -39,7 +39,8 @@ async def clean(
     )
     found = await pages(client.executor.CleanWorkspaces, request)
     workspaces = [one for page in found for one in page.workspaces]
-    status = exit_status.FAILED if run_id and any(one.kept_because for one in workspaces) else 0
+    is_refused = bool(run_id) and any(one.kept_because for one in workspaces)
+    status = exit_status.FAILED if is_refused else exit_status.OK
     if as_json:
         emit_json(
             [
@@ -55,7 +56,7 @@ async def clean(
     for one in workspaces:
         verb = "Kept" if one.kept_because else "Would remove" if dry_run else "Removed"
         emit(one_line(f"{verb} {one.directory}{one.kept_because and f': {one.kept_because}'}"))
-    if status and not force:
+    if is_refused and not force:
         tell("To remove it all the same, add --force.")
     elif run_id and not workspaces:
         emit("The run has no workspace of its own.")

@@ -9,7 +9,7 @@ from pathlib import Path
 import click
 
 from runtally.cli.options import json_option, run_argument, with_executed_run
-from runtally.cli.output import emit, emit_json, tell, warn
+from runtally.cli.output import emit, emit_bytes, emit_json, tell, warn
 from runtally.client import AsyncClient
 from runtally.reports.changes import changes_in_words, changes_json
 from runtally.reports.plain_text import aligned, one_line, printable
@@ -51,10 +51,10 @@ async def diff(
     elif not patch:
         tell("No file was changed.")
     elif sys.stdout.isatty():
-        for line in printable(patch.decode(errors="replace")).splitlines():
+        for line in printable(patch.decode(errors="replace")).removesuffix("\n").split("\n"):
             click.secho(line, fg=_COLOURS.get(line[:1]), color=not os.environ.get("NO_COLOR"))
     else:
-        sys.stdout.buffer.write(patch)
+        emit_bytes(patch)
 
 
 @click.command()
@@ -95,7 +95,7 @@ async def _print(client: AsyncClient, request: ReadArtifactsRequest) -> None:
         if sys.stdout.isatty():
             emit(decoder.decode(part.content), end="")
         else:
-            sys.stdout.buffer.write(part.content)
+            emit_bytes(part.content)
 
 
 async def _copy(client: AsyncClient, request: ReadArtifactsRequest, folder: Path) -> None:

@@ -1,6 +1,6 @@
 """The commands that look at a window of days."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from runtally.cli.formats import deliver, format_options
-from runtally.cli.options import json_option, pairs, with_client
+from runtally.cli.options import json_option, pair, with_client
 from runtally.cli.output import emit, emit_json, warn
 from runtally.client import AsyncClient
 from runtally.importers.sessions import take_in_new_sessions
@@ -51,12 +51,6 @@ def _window_options(command: Callable[..., Any]) -> Callable[..., Any]:
     return since(until(zone(command)))
 
 
-def _filters(
-    context: click.Context, parameter: click.Parameter, texts: tuple[str, ...]
-) -> list[tuple[str, str]]:
-    return [pairs(context, parameter, (text,)).popitem() for text in texts]
-
-
 @click.command()
 @click.option(
     "--by", multiple=True, metavar="KEY", help="Group by this. Repeatable.  [default: model]"
@@ -65,7 +59,7 @@ def _filters(
     "--where",
     multiple=True,
     metavar="KEY=VALUE",
-    callback=_filters,
+    type=pair,
     help="Only this usage. Repeat a key to allow several values.",
 )
 @click.option("--sub-runs", is_flag=True, help="Count sub-runs under the workflow and run on top.")
@@ -75,7 +69,7 @@ def _filters(
 async def spend(
     client: AsyncClient,
     by: tuple[str, ...],
-    where: list[tuple[str, str]],
+    where: Sequence[tuple[str, str]],
     sub_runs: bool,
     since: str,
     until: str,

@@ -2,24 +2,25 @@
 
 from __future__ import annotations
 
+import asyncio
 import os
-import warnings
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from contextlib import AsyncExitStack, suppress
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Self
+from warnings import warn
 
 from runtally.client.callers import caller_headers
 from runtally.client.connections import Patience, Services, open_services, service_addresses
+from runtally.client.lists import first_items, list_actions, page_size
+from runtally.client.places import choose_place
 from runtally.client.projects import StrPath, project_root, read_workflow
-from runtally.client.remote_work import check_agents_have_code, unsent_variables
 from runtally.client.values import Dollars, budget_limit, is_active, message_of, status_number
 from runtally.client.waiting import Claim, Waiter, goes_on_by_itself
 from runtally.reports.gather import each_page, whole_run_id
 from runtally_api.accounting.v1 import accounting_pb2, actions_pb2
 from runtally_api.executor.v1 import executor_pb2 as pb
-from service_kit.channels import rpc_errors
 from service_kit.environment import variable
 from service_kit.errors import (
     FailedPrecondition,
@@ -36,7 +37,6 @@ if TYPE_CHECKING:
     from runtally_api.executor.v1.executor_pb2_grpc import ExecutorServiceAsyncStub
 
 _AFTER_EVERY_EVENT = (2**31 - 1, 0)
-_LARGEST_PAGE = 1000
 
 
 class AsyncClient:
@@ -55,7 +55,7 @@ class AsyncClient:
         user: str = "",
         home: StrPath | None = None,
         database_url: str | None = None,
-        on_warning: Callable[[str], None] = warnings.warn,
+        on_warning: Callable[[str], None] = warn,
     ) -> None:
         self.home = Path(home).absolute() if home else home_dir()
         self.database_url = database_url or variable("RUNTALLY_DB")
@@ -120,7 +120,7 @@ class AsyncClient:
         on, "last" means this caller's newest run of `project`.
         """
         if not isinstance(workflow, pb.WorkflowFiles):
-            workflow = read_workflow(workflow, project)
+            workflow = await asyncio.to_thread(read_workflow, workflow, project)
         request = message_of(
             pb.StartRunRequest,
             source=workflow,
@@ -136,19 +136,14 @@ class AsyncClient:
             wait=wait,
         )
         if not self.embedded:
+            # With a key, the request can be sent again if its answer is lost.
             request.idempotency_key = idempotency_key or os.urandom(16).hex()
         root = project_root(project)
-        await self._choose_place(request, root, empty)
+        for warning in await choose_place(request, root, empty=empty, embedded=self.embedded):
+            self._on_warning(warning)
         headers = self.services.caller.headers = caller_headers(root, self.user)
-        patience = Patience(self.services)
-        while True:
-            try:
-                await self.services.connect()
-                with rpc_errors():
-                    response = await self.executor.StartRun(request, metadata=headers)
-                break
-            except Unavailable as error:
-                await patience.wait_or_raise(error)
+        starting = partial(self.executor.StartRun, request, metadata=headers)
+        response = await Patience(self.services).retry(starting)
         return await self._settle(response.run, wait, response.warnings)
 
     async def resume(
@@ -181,7 +176,7 @@ class AsyncClient:
             # A broken ResumeRun cannot be sent again, but a broken watch can.
             wait=wait and self.embedded,
         )
-        with rpc_errors():
+        with self.services.asking():
             response = await self.executor.ResumeRun(request)
         return await self._settle(response.run, wait, response.warnings)
 
@@ -205,7 +200,7 @@ class AsyncClient:
             budget=budget_limit(max_cost_usd, max_tokens),
             reload=reload,
         )
-        with rpc_errors():
+        with self.services.asking():
             response = await self.executor.ForkRun(request)
         return await self._settle(response.run, wait, response.warnings)
 
@@ -230,7 +225,7 @@ class AsyncClient:
             gate_id=gate_id,
             wait=wait and self.embedded,
         )
-        with rpc_errors():
+        with self.services.asking():
             response = await self.executor.DecideApproval(request)
         return await self._settle(response.run, wait)
 
@@ -242,7 +237,7 @@ class AsyncClient:
         An embedded run goes on in a process that already waits for it, or else in this one.
         """
         request = message_of(pb.SignalRunRequest, run_id=run_id, event=event, payload=payload)
-        with rpc_errors():
+        with self.services.asking():
             run = (await self.executor.SignalRun(request)).run
         if run.pause.due:
             run = await Waiter(self, run.run_id, Claim.PASSER_BY).wait_out(run)
@@ -251,13 +246,13 @@ class AsyncClient:
     async def wake(self, run_id: str = "") -> Sequence[pb.Run]:
         """Go on with this run if it is due, or with up to 200 that are. Returns those it woke."""
         request = message_of(pb.WakeRunsRequest, run_id=run_id)
-        with rpc_errors():
+        with self.services.asking():
             return (await self.executor.WakeRuns(request)).runs
 
     async def cancel(self, run_id: str, *, abandon: bool = False, wait: bool = False) -> pb.Run:
         """Stop a run for good. With `abandon`, a failed run is cancelled too."""
         request = message_of(pb.CancelRunRequest, run_id=run_id, abandon=abandon, wait=wait)
-        with rpc_errors():
+        with self.services.asking():
             return (await self.executor.CancelRun(request)).run
 
     async def wait(self, run_id: str, *, through_waits: bool = False) -> pb.Run:
@@ -268,7 +263,7 @@ class AsyncClient:
         if not through_waits:
             updates = self.watch(run_id, after=_AFTER_EVERY_EVENT)
             return [update.run async for update in updates if update.HasField("run")][-1]
-        run = (await self.get(run_id)).run
+        run = (await self.get(run_id, run_only=True)).run
         with Waiter(self, run.run_id, Claim.STARTER) as waiter:
             while goes_on_by_itself(run := await self.wait(run.run_id)):
                 await waiter.wait_out(run)
@@ -294,7 +289,7 @@ class AsyncClient:
             active = True
             try:
                 await self.services.connect()
-                with rpc_errors():
+                with self.services.asking():
                     async for update in call:
                         patience.renew()
                         if update.HasField("run"):
@@ -313,10 +308,11 @@ class AsyncClient:
             finally:
                 call.cancel()
 
-    async def get(self, run_id: str) -> pb.GetRunResponse:
-        """A run, its graph and its usage so far."""
-        with rpc_errors():
-            return await self.executor.GetRun(message_of(pb.GetRunRequest, run_id=run_id))
+    async def get(self, run_id: str, *, run_only: bool = False) -> pb.GetRunResponse:
+        """A run, its graph and its usage so far. `run_only` is quicker, and gives just the run."""
+        request = message_of(pb.GetRunRequest, run_id=run_id, run_only=run_only)
+        with self.services.asking():
+            return await self.executor.GetRun(request)
 
     async def usage(self, run_id: str) -> accounting_pb2.GetRunUsageResponse:
         """A run's totals now."""
@@ -324,7 +320,7 @@ class AsyncClient:
         request = accounting_pb2.GetRunUsageRequest(
             run_id=found.run.run_id, expected=found.expected
         )
-        with rpc_errors():
+        with self.services.asking():
             return await self.accounting.GetRunUsage(request)
 
     async def spend(
@@ -341,7 +337,7 @@ class AsyncClient:
 
         filters = (where or {}).items()
         request = spend_request(by, filters, since, until, time_zone, include_sub_runs)
-        with rpc_errors():
+        with self.services.asking():
             return await gather_spend(self.accounting, request)
 
     async def output(self, run_id: str, node_id: str = "") -> str:
@@ -350,13 +346,13 @@ class AsyncClient:
         if not (node_id := node_id or run.result_node_id):
             raise InvalidArgument(f"run {run.run_id} has no result; name one of its nodes")
         request = message_of(accounting_pb2.ReadOutputRequest, run_id=run.run_id, node_id=node_id)
-        with rpc_errors():
+        with self.services.asking():
             return "".join([part.text async for part in self.accounting.ReadOutput(request)])
 
     async def diff(self, run_id: str, node_id: str = "") -> str:
         """What a run, or one of its nodes, changed in its checkout, as a git patch."""
         request = message_of(pb.ReadChangesRequest, run_id=run_id, node_id=node_id)
-        with rpc_errors():
+        with self.services.asking():
             parts = [part.patch async for part in self.executor.ReadChanges(request)]
         return b"".join(parts).decode(errors="replace")
 
@@ -365,22 +361,7 @@ class AsyncClient:
     ) -> Sequence[actions_pb2.Action]:
         """Who did what, newest first, from each service that the token may ask."""
         whole_id = run_id and (await self._find(run_id)).run.run_id
-        fields = {"run_id": whole_id, "user": user, "page_size": max(1, min(limit, _LARGEST_PAGE))}
-        sources: list[tuple[Any, Any]] = []
-        if self.services.has_executor:
-            sources.append((self.executor.ListActions, pb.ListActionsRequest))
-        if self.services.has_accounting:
-            sources.append((self.accounting.ListActions, actions_pb2.ListActionsRequest))
-        found, refusals = [], []
-        for rpc, request_type in sources:
-            try:
-                with suppress(NotFound):  # The run may be one that only accounting knows.
-                    found += await _first(limit, "actions", rpc, message_of(request_type, **fields))
-            except PermissionDenied as error:
-                refusals.append(error)
-        if len(refusals) == len(sources):
-            raise refusals[0]
-        return sorted(found, key=lambda each: each.time.ToNanoseconds(), reverse=True)[:limit]
+        return await list_actions(self.services, whole_id, user, limit)
 
     async def list(
         self,
@@ -404,46 +385,23 @@ class AsyncClient:
             labels=labels,
             waiting=waiting,
             due=due,
-            page_size=max(1, min(limit, _LARGEST_PAGE)),
+            page_size=page_size(limit),
         )
-        return await _first(limit, "runs", self.executor.ListRuns, request)
-
-    async def _choose_place(self, request: pb.StartRunRequest, project: Path, empty: bool) -> None:
-        place = request.workspace
-        if empty:
-            if place.directory or place.git_url:
-                raise InvalidArgument("give one of a directory, a git URL and an empty folder")
-        elif self.embedded:
-            if not place.git_url:
-                place.directory = os.path.abspath(place.directory or project)
-        elif not place.directory:
-            if not place.git_url:
-                await check_agents_have_code(request, project)
-            for warning in unsent_variables(project):
-                self._on_warning(warning)
+        with self.services.asking():
+            pages = each_page(self.executor.ListRuns, request)
+            return await first_items((page.runs async for page in pages), limit)
 
     async def _find(self, run_id: str) -> pb.GetRunResponse:
         """Of a run that only accounting knows, this has just the whole id."""
         with suppress(NotFound, PermissionDenied):
             if self.services.has_executor:
                 return await self.get(run_id)
-        with rpc_errors():
+        with self.services.asking():
             whole_id = await whole_run_id(None, self.accounting, run_id)
         return pb.GetRunResponse(run=pb.Run(run_id=whole_id))
 
-    async def _settle(self, run: pb.Run, wait: bool, said: Sequence[str] = ()) -> pb.Run:
-        """`said` holds the executor's warnings."""
-        for warning in said:
+    async def _settle(self, run: pb.Run, wait: bool, warnings: Sequence[str] = ()) -> pb.Run:
+        """Pass on the executor's warnings, and wait for the run if asked to."""
+        for warning in warnings:
             self._on_warning(warning)
         return await self.wait(run.run_id) if wait and is_active(run) else run
-
-
-async def _first(limit: int, field: str, rpc: Any, request: Any) -> list[Any]:
-    """The first items of a paged list."""
-    items: list[Any] = []
-    with rpc_errors():
-        async for page in each_page(rpc, request):
-            items.extend(getattr(page, field))
-            if len(items) >= limit:
-                break
-    return items[:limit]

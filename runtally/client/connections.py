@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
-from contextlib import AsyncExitStack, asynccontextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 import grpc
 
 from runtally.client.callers import Caller
 from runtally_api.accounting.v1.accounting_pb2_grpc import AccountingServiceStub
 from runtally_api.executor.v1.executor_pb2_grpc import ExecutorServiceStub
-from service_kit.channels import open_aio_channel
+from service_kit.channels import open_aio_channel, rpc_errors
 from service_kit.environment import variable
 from service_kit.errors import FailedPrecondition, InvalidArgument, Unavailable
 
@@ -23,10 +23,16 @@ if TYPE_CHECKING:
     from runtally_api.accounting.v1.accounting_pb2_grpc import AccountingServiceAsyncStub
     from runtally_api.executor.v1.executor_pb2_grpc import ExecutorServiceAsyncStub
 
+T = TypeVar("T")
+
 # Longer than a rolling restart or a takeover should take.
 _PATIENCE_SECONDS = 300.0
 _RETRY_SECONDS = 0.25
 _CONNECTING = (grpc.ChannelConnectivity.IDLE, grpc.ChannelConnectivity.CONNECTING)
+
+
+class _Unreachable(Unavailable):
+    """Its message names the service already."""
 
 
 class Services:
@@ -71,16 +77,25 @@ class Services:
             await channel.wait_for_state_change(state)
         self.reached_executor = state == grpc.ChannelConnectivity.READY
 
-    def explain(self, error: Unavailable) -> Unavailable:
-        """Name the service that is down, if one is."""
-        for service, address in self.addresses.items():
-            if self._channels[service].get_state() == grpc.ChannelConnectivity.TRANSIENT_FAILURE:
-                cause = str(error).rpartition(": ")[2]
-                return Unavailable(
-                    f"cannot reach the {service} service at {address} ({cause}); check "
-                    f"RUNTALLY_{service.upper()}, and that `runtally serve {service}` is running"
-                )
-        return error
+    @contextmanager
+    def asking(self) -> Iterator[None]:
+        """A call that fails in the block raises our own error, naming a service that is down."""
+        try:
+            with rpc_errors():
+                yield
+        except _Unreachable:
+            raise
+        except Unavailable as error:
+            for service, address in self.addresses.items():
+                state = self._channels[service].get_state()
+                if state == grpc.ChannelConnectivity.TRANSIENT_FAILURE:
+                    cause = str(error).rpartition(": ")[2]
+                    raise _Unreachable(
+                        f"cannot reach the {service} service at {address} ({cause}); check "
+                        f"RUNTALLY_{service.upper()}, and that `runtally serve {service}` "
+                        "is running"
+                    ) from error
+            raise
 
     def _channel(self, service: str) -> grpc.aio.Channel:
         if service not in self._channels:
@@ -98,14 +113,25 @@ class Patience:
         self._seconds = seconds
         self._lost_at: float | None = None
 
+    async def retry(self, call: Callable[[], Awaitable[T]]) -> T:
+        """For a call that is harmless to make twice."""
+        while True:
+            try:
+                await self._services.connect()
+                with self._services.asking():
+                    return await call()
+            except Unavailable as error:
+                await self.wait_or_raise(error)
+
     def renew(self) -> None:
+        """The executor has answered, so a later loss starts the clock again."""
         self._lost_at = None
 
     async def wait_or_raise(self, error: Unavailable) -> None:
         now = time.monotonic()
         self._lost_at = self._lost_at or now
         if not self._services.reached_executor or now - self._lost_at > self._seconds:
-            raise self._services.explain(error) from error
+            raise error
         await asyncio.sleep(_RETRY_SECONDS)
 
 

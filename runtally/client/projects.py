@@ -45,6 +45,8 @@ def _is_public(folder: str) -> bool:
 
 
 def _is_project(folder: str) -> bool:
-    found = {Path(folder, mark) for mark in _MARKS if os.access(f"{folder}/{mark}", os.F_OK)}
+    marks = (os.path.join(folder, mark) for mark in _MARKS)
+    found = {os.path.realpath(mark) for mark in marks if os.path.exists(mark)}
     # These hold the user's own workflows and settings, for every project.
-    return bool(found and found - {home_dir(), Path(os.path.expanduser("~/.archon"))})
+    personal = [str(home_dir()), os.path.expanduser("~/.archon")] if found else []
+    return bool(found - {os.path.realpath(path) for path in personal})

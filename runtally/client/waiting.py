@@ -17,8 +17,6 @@ from typing import Protocol, Self
 from executor_service.workspaces.locks import open_lock
 from runtally.client.connections import Patience, Services
 from runtally_api.executor.v1.executor_pb2 import GetRunRequest, Run
-from service_kit.channels import rpc_errors
-from service_kit.errors import Unavailable
 
 _POLL_SECONDS = 0.4
 _DUE_POLL_SECONDS = 0.1
@@ -27,7 +25,7 @@ _POLLS_LEFT_TO_OTHERS = 50
 
 
 class Claim(IntEnum):
-    """To wake a run. The best comes first."""
+    """A process's claim to be the one that wakes a run. The best comes first."""
 
     # It started, resumed or answered the run.
     STARTER = 0
@@ -36,6 +34,7 @@ class Claim(IntEnum):
     PASSER_BY = 2
 
 
+# Each run has a byte for each claim, and then one that its background process locks.
 _BACKGROUND_BYTE = len(Claim)
 
 
@@ -103,15 +102,8 @@ class Waiter:
         return run
 
     async def _look(self) -> Run:
-        request = GetRunRequest(run_id=self._run_id, run_only=True)
-        patience = Patience(self._client.services)
-        while True:
-            try:
-                await self._client.services.connect()
-                with rpc_errors():
-                    return (await self._client.services.executor.GetRun(request)).run
-            except Unavailable as error:
-                await patience.wait_or_raise(error)
+        services, request = self._client.services, GetRunRequest(run_id=self._run_id, run_only=True)
+        return (await Patience(services).retry(lambda: services.executor.GetRun(request))).run
 
     def _is_held(self, claim: Claim) -> bool:
         if not self._try_lock(claim):

@@ -96,7 +96,7 @@ async def gather_run(
     if large_outputs:
         for node in nodes.values():
             if node.state == "completed" and node.record.output_bytes:
-                node.record.output = await read_output(accounting, run.run_id, node.record)
+                node.large_output = await read_output(accounting, run.run_id, node.record)
     return RunView(
         run,
         snapshot.usage,

@@ -54,10 +54,12 @@ class NodeView:
     # Empty if the node has not started.
     record: NodeRecord
     restored: bool
+    # An output that the record does not hold. Kept out of it, since protobuf copies on each read.
+    large_output: str = ""
 
     @property
     def output(self) -> str:
-        return self.record.output if self.state == "completed" else ""
+        return (self.large_output or self.record.output) if self.state == "completed" else ""
 
     @property
     def state_in_words(self) -> str:

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from runtally.reports import figures
-from runtally.reports.plain_text import aligned, one_line, printable
+from runtally.reports.plain_text import aligned, one_line
 from runtally.reports.run_view import (
     NOTHING_SPENT,
     NodeView,
@@ -22,8 +22,6 @@ _QUIET_STATES = ("completed", "skipped", "pending")
 def run_summary(view: RunView) -> str:
     run = view.run
     lines = [one_line(f"Run {run.run_id}{run.workflow and f' ({run.workflow})'}: {view.status}")]
-    if run.error:
-        lines += [f"  {line}" for line in printable(run.error).splitlines()]
     for section in (_nodes(view), _stopped_calls(view), _totals(view)):
         if section:
             lines += ["", *section]

@@ -1,15 +1,14 @@
 """What a page is given, and what it gives back."""
 
-from collections.abc import Awaitable, Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from starlette.datastructures import QueryParams
 
-from runtally.client import AsyncClient, rpc_errors
+from runtally.client import AsyncClient
 from runtally.ui.activity import Activities
-from service_kit.errors import Unavailable
 
 
 @dataclass(frozen=True)
@@ -27,14 +26,8 @@ class Visitor:
     sees_runs: bool = True
     activities: Activities = field(default_factory=Activities)
 
-    @contextmanager
-    def asking(self) -> Iterator[None]:
-        """A call that fails in the block raises our own error, which names an absent service."""
-        try:
-            with rpc_errors():
-                yield
-        except Unavailable as error:
-            raise self.client.services.explain(error) from error
+    def asking(self) -> AbstractContextManager[None]:
+        return self.client.services.asking()
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Every mistake gets a message and an exit status. The `cli` fixture refuses any traceback."""
 
+import json
 import os
 import re
 import subprocess
@@ -10,6 +11,7 @@ import click
 import pytest
 
 from runtally.cli.entry import runtally
+from runtally.cli.output import emit_json
 from runtally.cli.registry import SECTIONS
 from tests.support.cli import RUNTALLY
 from tests.support.waiting import free_port
@@ -90,7 +92,8 @@ def test_a_server_that_is_not_there_is_named(cli):
     assert "RUNTALLY_ACCOUNTING" in cli("run", "w", status=2).stderr
     cli.env["RUNTALLY_ACCOUNTING"] = address
     for command in (["run", "w"], ["runs"]):
-        assert f"cannot reach the executor service at {address}" in cli(*command, status=1).stderr
+        said = cli(*command, status=1).stderr
+        assert said.count(f"cannot reach the executor service at {address}") == 1
 
 
 def test_a_closed_pipe_ends_the_command_quietly_and_spares_the_run(cli):
@@ -103,6 +106,25 @@ def test_a_closed_pipe_ends_the_command_quietly_and_spares_the_run(cli):
     os.close(writing)
     assert (done.returncode, done.stderr) == (141, b"")
     assert cli.json("show", "last")["status"] == "completed"
+
+
+@pytest.mark.parametrize("command", ["diff last", "artifacts last made"])
+def test_bytes_that_cannot_be_delivered_end_the_command_as_text_does(cli, command):
+    cli.workflow("makes", "nodes: [{id: a, bash: 'seq 100000 | tee made > $ARTIFACTS_DIR/made'}]")
+    cli.make_repository()
+    cli("run", "makes")
+    for ending, status in (("| true", 141), ("> /dev/full", 1)):
+        cli.spawn("-o", "pipefail", "-c", f"runtally {command} {ending}", program=["bash"]).finish(
+            status
+        )
+
+
+@pytest.mark.parametrize(
+    "value", [{}, [], "é", {"a": {"b": {"c": 1}, "d": []}, '"': [1, {"e": None}]}]
+)
+def test_json_in_parts_is_the_same_json(capsys, value):
+    emit_json(value)
+    assert capsys.readouterr().out == f"{json.dumps(value)}\n"
 
 
 def test_a_terminal_that_knows_only_ascii_gets_its_output(cli):

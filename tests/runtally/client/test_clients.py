@@ -96,6 +96,8 @@ async def test_an_executor_that_never_answered_is_not_waited_for(project):
     async with AsyncClient(f"127.0.0.1:{free_port()}") as client:
         with pytest.raises(Unavailable, match="cannot reach the executor"):
             await client.start("echo")
+        with pytest.raises(Unavailable, match="cannot reach the executor"):
+            await client.get("last")
 
 
 def test_a_wrong_argument_is_named_and_a_client_opens_again(project):

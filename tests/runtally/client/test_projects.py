@@ -24,3 +24,13 @@ def test_the_nearest_project_that_is_neither_personal_nor_public(
     public.chmod(0o1777)
     monkeypatch.setenv("HOME", str(public / "home"))
     assert project_root(start) == public / root
+
+
+def test_a_home_behind_a_link_is_no_project_either(tmp_path, monkeypatch):
+    start = tmp_path / "real/notes"
+    for folder in (start, tmp_path / "real/.archon", tmp_path / "real/.runtally"):
+        folder.mkdir(parents=True)
+    (tmp_path / "link").symlink_to("real")
+    monkeypatch.setenv("HOME", str(tmp_path / "link"))
+    monkeypatch.setenv("RUNTALLY_HOME", str(tmp_path / "link/.runtally"))
+    assert project_root(start) == start

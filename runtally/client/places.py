@@ -1,6 +1,11 @@
-"""A remote run gets a workflow's files and nothing else of its project, unless it is told to."""
+"""Decides where a new run works.
+
+An embedded run works in its project. A remote one gets the workflow's files and nothing else of the
+project, unless it is told to.
+"""
 
 import asyncio
+import os
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
@@ -10,7 +15,25 @@ from runtally_api.executor.v1.executor_pb2 import StartRunRequest, WorkflowFiles
 from service_kit.errors import FailedPrecondition, InvalidArgument
 
 
-async def check_agents_have_code(request: StartRunRequest, project: Path) -> None:
+async def choose_place(
+    request: StartRunRequest, project: Path, *, empty: bool, embedded: bool
+) -> list[str]:
+    """Completes the request's workspace, and returns warnings about it."""
+    place = request.workspace
+    if empty:
+        if place.directory or place.git_url:
+            raise InvalidArgument("give one of a directory, a git URL and an empty folder")
+    elif embedded:
+        if not place.git_url:
+            place.directory = os.path.abspath(place.directory or project)
+    elif not place.directory:
+        if not place.git_url:
+            await _check_agents_have_code(request, project)
+        return _unsent_variables(project)
+    return []
+
+
+async def _check_agents_have_code(request: StartRunRequest, project: Path) -> None:
     """For a run that would work in an empty folder."""
     checkout = find_checkout(project)
     if checkout is None:
@@ -25,7 +48,7 @@ async def check_agents_have_code(request: StartRunRequest, project: Path) -> Non
         )
 
 
-def unsent_variables(project: Path) -> list[str]:
+def _unsent_variables(project: Path) -> list[str]:
     """Warnings for a run that does not work in `project`."""
     files = (project / folder / ".env" for folder in (".runtally", ".archon"))
     return [
