@@ -11,6 +11,7 @@ from tests.support.stand_in_cluster import HUGE, StandInCluster
 from tests.support.waiting import wait_until
 
 TEAM_KEY = "the-key-of-the-team"
+ARTIFACTS = "teams/default/*/runs/*/artifacts"
 
 
 @pytest.fixture
@@ -50,6 +51,11 @@ def test_a_run_does_all_its_work_in_pods_and_leaves_none(cli, cluster, executor,
         {"id": "group", "depends_on": ["first"], "loop_group": group},
         {"id": "child", "depends_on": ["first"], **child},
         {"id": "pid", "call": "os:getpid"},
+        bash(
+            "needless",
+            "sleep 600",
+            superseded_by=[{"node": "first", "when": "$first.output != ''"}],
+        ),
         {"id": "gate", "depends_on": ["group", "child"], "approval": {"message": "Go on?"}},
         bash("last", 'test $first.output = "$(cat made)"', depends_on=["gate"]),
         container={"image": "tools/go", "resources": {"requests": {"cpu": 2}}},
@@ -73,7 +79,8 @@ def test_a_run_does_all_its_work_in_pods_and_leaves_none(cli, cluster, executor,
     assert "does not accept" in cli("show", "last", env=token, status=None).stderr
 
     run = cli.json("approve", "last")
-    assert set(states(run).values()) == {"completed"} and figures(run["usage"]) == (100, 10, True)
+    assert (run["status"], states(run)["needless"]) == ("completed", "superseded")
+    assert figures(run["usage"]) == (100, 10, True)
     assert "2 files changed" in cli("show", "last").stdout and len(cluster.processes) == 2
     diff = cli("diff", "last").stdout
     assert "+[hidden]" in diff and TEAM_KEY not in diff + json.dumps(run)
@@ -95,7 +102,7 @@ def test_an_agent_goes_on_when_its_pod_is_taken_away(cli, cluster, executor, mod
     write_workflow(cli, "job", agent)
     command = cli.spawn("run", "job", "--empty", "--json")
 
-    (edits,) = wait_until(lambda: list(cli.home.rglob("edits")), what="the first edit")
+    (edits,) = wait_until(lambda: list(cli.home.glob(f"{ARTIFACTS}/edits")), what="the first edit")
     cluster.evict(cluster.only_job())
     executor.process.wait_for("pod_leaving")
     (next(cli.home.glob("teams/default/state/*")) / "go").touch()
@@ -129,7 +136,7 @@ def test_pods_that_cannot_work_say_why(cli, cluster, executor):
 
     write_workflow(cli, "long", bash("a", 'touch "$ARTIFACTS_DIR/began"; sleep 60'))
     cli("run", "long", "--empty", "--detach")
-    wait_until(lambda: list(cli.home.rglob("began")))
+    wait_until(lambda: list(cli.home.glob(f"{ARTIFACTS}/began")))
     executor.process.send(signal.SIGSTOP)
     orphan = cluster.only_job()
     assert cluster.processes[orphan].wait(30) == 0
