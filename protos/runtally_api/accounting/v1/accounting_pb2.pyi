@@ -698,7 +698,7 @@ class ListRecordedRunsRequest(_message.Message):
     """Only sessions that logs or telemetry showed, or if false, only other runs. Default: both."""
     @_builtins.property
     def where(self) -> _containers.RepeatedCompositeFieldContainer[_spend_pb2.Filter]:
-        """As in GetSpendRequest, for the keys "workflow", "project", "user", "source" and "label:KEY"."""
+        """As in GetSpendRequest, for "run", "workflow", "project", "user", "source" and "label:KEY"."""
 
     def __init__(
         self,
