@@ -39,6 +39,8 @@ class AgentProcess(asyncio.SubprocessProtocol):
         self.started_with = started_with
         # Its last call has left nothing behind in it, so it may serve another.
         self.is_reusable = False
+        # It has answered its first request, or will never do so.
+        self.has_started = asyncio.Event()
         self.stderr: deque[str] = deque(maxlen=20)
         self._transport: asyncio.SubprocessTransport | None = None
         self._older_pids: set[int] = set()
@@ -74,6 +76,7 @@ class AgentProcess(asyncio.SubprocessProtocol):
     async def close(self) -> None:
         """Let it complete its files and exit."""
         self.is_reusable = False
+        self.has_started.set()
         if self._transport:
             self._ask_to_exit(self._transport)
             with suppress(TimeoutError):
@@ -149,6 +152,7 @@ class AgentProcess(asyncio.SubprocessProtocol):
         return answer
 
     def _answer(self, request_id: str, answer: Json | None) -> None:
+        self.has_started.set()
         if (waiting := self._answers.pop(request_id, None)) and not waiting.done():
             waiting.set_result(answer)
 

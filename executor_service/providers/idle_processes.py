@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -14,10 +15,13 @@ from executor_service.graph.model import RunContext
 _MOST_IDLE = 4
 # After a longer gap, the time that a start takes no longer matters.
 _IDLE_SECONDS = 5.0
+# A start that takes longer is waiting for something, and no longer holds up the others.
+_BUSY_START_SECONDS = 0.5
 
 
 class Process(Protocol):
     is_reusable: bool
+    has_started: asyncio.Event
 
     @property
     def is_running(self) -> bool: ...
@@ -34,6 +38,8 @@ class IdleProcesses:
         # The oldest first.
         self._timers: dict[Process, asyncio.TimerHandle] = {}
         self._endings: set[asyncio.Task[None]] = set()
+        self._cores = asyncio.Semaphore(os.cpu_count() or 1)
+        self._starts: set[asyncio.Task[None]] = set()
 
     def keep(self, process: Process) -> None:
         loop = asyncio.get_running_loop()
@@ -41,7 +47,28 @@ class IdleProcesses:
         if len(self._timers) > _MOST_IDLE:
             self._end(next(iter(self._timers)))
 
-    def take(self, kind: type[_P], fits: Callable[[_P], bool]) -> _P | None:
+    async def take_or_make(
+        self, kind: type[_P], fits: Callable[[_P], bool], make: Callable[[], _P]
+    ) -> _P:
+        """A start keeps a core busy, so more starts than cores would only slow each other."""
+        if idle := self._take(kind, fits):
+            return idle
+        await self._cores.acquire()
+        if idle := self._take(kind, fits):
+            self._cores.release()
+            return idle
+        process = make()
+        self._starts.add(start := asyncio.create_task(self._hold_core(process)))
+        start.add_done_callback(self._starts.discard)
+        return process
+
+    async def end_all(self) -> None:
+        for process in list(self._timers):
+            self._end(process)
+        if self._endings:
+            await asyncio.wait(self._endings)
+
+    def _take(self, kind: type[_P], fits: Callable[[_P], bool]) -> _P | None:
         for each in self._timers:
             if isinstance(each, kind) and each.is_running and each.is_reusable and fits(each):
                 self._timers.pop(each).cancel()
@@ -49,11 +76,10 @@ class IdleProcesses:
                 return each
         return None
 
-    async def end_all(self) -> None:
-        for process in list(self._timers):
-            self._end(process)
-        if self._endings:
-            await asyncio.wait(self._endings)
+    async def _hold_core(self, process: Process) -> None:
+        with suppress(TimeoutError):
+            await asyncio.wait_for(process.has_started.wait(), _BUSY_START_SECONDS)
+        self._cores.release()
 
     def _end(self, process: Process) -> None:
         self._timers.pop(process).cancel()
@@ -73,7 +99,7 @@ def file_versions(folders: Iterable[Path], patterns: Iterable[str]) -> list[tupl
     """Of the files that a program reads only when it starts, to tell if they change. It blocks."""
 
     def versions() -> Iterator[tuple[Path, int, int]]:
-        for folder in folders:
+        for folder in filter(os.path.isdir, folders):
             with suppress(OSError):
                 for path in (path for pattern in patterns for path in folder.glob(pattern)):
                     status = path.stat()

@@ -16,7 +16,7 @@ _BACKGROUND_SECONDS = 600
 _PROMPT_IS_DONE = ("completed", "cancelled", "discarded")
 
 # Every process tells us of these, under this callback id.
-_OUR_EVENTS = ("SubagentStart", "PreToolUse", "PostToolBatch")
+_OUR_EVENTS = ("SubagentStart", "PostToolBatch")
 _OUR_HOOK = "runtally"
 
 
@@ -89,7 +89,7 @@ class ClaudeProcess(AgentProcess):
                 "client_composed": not is_command,
             }
         )
-        is_done = is_between_turns = False
+        is_done = is_between_turns = tells_state = False
         with suppress(TimeoutError):
             while True:
                 waits = is_between_turns and not has_subagents()
@@ -97,6 +97,8 @@ class ClaudeProcess(AgentProcess):
                     message = await self.next_message()
                 yield message
                 match message:
+                    case {"type": "result"} if not tells_state:
+                        return
                     case {"type": "result"}:
                         is_between_turns = True
                         is_done |= prompt_id in message.get("user_message_uuids", [prompt_id])
@@ -104,8 +106,10 @@ class ClaudeProcess(AgentProcess):
                         is_between_turns = False
                     case {"type": "command_lifecycle"} if message["command_uuid"] == prompt_id:
                         is_done |= message["state"] in _PROMPT_IS_DONE
-                    case {"subtype": "session_state_changed", "state": "idle"} if is_done:
-                        return
+                    case {"subtype": "session_state_changed", "state": state}:
+                        tells_state = True
+                        if is_done and state == "idle":
+                            return
 
     def _take(self, message: Json) -> None:
         match message:

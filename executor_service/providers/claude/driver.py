@@ -82,14 +82,16 @@ async def _process_for(request: Request, attempt: Attempt, home: Path) -> Claude
         )
         return has_session and idle.started_with == started_with
 
-    if idle_processes := request.idle_processes:
-        if request.session_id and not request.fork_session:
-            # One of them may be in that session, and would not know what this call adds.
-            await idle_processes.end_all()
-        elif idle := idle_processes.take(ClaudeProcess, fits):
-            return idle
-    folder = attempt.scratch_dir.with_suffix(".program")
-    return ClaudeProcess(mark_for(request, attempt), folder, started_with)
+    def make() -> ClaudeProcess:
+        folder = attempt.scratch_dir.with_suffix(".program")
+        return ClaudeProcess(mark_for(request, attempt), folder, started_with)
+
+    if request.idle_processes is None:
+        return make()
+    if request.session_id and not request.fork_session:
+        # One of them may be in that session, and would not know what this call adds.
+        await request.idle_processes.end_all()
+    return await request.idle_processes.take_or_make(ClaudeProcess, fits, make)
 
 
 def _started_with(request: Request, home: Path) -> object:
@@ -232,13 +234,13 @@ class _Conversation:
         )
 
     async def _on_hook(self, event: Json) -> Json:
-        """Stops the call before its next request, but lets a subagent finish its work."""
-        if event["hook_event_name"] != "PostToolBatch":
+        """Stops the call before its next request. A subagent is left to finish its work."""
+        if event.get("agent_id"):
             await self._transcripts.on_hook(event)
             return {}
         answers = any(call["tool_name"] == STRUCTURED_OUTPUT for call in event["tool_calls"])
         stops = self._is_stopping or self._attempt.is_winding_down
-        if not stops or answers or event.get("agent_id"):
+        if not stops or answers:
             return {}
         self._held_back = True
         return {"continue": False, "stopReason": WOUND_DOWN.detail}

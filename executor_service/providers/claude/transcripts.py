@@ -23,10 +23,6 @@ class Transcripts:
         self._unwritten: set[str] = set()
         self._reading = asyncio.Lock()
 
-    def add(self, task_id: str, path: str) -> None:
-        if task_id not in self._files:
-            self._files[task_id] = SessionFile(path)
-
     async def follow(self) -> None:
         """Runs until it is cancelled."""
         while True:
@@ -39,16 +35,16 @@ class Transcripts:
             await asyncio.shield(self._read_new_lines())
 
     async def on_hook(self, event: Json) -> None:
-        """Learn of a subagent, and hold its tool call until the response behind it is counted.
+        """Learn of a subagent, and hold its next request until its last response is counted.
 
         Claude Code writes a transcript ten times a second, and a quick subagent would run ahead.
         """
-        if task_id := event.get("agent_id"):
+        task_id = event["agent_id"]
+        if event["hook_event_name"] == "SubagentStart":
             folder = Path(event["transcript_path"]).with_suffix("") / "subagents"
-            if event["hook_event_name"] == "SubagentStart":
-                self.add(task_id, str(folder / f"agent-{task_id}.jsonl"))
-            elif task_id in self._files and task_id not in self._unwritten:
-                await self._catch_up(task_id, event["tool_use_id"])
+            self._files.setdefault(task_id, SessionFile(str(folder / f"agent-{task_id}.jsonl")))
+        elif task_id in self._files and task_id not in self._unwritten:
+            await self._catch_up(task_id, event["tool_calls"][-1]["tool_use_id"])
 
     async def _catch_up(self, task_id: str, tool_use_id: str) -> None:
         try:

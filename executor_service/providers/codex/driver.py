@@ -71,12 +71,17 @@ async def _process_for(request: Request, attempt: Attempt, home: Path) -> CodexP
     folders = [home, *(folder / name for folder in above for name in (".codex", ".agents"))]
     files = await asyncio.to_thread(file_versions, folders, _SETTINGS_FILES)
     started_with = (request.directory, program_environment(request), files)
-    idle = request.idle_processes
-    if codex := idle and idle.take(CodexProcess, lambda each: each.started_with == started_with):
-        return codex
-    # Codex lets commands write to $TMPDIR, so the process gets one of its own.
-    folder = Path(tempfile.mkdtemp(prefix="runtally-"))
-    return CodexProcess(mark_for(request, attempt), folder, started_with)
+
+    def make() -> CodexProcess:
+        # Codex lets commands write to $TMPDIR, so the process gets one of its own.
+        folder = Path(tempfile.mkdtemp(prefix="runtally-"))
+        return CodexProcess(mark_for(request, attempt), folder, started_with)
+
+    if request.idle_processes is None:
+        return make()
+    return await request.idle_processes.take_or_make(
+        CodexProcess, lambda idle: idle.started_with == started_with, make
+    )
 
 
 class _Conversation:

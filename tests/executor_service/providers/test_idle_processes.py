@@ -141,8 +141,11 @@ async def test_codex_has_an_empty_temporary_folder_for_each_call(run):
     assert first.pids == second.pids and "  has[]\n" in second.transcript
 
 
-class Idle:
+class Fake:
     is_running = is_reusable = True
+
+    def __init__(self):
+        self.has_started = asyncio.Event()
 
     async def end(self):
         self.is_running = False
@@ -150,11 +153,25 @@ class Idle:
 
 async def test_few_are_idle_and_not_for_long(monkeypatch):
     monkeypatch.setattr(idle_processes, "_IDLE_SECONDS", 0.05)
-    idle, processes = IdleProcesses(), [Idle() for _ in range(10)]
+    idle, processes = IdleProcesses(), [Fake() for _ in range(10)]
     for process in processes:
         idle.keep(process)
-    taken = idle.take(Idle, lambda _: True)
-    await asyncio.sleep(0)
+
+    taken = await idle.take_or_make(Fake, bool, Fake)
 
     assert taken is processes[-idle_processes._MOST_IDLE]
     await eventually(lambda: [each for each in processes if each.is_running] == [taken])
+
+
+async def test_starts_wait_for_a_core_but_not_for_a_start_that_hangs(monkeypatch):
+    monkeypatch.setattr("os.cpu_count", lambda: 1)
+    monkeypatch.setattr(idle_processes, "_BUSY_START_SECONDS", 0.05)
+    idle = IdleProcesses()
+    hanging = await idle.take_or_make(Fake, bool, Fake)
+    waiting = asyncio.create_task(idle.take_or_make(Fake, bool, Fake))
+    await asyncio.sleep(0)
+    assert not waiting.done()
+
+    idle.keep(finished := Fake())
+
+    assert await waiting is finished and not hanging.has_started.is_set()
