@@ -51,11 +51,6 @@ def test_a_run_does_all_its_work_in_pods_and_leaves_none(cli, cluster, executor,
         {"id": "group", "depends_on": ["first"], "loop_group": group},
         {"id": "child", "depends_on": ["first"], **child},
         {"id": "pid", "call": "os:getpid"},
-        bash(
-            "needless",
-            "sleep 600",
-            superseded_by=[{"node": "first", "when": "$first.output != ''"}],
-        ),
         {"id": "gate", "depends_on": ["group", "child"], "approval": {"message": "Go on?"}},
         bash("last", 'test $first.output = "$(cat made)"', depends_on=["gate"]),
         container={"image": "tools/go", "resources": {"requests": {"cpu": 2}}},
@@ -79,8 +74,7 @@ def test_a_run_does_all_its_work_in_pods_and_leaves_none(cli, cluster, executor,
     assert "does not accept" in cli("show", "last", env=token, status=None).stderr
 
     run = cli.json("approve", "last")
-    assert (run["status"], states(run)["needless"]) == ("completed", "superseded")
-    assert figures(run["usage"]) == (100, 10, True)
+    assert set(states(run).values()) == {"completed"} and figures(run["usage"]) == (100, 10, True)
     assert "2 files changed" in cli("show", "last").stdout and len(cluster.processes) == 2
     diff = cli("diff", "last").stdout
     assert "+[hidden]" in diff and TEAM_KEY not in diff + json.dumps(run)
@@ -118,7 +112,7 @@ def test_an_agent_goes_on_when_its_pod_is_taken_away(cli, cluster, executor, mod
 
 
 @pytest.mark.parametrize("executor", [["--lease-seconds=6"]], indirect=True)
-def test_pods_that_cannot_work_say_why(cli, cluster, executor):
+def test_pods_say_why_they_cannot_work_and_end_without_their_executor(cli, cluster, executor):
     write_workflow(cli, "other", bash("a", "true"), container={"image": "anything/else"})
     assert "allows only runtally, tools/*" in cli("run", "other", "--empty", status=None).stderr
 
@@ -134,7 +128,18 @@ def test_pods_that_cannot_work_say_why(cli, cluster, executor):
     run = cli.json("run", "killed", "--empty", status=1)
     assert "its pod ended: OOMKilled" in run["error"] and not run["usage"]["complete"]
 
-    write_workflow(cli, "long", bash("a", 'touch "$ARTIFACTS_DIR/began"; sleep 60'))
+    write_workflow(
+        cli,
+        "long",
+        bash("needless", "echo $$ > pid; exec sleep 600", superseded_by=["check"]),
+        bash("check", "until [ -s pid ]; do sleep 0.05; done; false"),
+        bash(
+            "after_the_stop",
+            '! kill -0 $(cat pid) && touch "$ARTIFACTS_DIR/began" && sleep 60',
+            depends_on=["needless"],
+            trigger_rule="all_done",
+        ),
+    )
     cli("run", "long", "--empty", "--detach")
     wait_until(lambda: list(cli.home.glob(f"{ARTIFACTS}/began")))
     executor.process.send(signal.SIGSTOP)
