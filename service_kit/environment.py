@@ -12,6 +12,17 @@ SECRET_VARIABLES = (
     "RUNTALLY_TLS_KEY",
     "RUNTALLY_DB",
 )
+# Git gives these to a hook. They would point git at the hook's checkout from any other directory.
+GIT_HOOK_VARIABLES = (
+    "GIT_DIR",
+    "GIT_WORK_TREE",
+    "GIT_INDEX_FILE",
+    "GIT_COMMON_DIR",
+    "GIT_OBJECT_DIRECTORY",
+    "GIT_ALTERNATE_OBJECT_DIRECTORIES",
+    "GIT_QUARANTINE_PATH",
+)
+NOT_INHERITED = frozenset((*SECRET_VARIABLES, *GIT_HOOK_VARIABLES))
 HIDDEN = "[hidden]"
 
 _DATABASE_URL = re.compile(r"postgres(?:ql)?(?:\+\w+)?://[^\s\"']+")

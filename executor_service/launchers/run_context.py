@@ -16,6 +16,7 @@ from executor_service.workspaces.losses import check_folder
 from executor_service.workspaces.model import WorkspaceKind
 from executor_service.workspaces.state import state_key
 from executor_service.workspaces.variables import load_variables
+from service_kit.environment import GIT_HOOK_VARIABLES, variable
 from service_kit.home import private_dir
 from service_kit.masking import hide_variables
 
@@ -61,6 +62,11 @@ class LiveRunContext:
         self.workflow_name = workflow.name
         self.message = run.request.message
         self.inputs: Mapping[str, object] = workflow.bind_inputs(run.request.inputs)
+        if embedded and run.workspace.directory == top.request.workspace.directory:
+            # Started by a git hook in this very checkout, nodes see what is being committed.
+            env = {name: value for name in GIT_HOOK_VARIABLES if (value := variable(name))} | {
+                **env
+            }
         self.settings = replace(workflow.settings, env=env)
         self.base_branch = run.workspace.base_branch
         project = top.request.workspace.directory

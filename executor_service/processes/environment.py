@@ -6,7 +6,7 @@ import os
 from typing import TYPE_CHECKING
 
 from executor_service.processes import USAGE_FILE_VARIABLE
-from service_kit.environment import SECRET_VARIABLES
+from service_kit.environment import NOT_INHERITED
 
 if TYPE_CHECKING:
     from executor_service.graph.model import Attempt
@@ -17,7 +17,7 @@ def inherited_environment() -> dict[str, str]:
     return {
         name: value
         for name, value in os.environ.items()
-        if name not in SECRET_VARIABLES and not name.startswith("INPUTS_")
+        if name not in NOT_INHERITED and not name.startswith("INPUTS_")
     }
 
 

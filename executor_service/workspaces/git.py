@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from subprocess import DEVNULL, PIPE
 
-from service_kit.environment import SECRET_VARIABLES
+from service_kit.environment import NOT_INHERITED
 from service_kit.errors import FailedPrecondition
 
 _CREDENTIALS = re.compile(r"(?<=://)[^/@\s]+@")
@@ -29,7 +29,7 @@ async def git(
     env: Mapping[str, str] | None = None,
 ) -> str:
     """`config` holds settings for this command alone, as NAME=VALUE."""
-    inherited = {name: value for name, value in os.environ.items() if name not in SECRET_VARIABLES}
+    inherited = {name: value for name, value in os.environ.items() if name not in NOT_INHERITED}
     try:
         process = await asyncio.create_subprocess_exec(
             "git",

@@ -1,5 +1,6 @@
 """A run works on the code that its caller means, and `last` is that caller's own."""
 
+import shlex
 import shutil
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import pytest
 from runtally.client import Client
 from service_kit.errors import FailedPrecondition
 from tests.runtally.cli.test_live_view import Terminal
+from tests.support.cli import RUNTALLY
 from tests.support.runs import bash, once, tally, times, write_workflow
 
 GATE = {"id": "ask", "approval": {"message": "Ship?"}}
@@ -135,3 +137,19 @@ def test_a_failed_outcome_is_no_success(cli):
 def test_a_node_does_not_start_after_another_has_removed_the_artifacts(cli):
     write_workflow(cli, "w", bash("a", "rm -r $ARTIFACTS_DIR"), bash("b", "true", depends_on=["a"]))
     assert "artifacts, is gone" in cli.json("run", "w", status=1)["error"]
+
+
+def test_a_run_in_a_git_hook_leaves_the_commit_alone(cli):
+    write_workflow(cli, "apart", bash("a", "touch stray", "git add stray"))
+    write_workflow(cli, "here", bash("a", "git diff --cached --name-only"))
+    cli.make_repository()
+    commit(cli, "version", "old")
+    runtally = shlex.join(RUNTALLY)
+    hook = f"#!/bin/sh -e\n{runtally} run apart\n{runtally} run here --no-worktree\n"
+    cli.write(".git/hooks/pre-commit", hook).chmod(0o755)
+
+    cli.write("version", "new")
+    cli.git("commit", "--all", "--message", "new")
+
+    assert cli.git("show", "--name-status", "--format=") == "M\tversion"
+    assert cli.json("show", "last")["nodes"]["a"]["output"] == "version"
