@@ -4,15 +4,17 @@
 - A block in another language whose first line is `# some/path.ext` is written to that path.
 - The default ports become free ones, and each PostgreSQL URL becomes a new database.
 - A page that uses the services without starting them is given a running pair.
+- The tutorial starts in an empty folder, and its agent talks to the stand-in model server.
 """
 
+import json
 import os
 import re
 import shlex
 import shutil
 import signal
 import textwrap
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import pytest
@@ -20,8 +22,9 @@ import pytest
 from tests.support.programs import require_program
 from tests.support.waiting import free_port
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).resolve().parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+TUTORIAL = ROOT / "docs" / "tutorial.md"
 DEFAULT_PORTS = {"executor": "50051", "accounting": "50052"}
 # They build, install or deploy the project itself, which the CI script and the deploy checks do.
 RUN_ELSEWHERE = ("make", "pip", "uv", "kubectl", "docker")
@@ -73,9 +76,19 @@ def waiting_for_servers(script):
     return SERVE.sub(start_and_wait, script.replace("\\\n", ""))
 
 
+@contextmanager
+def shell_running(cli, script):
+    shell = cli.spawn("-c", PRELUDE + script, program=["bash"])
+    try:
+        yield shell
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(shell.popen.pid, signal.SIGKILL)
+
+
 @pytest.mark.parametrize(
     "page",
-    [page for page in PAGES if any(runs_here(*block) for block in blocks(page))],
+    [page for page in PAGES if page != TUTORIAL and any(steps(page))],
     ids=lambda page: page.name,
 )
 def test_commands_work(page, cli, request):
@@ -100,12 +113,35 @@ def test_commands_work(page, cli, request):
     commands = "".join(text for language, text in blocks(page) if runs_here(language, text))
     assert not OTHER_HOST.findall(POSTGRES_URL.sub("", commands)), "examples stay on this machine"
 
-    shell = cli.spawn("-c", PRELUDE + script, program=["bash"])
-    try:
+    with shell_running(cli, script) as shell:
         shell.finish()
-    finally:
-        with suppress(ProcessLookupError):
-            os.killpg(shell.popen.pid, signal.SIGKILL)
+
+
+def test_the_tutorial_ends_in_a_merged_change(cli, model_server):
+    cli.git("config", "--global", "user.name", "Test")
+    cli.git("config", "--global", "user.email", "test@example.invalid")
+    work = (
+        "echo 'import sys; print(\"Hello,\", sys.argv[1])' > greet.py;"
+        "printf 'from unittest import *\\nclass T(TestCase):\\n def test(_): pass' > test_it.py;"
+        "git add --all; git commit --message 'Add greet.py'"
+    )
+    # The plan scripts the agent that follows it. Escaped, it does not script the planner too.
+    plan = f"[[model tag=implement tools=1 run={json.dumps(work)} hang_once=2]]"
+    cli.env["SCRIPT"] = "[[model say={}]]".format(json.dumps(plan).replace("[", r"\u005b"))
+    script = re.sub(
+        r'(runtally run change ")(.*)', r"\1$SCRIPT \2 || test $? = 3", "".join(steps(TUTORIAL))
+    )
+
+    with shell_running(cli, script) as shell:
+        model_server.wait_for("hanging")
+        shell.interrupt()
+        printed = shell.finish().stdout
+
+    assert "≥" in printed
+    assert '+import sys; print("Hello,", sys.argv[1])' in printed
+    assert "\nHello, Ada\n" in printed
+    assert len(model_server.requests("implement")) == 3, "only the cut response is paid for again"
+    assert len(cli.git("worktree", "list", cwd=cli.project / "greeter").splitlines()) == 1
 
 
 def test_make_targets_exist():
@@ -117,8 +153,37 @@ def test_make_targets_exist():
     assert named <= targets
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def prose(page):
+    return BLOCK.sub("", page.read_text())
+
+
+def links(page):
+    """The file and the anchor, if any, of each link that stays in the repository."""
+    found = re.findall(
+        r"\]\((?!\w+:)([^)#\s]*)#?([^)\s]*)\)", re.sub(r"`[^`\n]*`", "", prose(page))
+    )
+    return [((page.parent / path).resolve() if path else page, anchor) for path, anchor in found]
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize(
+    "page",
+    [*PAGES, ROOT / "CHANGELOG.md", ROOT / "examples" / "README.md"],
+    ids=lambda page: str(page.relative_to(ROOT)),
+)
 def test_links_lead_somewhere(page):
-    prose = BLOCK.sub("", page.read_text())
-    links = re.findall(r"\]\((?!\w+:|#)([^)#\s]+)", re.sub(r"`[^`\n]*`", "", prose))
-    assert [link for link in links if not (page.parent / link).exists()] == []
+    broken = [
+        f"{file}#{anchor}"
+        for file, anchor in links(page)
+        if not file.exists() or (anchor and anchor not in anchors(file))
+    ]
+    assert broken == []
+
+
+def test_the_index_lists_every_page():
+    index = ROOT / "docs" / "README.md"
+    assert set(PAGES) - {index} <= {file for file, _ in links(index)}
