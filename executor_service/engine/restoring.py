@@ -81,17 +81,17 @@ async def report_usage_files(
     invocation: Invocation, snapshot: Snapshot, errands: Errands, folders: RunFolders
 ) -> None:
     """A script or an agent may have written down usage that its executor did not live to read."""
-    for (node_id, iteration), record in snapshot.records.items():
-        # Only a Control node has a round, and it leaves nothing behind.
-        if record.outcome is None and not record.note.round:
-            events = NodeEvents(invocation.journal, node_id, iteration)
-            which = (folders, node_id, iteration, record.invocation)
-            for left in await errands.read_left_behind(*which):
-                events.record_usage(
-                    left.attempt, left.responses, left.session_id, of_invocation=record.invocation
-                )
-                if left.session_id:
-                    record = replace(record, session_id=left.session_id)
-                    snapshot.records[node_id, iteration] = record
-            await invocation.journal.commit()
-            await errands.remove_scratch(*which)
+    # Only a Control node has a round, and it leaves nothing behind.
+    records = snapshot.records.items()
+    in_flight = [(key, was) for key, was in records if was.outcome is None and not was.note.round]
+    for key, record in in_flight:
+        events = NodeEvents(invocation.journal, *key)
+        for left in await errands.read_left_behind(folders, *key, record.invocation):
+            events.record_usage(
+                left.attempt, left.responses, left.session_id, of_invocation=record.invocation
+            )
+            if left.session_id:
+                snapshot.records[key] = replace(record, session_id=left.session_id)
+    if in_flight:
+        await invocation.journal.commit()
+        await errands.remove_scratch(folders)

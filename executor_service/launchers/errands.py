@@ -8,6 +8,7 @@ import asyncio
 import os
 import shutil
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 
 from msgspec import Struct
@@ -62,24 +63,22 @@ class Errands:
     ) -> list[LeftBehind]:
         from executor_service.providers.left_behind import read_left_behind
 
-        found, key = [], (node_id, iteration, invocation)
-        for attempt, path in (
-            await asyncio.to_thread(folders.left_behind, *key, "scratch")
-        ).items():
+        found, find = [], partial(folders.left_behind, node_id, iteration, invocation)
+        for attempt, path in (await asyncio.to_thread(find, "scratch")).items():
             session_id, responses = await asyncio.to_thread(read_left_behind, path)
             if session_id:
                 found.append(LeftBehind(attempt, responses, session_id))
-        for attempt, path in (await asyncio.to_thread(folders.left_behind, *key, "usage")).items():
+        for attempt, path in (await asyncio.to_thread(find, "usage")).items():
             if responses := await read_usage_file(path):
                 found.append(LeftBehind(attempt, responses))
         return found
 
-    async def remove_scratch(
-        self, folders: RunFolders, node_id: str, iteration: str, invocation: int
-    ) -> None:
+    async def remove_scratch(self, folders: RunFolders) -> None:
+        """The private folders of agents that were killed. Call while none of the run's is alive."""
+
         def remove() -> None:
-            scratch = folders.left_behind(node_id, iteration, invocation, "scratch").values()
-            for path in (*scratch, *folders.root.glob("attempts/*.program")):
+            attempts = folders.root / "attempts"
+            for path in (*attempts.glob("*.scratch"), *attempts.glob("*.program")):
                 shutil.rmtree(path, ignore_errors=True)
 
         await asyncio.to_thread(remove)

@@ -106,6 +106,7 @@ class PodSide:
         context = await stack.enter_async_context(entering)
         # The executor only names the folders, as in the inputs that it gives a sub-run.
         await context.check_folders(with_files=True)
+        await self._host.errands.remove_scratch(context.folders)
         if not run.parent_id and run.workspace and run.workspace.checkout:
             context.folders.last_summary.unlink(missing_ok=True)
             stack.push_async_callback(self._leave_summary, context.folders, run.workspace)
