@@ -13,6 +13,7 @@ from executor_service.delivery.ledger import Ledger
 from executor_service.delivery.patience import Outage
 from executor_service.engine.attempts import LiveAttempt
 from executor_service.engine.invocation import Invocation
+from executor_service.engine.run_store import RunStore
 from executor_service.graph.model import Budget, Work
 from executor_service.graph.outcomes import Stopped, StopReason
 from runtally_api.accounting.v1 import budgets_pb2 as api
@@ -88,12 +89,10 @@ class BudgetChecks:
 class BudgetKeeper:
     """Enforces, for one invocation, its own budget, its ancestors' and the standing ones."""
 
-    def __init__(
-        self, invocation: Invocation, checks: BudgetChecks, top: BudgetKeeper | None = None
-    ) -> None:
+    def __init__(self, invocation: Invocation, checks: BudgetChecks, store: RunStore) -> None:
         self._invocation = invocation
         self._checks = checks
-        self._top: BudgetKeeper = top or self
+        self._store = store
         self._labels = invocation.run.request.labels
         self._budgets = [
             api.RunBudget(run_id=above.run.id, limit=limit_from(above.run.request.budget))
@@ -105,13 +104,11 @@ class BudgetKeeper:
         self._admitted: list[LiveAttempt] = []
         self._checking: asyncio.Task[None] | None = None
         self._unchecked = False
-        # On the top-level run: a node whose model answered, under a budget, and reported nothing.
-        self.unmeasured_node = invocation.run.resume_state.unmeasured_node
         # Why a call was refused by a budget that covers more than this run.
         self.refusal_from_above = ""
 
     def of_sub_run(self, invocation: Invocation) -> BudgetKeeper:
-        return BudgetKeeper(invocation, self._checks, self._top)
+        return BudgetKeeper(invocation, self._checks, self._store)
 
     def apply_to(self, work: Work) -> bool:
         if self._limited or work.max_cost_usd is not None:
@@ -130,7 +127,7 @@ class BudgetKeeper:
                 break
             with invocation.waiting(answer.reason):
                 await asyncio.sleep(_ASK_AGAIN_SECONDS)
-        unmeasured = self._top.unmeasured_node
+        unmeasured = invocation.top.run.resume_state.unmeasured_node
         if unmeasured and self._limited and attempt.work.provider:
             detail = (
                 f"the model of node {unmeasured} reported no usage, so the budget cannot be kept; "
@@ -140,10 +137,13 @@ class BudgetKeeper:
             attempt.block.stop(Stopped(StopReason.BUDGET, detail))
         self._admitted.append(attempt)
 
-    def note_answer(self, attempt: LiveAttempt) -> None:
-        """A model has answered. If its cost is unknown, it must not pass as zero."""
+    async def note_answer(self, attempt: LiveAttempt) -> None:
+        """An answer whose cost is unknown must not pass as zero, even after a crash."""
         if self._limited and not attempt.has_counts:
-            self._top.unmeasured_node = attempt.events.node_id
+            top = self._invocation.top
+            before = top.run
+            top.note_unmeasured(attempt.events.node_id)
+            await self._store.change(before, top.run)
 
     def forget(self, attempt: LiveAttempt) -> None:
         if attempt in self._admitted:

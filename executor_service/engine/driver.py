@@ -70,7 +70,9 @@ class Driver:
         self, invocation: Invocation, limits: Limits | None = None
     ) -> tuple[Run | None, Completed]:
         """The run as it ended, or None if this executor let go of it first, and its result."""
-        limits = limits or Limits(BudgetKeeper(invocation, self._budget_checks), DirectoryTurn())
+        limits = limits or Limits(
+            BudgetKeeper(invocation, self._budget_checks, self._store), DirectoryTurn()
+        )
         stored = None
         try:
             try:
@@ -80,8 +82,7 @@ class Driver:
             if not invocation.ownership.stopped:
                 stop, hand_over = invocation.nodes.stopped, invocation.is_winding_down
                 with Stoppable(invocation.ownership):
-                    unmeasured = limits.budgets.unmeasured_node
-                    finished = Finished(result, stop, invocation.hold, hand_over, unmeasured)
+                    finished = Finished(result, stop, invocation.hold, hand_over)
                     stored = await self._finish(invocation, invocation.run, finished)
             if stored is None:
                 await self._let_go(invocation)

@@ -101,6 +101,10 @@ class Invocation:
     def note_workspace(self, workspace: Workspace) -> None:
         self.run = replace(self.run, workspace=workspace)
 
+    def note_unmeasured(self, node_id: str) -> None:
+        state = replace(self.run.resume_state, unmeasured_node=node_id)
+        self.run = replace(self.run, resume_state=state)
+
     def hold_nodes(self, why: Paused) -> None:
         self.hold = why
 

@@ -172,7 +172,7 @@ class WorkRunner:
             return None
         outcome, attempt.spending = await hosted.finish(outcome)
         if work.provider and isinstance(outcome, Completed):
-            self._budgets.note_answer(attempt)
+            await self._budgets.note_answer(attempt)
         return attempt, outcome
 
     async def _get_ready(self, work: Work) -> None:

@@ -76,8 +76,6 @@ class Finished:
     hold: Paused | None = None
     # The executor is shutting down, and another can take the run.
     hand_over: bool = False
-    # As in `ResumeState`.
-    unmeasured_node: str = ""
 
 
 Happening = Resumed | Answered | Woken | CancelAsked | HolderLost | Entered | Claimed | Finished

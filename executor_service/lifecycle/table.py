@@ -155,8 +155,6 @@ def _claimed(run: Run, claim: Claimed, now: float) -> Run:
 
 def _finished(run: Run, finished: Finished, now: float) -> Run:
     status, ending = conclusion(run, finished)
-    if node := finished.unmeasured_node:
-        run = replace(run, resume_state=replace(run.resume_state, unmeasured_node=node))
     if status is PENDING:
         # It has had its turn in the queue already.
         return _pending(run, run.created_at, cause=Cause.TAKEOVER)
