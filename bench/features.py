@@ -81,7 +81,7 @@ class Project:
         """If there are servers, does the like through the Python client and notes its time."""
         if self.is_served:
             addresses = (self.cli.env["RUNTALLY_EXECUTOR"], self.cli.env["RUNTALLY_ACCOUNTING"])
-            with Client(*addresses, token=TOKEN) as client:
+            with Client(*addresses, token=TOKEN, on_warning=lambda _: None) as client:
                 began = time.perf_counter()
                 found = work(client)
                 self.rows[row].client_seconds = time.perf_counter() - began

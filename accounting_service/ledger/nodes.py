@@ -174,16 +174,17 @@ def attempt_invocation(entry: Entry) -> int:
 
 def apply(node: Node, entries: Iterable[Entry]) -> None:
     for entry in entries:
-        _take_entry(node, entry)
-    if len(node.attempts) > 1:
-        _relate_attempts(node)
+        take_entry(node, entry)
+    relate_attempts(node)
 
 
-def _relate_attempts(node: Node) -> None:
+def relate_attempts(node: Node) -> None:
     """Marks the attempts that later ones have continued or repeated.
 
     A chain is an attempt with those that went on in its session, one after another.
     """
+    if len(node.attempts) < 2:
+        return
     continuation: Result | None = None
     chain_completed = later_chain_completed = False
     for attempt in reversed(node.attempts):
@@ -199,7 +200,8 @@ def _relate_attempts(node: Node) -> None:
         continuation = result_of(attempt) if attempt.start.continues_session else None
 
 
-def _take_entry(node: Node, entry: Entry) -> None:
+def take_entry(node: Node, entry: Entry) -> None:
+    """Call `relate_attempts` after the last one."""
     node.last = (entry.invocation, entry.sequence)
     attempt = _attempt_for(node, entry)
     kind, payload = entry.kind, entry.payload

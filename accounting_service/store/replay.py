@@ -6,7 +6,14 @@ from typing import NamedTuple
 from sqlalchemy import Connection
 
 from accounting_service.ledger.entries import Entry
-from accounting_service.ledger.nodes import Node, NodeKey, Position, apply, new_node
+from accounting_service.ledger.nodes import (
+    Node,
+    NodeKey,
+    Position,
+    new_node,
+    relate_attempts,
+    take_entry,
+)
 from accounting_service.ledger.runs import Run, note_entry
 from accounting_service.ledger.sessions import Session
 from accounting_service.ledger.settling import settle, settle_alone
@@ -23,21 +30,21 @@ class Replayed(NamedTuple):
 
 def whole_runs(connection: Connection, run_ids: Collection[str]) -> Replayed:
     found = Replayed({}, {}, {})
-    by_node: dict[NodeKey, list[Entry]] = {}
     for entry in events.of_runs(connection, run_ids):
         run_id = entry.run_id
         if run_id not in found.runs:
             found.runs[run_id] = Run()
         note_entry(found.runs[run_id], entry)
         if entry.node_id:
-            by_node.setdefault((run_id, entry.node_id, entry.iteration), []).append(entry)
+            _add(found.nodes, entry)
         elif entry.agent:
             if run_id not in found.sessions:
                 found.sessions[run_id] = Session(run_id)
             found.sessions[run_id].take(entry)
     for run_id, session in found.sessions.items():
         session.describe(found.runs[run_id])
-    found.nodes.update(_built(by_node))
+    for node in found.nodes.values():
+        relate_attempts(node)
     return found
 
 
@@ -52,22 +59,24 @@ def some_nodes(
         known = (stored[key].first, stored[key].last) if key in stored else ()
         spans.setdefault(key[0], []).extend((*known, *new))
         node_ids.setdefault(key[0], set()).add(key[1])
-    by_node: dict[NodeKey, list[Entry]] = {}
+    built: dict[NodeKey, Node] = {}
     for run_id, span in spans.items():
         # A node whose row is gone may have events anywhere in its run.
         first, last = min(span, default=(0, 0)), max(span, default=(2**32, 0))
         for entry in events.of_nodes(connection, run_id, node_ids[run_id], first, last):
-            key = (run_id, entry.node_id, entry.iteration)
-            if key in positions:
-                by_node.setdefault(key, []).append(entry)
-    return _built(by_node)
-
-
-def _built(by_node: Mapping[NodeKey, list[Entry]]) -> dict[NodeKey, Node]:
-    built = {key: new_node(entries[0]) for key, entries in by_node.items()}
-    for key, node in built.items():
-        apply(node, by_node[key])
+            if (run_id, entry.node_id, entry.iteration) in positions:
+                _add(built, entry)
+    for node in built.values():
+        relate_attempts(node)
     return built
+
+
+def _add(built: dict[NodeKey, Node], entry: Entry) -> None:
+    """The entry is not kept, since it may hold a large output."""
+    key = (entry.run_id, entry.node_id, entry.iteration)
+    if key not in built:
+        built[key] = new_node(entry)
+    take_entry(built[key], entry)
 
 
 def settled(

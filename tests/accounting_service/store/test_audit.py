@@ -1,4 +1,5 @@
 import asyncio
+import tracemalloc
 from contextlib import closing
 
 import pytest
@@ -6,7 +7,7 @@ import pytest
 from accounting_service.ledger import postings
 from accounting_service.store import audit
 from service_kit.database import Database
-from tests.support.ledger import Script, at, cents
+from tests.support.ledger import Script, at, cents, open_ledger
 
 ID = "msg_0123456789"
 DAMAGE = {
@@ -78,3 +79,18 @@ async def test_two_rebuilds_do_not_both_add_what_is_lacking(ledger, database):
     assert await database.write(audit.repair_sums, findings, 0)
     assert not await database.write(audit.repair_sums, findings, 0)
     assert await ledger.spend() == {"cent": "10/0 $0.1"}
+
+
+async def test_a_recount_does_not_hold_the_outputs_in_memory(tmp_path, prices_file):
+    async with open_ledger(f"sqlite:///{tmp_path}/large.db", prices_file) as ledger:
+        script = Script()
+        for number in range(20):
+            await ledger.send(script.call(f"n{number}", cents(1), output="x" * 500_000))
+        tracemalloc.start()
+        try:
+            audit = (await ledger.ask("VerifyLedger")).audit
+            _, peak_bytes = tracemalloc.get_traced_memory()
+        finally:
+            tracemalloc.stop()
+    assert (audit.events, audit.difference_count) == (41, 0)
+    assert peak_bytes < 5_000_000

@@ -3,6 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from executor_service.delivery.ledger import Ledger
 from runtally.client import AsyncClient, Client, read_workflow, status_name
 from runtally_api.accounting.v1.accounting_pb2 import GetRunUsageRequest
 from runtally_api.executor.v1.executor_pb2 import Workspace
@@ -116,3 +117,18 @@ def test_a_wrong_argument_is_named_and_a_client_opens_again(project):
             with pytest.raises(InvalidArgument, match=named):
                 mistake()
         assert [each.run_id for each in client.list()] == [run.run_id]
+
+
+def test_a_cancel_reads_no_large_output(cli, monkeypatch):
+    cli.workflow(
+        "w", "nodes: [{id: a, bash: 'seq 100000'}, {id: b, bash: 'false', depends_on: [a]}]"
+    )
+    reads, read = [], Ledger._output
+    monkeypatch.setattr(Ledger, "_output", lambda *given: reads.append(given) or read(*given))
+    with Client(home=cli.home) as client:
+        run_id = client.start("w", project=cli.project, wait=True).run_id
+        client.resume(run_id, wait=True)
+        assert len(reads) == 1
+        assert status_name(client.cancel(run_id, abandon=True, wait=True)) == "cancelled"
+        assert len(reads) == 1
+        assert client.output(run_id, "a").split()[-1] == "100000"
