@@ -46,7 +46,8 @@ class Ledger:
         self._database = database
         self._shipper = shipper
         self._final_usage = Batcher(self._usage_of_runs, 64)
-        self._budget_checks = Batcher(self._check_budgets, 64)
+        # A check never waits for others to join it, since a call spends meanwhile.
+        self._budget_checks = Batcher(self._check_budgets, 64, callers=lambda: 1)
 
     async def drain(self, run: Run) -> list[ExpectedEvents]:
         """Ship all events of a run and its sub-runs, and return how many there are."""
