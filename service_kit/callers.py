@@ -26,6 +26,14 @@ MAY_EXECUTE = frozenset({Role.WRITE, Role.OPERATE})
 MAY_OPERATE = frozenset({Role.OPERATE})
 
 
+def labels_of(user: str, team: str) -> dict[str, str]:
+    """Those that a token with these names puts on whatever it starts or records.
+
+    A token that a team shares counts as one user, so that its client cannot choose a user's budget.
+    """
+    return {key: name for key, name in (("user", user or team), ("team", team)) if name}
+
+
 @dataclass(frozen=True, slots=True)
 class Grant:
     """What a token stands for. The default is that of a Unix socket's owner."""
@@ -61,9 +69,7 @@ class Caller:
 
     @property
     def labels(self) -> dict[str, str]:
-        """Those that its token puts on whatever it starts or records."""
-        names = {"user": self.grant.user, "team": self.grant.team}
-        return {key: name for key, name in names.items() if name}
+        return labels_of(self.grant.user, self.grant.team)
 
     @property
     def only_team(self) -> str | None:

@@ -41,10 +41,6 @@ class Sender(NamedTuple):
     user: str
     team: str
 
-    @property
-    def labels(self) -> dict[str, str]:
-        return {key: name for key, name in self._asdict().items() if name}
-
 
 class Entry(Struct, gc=False):
     run_id: str

@@ -14,7 +14,8 @@ class Rank(IntEnum):
 
     # An attempt's final usage, which cannot give up one of its responses.
     AGGREGATE = 0
-    CALLER = 1
+    # A model call whose sender's token has no names, as an executor's.
+    MODEL_CALL = 1
     RECORDER = 2
     LOG = 3
     TELEMETRY = 4
@@ -36,18 +37,31 @@ class Sighting(Struct, gc=False):
     in_log: bool = False
     # That of its run. Set only while it is settled.
     team: str = ""
+    # A user's or team's own token sent the figure in `report`.
+    is_self_reported: bool = False
 
 
 def absorb(kept: Sighting, other: Sighting) -> None:
-    if _belief(other) > _belief(kept):
+    if (believed := _believed(kept, other)) is not kept:
         own = kept.report
         kept.report = replace(
-            other.report, response_id=own.response_id, time=own.time, session_id=own.session_id
+            believed.report, response_id=own.response_id, time=own.time, session_id=own.session_id
         )
-        kept.rank = other.rank
+        kept.rank, kept.is_self_reported = believed.rank, believed.is_self_reported
     kept.names += tuple(name for name in other.names if name not in kept.names)
     kept.aliases += other.aliases
     kept.in_log |= other.in_log
+
+
+def _believed(kept: Sighting, other: Sighting) -> Sighting:
+    """A team can raise what an executor saw of an unfinished response. It stays a lower bound."""
+    better, worse = (other, kept) if _belief(other) > _belief(kept) else (kept, other)
+    if not better.is_self_reported or worse.rank is not Rank.MODEL_CALL or worse.report.voided:
+        return better
+    claimed, seen = better.report.amount, worse.report.amount
+    if claimed.input < seen.input or claimed.output < seen.output or claimed.cost < seen.cost:
+        return worse
+    return replace(worse, report=replace(better.report, amount=replace(claimed, short=1)))
 
 
 def _belief(sighting: Sighting) -> tuple[int, ...]:

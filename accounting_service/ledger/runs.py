@@ -11,6 +11,7 @@ from accounting_service.ledger.names import MAX_NODE_ID_BYTES, tidy_name
 from accounting_service.ledger.nodes import Position
 from accounting_service.ledger.sums import UNKNOWN, Fate, Stored, Sum, total_of
 from runtally_api.accounting.v1.usage_pb2 import ExpectedEvents
+from service_kit.callers import labels_of
 
 MAX_ERROR_LENGTH = 1024
 LABEL = "label:"
@@ -172,7 +173,7 @@ def note_entry(run: Run, entry: Entry) -> None:
 
 def sent_by(sender: Sender, origin: Origin) -> Origin:
     """A token's names replace whatever its events say."""
-    labels = dict(sorted((origin.labels | sender.labels).items()))
+    labels = dict(sorted((origin.labels | labels_of(sender.user, sender.team)).items()))
     return replace(origin, labels=labels, user=sender.user or origin.user, team=sender.team)
 
 

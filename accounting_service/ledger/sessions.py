@@ -153,7 +153,9 @@ class Session:
         """Each response once, whether the log has it, telemetry or both. Call it once only."""
         logged, sent = (list(seen.values()) for seen in self.responses.values())
         sent = _without_wrappers(sent)
+        is_self_reported = any(self._sender)
         for each in (*logged, *sent):
+            each.is_self_reported = is_self_reported
             if each.time != each.report.time:
                 each.report = replace(each.report, time=each.time)
         if not (logged and sent):

@@ -26,8 +26,7 @@ from accounting_service.ledger.sessions import Gap, Session, near
 from accounting_service.ledger.sums import NOTHING, UNKNOWN
 from service_kit.session_ids import whole_session
 
-# The `provider` of a recorder's steps.
-_NOT_CALLERS = ("", "external")
+_PROVIDERS_OF_RECORDERS = ("", "external")
 _LEGS = ("input", "output", "cost", "cache_read", "cache_write", "reasoning")
 
 
@@ -35,7 +34,7 @@ class Party(NamedTuple):
     """What settling needs to know of a run."""
 
     team: str
-    # A user's or team's own token sent it, so its figures never displace an executor's.
+    # A user's or team's own token sent it, so its figures never lower an executor's.
     is_self_reported: bool
 
 
@@ -50,8 +49,8 @@ class _Call:
         lines, exact, _ = reported(attempt)
         self.is_exact = exact and not any(line.amount.short for line in lines)
         self.is_voided = any(line.voided for line in lines)
-        is_recorded = party.is_self_reported or attempt.start.provider in _NOT_CALLERS
-        rank = Rank.RECORDER if is_recorded else Rank.CALLER
+        is_recorded = party.is_self_reported or attempt.start.provider in _PROVIDERS_OF_RECORDERS
+        rank = Rank.RECORDER if is_recorded else Rank.MODEL_CALL
         self.order = (rank, attempt.started_at, key, attempt.invocation, attempt.number)
         last = max([attempt.last_event_at, *(line.time for line in lines)])
         self.times = range(attempt.started_at, last + 1)
@@ -59,6 +58,7 @@ class _Call:
         self.remainders: list[Sighting] = []
         for line in lines:
             each = self._sighting(line, rank)
+            each.is_self_reported = party.is_self_reported
             is_sum = line.remainder or (line.response_id == AGGREGATE and not each.names)
             is_sum |= each.rank is Rank.AGGREGATE
             (self.remainders if is_sum else self.responses).append(each)

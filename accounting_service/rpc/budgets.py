@@ -226,6 +226,8 @@ def _key_of(run_id: str, call: pb.PlannedCall) -> AttemptKey:
 
 
 def set_budget(connection: Connection, budget: pb.StandingBudget, caller: Caller, now: int) -> None:
+    if not budget.label_value:
+        raise InvalidArgument(f"label_value is required; give {EACH} for a limit on each value")
     limit = read_limit(budget.limit)
     if limit == _NO_LIMIT:
         raise InvalidArgument("a budget needs max_cost_usd, max_tokens or both")

@@ -113,7 +113,7 @@ class RunControl:
         run_id, asked = uuid.uuid4().hex, request.workspace
         request, warnings = self._launcher.admit(run_id, request, workflow)
         checkout = check_request(asked, workflow)
-        new = new_run(run_id, caller, workflow, files, request, None)
+        new = new_run(run_id, caller, workflow, files, request)
         data_dir = RunFolders.of(self._settings.data_dir, new).data_dir
         origin = Origin(caller.user, caller.project, request.source_workflow, files.digest)
         place = place_without_git(data_dir, run_id, checkout, asked, workflow, origin)
@@ -121,7 +121,7 @@ class RunControl:
         warnings += workflow.warnings
         try:
             warnings += await check_checkout(data_dir, checkout, asked, workflow, self._is_over)
-            run = await self.create(new, files, caller) or await self._earlier(new)
+            run = await self.create(new, files) or await self._earlier(new)
         except (ResourceExhausted, FailedPrecondition):
             # What stands in the way may be the run that the same request started.
             if (run := await self._earlier(new)) is None:
@@ -129,10 +129,12 @@ class RunControl:
         assert run
         return run, warnings
 
-    async def create(self, new: Run, files: Files, caller: Caller) -> Run | None:
+    async def create(self, new: Run, files: Files) -> Run | None:
         """None if its idempotency key is taken."""
         if run := await self._dispatcher.dispatch(Change(None, new, files)):
-            log.info("run_started", run=run.id, workflow=run.workflow, **_names(caller))
+            log.info(
+                "run_started", run=run.id, workflow=run.workflow, user=run.owner, team=run.team
+            )
         return run
 
     async def changed(
@@ -182,7 +184,8 @@ class RunControl:
         node = (run.ending.gate or asked.ending.gate).node_id
         action = _action(caller, "answer", run, f"{node}: {decision}")
         run = await self._go_on(run, answered, None, action)
-        log.info("gate_answered", run=run.id, node=node, decision=decision, **_names(caller))
+        who = {"user": caller.user, "team": caller.team}
+        log.info("gate_answered", run=run.id, node=node, decision=decision, **who)
         return run
 
     async def signal(self, run: Run, event: str, payload: str, caller: Caller) -> Run:
@@ -300,7 +303,3 @@ class RunControl:
 def _action(caller: Caller, kind: str, run: Run, detail: str) -> Action:
     detail = mask(detail)[:_MAX_DETAIL_CHARACTERS].replace("\0", "")
     return Action(time.time(), kind, caller.user, caller.team, run.id, detail)
-
-
-def _names(caller: Caller) -> dict[str, str]:
-    return {"user": caller.user, "team": caller.team}

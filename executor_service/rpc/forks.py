@@ -1,6 +1,6 @@
 """ForkRun: a new run that takes another's results above a node, and its files as of that node."""
 
-import dataclasses
+import asyncio
 import uuid
 from collections.abc import Mapping
 from pathlib import Path
@@ -20,10 +20,11 @@ from executor_service.rpc.control import RunControl
 from executor_service.rpc.new_runs import new_run
 from executor_service.store.files import Files
 from executor_service.workspaces.changes import marks_of
+from executor_service.workspaces.cleaning import removable_folder
 from executor_service.workspaces.preparing import Placement
 from executor_service.workspaces.snapshots import Mark
 from service_kit.callers import Caller
-from service_kit.errors import FailedPrecondition, InvalidArgument
+from service_kit.errors import FailedPrecondition, InvalidArgument, ResourceExhausted
 
 
 class Forks:
@@ -107,11 +108,15 @@ class Forks:
             moved |= {old: moved.get(new, new) for old, new in earlier.moved.items()}
         moved = {old: new for old, new in moved.items() if old != new}
         request = replace(request, fork=Fork(original.id, node, taken, moved))
-        # It gets the original's files and sessions, so it stays in the original's team.
-        grant = dataclasses.replace(caller.grant, team=original.team)
-        caller = dataclasses.replace(caller, grant=grant)
-        run = new_run(run_id, caller, workflow, files, request, workspace)
-        stored = await self._control.create(run, files, caller)
+        run = new_run(run_id, caller, workflow, files, request, original)
+        try:
+            stored = await self._control.create(replace(run, workspace=workspace), files)
+        except ResourceExhausted:
+            # The queue is full. With no run to name them, `clean` would never find these files.
+            if folder := removable_folder(workspace):
+                await errands.clean(workspace, folder, force=True, dry_run=False)
+            await asyncio.to_thread(copy.remove)
+            raise
         assert stored
         return stored, [*(workflow.warnings if reload else ()), *warnings]
 

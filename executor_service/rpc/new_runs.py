@@ -9,7 +9,6 @@ from executor_service.graph.fingerprints import short_hash
 from executor_service.graph.model import Workflow
 from executor_service.lifecycle.run import Request, Run
 from executor_service.store.files import Files
-from executor_service.workspaces.model import Workspace
 from service_kit.callers import Caller
 from service_kit.errors import InvalidArgument
 
@@ -23,10 +22,14 @@ def new_run(
     workflow: Workflow,
     files: Files,
     request: Request,
-    workspace: Workspace | None,
+    original: Run | None = None,
 ) -> Run:
-    """The token's labels replace any of the same name in the request."""
-    now = time.time()
+    """It has no workspace yet. The token's labels replace any of the same name in the request."""
+    now, team, labels = time.time(), caller.team, caller.labels
+    if original:
+        # A fork gets the original's files and sessions, so it stays in the original's team.
+        team = original.team
+        labels.pop("team", None)
     return Run(
         id=run_id,
         root_id=run_id,
@@ -35,9 +38,9 @@ def new_run(
         owner=caller.user,
         project=caller.project,
         caller_key=caller_key(caller),
-        team=caller.team,
-        request=replace(request, labels=request.labels | caller.labels),
-        workspace=workspace,
+        team=team,
+        request=replace(request, labels=request.labels | labels),
+        workspace=None,
         created_at=now,
         updated_at=now,
         queued_at=now,

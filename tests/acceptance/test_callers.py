@@ -3,11 +3,17 @@
 import json
 import re
 import urllib.request
+from itertools import product
+from pathlib import Path
 
 import grpc
 import pytest
 from google.protobuf.message_factory import GetMessageClass
+from opentelemetry.proto.collector.logs.v1 import logs_service_pb2
+from opentelemetry.proto.collector.metrics.v1 import metrics_service_pb2
+from opentelemetry.proto.collector.trace.v1 import trace_service_pb2
 
+from accounting_service.ledger.questions import KEYS
 from runtally.client import Client
 from runtally.recorder import Recorder
 from runtally.reports.gather import pages
@@ -16,10 +22,14 @@ from runtally_api.executor.v1 import executor_pb2
 from service_kit.errors import ResourceExhausted
 from tests.support.telemetry import JSON, claude_request, encode, logs
 from tests.support.waiting import free_port
+from tests.tools import model_server
 
 SERVICES = {
     "executor": executor_pb2.DESCRIPTOR.services_by_name["ExecutorService"],
     "accounting": accounting_pb2.DESCRIPTOR.services_by_name["AccountingService"],
+    "logs": logs_service_pb2.DESCRIPTOR.services_by_name["LogsService"],
+    "traces": trace_service_pb2.DESCRIPTOR.services_by_name["TraceService"],
+    "metrics": metrics_service_pb2.DESCRIPTOR.services_by_name["MetricsService"],
 }
 TOKENS = {
     "spend": "spend user=fay team=finance",
@@ -102,7 +112,8 @@ def table(run_id):
         "VerifyLedger": (".....Y", {}, ""),
         "RebuildLedger": (".....Y", {}, ""),
     }
-    return {"executor": executor, "accounting": accounting}
+    telemetry = dict.fromkeys(("logs", "traces", "metrics"), {"Export": ("..YYYY", {}, "")})
+    return {"executor": executor, "accounting": accounting, **telemetry}
 
 
 def call(address, method, fields, token):
@@ -124,7 +135,8 @@ def token(name):
 
 @pytest.fixture
 def servers(cli):
-    tokens = cli.write("tokens", "".join(f"{name}-token {rest}\n" for name, rest in TOKENS.items()))
+    grants = TOKENS | {"shared": "run team=red"}
+    tokens = cli.write("tokens", "".join(f"{name}-token {rest}\n" for name, rest in grants.items()))
     options, otlp = ["--accepted-tokens-file", tokens], f"127.0.0.1:{free_port()}"
     accounting = cli.server("accounting", *options, "--otlp-listen", otlp).start(wait=False)
     executor = cli.server("executor", *options, "--accounting", accounting.address)
@@ -157,8 +169,9 @@ def test_every_rpc_with_every_role_and_a_foreign_team(cli, servers):
 
     for service, rows in table(run_id).items():
         assert set(rows) == set(SERVICES[service].methods_by_name), "give each RPC a row"
+        address = servers["executor"].address if service == "executor" else accounting
         for name, (cells, request, wanted) in rows.items():
-            ask = (servers[service].address, SERVICES[service].methods_by_name[name], request)
+            ask = (address, SERVICES[service].methods_by_name[name], request)
             for unknown in ("", "wrong"):
                 assert call(*ask, unknown)[0] == grpc.StatusCode.UNAUTHENTICATED, name
             for caller, cell in zip(TOKENS, cells, strict=True):
@@ -176,6 +189,13 @@ def test_every_rpc_with_every_role_and_a_foreign_team(cli, servers):
                     assert status == wanted, seen
                 assert caller not in ("spend", "foreign") or SECRET not in answer, seen
 
+    # Each key has its own way through the tables.
+    for key, with_sub_runs in product((*KEYS, "label:team"), (False, True)):
+        request = {"group_by": [key], "include_sub_runs": with_sub_runs}
+        seen = {name: call(accounting, methods["GetSpend"], request, name)[1] for name in TOKENS}
+        assert seen["own"] == seen["read"] and "rows" in seen["own"], request
+        assert "rows" not in seen["foreign"] and "input_tokens: 100" not in seen["foreign"], request
+
     for name in ("ListCalls", "ListRecordedRuns"):
         request = table(run_id)["accounting"][name][1]
         assert SECRET in call(accounting, methods[name], request, "read")[1]
@@ -190,8 +210,7 @@ def test_a_token_names_all_that_its_caller_does_and_spends(cli, servers):
         "gated",
         """
         nodes:
-          - {id: state, bash: "echo $STATE_DIR"}
-          - {id: sub, workflow: child, depends_on: [state]}
+          - {id: sub, workflow: child}
           - {id: gate, approval: {message: "Ship it?"}, depends_on: [sub]}
         """,
     )
@@ -206,7 +225,6 @@ def test_a_token_names_all_that_its_caller_does_and_spends(cli, servers):
         names = {"user": "ann", "team": "red", "area": "docs"}
         assert (anns.owner, anns.team, anns.labels) == ("ann", "red", names)
         assert bobs.run_id != anns.run_id and bobs.team == "blue"
-        assert ann.output(anns.run_id, "state") != bob.output(bobs.run_id, "state")
         (child,) = ann.list(parent_run_id=anns.run_id)
         assert (child.team, child.labels) == ("red", names)
         assert ann.decide(anns.run_id, "approve", wait=True).answers[0].by == "ann"
@@ -266,6 +284,40 @@ def test_a_token_names_all_that_its_caller_does_and_spends(cli, servers):
     assert lines == [("run_started", "ann"), ("gate_answered", "ann")]
 
 
+def test_a_teams_shared_token_has_a_users_budget_of_its_own(cli, servers):
+    cli.workflow("one", f"nodes:\n- id: spend\n  bash: |\n    {USAGE}")
+    cli("budget", "set", "user=*", "--per=day", "--max-tokens=100", env=token("operate"))
+    how = {"project": cli.project, "empty": True, "wait": True}
+    with client(servers, "shared") as shared, client(servers, "foreign") as bob:
+        first = shared.start("one", labels={"user": "bob"}, **how)
+        assert (first.owner, first.labels) == ("somebody-else", {"user": "red", "team": "red"})
+        assert "user=red (from user=*) is used up" in shared.start("one", **how).error
+        assert not bob.start("one", **how).error
+
+
+def test_state_and_kept_sessions_are_shared_within_a_team_only(cli, servers, monkeypatch):
+    bodies, find_script = [], model_server.find_script
+    monkeypatch.setattr(
+        model_server, "find_script", lambda body: bodies.append(body) or find_script(body)
+    )
+    cli.workflow(
+        "chat",
+        """
+        nodes:
+          - {id: state, bash: "echo $STATE_DIR"}
+          - {id: a, prompt: "[[model tag=a]]", persist_session: true}
+        """,
+    )
+    states = []
+    for name in ("own", "foreign", "shared"):
+        with client(servers, name) as each:
+            run = each.start("chat", project=cli.project, wait=True)
+            states.append(each.output(run.run_id, "state"))
+    assert states[0] == states[2] != states[1]
+    prompts_sent = [json.dumps(body).count("[[model tag=a]]") for body in bodies]
+    assert prompts_sent == [1, 1, 2]
+
+
 def test_an_executor_with_a_named_token_keeps_its_events_until_that_is_put_right(cli, servers):
     executor = servers["executor"]
     executor.stop()
@@ -286,11 +338,20 @@ def test_teams_take_turns_in_the_queue_and_each_has_its_own_limit(cli, servers):
     servers["executor"].start("--max-runs=1", "--max-queued=3", env=token("write"))
     script = f"cd {cli.project}; until [ -e go ]; do sleep 0.05; done; echo $ARGUMENTS >> order"
     cli.workflow("one", f"nodes: [{{id: a, bash: '{script}'}}]")
+    cli.workflow("quick", "nodes: [{id: a, bash: 'touch file $ARTIFACTS_DIR/file'}]")
     how = {"project": cli.project, "empty": True}
     with client(servers, "own") as ann, client(servers, "foreign") as bob:
+        done = ann.start("quick", wait=True, **how)
         reds = [ann.start("one", "red", **how) for _ in range(4)]
         with pytest.raises(ResourceExhausted, match="3 runs of team red are queued"):
             ann.start("one", "red", **how)
+        with pytest.raises(ResourceExhausted):
+            ann.fork(done.run_id, "a")
+        data_dir = Path(done.directory).parent.parent
+        left = {
+            folder.name for name in ("workspaces", "runs") for folder in data_dir.glob(f"{name}/*")
+        }
+        assert done.run_id in left and left <= {run.run_id for run in (done, *reds)}
         for _ in range(2):
             bob.start("one", "blue", **how)
         cli.write("go", "")

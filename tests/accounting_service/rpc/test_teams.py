@@ -5,7 +5,7 @@ import pytest
 from runtally_api.accounting.v1 import accounting_pb2 as pb
 from runtally_api.accounting.v1 import actions_pb2, budgets_pb2
 from runtally_api.accounting.v1.events_pb2 import Event
-from service_kit.errors import NotFound
+from service_kit.errors import InvalidArgument, NotFound
 from tests.support.ledger import PRICES, Script, cents
 
 RESPONSE = "msg_0123456789"
@@ -82,6 +82,43 @@ async def test_a_team_cannot_lower_what_the_executor_reported_for_it(ledger):
     await ledger.send(executed("reds", "red").call("a", cents(500, RESPONSE)))
     assert await ledger.total("reds") == "500/0 $5"
     assert await dollars_by_team(ledger) == {"red": "5.01"}
+
+
+@pytest.mark.parametrize("in_session", [False, True])
+@pytest.mark.parametrize(
+    ("reported", "total"),
+    [
+        (cents(0, RESPONSE), ">=500/0 >=$5"),
+        (cents(600, RESPONSE, unbilled=True), ">=500/0 >=$5"),
+        (cents(500, RESPONSE), ">=500/0 >=$5"),
+        (cents(600, RESPONSE), ">=600/0 >=$6"),
+    ],
+    ids=["fewer tokens", "cheaper", "the same", "more"],
+)
+async def test_a_team_can_only_raise_a_response_that_the_executor_saw_unfinished(
+    ledger, in_session, reported, total
+):
+    run = executed("reds", "red").start("a").add("a", usage_reported={"session_id": "s"})
+    await ledger.send(run.fail("a", cents(500, RESPONSE, partial=True)))
+    own = observed(reported) if in_session else Script("anns").call("a", reported)
+    await ledger.send(*sent_by("ann", "red", own))
+    assert await ledger.total("reds") == total
+    assert await dollars_by_team(ledger) == {"red": total.split("$")[1]}
+
+
+async def test_a_token_without_a_user_spends_from_no_persons_budget(ledger):
+    as_bob = {"user": "bob", "labels": {"user": "bob"}}
+    named, unnamed = Script("one", **as_bob), Script("two")
+    events = named.call("a", cents(1)), unnamed.call("a", cents(2)), observed(cents(4), **as_bob)
+    await ledger.send(*sent_by("", "red", *events))
+    assert await ledger.spend("label:user") == {"red": "7/0 $0.07"}
+    assert await ledger.spend("user") == {"bob": "5/0 $0.05", "": "2/0 $0.02"}
+
+
+async def test_a_budget_on_an_empty_value_is_refused_since_it_would_cover_nothing(ledger):
+    budget = {"label_key": "team", "period": "day", "limit": {"max_tokens": 1}}
+    with pytest.raises(InvalidArgument, match="label_value"):
+        await ledger.ask("SetBudget", budget=budget)
 
 
 async def test_a_budget_on_a_star_gives_each_value_the_limit(ledger):
