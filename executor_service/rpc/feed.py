@@ -65,8 +65,9 @@ class Feed:
                 yield news
         finally:
             self._watchers.remove(watcher)
-            if not self._watchers:
-                polling.cancel()
+            # After an outage this may be a later task than the one that it began with.
+            if self._polling and not self._watchers:
+                self._polling.cancel()
                 self._polling = None
 
     async def _poll(self, before: Mapping[str, Activity], looked_at: float) -> None:

@@ -22,7 +22,7 @@ from executor_service.store import actions, files, leases, outbox, runs
 from executor_service.store.outbox import APPEND, EventBatch, OutboxTable
 from runtally_api.accounting.v1.events_pb2 import Event
 from service_kit.database import Database
-from service_kit.errors import InvalidArgument, NotFound
+from service_kit.errors import InvalidArgument, NotFound, Unavailable
 from service_kit.migrations import ensure_schema
 from tests.support.schemas import assert_migrations_give_schema
 from tests.support.waiting import eventually
@@ -347,3 +347,20 @@ async def test_the_feed_names_runs_that_any_executor_changed(database):
     await create(database, "c3", holder=None, now=time.time(), team="red")
     assert (await anext(of_red)).run_ids == ["c3"]
     await of_red.aclose()
+
+
+async def test_the_feed_stops_reading_with_its_last_watcher_even_after_an_outage(
+    database, monkeypatch
+):
+    feed, before = Feed(database), asyncio.all_tasks()
+    slow, later = feed.watch(None), feed.watch(None)
+    await anext(slow)
+    with monkeypatch.context() as patch:
+        patch.setattr(database, "read", Mock(side_effect=Unavailable("down")))
+        with pytest.raises(Unavailable):
+            await asyncio.gather(*asyncio.all_tasks() - before)
+    await anext(later)
+    await later.aclose()
+    await slow.aclose()
+    await asyncio.sleep(0)
+    assert asyncio.all_tasks() <= before
