@@ -5,7 +5,7 @@ interpreter's lock, which the executor shares in embedded mode. Lists of values 
 written as SQL, since SQLAlchemy is slow over thousands of parameters and has no planner hints.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from itertools import chain
 from typing import Any, Literal
@@ -31,7 +31,7 @@ from sqlalchemy import (
 from service_kit.statements import compiled_for, insert_in
 
 # What happens to a stored row that has the same primary key as a written one.
-OnConflict = Literal["fail", "skip", "replace", "add", "lock"]
+OnConflict = Literal["fail", "skip", "replace", "add"]
 
 _MAX_SQLITE_ROWS = 512
 # Stands for any number of rows, so that a statement is compiled once.
@@ -40,7 +40,6 @@ _VALUE = select(literal_column("value", Text))
 _NEW_VALUE: dict[str, Callable[[Any, Any], Any]] = {
     "replace": lambda _, new: new,
     "add": lambda stored, new: stored + new,
-    "lock": lambda stored, _: stored,
 }
 
 
@@ -49,36 +48,18 @@ def is_sqlite(connection: Connection) -> bool:
 
 
 def write_rows(
-    connection: Connection,
-    table: Table,
-    rows: Sequence[Sequence[Any]],
-    on_conflict: OnConflict,
-    returning: str = "",
-) -> list[Any]:
-    """Rows are written, and so locked, in their order. Gives the `returning` columns of each."""
-    written: list[Any] = []
-    for statement, values in _inserts(table, rows, on_conflict, is_sqlite(connection)):
-        if returning:
-            written += connection.exec_driver_sql(
-                f"{statement} RETURNING {returning}", values
-            ).all()
-        else:
-            connection.exec_driver_sql(statement, values)
-    return written
-
-
-def _inserts(
-    table: Table, rows: Sequence[Sequence[Any]], on_conflict: OnConflict, sqlite: bool
-) -> Iterator[tuple[str, tuple[Any, ...]]]:
-    if rows and not sqlite:
-        yield _postgres_insert(table, on_conflict), _as_json(rows)
+    connection: Connection, table: Table, rows: Sequence[Sequence[Any]], on_conflict: OnConflict
+) -> None:
+    """Rows are written, and so locked, in their order."""
+    if rows and not is_sqlite(connection):
+        connection.exec_driver_sql(_postgres_insert(table, on_conflict), _as_json(rows))
         return
     done = 0
     while left := len(rows) - done:
         # Only a few sizes, so that the prepared statements stay in the driver's cache.
         size = left if left <= 8 else min(1 << (left.bit_length() - 1), _MAX_SQLITE_ROWS)
         values = tuple(chain.from_iterable(rows[done : done + size]))
-        yield _sqlite_insert(table, size, on_conflict), values
+        connection.exec_driver_sql(_sqlite_insert(table, size, on_conflict), values)
         done += size
 
 

@@ -8,7 +8,7 @@ from accounting_service.ledger.counting import amount_of, count
 from accounting_service.ledger.money import MAX_USD, format_usd, parse_usd
 from accounting_service.ledger.names import tidy_name
 from accounting_service.ledger.nodes import Attempt
-from accounting_service.ledger.runs import Run, Spent, caller, last_closed_invocation
+from accounting_service.ledger.runs import Run, Spent, call_signature, last_closed_invocation
 from accounting_service.ledger.sums import Sum
 from runtally_api.accounting.v1 import budgets_pb2 as pb
 from service_kit.errors import InvalidArgument
@@ -25,8 +25,11 @@ class Limit(NamedTuple):
     max_tokens: int | None
 
 
-class Standing(NamedTuple):
-    """Where one budget stands."""
+NO_LIMIT = Limit(None, None)
+
+
+class Balance(NamedTuple):
+    """One budget, with what is spent and held under it."""
 
     # Such as "the budget of run r1".
     name: str
@@ -63,9 +66,9 @@ def can_be_priced_in_advance(call: pb.PlannedCall) -> bool:
     return bool(call.model) and (call.provider in _PLAIN_APIS or not _ALIAS.fullmatch(call.model))
 
 
-def refusal(standing: Standing) -> str:
+def refusal(balance: Balance) -> str:
     """Why nothing under the budget may go on, or ""."""
-    name, way_out, (max_cost, max_tokens), spent, *_ = standing
+    name, way_out, (max_cost, max_tokens), spent, *_ = balance
     tokens = spent.input + spent.output
     if max_tokens is not None and tokens >= max_tokens:
         return f"{name} is used up: {tokens:,} of {max_tokens:,} tokens; {way_out}"
@@ -74,9 +77,9 @@ def refusal(standing: Standing) -> str:
     return ""
 
 
-def refusal_of_unpriced(standing: Standing, names: Iterable[str]) -> str:
+def refusal_of_unpriced(balance: Balance, names: Iterable[str]) -> str:
     return (
-        f"{standing.name} is in dollars, and the usage of such a call has no price "
+        f"{balance.name} is in dollars, and the usage of such a call has no price "
         f"({', '.join(sorted(names)[:5])}); {_ADD_A_PRICE} and run `runtally reprice`"
     )
 
@@ -86,30 +89,30 @@ def unpriced_in(attempt: Attempt) -> set[str]:
 
 
 def refusal_of_call(
-    standing: Standing, call: pb.PlannedCall, reserve: int, unpriced_model: str
+    balance: Balance, call: pb.PlannedCall, reserve: int, unpriced_model: str
 ) -> str:
     """Why one planned call may not start, or "". `unpriced_model` is its model, if unpriced."""
-    name, way_out, (max_cost, _), spent, *_ = standing
+    name, way_out, (max_cost, _), spent, *_ = balance
     if max_cost is None:
         return ""
     if unpriced_model:
         return f"{name} is in dollars, and {unpriced_model} has no price; {_ADD_A_PRICE}"
-    made_by = caller(call.node_id, tidy_name(call.provider), tidy_name(call.model))
-    if standing.own.unpriced_callers.get(made_by, 0) > 0:
-        return refusal_of_unpriced(standing, standing.own.unpriced)
+    signature = call_signature(call.node_id, tidy_name(call.provider), tidy_name(call.model))
+    if balance.own.unpriced_by_signature.get(signature, 0) > 0:
+        return refusal_of_unpriced(balance, balance.own.unpriced)
     if spent.cost + reserve > max_cost:
         used = _used(spent, max_cost)
         return f"{name} has {used} spent, too much to reserve ${format_usd(reserve)}; {way_out}"
     return ""
 
 
-def reason_to_wait(standing: Standing, reserve: int) -> str:
-    max_cost, taken = standing.limit.max_cost, standing.spent.cost + standing.held
+def reason_to_wait(balance: Balance, reserve: int) -> str:
+    max_cost, taken = balance.limit.max_cost, balance.spent.cost + balance.held
     if max_cost is None or (taken < max_cost and taken + reserve <= max_cost):
         return ""
     return (
-        f"{standing.name} has {_used(standing.spent, max_cost)} spent, "
-        f"and calls in flight hold ${format_usd(standing.held)}; waiting for them to end"
+        f"{balance.name} has {_used(balance.spent, max_cost)} spent, "
+        f"and calls in flight hold ${format_usd(balance.held)}; waiting for them to end"
     )
 
 

@@ -20,7 +20,8 @@ PERIODS = ("day", "week", "month")
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _END_SECONDS = int(datetime(9999, 1, 1, tzinfo=UTC).timestamp())
-ALL_QUARTERS = range(_END_SECONDS * SECOND // QUARTER)
+END_OF_TIME = _END_SECONDS * SECOND
+ALL_QUARTERS = range(END_OF_TIME // QUARTER)
 
 
 def read_time(timestamp: Timestamp) -> int | None:

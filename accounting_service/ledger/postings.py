@@ -17,7 +17,7 @@ from accounting_service.ledger.runs import (
     LABEL,
     Run,
     Traits,
-    caller,
+    call_signature,
     gap_times,
     last_closed_invocation,
     traits_of,
@@ -122,8 +122,8 @@ class Side:
                 amount = self._add(node_id, figure.fate, line, attempt)
                 if line.unpriced:
                     _tally(self._run.unpriced, line.unpriced, amount.unpriced)
-                    made_by = caller(node_id, start.provider, start.model)
-                    _tally(self._run.unpriced_callers, made_by, amount.unpriced)
+                    signature = call_signature(node_id, start.provider, start.model)
+                    _tally(self._run.unpriced_by_signature, signature, amount.unpriced)
 
     def close(self) -> None:
         run, by_model = self._run, self._postings.by_model

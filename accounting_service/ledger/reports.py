@@ -105,7 +105,8 @@ def validate(usage: Usage, response_id: str, time: int) -> Report:
         report.problem = _why_left_out(usage, problems)
         return report
 
-    amount = report.amount = Sum(1, 0, input_tokens, output_tokens, 0, int(usage.partial))
+    amount = Sum(reports=1, input=input_tokens, output=output_tokens, short=int(usage.partial))
+    report.amount = amount
     report.remainder = usage.remainder
     report.model_assumed = usage.model_assumed
     report.other_fees = usage.other_fees

@@ -60,8 +60,8 @@ class Run(Stored):
     prices: dict[int, str] = field(default_factory=dict)
     # How many of its reports lack each price.
     unpriced: dict[str, int] = field(default_factory=dict)
-    # The same reports, counted by the `caller` that made them.
-    unpriced_callers: dict[str, int] = field(default_factory=dict)
+    # The same reports, counted by the `call_signature` of their call.
+    unpriced_by_signature: dict[str, int] = field(default_factory=dict)
     # Its events are session_observed, and accounting numbers them.
     is_session: bool = False
     # Some of its reports are.
@@ -76,17 +76,17 @@ class Spent(Stored):
     amount: Sum = field(default_factory=Sum)
     # How many reports lack each price.
     unpriced: dict[str, int] = field(default_factory=dict)
-    unpriced_callers: dict[str, int] = field(default_factory=dict)
+    unpriced_by_signature: dict[str, int] = field(default_factory=dict)
 
     def __add__(self, other: "Spent") -> "Spent":
         return Spent(
             self.amount + other.amount,
             _added(self.unpriced, other.unpriced),
-            _added(self.unpriced_callers, other.unpriced_callers),
+            _added(self.unpriced_by_signature, other.unpriced_by_signature),
         )
 
     def __neg__(self) -> "Spent":
-        return Spent(-self.amount, _negated(self.unpriced), _negated(self.unpriced_callers))
+        return Spent(-self.amount, _negated(self.unpriced), _negated(self.unpriced_by_signature))
 
 
 def _added(first: dict[str, int], second: dict[str, int]) -> dict[str, int]:
@@ -98,13 +98,13 @@ def _negated(counts: dict[str, int]) -> dict[str, int]:
     return {name: -count for name, count in counts.items()}
 
 
-def caller(node_id: str, provider: str, model: str) -> str:
-    """Calls with the same caller are expected to be answered by the same models."""
+def call_signature(node_id: str, provider: str, model: str) -> str:
+    """Calls with the same signature are expected to be answered by the same models."""
     return f"{provider} {model}" if provider else f" {node_id}"
 
 
 def spent_by(run: Run) -> Spent:
-    return Spent(total_of(run.sums.values()), dict(run.unpriced), dict(run.unpriced_callers))
+    return Spent(total_of(run.sums.values()), dict(run.unpriced), dict(run.unpriced_by_signature))
 
 
 def spent_by_all(runs: Iterable[Run]) -> Spent:

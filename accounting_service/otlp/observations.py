@@ -6,6 +6,7 @@ Nothing of a record is stored but what is named here, or in records.py, agents.p
 from collections import Counter
 from dataclasses import dataclass, field
 
+from accounting_service.ledger.periods import END_OF_TIME
 from accounting_service.otlp.limits import check_usage_records
 from accounting_service.otlp.records import Record, Resource
 from runtally_api.accounting.v1.events_pb2 import Event, SessionObserved, Usage
@@ -13,7 +14,6 @@ from runtally_api.accounting.v1.events_pb2 import Event, SessionObserved, Usage
 RECORDS_PER_EVENT = 1000
 
 _USER = ("user.email", "user.name", "user.account_uuid", "user.account_id", "user.id")
-_YEAR_9999_MICROSECONDS = 253_370_764_800 * 10**6
 
 
 @dataclass(slots=True)
@@ -46,7 +46,7 @@ class Observations:
         self._records += 1
         check_usage_records(self._records)
         time = record.microseconds
-        if not 0 < time < _YEAR_9999_MICROSECONDS:
+        if not 0 < time < END_OF_TIME:
             self.rejected["a record with usage has no time in the years 1970 to 9998"] += 1
             return
         key = (source, session_id, agent)

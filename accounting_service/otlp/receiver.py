@@ -1,7 +1,7 @@
 """OTLP's three Export methods. Each answers once what it found has been committed."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
@@ -123,17 +123,14 @@ class Receiver:
 
     async def _record(self, found: Observations, caller: Caller) -> None:
         """Stores the events, and adds what the ledger refused to `found.rejected`."""
-
-        async def one_request() -> AsyncIterator[pb.RecordEventsRequest]:
-            yield pb.RecordEventsRequest(events=[each.event for each in found.all])
-
-        async for answer in self._intake.answer(one_request(), caller):
-            for problem in answer.problems:
-                if answer.verdicts[problem.index] == pb.VERDICT_INVALID:
-                    found.rejected[problem.message] += found.all[problem.index].records
-                else:
-                    # With a count of 0, OTLP takes the message as a warning.
-                    found.rejected[problem.message] += problem.message.startswith(LEFT_OUT_WHOLE)
+        request = pb.RecordEventsRequest(events=[each.event for each in found.all])
+        answer = await self._intake.submit(request, caller)
+        for problem in answer.problems:
+            if answer.verdicts[problem.index] == pb.VERDICT_INVALID:
+                found.rejected[problem.message] += found.all[problem.index].records
+            else:
+                # With a count of 0, OTLP takes the message as a warning.
+                found.rejected[problem.message] += problem.message.startswith(LEFT_OUT_WHOLE)
 
 
 @dataclass(frozen=True)

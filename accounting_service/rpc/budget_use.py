@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from heapq import nlargest
 
-from accounting_service.rpc.budgets import list_budgets
+from accounting_service.rpc.standing_budgets import list_budgets
+from accounting_service.store.budgets import EACH
 from runtally_api.accounting.v1 import budgets_pb2 as pb
 from service_kit.callers import Caller
 from service_kit.database import Database
@@ -21,7 +22,7 @@ async def measure_budgets(database: Database, clock: Callable[[], int]) -> None:
     while True:
         page = await database.read(list_budgets, request, Caller(), clock())
         # A budget on `user=*` is listed again for each user, with what that user has spent.
-        statuses += [each for each in page.budgets if each.budget.label_value != "*"]
+        statuses += [each for each in page.budgets if each.budget.label_value != EACH]
         if not page.next_page_token:
             break
         request.page_token = page.next_page_token

@@ -1,7 +1,7 @@
 """RecordEvents. Requests that arrive while a commit is under way share the next one."""
 
 import asyncio
-from collections import Counter as Tally
+from collections import Counter
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 
@@ -60,7 +60,7 @@ class Intake:
         async def read_ahead() -> None:
             try:
                 async for request in requests:
-                    await submitted.put(self._submit(request, caller))
+                    await submitted.put(self.submit(request, caller))
             except Exception as error:
                 await submitted.put(error)
             else:
@@ -85,7 +85,8 @@ class Intake:
     async def finish(self) -> None:
         await self._requests.finish()
 
-    def _submit(self, request: pb.RecordEventsRequest, caller: Caller) -> _Answer:
+    def submit(self, request: pb.RecordEventsRequest, caller: Caller) -> _Answer:
+        """The answer comes after the commit."""
         if caller.labels:
             _sign(request, caller)
         batch = _Batch([], {})
@@ -139,7 +140,7 @@ def _answer(batch: _Batch, verdicts: list[pb.Verdict.ValueType]) -> pb.RecordEve
     if batch.refused:
         log.warning("events_refused", count=len(batch.refused), first_reason=problems[0][1])
     if metrics.enabled():
-        for verdict, events in Tally(all_verdicts).items():
+        for verdict, events in Counter(all_verdicts).items():
             EVENTS.inc(events, verdict=pb.Verdict.Name(verdict).removeprefix("VERDICT_").lower())
     response = pb.RecordEventsResponse(verdicts=all_verdicts)
     for index, message in sorted(problems)[:MAX_PROBLEMS]:

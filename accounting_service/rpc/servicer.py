@@ -11,12 +11,13 @@ from accounting_service.rpc import (
     actions,
     audits,
     breakdowns,
-    budgets,
+    budget_checks,
     calls,
     corrections,
     event_list,
     snapshot,
     spend,
+    standing_budgets,
     teams,
     totals,
 )
@@ -179,31 +180,35 @@ class Accounting:
     async def CheckBudget(
         self, request: budgets_pb2.CheckBudgetRequest, _caller: Caller
     ) -> budgets_pb2.CheckBudgetResponse:
-        transact = self._database.write if budgets.reserves(request) else self._database.read
-        return await transact(budgets.check, request, self._prices.current(), self._clock())
+        transact = self._database.write if budget_checks.reserves(request) else self._database.read
+        return await transact(budget_checks.check, request, self._prices.current(), self._clock())
 
     async def BatchCheckBudget(
         self, request: budgets_pb2.BatchCheckBudgetRequest, _caller: Caller
     ) -> budgets_pb2.BatchCheckBudgetResponse:
         prices, now = self._prices.current(), self._clock()
-        return await self._database.read(budgets.check_all, request.requests, prices, now)
+        return await self._database.read(budget_checks.check_all, request.requests, prices, now)
 
     async def SetBudget(
         self, request: budgets_pb2.SetBudgetRequest, caller: Caller
     ) -> budgets_pb2.SetBudgetResponse:
-        await self._database.write(budgets.set_budget, request.budget, caller, self._clock())
+        await self._database.write(
+            standing_budgets.set_budget, request.budget, caller, self._clock()
+        )
         return budgets_pb2.SetBudgetResponse()
 
     async def DeleteBudget(
         self, request: budgets_pb2.DeleteBudgetRequest, caller: Caller
     ) -> budgets_pb2.DeleteBudgetResponse:
-        await self._database.write(budgets.delete_budget, request, caller, self._clock())
+        await self._database.write(standing_budgets.delete_budget, request, caller, self._clock())
         return budgets_pb2.DeleteBudgetResponse()
 
     async def ListBudgets(
         self, request: budgets_pb2.ListBudgetsRequest, caller: Caller
     ) -> budgets_pb2.ListBudgetsResponse:
-        return await self._database.read(budgets.list_budgets, request, caller, self._clock())
+        return await self._database.read(
+            standing_budgets.list_budgets, request, caller, self._clock()
+        )
 
     async def ListActions(
         self, request: actions_pb2.ListActionsRequest, _caller: Caller

@@ -15,11 +15,12 @@ _TEAM = f"{LABEL}team"
 
 def check_visible(connection: Connection, run_ids: Iterable[str], team: str) -> None:
     """Another team's run is treated as one that does not exist."""
-    for run_id in set(run_ids):
-        for each, run in runs.load_tree(connection, check_run_id(run_id)).items():
-            # A subagent's session may have been sent without a team, and its parent's with one.
-            if run.origin.team != team and (each == run_id or run.origin.team):
-                raise NotFound(f"no events are recorded for run {run_id}")
+    for run_id, tree in runs.load_trees(connection, map(check_run_id, run_ids)).items():
+        # A subagent's session may have been sent without a team, and its parent's with one.
+        is_own = run_id in tree and tree[run_id].origin.team == team
+        allowed = {team, ""} if is_own else {team}
+        if any(run.origin.team not in allowed for run in tree.values()):
+            raise NotFound(f"no events are recorded for run {run_id}")
 
 
 def confine_spend(request: GetSpendRequest, team: str) -> None:

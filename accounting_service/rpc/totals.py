@@ -52,14 +52,11 @@ def usage_of_runs(
 ) -> pb.BatchGetRunUsageResponse:
     if len(requests) > MAX_BATCH:
         raise InvalidArgument(f"a batch may ask about {MAX_BATCH} runs, not {len(requests)}")
-    roots = {check_run_id(request.run_id) for request in requests}
-    found = runs.load(connection, roots)
-    runs.add_descendants(connection, found, roots)
-    children = children_by_parent(found)
+    trees = runs.load_trees(connection, (check_run_id(request.run_id) for request in requests))
     response = pb.BatchGetRunUsageResponse()
     for request in requests:
         run_id, expected = request.run_id, request.expected
-        tree = _known(tree_of(run_id, found, children), run_id, expected)
+        tree = _known(trees[run_id], run_id, expected)
         response.responses.append(_usage(tree, run_id, expected))
     return response
 

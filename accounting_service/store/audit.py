@@ -98,7 +98,7 @@ def _examine_runs(
         findings.runs += 1
         findings.events += sum(each.events for each in run.invocations.values())
         right = without_zeros(postings[run_id].quarters)
-        blank = replace(run, sums={}, unpriced={}, unpriced_callers={})
+        blank = replace(run, sums={}, unpriced={}, unpriced_by_signature={})
         used = {number for key in right for number in key[3:5]}
         if run_id not in stored:
             problem = "it has events, but is not among the runs"

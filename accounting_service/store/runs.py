@@ -6,7 +6,7 @@ from msgspec import json
 from sqlalchemy import Connection, bindparam, func, select, tuple_, union_all
 
 from accounting_service.ledger.questions import Filters
-from accounting_service.ledger.runs import Run, started_at
+from accounting_service.ledger.runs import Run, children_by_parent, started_at, tree_of
 from accounting_service.store.tables import runs
 from service_kit import bulk
 
@@ -46,6 +46,15 @@ def load_tree(connection: Connection, root: str) -> dict[str, Run]:
     tree = {run_id: _decode(state) for run_id, state in rows}
     add_descendants(connection, tree, tree.keys() - {root})
     return tree
+
+
+def load_trees(connection: Connection, roots: Iterable[str]) -> dict[str, dict[str, Run]]:
+    """`load_tree` for many roots, with one query for each level."""
+    roots = set(roots)
+    found = load(connection, roots)
+    add_descendants(connection, found, roots)
+    children = children_by_parent(found)
+    return {root: tree_of(root, found, children) for root in roots}
 
 
 def load_with_ancestors(connection: Connection, run_ids: Iterable[str]) -> dict[str, Run]:

@@ -112,7 +112,7 @@ def table(run_id):
         "VerifyLedger": (".....Y", {}, ""),
         "RebuildLedger": (".....Y", {}, ""),
     }
-    telemetry = dict.fromkeys(("logs", "traces", "metrics"), {"Export": ("..YYYY", {}, "")})
+    telemetry = {name: {"Export": ("..YYYY", {}, "")} for name in ("logs", "traces", "metrics")}
     return {"executor": executor, "accounting": accounting, **telemetry}
 
 
@@ -188,6 +188,15 @@ def test_every_rpc_with_every_role_and_a_foreign_team(cli, servers):
                 else:
                     assert status == wanted, seen
                 assert caller not in ("spend", "foreign") or SECRET not in answer, seen
+
+    orphan = {"run_id": "orphan", "invocation": 1, "sequence": 1}
+    orphan["invocation_started"] = {"parent_run_id": "unsent"}
+    call(accounting, methods["RecordEvents"], {"events": [orphan]}, "write")
+    statuses = [
+        call(accounting, methods["GetRunUsage"], {"run_id": "unsent"}, name)[0]
+        for name in ("read", "own")
+    ]
+    assert statuses == [grpc.StatusCode.OK, grpc.StatusCode.NOT_FOUND], "it has no team"
 
     # Each key has its own way through the tables.
     for key, with_sub_runs in product((*KEYS, "label:team"), (False, True)):
@@ -308,10 +317,10 @@ def test_state_and_kept_sessions_are_shared_within_a_team_only(cli, servers, mon
           - {id: a, prompt: "[[model tag=a]]", persist_session: true}
         """,
     )
-    states = []
+    states, same_place = [], executor_pb2.Workspace(directory=str(cli.project))
     for name in ("own", "foreign", "shared"):
         with client(servers, name) as each:
-            run = each.start("chat", project=cli.project, wait=True)
+            run = each.start("chat", project=cli.project, workspace=same_place, wait=True)
             states.append(each.output(run.run_id, "state"))
     assert states[0] == states[2] != states[1]
     prompts_sent = [json.dumps(body).count("[[model tag=a]]") for body in bodies]

@@ -1,14 +1,12 @@
-"""CheckBudget, and the RPCs that manage standing budgets."""
+"""CheckBudget and BatchCheckBudget."""
 
 from collections.abc import Iterator, Sequence
 
 from sqlalchemy import Connection
 
 from accounting_service.ledger import budgets as rules
-from accounting_service.ledger.budgets import Limit, Standing, read_limit, read_usd
-from accounting_service.ledger.money import format_usd
+from accounting_service.ledger.budgets import NO_LIMIT, Balance, Limit, read_limit, read_usd
 from accounting_service.ledger.names import check_node, check_run_id, tidy_name
-from accounting_service.ledger.periods import zone_named
 from accounting_service.ledger.runs import (
     Run,
     Spent,
@@ -17,21 +15,17 @@ from accounting_service.ledger.runs import (
     spent_by_all,
     tidy_labels,
 )
-from accounting_service.ledger.sums import NOTHING, Fate, Sum, to_totals
+from accounting_service.ledger.sums import NOTHING, Fate
 from accounting_service.prices.book import PriceBook
-from accounting_service.rpc import actions
 from accounting_service.store import budgets, nodes, runs, trees
 from accounting_service.store.budgets import EACH, AttemptKey, LabelBudget
 from runtally_api.accounting.v1 import budgets_pb2 as pb
 from service_kit import bulk
-from service_kit.callers import Caller
-from service_kit.errors import InvalidArgument, NotFound
-from service_kit.paging import decode_page_token, fill_page, page_size
+from service_kit.errors import InvalidArgument
 
 MAX_UNPRICED_CALLS = 100
 MAX_BATCH = 100
 
-_NO_LIMIT = Limit(None, None)
 _RAISE_FOR_RUN = "resume the run with a higher --max-cost or --max-tokens"
 _RAISE_FOR_SUB_RUN = "raise `budget` in the sub-run's workflow, and resume with --reload"
 
@@ -48,7 +42,7 @@ def check(
     key = _key_of(run_id, call) if call.HasField("reserve_usd") else None
     reserve = read_usd("reserve_usd", call.reserve_usd) if key else 0
     of_runs = [(check_run_id(each.run_id), read_limit(each.limit)) for each in request.budgets]
-    of_runs = [(owner, limit) for owner, limit in of_runs if limit != _NO_LIMIT]
+    of_runs = [(owner, limit) for owner, limit in of_runs if limit != NO_LIMIT]
     of_labels = budgets.of_labels(connection, tidy_labels(request.labels))
     in_dollars = sorted(
         {budgets.scope_of_run(owner) for owner, limit in of_runs if limit.max_cost is not None}
@@ -63,8 +57,8 @@ def check(
     for (scope, holder), amount in holds.items():
         if holder != key:
             held[scope] += amount or 0
-    standings = list(_of_runs(connection, run_id, of_runs, held))
-    standings += [_of_label(connection, run_id, budget, held, now) for budget in of_labels]
+    balances = list(_of_runs(connection, run_id, of_runs, held))
+    balances += [_of_label(connection, run_id, budget, held, now) for budget in of_labels]
 
     # An attempt that asks again was let in before. Others have counted on its reservation since.
     own = [
@@ -75,9 +69,9 @@ def check(
     model = tidy_name(call.model)
     unpriced_model = model if needs_price and not prices.has_price(model, now) else ""
     to_reserve = 0 if repeats else reserve
-    response = _judge(standings, call, to_reserve, unpriced_model, may_wait=not repeats)
+    response = _judge(balances, call, to_reserve, unpriced_model, may_wait=not repeats)
     if not request.HasField("call") and response.verdict != pb.BUDGET_VERDICT_REFUSED:
-        response = _refuse_unpriced_calls(connection, run_id, standings) or response
+        response = _refuse_unpriced_calls(connection, run_id, balances) or response
     if key and unpriced_model and response.verdict != pb.BUDGET_VERDICT_REFUSED:
         response.verdict = pb.BUDGET_VERDICT_REFUSED
         response.reason = rules.refusal_of_cap(unpriced_model)
@@ -88,7 +82,7 @@ def check(
         if response.verdict == pb.BUDGET_VERDICT_ALLOWED and not repeats:
             budgets.reserve(connection, in_dollars, key, reserve, now)
             budgets.forget_expired(connection, now)
-    response.limited = bool(standings)
+    response.limited = bool(balances)
     response.over_cap.extend(_over_cap(connection, run_id, request.running))
     return response
 
@@ -105,31 +99,31 @@ def check_all(
 
 
 def _judge(
-    standings: Sequence[Standing],
+    balances: Sequence[Balance],
     call: pb.PlannedCall,
     reserve: int,
     unpriced_model: str,
     may_wait: bool,
 ) -> pb.CheckBudgetResponse:
-    for standing in standings:
-        if reason := rules.refusal(standing):
-            return _refused(standing, reason, only_this_call=False)
-    for standing in standings:
-        if reason := rules.refusal_of_call(standing, call, reserve, unpriced_model):
-            return _refused(standing, reason, only_this_call=True)
-    for standing in standings:
-        if may_wait and (reason := rules.reason_to_wait(standing, reserve)):
+    for balance in balances:
+        if reason := rules.refusal(balance):
+            return _refused(balance, reason, only_this_call=False)
+    for balance in balances:
+        if reason := rules.refusal_of_call(balance, call, reserve, unpriced_model):
+            return _refused(balance, reason, only_this_call=True)
+    for balance in balances:
+        if may_wait and (reason := rules.reason_to_wait(balance, reserve)):
             return pb.CheckBudgetResponse(verdict=pb.BUDGET_VERDICT_WAIT, reason=reason)
     return pb.CheckBudgetResponse(verdict=pb.BUDGET_VERDICT_ALLOWED)
 
 
 def _refuse_unpriced_calls(
-    connection: Connection, run_id: str, standings: Sequence[Standing]
+    connection: Connection, run_id: str, balances: Sequence[Balance]
 ) -> pb.CheckBudgetResponse | None:
     """Names the run's calls in flight that a budget in dollars cannot measure, if it has any."""
-    standing = next((s for s in standings if s.limit.max_cost is not None and s.own.unpriced), None)
-    run = runs.load(connection, [run_id]).get(run_id) if standing else None
-    if not standing or not run or not run.sums.get(Fate.OPEN, NOTHING).unpriced:
+    balance = next((s for s in balances if s.limit.max_cost is not None and s.own.unpriced), None)
+    run = runs.load(connection, [run_id]).get(run_id) if balance else None
+    if not balance or not run or not run.sums.get(Fate.OPEN, NOTHING).unpriced:
         return None
     last_closed = last_closed_invocation(run)
     calls, names = [], set()
@@ -148,23 +142,23 @@ def _refuse_unpriced_calls(
                 )
     if not calls:
         return None
-    response = _refused(standing, rules.refusal_of_unpriced(standing, names), only_this_call=True)
+    response = _refused(balance, rules.refusal_of_unpriced(balance, names), only_this_call=True)
     response.unpriced_calls.extend(calls[:MAX_UNPRICED_CALLS])
     return response
 
 
-def _refused(standing: Standing, reason: str, *, only_this_call: bool) -> pb.CheckBudgetResponse:
+def _refused(balance: Balance, reason: str, *, only_this_call: bool) -> pb.CheckBudgetResponse:
     return pb.CheckBudgetResponse(
         verdict=pb.BUDGET_VERDICT_REFUSED,
         reason=reason,
-        budget_run_id=standing.run_id,
+        budget_run_id=balance.run_id,
         only_this_call=only_this_call,
     )
 
 
 def _of_runs(
     connection: Connection, asking: str, limits: Sequence[tuple[str, Limit]], held: dict[int, int]
-) -> Iterator[Standing]:
+) -> Iterator[Balance]:
     if not limits:
         return
     owners = {owner for owner, _ in limits}
@@ -179,7 +173,7 @@ def _of_runs(
             both = runs.load_tree(connection, owner) | runs.load_tree(connection, asking)
             spent = spent_by_all(both.values())
         is_sub_run = owner in known and known[owner].origin.parent_run_id
-        yield Standing(
+        yield Balance(
             f"the budget of run {owner}",
             _RAISE_FOR_SUB_RUN if is_sub_run else _RAISE_FOR_RUN,
             limit,
@@ -192,12 +186,12 @@ def _of_runs(
 
 def _of_label(
     connection: Connection, asking: str, budget: LabelBudget, held: dict[int, int], now: int
-) -> Standing:
+) -> Balance:
     every = "daily" if budget.period == "day" else "monthly"
     spent = budgets.spent_under(connection, budget, now)
     own_runs = runs.load(connection, [asking]).values() if spent.unpriced else ()
     name = f"the {every} budget of label {budget.label_key}={budget.label_value}"
-    return Standing(
+    return Balance(
         f"{name} (from {budget.label_key}={EACH})" if budget.for_each else name,
         f"raise it, or wait for the next {budget.period} in {budget.time_zone}",
         budget.limit,
@@ -223,86 +217,3 @@ def _key_of(run_id: str, call: pb.PlannedCall) -> AttemptKey:
     if not call.invocation or not call.attempt:
         raise InvalidArgument("a call with reserve_usd needs its invocation and attempt")
     return AttemptKey(run_id, call.node_id, call.iteration, call.invocation, call.attempt)
-
-
-def set_budget(connection: Connection, budget: pb.StandingBudget, caller: Caller, now: int) -> None:
-    if not budget.label_value:
-        raise InvalidArgument(f"label_value is required; give {EACH} for a limit on each value")
-    limit = read_limit(budget.limit)
-    if limit == _NO_LIMIT:
-        raise InvalidArgument("a budget needs max_cost_usd, max_tokens or both")
-    zone_named(budget.time_zone)
-    saved = LabelBudget(*_identity(budget), budget.time_zone or "UTC", limit)
-    budgets.save(connection, saved)
-    parts = ", ".join(f"{field.name}={value}" for field, value in budget.limit.ListFields())
-    detail = f"{saved.label_key}={saved.label_value} per {saved.period}: {parts}"
-    actions.record(connection, caller, now, "set_budget", detail)
-
-
-def delete_budget(
-    connection: Connection, request: pb.DeleteBudgetRequest, caller: Caller, now: int
-) -> None:
-    label_key, label_value, period = identity = _identity(request)
-    if not budgets.remove(connection, identity):
-        raise NotFound(f"label {label_key}={label_value} has no budget for each {period}")
-    detail = f"{label_key}={label_value} per {period}"
-    actions.record(connection, caller, now, "delete_budget", detail)
-
-
-def _identity(budget: pb.StandingBudget | pb.DeleteBudgetRequest) -> tuple[str, str, str]:
-    if not budget.label_key:
-        raise InvalidArgument("label_key is required")
-    if budget.period not in ("day", "month"):
-        raise InvalidArgument(f"period is {budget.period[:40]!r}; use day or month")
-    return tidy_name(budget.label_key), tidy_name(budget.label_value), budget.period
-
-
-def list_budgets(
-    connection: Connection, request: pb.ListBudgetsRequest, caller: Caller, now: int
-) -> pb.ListBudgetsResponse:
-    response = pb.ListBudgetsResponse()
-    if caller.only_team:
-        for budget in budgets.of_labels(connection, caller.labels):
-            spent = budgets.spent_under(connection, budget, now)
-            response.budgets.append(_status(connection, budget, spent, now))
-        return response
-    size = page_size(request.page_size, default=100, maximum=1000)
-    after = decode_page_token(request.page_token, str, str, str, str)
-
-    def listed() -> Iterator[tuple[tuple[str, ...], pb.BudgetStatus]]:
-        # The first may have been listed whole, and the last shows that there is another page.
-        for stored in budgets.starting_at(connection, after and after[:3], size + 2):
-            parts: dict[str, Sum | None]
-            if stored.label_value == EACH:
-                parts = {"": None, **budgets.spent_by_value(connection, stored, now)}
-            else:
-                parts = {"": budgets.spent_under(connection, stored, now)}
-            for value, spent in parts.items():
-                if not (after and after[:3] == stored[:3] and value <= after[3]):
-                    budget = stored.for_value(value) if value else stored
-                    yield (*stored[:3], value), _status(connection, budget, spent, now)
-
-    response.next_page_token = fill_page(response.budgets, listed(), size)
-    return response
-
-
-def _status(
-    connection: Connection, budget: LabelBudget, spent: Sum | None, now: int
-) -> pb.BudgetStatus:
-    max_cost, max_tokens = budget.limit
-    held = sum(amount or 0 for amount in budgets.holds(connection, [budget.scope], now).values())
-    return pb.BudgetStatus(
-        budget=pb.StandingBudget(
-            label_key=budget.label_key,
-            label_value=budget.label_value,
-            period=budget.period,
-            time_zone=budget.time_zone,
-            limit=pb.Limit(
-                max_cost_usd=None if max_cost is None else format_usd(max_cost),
-                max_tokens=max_tokens,
-            ),
-        ),
-        spent=None if spent is None else to_totals(spent),
-        reserved_usd=format_usd(held),
-        for_each=budget.for_each,
-    )
