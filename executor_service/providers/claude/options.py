@@ -127,6 +127,8 @@ def _environment(request: Request) -> dict[str, str]:
     return env | {
         "PWD": str(request.directory),
         "CLAUDE_CODE_ENTRYPOINT": request.env.get("CLAUDE_CODE_ENTRYPOINT", CLAUDE_ENTRYPOINT),
+        # Otherwise it asks a model to name the session, and may not wait for the answer.
+        "CLAUDE_CODE_DISABLE_TERMINAL_TITLE": "1",
         # It then says when it is idle.
         "CLAUDE_CODE_SDK_READS_SESSION_STATE": "1",
     }
