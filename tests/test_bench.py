@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from bench import features, ledger
+from bench import agents, features, ledger
 from bench.projects import ROOT
 
 
@@ -33,6 +33,14 @@ def test_a_feature(scenario):
 def test_a_feature_through_servers(postgres):
     rows = features.measured(features._fan_out, 3, postgres)
     assert [figures.client_seconds > 0 for figures in rows.values()] == [True] * 3
+
+
+def test_agents(monkeypatch, capsys):
+    monkeypatch.setattr(agents, "CASES", {"Two calls": agents.Case(2, "claude")})
+    monkeypatch.setattr(agents, "FILES", 1)
+    monkeypatch.setattr(agents, "AGENTS", [])
+    agents.compare(1, None)
+    assert "| Two calls |" in capsys.readouterr().out
 
 
 async def test_the_ledger(tmp_path):

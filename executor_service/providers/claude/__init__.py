@@ -1,1 +1,1 @@
-"""Claude Code, through claude-agent-sdk."""
+"""Claude Code, through its stream-json protocol."""

@@ -1,1 +1,1 @@
-"""Codex, through openai-codex."""
+"""Codex, through its app server."""

@@ -698,7 +698,9 @@ class UsageReported(_message.Message):
     ACTIVITY_FIELD_NUMBER: _builtins.int
     ATTEMPT_INVOCATION_FIELD_NUMBER: _builtins.int
     session_id: _builtins.str
-    """The provider's session or thread id, once known."""
+    """The provider's session or thread id, once known. After a UUID, "#2" and so on number the calls
+    that share a session. Only the snapshot gives that back.
+    """
     activity: _builtins.str
     """One line on what the agent is doing."""
     attempt_invocation: _builtins.int
