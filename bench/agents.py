@@ -6,6 +6,7 @@ machine's. Archon, run from its source, takes the Codex that is in its own node_
 
 import json
 import resource
+import signal
 import statistics
 import subprocess
 import sys
@@ -13,7 +14,7 @@ import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -23,6 +24,7 @@ import psutil
 
 from bench.snapshots import FILES, fill_checkout
 from bench.timings import interleaved, median_and_spread, print_table, rounded
+from executor_service.processes.ending import send_signals
 from executor_service.providers.claude.options import claude_program
 from tests.support.calls import AGENTS, MODELS, directive
 from tests.support.cli import RUNTALLY, Cli
@@ -32,6 +34,7 @@ from tests.support.waiting import wait_until
 _NAMES = {"claude": "Claude", "codex": "Codex"}
 _RESPONSES = 3
 _MANY = 10
+_SETTLE_SECONDS = 2
 
 
 @dataclass(frozen=True)
@@ -201,11 +204,16 @@ def _memory(provider: str, tool: Tool, models: ModelServer) -> str:
         case = Case(agents, provider, is_chain=False, hangs=True)
         process = tool.cli.spawn(program=tool.command(case))
         wait_until(lambda: len(models.in_state("hanging")) >= agents, what="the agents")
-        top = psutil.Process(process.popen.pid)
-        total = sum(each.memory_full_info().pss for each in (top, *top.children(recursive=True)))
+        # Until what they started on the way has exited.
+        time.sleep(_SETTLE_SECONDS)
+        top, total = psutil.Process(process.popen.pid), 0
+        tree = [top, *top.children(recursive=True)]
+        for each in tree:
+            with suppress(psutil.NoSuchProcess):
+                total += each.memory_full_info().pss
         top.terminate()
         process.finish(None)
-        process.kill()
+        send_signals(tree, signal.SIGKILL)
         return total / 1e6
 
     return rounded((megabytes(_MANY) - megabytes(1)) / (_MANY - 1))
