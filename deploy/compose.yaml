@@ -2,8 +2,6 @@
 name: runtally
 
 x-service: &service
-  image: runtally
-  build: {context: .., dockerfile: deploy/Dockerfile}
   restart: unless-stopped
   read_only: true
   cap_drop: [ALL]
@@ -25,6 +23,8 @@ x-environment: &environment
 services:
   accounting:
     <<: *service
+    image: runtally-services
+    build: {context: .., dockerfile: deploy/Dockerfile, target: services}
     command:
       - serve
       - accounting
@@ -36,6 +36,8 @@ services:
 
   executor:
     <<: *service
+    image: runtally
+    build: {context: .., dockerfile: deploy/Dockerfile}
     command:
       - serve
       - executor

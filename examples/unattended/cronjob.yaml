@@ -23,7 +23,7 @@ spec:
             seccompProfile: {type: RuntimeDefault}
           containers:
             - name: start
-              image: registry.example/runtally:0.1.0
+              image: registry.example/runtally-services:0.1.0
               workingDir: /project
               args:
                 - run

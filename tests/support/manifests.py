@@ -39,15 +39,11 @@ def environment_of(container, objects):
     """The variables that kubelet would set."""
     env = {}
     for source in container["envFrom"]:
-        if "configMapRef" in source:
-            env |= find(objects, "ConfigMap", source["configMapRef"]["name"])["data"]
-        else:
-            assert source["secretRef"]["optional"]
+        env |= find(objects, "ConfigMap", source["configMapRef"]["name"])["data"]
     for entry in container["env"]:
         if "value" in entry:
             env[entry["name"]] = entry["value"]
-        else:
-            reference = entry["valueFrom"]["secretKeyRef"]
+        elif reference := entry["valueFrom"].get("secretKeyRef"):
             secret = find(objects, "Secret", reference["name"])
             env[entry["name"]] = secret["stringData"][reference["key"]]
     return env

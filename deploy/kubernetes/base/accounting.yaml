@@ -30,7 +30,7 @@ spec:
             matchLabels: {app.kubernetes.io/name: runtally-accounting}
       containers:
         - name: server
-          image: runtally
+          image: runtally-services
           args:
             - serve
             - accounting
@@ -43,6 +43,7 @@ spec:
             - name: RUNTALLY_DB
               valueFrom:
                 secretKeyRef: {name: runtally-database, key: accounting-url}
+            - {name: RUNTALLY_PRICES, value: /etc/runtally/prices/prices.yaml}
           ports:
             - {name: grpc, containerPort: 50052}
             - {name: otlp-http, containerPort: 4318}
@@ -74,6 +75,7 @@ spec:
             capabilities: {drop: [ALL]}
           volumeMounts:
             - {name: tokens, mountPath: /etc/runtally/tokens, readOnly: true}
+            - {name: prices, mountPath: /etc/runtally/prices, readOnly: true}
             - {name: tmp, mountPath: /tmp}
       volumes:
         - name: tokens
@@ -82,6 +84,7 @@ spec:
             defaultMode: 0440
             items:
               - {key: accounting-accepts, path: accepted}
+        - {name: prices, configMap: {name: runtally-prices}}
         - {name: tmp, emptyDir: {}}
 ---
 apiVersion: v1

@@ -20,7 +20,7 @@ spec:
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: server
-          image: runtally
+          image: runtally-services
           args: [ui, "--listen=0.0.0.0:50080"]
           workingDir: /project
           envFrom:

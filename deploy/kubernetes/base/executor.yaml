@@ -12,7 +12,7 @@ spec:
       labels: {app.kubernetes.io/name: runtally-executor}
       annotations: {prometheus.io/scrape: "true", prometheus.io/port: "9091"}
     spec:
-      automountServiceAccountToken: false
+      serviceAccountName: runtally-executor
       enableServiceLinks: false
       # preStop, then --grace-seconds, then time to stop the remaining calls and flush their usage.
       terminationGracePeriodSeconds: 300
@@ -39,24 +39,23 @@ spec:
             - --status-listen=0.0.0.0:9091
             - --accounting=runtally-accounting:50052
             - --data-dir=/var/lib/runtally
-            - --max-runs=16
+            - --launcher=kubernetes
+            - --pod-listen=$(POD_IP):50053
+            - --max-runs=64
             - --grace-seconds=270
           envFrom:
             - configMapRef: {name: runtally-settings}
-            # Provider keys, and whatever else nodes should find in their environment.
-            - secretRef: {name: runtally-providers, optional: true}
           env:
             - name: RUNTALLY_DB
               valueFrom:
                 secretKeyRef: {name: runtally-database, key: executor-url}
             - {name: RUNTALLY_TOKEN_FILE, value: /etc/runtally/tokens/executor}
-            # On the shared volume, so that another pod can continue an agent's session.
-            - {name: CLAUDE_CONFIG_DIR, value: /var/lib/runtally/claude}
-            - {name: CODEX_HOME, value: /var/lib/runtally/codex}
-            # Codex's databases must not be on a network file system. It rebuilds them.
-            - {name: CODEX_SQLITE_HOME, value: /home/runtally}
+            - name: POD_IP
+              valueFrom:
+                fieldRef: {fieldPath: status.podIP}
           ports:
             - {name: grpc, containerPort: 50051}
+            - {name: runs, containerPort: 50053}
             - {name: status, containerPort: 9091}
           startupProbe:
             httpGet: {path: /livez, port: status}
@@ -77,9 +76,8 @@ spec:
             preStop:
               sleep: {seconds: 5}
           resources:
-            # Each agent in flight is a process of 150 MB or more, beside what its tools use.
-            requests: {cpu: "1", memory: 4Gi}
-            limits: {memory: 8Gi}
+            requests: {cpu: 500m, memory: 256Mi}
+            limits: {memory: 2Gi}
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
@@ -118,7 +116,7 @@ kind: PersistentVolumeClaim
 metadata:
   name: runtally-workspaces
 spec:
-  # Any executor may take over any run, so all of them mount this.
+  # Any executor may take over any run, so all of them mount this. A run's pod gets a part.
   accessModes: [ReadWriteMany]
   resources:
     requests: {storage: 100Gi}

@@ -6,7 +6,9 @@ resources:
   - namespace.yaml
   - accounting.yaml
   - executor.yaml
+  - runs.yaml
   - dashboard.yaml
+  - retention.yaml
   - network.yaml
 labels:
   - pairs: {app.kubernetes.io/part-of: runtally}
@@ -16,3 +18,6 @@ configMapGenerator:
     literals:
       - RUNTALLY_LOG_LEVEL=info
       - RUNTALLY_ACCEPTED_TOKENS_FILE=/etc/runtally/tokens/accepted
+  - name: runtally-prices
+    files: [prices.yaml]
+    options: {disableNameSuffixHash: true}

@@ -59,13 +59,54 @@ metadata:
 spec:
   podSelector:
     matchLabels: {app.kubernetes.io/name: runtally-executor}
-  policyTypes: [Egress]
+  policyTypes: [Ingress, Egress]
+  ingress:
+    - from:
+        - podSelector:
+            matchLabels: {app.kubernetes.io/name: runtally-retention}
+      ports: [{port: grpc}]
+    - from:
+        - podSelector:
+            matchLabels: {app.kubernetes.io/name: runtally-run}
+      ports: [{port: runs}]
   egress:
     - to:
         - podSelector:
             matchLabels: {app.kubernetes.io/name: runtally-accounting}
       ports: [{port: 50052}]
-    # Model APIs, git hosts and package registries, but no private or link-local address.
+    # The API server, wherever it is. Narrow this to its addresses, which
+    # `kubectl get endpointslice kubernetes --namespace default` shows.
+    - to:
+        - ipBlock: {cidr: 0.0.0.0/0, except: [169.254.0.0/16]}
+      ports: [{port: 443}, {port: 6443}]
+---
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: runtally-run
+spec:
+  podSelector:
+    matchLabels: {app.kubernetes.io/name: runtally-run}
+  policyTypes: [Egress]
+  egress:
+    - to:
+        - podSelector:
+            matchLabels: {app.kubernetes.io/name: runtally-executor}
+      ports: [{port: 50053}]
+---
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: runtally-internet
+spec:
+  podSelector:
+    matchExpressions:
+      - key: app.kubernetes.io/name
+        operator: In
+        values: [runtally-executor, runtally-run]
+  policyTypes: [Egress]
+  egress:
+    # Model APIs, git hosts, package registries and webhooks, but no private or link-local address.
     - to:
         - ipBlock:
             cidr: 0.0.0.0/0
@@ -90,3 +131,17 @@ spec:
         - podSelector:
             matchLabels: {app.kubernetes.io/part-of: runtally}
       ports: [{port: 50051}, {port: 50052}]
+---
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: runtally-retention
+spec:
+  podSelector:
+    matchLabels: {app.kubernetes.io/name: runtally-retention}
+  policyTypes: [Egress]
+  egress:
+    - to:
+        - podSelector:
+            matchLabels: {app.kubernetes.io/name: runtally-executor}
+      ports: [{port: 50051}]

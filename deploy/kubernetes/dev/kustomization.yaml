@@ -9,9 +9,13 @@ patches:
   - path: one-node.yaml
 images:
   - {name: runtally, newTag: dev}
+  - {name: runtally-services, newTag: dev}
 configMapGenerator:
   - name: runtally-settings
     behavior: merge
+    literals:
+      - RUNTALLY_ALLOW_PLAINTEXT=1
+  - name: runtally-run-settings
     literals:
       - RUNTALLY_ALLOW_PLAINTEXT=1
   - name: runtally-dashboard

@@ -69,5 +69,8 @@ spec:
   ingress:
     - from:
         - podSelector:
-            matchLabels: {app.kubernetes.io/part-of: runtally}
+            matchExpressions:
+              - key: app.kubernetes.io/name
+                operator: In
+                values: [runtally-accounting, runtally-executor]
       ports: [{port: postgres}]

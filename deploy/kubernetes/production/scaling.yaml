@@ -29,19 +29,14 @@ metadata:
 spec:
   scaleTargetRef: {apiVersion: apps/v1, kind: Deployment, name: runtally-executor}
   minReplicas: 2
-  maxReplicas: 20
+  maxReplicas: 6
   metrics:
     - type: Resource
       resource:
         name: cpu
         target: {type: Utilization, averageUtilization: 70}
-    # Agents mostly wait for a model, so memory shows how many are in flight better than CPU does.
-    - type: Resource
-      resource:
-        name: memory
-        target: {type: Utilization, averageUtilization: 50}
   behavior:
-    # Removing a pod stops the calls that outlast its grace period.
+    # Removing an executor moves its runs to new pods.
     scaleDown:
       stabilizationWindowSeconds: 1800
       policies:

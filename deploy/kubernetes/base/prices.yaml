@@ -1,0 +1,2 @@
+# Your own prices; see docs/prices.md. Accounting reads a change without a restart.
+models: {}
