@@ -12,10 +12,10 @@ PROTOC = .venv/bin/python -m grpc_tools.protoc -I protos --python_out=$(1) --grp
 PROTO_BASE ?= $(shell git describe --tags --abbrev=0 2>/dev/null \
 	|| git log -2 --format=%H -- '*.proto' | tail -n 1)
 
-.PHONY: help demo demo-ui test lint format generate bench chaos simulate check-image pins
+.PHONY: help demo demo-ui test lint format generate bench chaos simulate check-cluster pins
 
 help: ## List the targets
-	@sed -n 's/^\([a-z-]*\):.*## /\1	/p' Makefile | expand -t 13
+	@sed -n 's/^\([a-z-]*\):.*## /\1	/p' Makefile | expand -t 15
 
 demo: .venv/.base ## Run a workflow that fails, resume it and print its totals; needs no API key
 	@bash examples/demo.sh
@@ -56,8 +56,8 @@ chaos: .venv/.dev ## Run replicas through faults and check the books
 simulate: .venv/.dev ## Play 10,000 seeds of faults on a fake clock; ARGS="--replay SEED" shows one
 	.venv/bin/python -m tests.simulation $(ARGS)
 
-check-image: .venv/.dev ## Build the image and run a workflow from it; see docs/deploy.md
-	.venv/bin/python -m tests.deploy.check_image
+check-cluster: .venv/.dev ## Try the images and manifests on a one-node cluster, as root; ARGS go to pytest
+	bash tests/cluster/run $(ARGS)
 
 pins: .venv/bin/uv ## Bring constraints.txt in line with pyproject.toml; ARGS=--upgrade for newer versions
 	.venv/bin/uv pip compile --quiet --universal --no-header --no-annotate --python-version 3.11 \

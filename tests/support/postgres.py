@@ -28,9 +28,9 @@ class Postgres:
     `durable=False` skips fsync, which only a power cut could show. Benchmarks keep it on.
     """
 
-    def __init__(self, *, durable=True, host="127.0.0.1", port=None, password=None):
+    def __init__(self, *, durable=True, host="127.0.0.1", password=None):
         self.programs = find_postgres()
-        self.host, self.port = host, port or free_port()
+        self.host, self.port = host, free_port()
         self._durable = durable
         self._process = None
         self._folder = Path(tempfile.mkdtemp(prefix="runtally-postgres-"))
