@@ -17,6 +17,7 @@ from executor_service.launchers.pods.manifest import JOB_LABEL, Manifest
 from service_kit.errors import FailedPrecondition, NotFound, RuntallyError, Unavailable
 
 _MESSAGE_CHARACTERS = 1000
+_OVER_QUOTA = "exceeded quota"
 # A container that waits for one of these reasons is in no trouble by itself.
 _STARTING = ("ContainerCreating", "PodInitializing")
 
@@ -77,7 +78,7 @@ class Cluster:
             return state
         for found in await self._list(Job, labels={JOB_LABEL: job}):
             if not any(found.get("status", {}).get(count) for count in ("failed", "succeeded")):
-                return PodState(trouble=await self._warning_about(job))
+                return state_without_pod(await self._warning_about(job))
         return PodState(has_ended=True)
 
     async def _warning_about(self, name: str) -> str:
@@ -112,6 +113,12 @@ def state_from(pod: Manifest) -> PodState:
     return PodState(trouble="" if waiting.get("reason") in _STARTING else _said(waiting))
 
 
+def state_without_pod(warning: str) -> PodState:
+    """A pod that a LimitRange or a policy refuses is refused for good. A quota frees up."""
+    is_refused = " is forbidden: " in warning or " is invalid: " in warning
+    return PodState(is_refused and _OVER_QUOTA not in warning, warning)
+
+
 def _said(about: Manifest) -> str:
     message = about.get("message", "").strip()[-_MESSAGE_CHARACTERS:]
     return ": ".join(filter(None, [about.get("reason"), message]))
@@ -124,7 +131,7 @@ def _api_errors() -> Iterator[None]:
     except ApiError as error:
         code, message = error.status.code or 500, error.status.message or ""
         kind: type[RuntallyError] = NotFound if code == 404 else FailedPrecondition
-        if code in (409, 429) or code >= 500 or "exceeded quota" in message:
+        if code in (409, 429) or code >= 500 or _OVER_QUOTA in message:
             kind = Unavailable
         raise kind(f"Kubernetes says: {message}") from None
     except httpx2.HTTPError as error:

@@ -8,7 +8,7 @@ import pytest
 from executor_service.graph.model import Container, Step
 from executor_service.graph.outcomes import Completed, Failed, Skipped
 from executor_service.launchers.folders import RunFolders, team_name
-from executor_service.launchers.pods.cluster import PodState, state_from
+from executor_service.launchers.pods.cluster import PodState, state_from, state_without_pod
 from executor_service.launchers.pods.manifest import PodOrder, check_template, job_manifest
 from executor_service.launchers.pods.proxy import PodHost
 from executor_service.launchers.pods.steps import StepReceiver, StepSender
@@ -71,6 +71,14 @@ KILLED = container(terminated={"exitCode": 137, "reason": "Error"})
 )
 def test_only_a_pod_that_was_taken_away_ends_without_a_fault(status, expected):
     assert state_from({"metadata": {}, "spec": TEMPLATE["spec"], "status": status}) == expected
+
+
+def test_a_run_waits_for_a_quota_and_not_for_a_limit():
+    refused = 'FailedCreate: Error creating: pods "p" is forbidden: '
+
+    assert state_without_pod(f"{refused}maximum memory usage per Container is 16Gi").has_ended
+    assert not state_without_pod(f"{refused}exceeded quota: runs").has_ended
+    assert not state_without_pod("").has_ended
 
 
 def test_steps_arrive_whole_and_each_output_travels_once():
