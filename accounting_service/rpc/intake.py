@@ -113,13 +113,13 @@ class Intake:
 
 
 def _sign(request: pb.RecordEventsRequest, caller: Caller) -> None:
+    if request.from_executor:
+        # Ending the stream leaves the events with the executor until its token is put right.
+        raise PermissionDenied(
+            "an executor passes on the users and teams of its runs, so its own token for "
+            "accounting must have no user= or team="
+        )
     for event in request.events:
-        if event.invocation_started.source == "runtally":
-            # Ending the stream leaves the events with the executor until its token is put right.
-            raise PermissionDenied(
-                "an executor passes on the users and teams of its runs, so its own token for "
-                "accounting must have no user= or team="
-            )
         event.sender.user, event.sender.team = caller.grant.user, caller.grant.team
 
 

@@ -48,7 +48,7 @@ async def open_delivery(
     database: Database, accounting: grpc.aio.Channel, for_events: grpc.aio.Channel
 ) -> AsyncIterator[Delivery]:
     """What is not shipped when it closes stays in the outbox, for another executor."""
-    stream = EventStream(for_events)
+    stream = EventStream(for_events, from_executor=True)
     delivery = Delivery(database, accounting, stream)
     shipper = delivery.shipper
     losses = LossCheck(database, accounting, shipper)

@@ -27,7 +27,7 @@ class Outage:
         self._quiet = quiet
         self._subject = subject
         # For each action that is being retried, oldest first: since when, and the last error.
-        self._failing: dict[object, tuple[float, str]] = {}
+        self._failing: dict[object, tuple[float, RuntallyError]] = {}
 
     @property
     def reason(self) -> str:
@@ -48,9 +48,11 @@ class Outage:
                 try:
                     return await action()
                 except kind as error:
-                    if not self._failing and not self._quiet:
+                    # A service may come back, only to refuse our token.
+                    logged = {each.status for _, each in self._failing.values()}
+                    if error.status not in logged and not self._quiet:
                         log.warning("waiting", subject=self._subject, error=str(error))
-                    self._failing[this] = (since, str(error))
+                    self._failing[this] = (since, error)
                 await asyncio.sleep(delay * random.uniform(0.5, 1))
                 delay = min(delay * 2, _LONGEST_DELAY_SECONDS)
         finally:

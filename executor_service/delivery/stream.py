@@ -9,6 +9,7 @@ from runtally_api.accounting.v1.accounting_pb2 import (
     DESCRIPTOR,
     VERDICT_DUPLICATE,
     VERDICT_STORED,
+    RecordEventsRequest,
     RecordEventsResponse,
 )
 from service_kit.channels import rpc_errors
@@ -31,11 +32,13 @@ def refusals(response: RecordEventsResponse) -> dict[int, str]:
 
 
 class EventStream:
-    def __init__(self, channel: grpc.aio.Channel) -> None:
+    def __init__(self, channel: grpc.aio.Channel, *, from_executor: bool = False) -> None:
         # No serialiser: the outbox holds requests as bytes.
         self._open: Any = channel.stream_stream(
             _METHOD, response_deserializer=RecordEventsResponse.FromString
         )
+        # Protobuf reads two messages that are joined as one with the fields of both.
+        self._prefix = RecordEventsRequest(from_executor=from_executor).SerializeToString()
         self._call: Any = None
         self._opened_at = 0.0
 
@@ -63,7 +66,7 @@ class EventStream:
             async with asyncio.timeout(_ANSWER_SECONDS):
                 with rpc_errors():
                     try:
-                        await call.write(request)
+                        await call.write(self._prefix + request)
                     except (asyncio.InvalidStateError, grpc.RpcError):
                         await call.code()  # The read gives the reason why the stream ended.
                     response = await call.read()

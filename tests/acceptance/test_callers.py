@@ -2,6 +2,7 @@
 
 import json
 import re
+import time
 import urllib.request
 from itertools import product
 from pathlib import Path
@@ -20,8 +21,9 @@ from runtally.reports.gather import pages
 from runtally_api.accounting.v1 import accounting_pb2
 from runtally_api.executor.v1 import executor_pb2
 from service_kit.errors import ResourceExhausted
+from service_kit.watched_file import RECHECK_SECONDS
 from tests.support.telemetry import JSON, claude_request, encode, logs
-from tests.support.waiting import free_port
+from tests.support.waiting import free_port, wait_until
 from tests.tools import model_server
 
 SERVICES = {
@@ -328,14 +330,20 @@ def test_state_and_kept_sessions_are_shared_within_a_team_only(cli, servers, mon
 
 
 def test_an_executor_with_a_named_token_keeps_its_events_until_that_is_put_right(cli, servers):
-    executor = servers["executor"]
+    executor, own = servers["executor"], cli.write("own", "write-token")
     executor.stop()
-    executor.start(
-        env={"RUNTALLY_TOKEN": "", "RUNTALLY_TOKEN_FILE": str(cli.write("own", "operate-token"))}
-    )
-    cli.workflow("one", f"nodes:\n- id: spend\n  bash: |\n    {USAGE}")
+    executor.start(env={"RUNTALLY_TOKEN": "", "RUNTALLY_TOKEN_FILE": str(own)})
+    wait = f"until [ -e {cli.project}/go ]; do sleep 0.05; done"
+    cli.workflow("one", f"nodes:\n- id: spend\n  bash: |\n    {wait}\n    {USAGE}")
     with client(servers, "own") as ann:
         run_id = ann.start("one", project=cli.project, empty=True).run_id
+        wait_until(lambda: ann.spend("run").rows)
+        # The token changes in the middle of the run, and the executor's next stream has it.
+        cli.write("own", "operate-token")
+        time.sleep(RECHECK_SECONDS)
+        servers["accounting"].stop()
+        servers["accounting"].start()
+        cli.write("go", "")
         executor.process.wait_for("must have no user= or team=")
         cli.write("own", "write-token")
         assert ann.wait(run_id).metadata.usage.input_tokens == 100

@@ -34,8 +34,8 @@ class AccountingServiceStub:
 
     Send `authorization: Bearer TOKEN`. Any RPC can fail with UNAUTHENTICATED, PERMISSION_DENIED,
     INVALID_ARGUMENT, or UNAVAILABLE when the database cannot be reached. All are safe to retry.
-    To the role `run`, another team's run is NOT_FOUND and is in no list or sum. The role `spend` gets
-    every `error` empty.
+    To the role `run`, another team's run is NOT_FOUND and is in no list, and GetSpend has only usage
+    with its own label "team". The role `spend` gets every `error` empty.
     """
 
     def __init__(self, channel):
@@ -177,8 +177,8 @@ class AccountingServiceServicer:
 
     Send `authorization: Bearer TOKEN`. Any RPC can fail with UNAUTHENTICATED, PERMISSION_DENIED,
     INVALID_ARGUMENT, or UNAVAILABLE when the database cannot be reached. All are safe to retry.
-    To the role `run`, another team's run is NOT_FOUND and is in no list or sum. The role `spend` gets
-    every `error` empty.
+    To the role `run`, another team's run is NOT_FOUND and is in no list, and GetSpend has only usage
+    with its own label "team". The role `spend` gets every `error` empty.
     """
 
     def RecordEvents(self, request_iterator, context):
@@ -510,8 +510,8 @@ class AccountingService:
 
     Send `authorization: Bearer TOKEN`. Any RPC can fail with UNAUTHENTICATED, PERMISSION_DENIED,
     INVALID_ARGUMENT, or UNAVAILABLE when the database cannot be reached. All are safe to retry.
-    To the role `run`, another team's run is NOT_FOUND and is in no list or sum. The role `spend` gets
-    every `error` empty.
+    To the role `run`, another team's run is NOT_FOUND and is in no list, and GetSpend has only usage
+    with its own label "team". The role `spend` gets every `error` empty.
     """
 
     @staticmethod

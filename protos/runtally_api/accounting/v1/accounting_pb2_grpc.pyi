@@ -35,8 +35,8 @@ class AccountingServiceStub:
 
     Send `authorization: Bearer TOKEN`. Any RPC can fail with UNAUTHENTICATED, PERMISSION_DENIED,
     INVALID_ARGUMENT, or UNAVAILABLE when the database cannot be reached. All are safe to retry.
-    To the role `run`, another team's run is NOT_FOUND and is in no list or sum. The role `spend` gets
-    every `error` empty.
+    To the role `run`, another team's run is NOT_FOUND and is in no list, and GetSpend has only usage
+    with its own label "team". The role `spend` gets every `error` empty.
     """
 
     @_typing.overload
@@ -123,8 +123,8 @@ class AccountingServiceAsyncStub(AccountingServiceStub):
 
     Send `authorization: Bearer TOKEN`. Any RPC can fail with UNAUTHENTICATED, PERMISSION_DENIED,
     INVALID_ARGUMENT, or UNAVAILABLE when the database cannot be reached. All are safe to retry.
-    To the role `run`, another team's run is NOT_FOUND and is in no list or sum. The role `spend` gets
-    every `error` empty.
+    To the role `run`, another team's run is NOT_FOUND and is in no list, and GetSpend has only usage
+    with its own label "team". The role `spend` gets every `error` empty.
     """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
@@ -207,8 +207,8 @@ class AccountingServiceServicer(metaclass=_abc_1.ABCMeta):
 
     Send `authorization: Bearer TOKEN`. Any RPC can fail with UNAUTHENTICATED, PERMISSION_DENIED,
     INVALID_ARGUMENT, or UNAVAILABLE when the database cannot be reached. All are safe to retry.
-    To the role `run`, another team's run is NOT_FOUND and is in no list or sum. The role `spend` gets
-    every `error` empty.
+    To the role `run`, another team's run is NOT_FOUND and is in no list, and GetSpend has only usage
+    with its own label "team". The role `spend` gets every `error` empty.
     """
 
     @_abc_1.abstractmethod

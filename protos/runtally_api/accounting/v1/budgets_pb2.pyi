@@ -114,7 +114,7 @@ class StandingBudget(_message.Message):
     LIMIT_FIELD_NUMBER: _builtins.int
     label_key: _builtins.str
     label_value: _builtins.str
-    """"*" gives the limit to each value that has no budget of its own for the period."""
+    """Required. "*" gives the limit to each value that has no budget of its own for the period."""
     period: _builtins.str
     """"day" or "month"."""
     time_zone: _builtins.str

@@ -166,8 +166,9 @@ Global___Event: _TypeAlias = Event  # noqa: Y015
 
 @_typing.final
 class Sender(_message.Message):
-    """The names of the token that sent an event. They replace the run's labels "user" and "team". Such a
-    token adds only to runs that it began, and to sessions that no other user or team has sent.
+    """The names of the token that sent an event. They replace the run's labels "user" and "team"; without
+    a user, both labels are the team. Such a token adds only to runs that it began, and to sessions that
+    no other user or team has sent.
     """
 
     DESCRIPTOR: _descriptor.Descriptor

@@ -592,7 +592,8 @@ class StartRunRequest(_message.Message):
     def labels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """For grouping spend, and for standing budgets. Sub-runs inherit them. At most 32, with keys and
         values of up to 200 characters. The `labels` of the config in `source` are added to them, and
-        the token's user and team replace the labels "user" and "team".
+        the token's user and team replace the labels "user" and "team". If it has no user, both labels
+        are its team.
         """
 
     @_builtins.property

@@ -166,7 +166,8 @@ class ExecutorServiceServicer:
     def ForkRun(self, request, context):
         """Makes a new run from any run. It takes the results above a node at no cost, and the files and
         session as they were when that node began. The original is untouched. Not safe to retry.
-        FAILED_PRECONDITION if the node never began, or the run was pruned or cleaned.
+        FAILED_PRECONDITION if the node never began, or the run was pruned or cleaned;
+        RESOURCE_EXHAUSTED if the team's queue is full.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -57,7 +57,8 @@ class ExecutorServiceStub:
     ForkRun: _grpc.UnaryUnaryMultiCallable[_executor_pb2.ForkRunRequest, _executor_pb2.ForkRunResponse]
     """Makes a new run from any run. It takes the results above a node at no cost, and the files and
     session as they were when that node began. The original is untouched. Not safe to retry.
-    FAILED_PRECONDITION if the node never began, or the run was pruned or cleaned.
+    FAILED_PRECONDITION if the node never began, or the run was pruned or cleaned;
+    RESOURCE_EXHAUSTED if the team's queue is full.
     """
     CancelRun: _grpc.UnaryUnaryMultiCallable[_executor_pb2.CancelRunRequest, _executor_pb2.CancelRunResponse]
     """Stops a pending, running or paused run and its sub-runs for good, and keeps their usage.
@@ -137,7 +138,8 @@ class ExecutorServiceAsyncStub(ExecutorServiceStub):
     ForkRun: _aio.UnaryUnaryMultiCallable[_executor_pb2.ForkRunRequest, _executor_pb2.ForkRunResponse]  # type: ignore[assignment]
     """Makes a new run from any run. It takes the results above a node at no cost, and the files and
     session as they were when that node began. The original is untouched. Not safe to retry.
-    FAILED_PRECONDITION if the node never began, or the run was pruned or cleaned.
+    FAILED_PRECONDITION if the node never began, or the run was pruned or cleaned;
+    RESOURCE_EXHAUSTED if the team's queue is full.
     """
     CancelRun: _aio.UnaryUnaryMultiCallable[_executor_pb2.CancelRunRequest, _executor_pb2.CancelRunResponse]  # type: ignore[assignment]
     """Stops a pending, running or paused run and its sub-runs for good, and keeps their usage.
@@ -232,7 +234,8 @@ class ExecutorServiceServicer(metaclass=_abc_1.ABCMeta):
     ) -> _typing.Union[_executor_pb2.ForkRunResponse, _abc.Awaitable[_executor_pb2.ForkRunResponse]]:
         """Makes a new run from any run. It takes the results above a node at no cost, and the files and
         session as they were when that node began. The original is untouched. Not safe to retry.
-        FAILED_PRECONDITION if the node never began, or the run was pruned or cleaned.
+        FAILED_PRECONDITION if the node never began, or the run was pruned or cleaned;
+        RESOURCE_EXHAUSTED if the team's queue is full.
         """
 
     @_abc_1.abstractmethod
