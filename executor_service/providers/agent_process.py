@@ -117,7 +117,8 @@ class AgentProcess(asyncio.SubprocessProtocol):
             self._answer(request_id, None)
 
     async def _start(self, command: Sequence[str], directory: Path, env: Mapping[str, str]) -> None:
-        self._ended, self._messages = asyncio.Event(), asyncio.Queue()
+        """It may be started again after `close`."""
+        self._transport, self._ended, self._messages = None, asyncio.Event(), asyncio.Queue()
         self._older_pids = set(psutil.pids())
         await asyncio.get_running_loop().subprocess_exec(
             lambda: self, *command, cwd=directory, env={**env, **self.mark}
