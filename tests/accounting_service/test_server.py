@@ -136,16 +136,16 @@ async def test_processes_that_write_the_same_runs_at_once(start_server, database
     assert [spend for _, spend in results] == [{"red": "200/0 $2"}] * 3
 
 
-def test_list_prices_are_not_imported_until_something_needs_one(tmp_path, prices_file):
+def test_list_prices_are_not_imported_until_a_model_call_starts(tmp_path, prices_file):
     program = f"""
 import asyncio, pathlib, sys
 from tests.support.ledger import Script, open_ledger, usage
 
 async def main():
     async with open_ledger("sqlite:///{tmp_path}/a.db", pathlib.Path("{prices_file}")) as ledger:
-        await ledger.send(Script().call("a").call("b", usage(40, 4)))
+        await ledger.send(Script().start("a", provider="").complete("a", usage(40, 4)))
         print(sorted({{"genai_prices", "alembic", "structlog"}} & sys.modules.keys()))
-        await ledger.send(Script("other").call("a", usage(40, 4, model="gpt-5")))
+        await ledger.send(Script("other").start("a"))
         print("genai_prices" in sys.modules)
 
 asyncio.run(main())
