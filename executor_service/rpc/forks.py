@@ -4,6 +4,7 @@ import asyncio
 import uuid
 from collections.abc import Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -27,6 +28,15 @@ from service_kit.callers import Caller
 from service_kit.errors import FailedPrecondition, InvalidArgument, ResourceExhausted
 
 
+class ForkOptions(NamedTuple):
+    """As in ForkRunRequest. `reload` has the files, and the workflow's name among them."""
+
+    from_node: str
+    model: str
+    budget: Budget
+    reload: tuple[Files, str] | None
+
+
 class Forks:
     def __init__(
         self, control: RunControl, ledger: Ledger, launcher: Launcher, data_dir: Path
@@ -37,31 +47,19 @@ class Forks:
         self._data_dir = data_dir
 
     async def fork(
-        self,
-        original: Run,
-        node: str,
-        model: str,
-        budget: Budget,
-        reload: tuple[Files, str] | None,
-        caller: Caller,
+        self, original: Run, asked: ForkOptions, caller: Caller
     ) -> tuple[Run, list[str]]:
         if original.parent_id:
             raise FailedPrecondition(f"run {original.id} is a sub-run; fork {original.root_id}")
-        if not node:
+        if not asked.from_node:
             raise InvalidArgument("name the node that the fork starts from")
         async with self._launcher.open(original) as host:
-            return await self._fork(host.errands, original, node, model, budget, reload, caller)
+            return await self._fork(host.errands, original, asked, caller)
 
     async def _fork(
-        self,
-        errands: Errands,
-        original: Run,
-        node: str,
-        model: str,
-        budget: Budget,
-        reload: tuple[Files, str] | None,
-        caller: Caller,
+        self, errands: Errands, original: Run, asked: ForkOptions, caller: Caller
     ) -> tuple[Run, list[str]]:
+        node, model, budget, reload = asked
         _, before = await self._control.changed(original, Budget(), None)
         request, (workflow, files) = await self._control.changed(original, budget, reload)
         starts = nodes_named(workflow.graph, node)
@@ -79,7 +77,7 @@ class Forks:
         if snapshot.pruned or (checkout and not began) or not _has_begun(records, starts):
             raise FailedPrecondition(
                 f"run {original.id} has no record of how node {node} began: it did not run in "
-                "that run, or `prune` or `clean` has removed it"
+                "that run, the run took no snapshots, or `prune` or `clean` has removed it"
             )
         start = min(began, key=lambda mark: mark.at, default=None)
         failed = set() if original.status is Status.COMPLETED else _failed_nodes(records)
@@ -103,11 +101,7 @@ class Forks:
             str(folders.root): str(copy.root),
             source.checkout or source.directory: workspace.checkout or workspace.directory,
         }
-        if earlier:
-            # The conversations that it passes on still name the folders of the runs before it.
-            moved |= {old: moved.get(new, new) for old, new in earlier.moved.items()}
-        moved = {old: new for old, new in moved.items() if old != new}
-        request = replace(request, fork=Fork(original.id, node, taken, moved))
+        request = replace(request, fork=Fork(original.id, node, taken, _all_moves(earlier, moved)))
         run = new_run(run_id, caller, workflow, files, request, original)
         try:
             stored = await self._control.create(replace(run, workspace=workspace), files)
@@ -119,6 +113,13 @@ class Forks:
             raise
         assert stored
         return stored, [*(workflow.warnings if reload else ()), *warnings]
+
+
+def _all_moves(earlier: Fork | None, moved: dict[str, str]) -> dict[str, str]:
+    """The conversations that a fork passes on still name the folders of the runs before it."""
+    before = earlier.moved if earlier else {}
+    moved = moved | {old: moved.get(new, new) for old, new in before.items()}
+    return {old: new for old, new in moved.items() if old != new}
 
 
 def _has_begun(records: Mapping[str, Recorded], names: list[str]) -> bool:

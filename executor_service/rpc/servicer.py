@@ -20,7 +20,7 @@ from executor_service.processes.transcripts import TranscriptReader
 from executor_service.rpc import action_list, housekeeping, messages, run_files
 from executor_service.rpc.control import ResumeOptions, RunControl
 from executor_service.rpc.feed import Feed
-from executor_service.rpc.forks import Forks
+from executor_service.rpc.forks import ForkOptions, Forks
 from executor_service.rpc.messages import run_message
 from executor_service.rpc.watching import Watching
 from executor_service.store import runs
@@ -61,6 +61,7 @@ class ExecutorServicer:
         self._folders = partial(RunFolders.of, data_dir)
         self._watching = Watching(control, database, delivery, held, launcher)
         self._feed = Feed(database)
+        self._forks = Forks(control, delivery.ledger, launcher, data_dir)
 
     async def StartRun(self, request: api.StartRunRequest, caller: Caller) -> api.StartRunResponse:
         run, warnings = await self._control.start(
@@ -83,15 +84,10 @@ class ExecutorServicer:
         return api.ResumeRunResponse(run=await self._answer(run, request.wait), warnings=warnings)
 
     async def ForkRun(self, request: api.ForkRunRequest, caller: Caller) -> api.ForkRunResponse:
-        forks = Forks(self._control, self._ledger, self._launcher, self._data_dir)
-        run, warnings = await forks.fork(
-            await self._find(request.run_id, caller),
-            request.from_node,
-            request.model,
-            budget_from(request.budget),
-            messages.reload_from(request),
-            caller,
-        )
+        budget, reload = budget_from(request.budget), messages.reload_from(request)
+        options = ForkOptions(request.from_node, request.model, budget, reload)
+        original = await self._find(request.run_id, caller)
+        run, warnings = await self._forks.fork(original, options, caller)
         return api.ForkRunResponse(run=await self._answer(run, request.wait), warnings=warnings)
 
     async def CancelRun(

@@ -355,20 +355,29 @@ def test_teams_take_turns_in_the_queue_and_each_has_its_own_limit(cli, servers):
     servers["executor"].start("--max-runs=1", "--max-queued=3", env=token("write"))
     script = f"cd {cli.project}; until [ -e go ]; do sleep 0.05; done; echo $ARGUMENTS >> order"
     cli.workflow("one", f"nodes: [{{id: a, bash: '{script}'}}]")
-    cli.workflow("quick", "nodes: [{id: a, bash: 'touch file $ARTIFACTS_DIR/file'}]")
-    how = {"project": cli.project, "empty": True}
+    cli.workflow(
+        "quick", "nodes: [{id: a, bash: 'touch f $ARTIFACTS_DIR/f'}, {id: b, bash: 'true'}]"
+    )
+    cli.make_repository()
+    how, in_git = {"project": cli.project, "empty": True}, {"directory": str(cli.project)}
     with client(servers, "own") as ann, client(servers, "foreign") as bob:
-        done = ann.start("quick", wait=True, **how)
+        done = [
+            ann.start("quick", project=cli.project, workspace=place, wait=True)
+            for place in (executor_pb2.Workspace(), executor_pb2.Workspace(**in_git))
+        ]
         reds = [ann.start("one", "red", **how) for _ in range(4)]
         with pytest.raises(ResourceExhausted, match="3 runs of team red are queued"):
             ann.start("one", "red", **how)
-        with pytest.raises(ResourceExhausted):
-            ann.fork(done.run_id, "a")
-        data_dir = Path(done.directory).parent.parent
+        for run in done:
+            with pytest.raises(ResourceExhausted):
+                ann.fork(run.run_id, "a")
+        # The refused forks have left no branch or folder.
+        assert len(list(cli.project.glob(".git/refs/heads/*/*"))) == 1
+        data_dir = Path(done[0].directory).parent.parent
         left = {
             folder.name for name in ("workspaces", "runs") for folder in data_dir.glob(f"{name}/*")
         }
-        assert done.run_id in left and left <= {run.run_id for run in (done, *reds)}
+        assert left - {run.run_id for run in reds} == {run.run_id for run in done}
         for _ in range(2):
             bob.start("one", "blue", **how)
         cli.write("go", "")
