@@ -100,7 +100,7 @@ class Books:
         by_work = {name: call for call in calls for name in call.usage_by_model}
         for before, work in job.restarted:
             call = by_work.get(before.name)
-            if (call and call.session_id) or not self._may_be_lost(before):
+            if (call and self._had_session_in_time(call)) or not self._may_be_lost(before):
                 world.found(RESTARTED, f"{work.name} did not go on from {before.name}: {work.task}")
         for before, work in job.too_soon:
             if not self._may_be_lost(before):
@@ -161,6 +161,18 @@ class Books:
         restore = self._faults.restore
         return (
             restore and restore.restored <= self._world.now and database in ("", restore.database)
+        )
+
+    def _had_session_in_time(self, call):
+        """A session that is first stored after a takeover comes too late for the new holder."""
+        stored = self._world.stored_before_fence.get((call.run_id, call.invocation))
+        if stored is None or not call.session_id:
+            return bool(call.session_id)
+        events = accounting_pb2.RecordEventsRequest.FromString(stored).events
+        payloads = (getattr(event, event.WhichOneof("payload")) for event in events)
+        fields = ("session_id", "continues_session")
+        return any(
+            getattr(each, name, "") == call.session_id for each in payloads for name in fields
         )
 
     def _was_forgotten(self, work):

@@ -34,6 +34,8 @@ class World:
         self.findings = []
         self.trace = [] if tracing else None
         self.commits = 0
+        # By run and invocation, the events that a journal had stored when the fence stopped it.
+        self.stored_before_fence = {}
         self._agenda = []
         self._order = itertools.count()
 

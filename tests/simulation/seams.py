@@ -5,6 +5,7 @@ import os
 import random
 import sys
 import time
+from collections import defaultdict
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from functools import cache
@@ -13,6 +14,7 @@ from threading import Thread
 from unittest.mock import patch
 
 from accounting_service.prices import catalog
+from executor_service.delivery.journal import Journal
 from executor_service.functions import calling
 from executor_service.providers import registry
 from executor_service.workflows import loader
@@ -39,6 +41,7 @@ class Seams:
         self._hashes = {}
         self._workflows = {}
         self._descriptors = {}
+        self._stored = defaultdict(list)
         random.seed(world.random.random())
 
     def leave(self):
@@ -48,7 +51,7 @@ class Seams:
     @contextmanager
     def in_place(self):
         replacements = [*self._clocks(), *self._storage(), *self._files(), *self._logs()]
-        replacements += self._threads()
+        replacements += [*self._threads(), *self._fences()]
         replacements += [
             (os, "urandom", lambda size: self._world.random.randbytes(size)),
             (registry.Provider, "load_driver", lambda _: steps),
@@ -113,6 +116,20 @@ class Seams:
         yield Database, "write", transaction(writes=True)
         yield Database, "commit", lambda database, statements: database.write(run_in, statements)
         yield database_module, "create_engine", lambda *_, **__: None
+
+    def _fences(self):
+        """Only watches: the ledger does not say which events a former holder wrote."""
+        real_settle = Journal.settle
+
+        def watched_settle(journal, stored):
+            key = journal.run_id, journal.invocation
+            if stored:
+                self._stored[key].append(stored.events)
+            else:
+                self._world.stored_before_fence[key] = b"".join(self._stored[key])
+            real_settle(journal, stored)
+
+        yield Journal, "settle", watched_settle
 
     def _files(self):
         """A process that ends loses its file locks, by which embedded commands know of a crash."""
