@@ -80,9 +80,8 @@ class Driver:
             except Exception as error:
                 result = Verdict(failure_from(error).error)
             if not invocation.ownership.stopped:
-                stop, hand_over = invocation.nodes.stopped, invocation.is_winding_down
+                finished = invocation.finished_with(result, limits.budgets.refusal_from_above)
                 with Stoppable(invocation.ownership):
-                    finished = Finished(result, stop, invocation.hold, hand_over)
                     stored = await self._finish(invocation, invocation.run, finished)
             if stored is None:
                 await self._let_go(invocation)

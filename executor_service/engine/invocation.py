@@ -12,8 +12,10 @@ from msgspec.structs import replace
 from executor_service.delivery.journal import Journal
 from executor_service.delivery.patience import is_set_within
 from executor_service.engine.slots import SlotClaim, Slots
+from executor_service.graph.joins import Verdict
 from executor_service.graph.model import Decision
-from executor_service.graph.outcomes import Gate, Paused, PauseKind, Stopped, StopReason
+from executor_service.graph.outcomes import Cancelled, Gate, Paused, PauseKind, Stopped, StopReason
+from executor_service.lifecycle.happenings import Finished
 from executor_service.lifecycle.run import Run
 from executor_service.lifecycle.table import WAS_CANCELLED
 from executor_service.processes.stopping import StopScope
@@ -21,8 +23,6 @@ from executor_service.workspaces.model import Workspace
 
 _CANCELLED = Stopped(StopReason.CANCELLED, WAS_CANCELLED)
 _TAKEN_OVER = Stopped(StopReason.LEASE_LOST, "another executor took the run over")
-
-
 INTERRUPTED = Paused("its process ended before the run did", PauseKind.INTERRUPTED)
 
 
@@ -56,6 +56,7 @@ class Invocation:
         # When one of the events that its tree of runs waits for was last signalled.
         self.signalled_at: float | None = None
         self._held = held
+        self._parents_node = parents_node
         # Its pod is going away.
         self._is_moving = False
         self._answer = run.resume_state.answer
@@ -132,6 +133,10 @@ class Invocation:
         # Whoever has a sub-run has its ancestors too.
         if not self.done.done():
             self.top.ownership.stop(_TAKEN_OVER)
+
+    def finished_with(self, result: Verdict | Paused | Cancelled, refusal: str) -> Finished:
+        stop, with_parent = self.nodes.stopped, self._parents_node and self._parents_node.stopped
+        return Finished(result, stop, self.hold, self.is_winding_down, bool(with_parent), refusal)
 
     def end(self, stored: Run | None) -> None:
         self._held.remove(self)

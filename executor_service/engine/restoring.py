@@ -8,14 +8,14 @@ from msgspec.structs import replace
 from executor_service.engine.invocation import Invocation
 from executor_service.engine.node_events import NodeEvents
 from executor_service.graph.model import Node
-from executor_service.graph.outcomes import Completed, Ended, Failed, Paused, Skipped, Stopped
+from executor_service.graph.outcomes import Completed, Ended, Failed, Paused, Stopped
 from executor_service.graph.recovery import Recorded, Snapshot, still_stands
 from executor_service.launchers.errands import Errands
 from executor_service.launchers.folders import RunFolders
+from executor_service.lifecycle.forking import results_to_take
 from executor_service.lifecycle.holds import lost_secret_pause
 from executor_service.lifecycle.run import Fork
 from executor_service.processes.stopping import Stoppable
-from service_kit.errors import FailedPrecondition
 from service_kit.masking import reveal
 
 
@@ -38,19 +38,7 @@ class History:
             self.snapshot = await self._read()
 
     def take_from(self, original: Snapshot, fork: Fork) -> None:
-        for node_id, invocation in fork.taken.items():
-            record = original.records.get((node_id, ""))
-            outcome = record.outcome if record else None
-            if isinstance(outcome, Skipped) or (node_id, "") in self.snapshot.records:
-                continue
-            if isinstance(outcome, Completed):
-                text = reveal(outcome.output)
-                for old, new in fork.moved.items():
-                    text = text and text.replace(old, new)
-                outcome = None if text is None else dataclasses.replace(outcome, output=text)
-            if not (outcome and record and record.invocation == invocation):
-                raise FailedPrecondition(f"run {fork.run_id} no longer has the result of {node_id}")
-            self.taken[node_id] = outcome
+        self.taken = results_to_take(fork, original, self.snapshot)
 
     def standing(
         self, record: Recorded | None, node: Node, fingerprint: str, in_loop: bool

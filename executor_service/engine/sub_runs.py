@@ -91,11 +91,14 @@ class SubRuns:
             reason = f"in sub-run {ended.id[:8]}, {ending.error}"
             kind = ending.pause or PauseKind.INTERRUPTED
             return Paused(reason, kind, ending.gate, ended.wake_at, ending.events)
-        if ended.status is Status.FAILED and (refusal := budgets.refusal_from_above):
+        return self._ended(ended, result)
+
+    def _ended(self, child: Run, result: Completed) -> ChildEnded:
+        if refusal := child.ending.refusal_from_above:
             # It is not the child's failure, so no join may pass over it.
             self._limits.budgets.refusal_from_above = refusal
             raise FailedPrecondition(refusal)
-        return ChildEnded(ended.id, ended.status, ending.error, result)
+        return ChildEnded(child.id, child.status, child.ending.error, result)
 
     async def _enter(
         self, generations: Callable[[int], Run], is_new_round: bool
@@ -137,8 +140,8 @@ class SubRuns:
     async def _ending_of(self, child: Run) -> ChildEnded | Paused | None:
         """None if its result is lost, and a person has agreed to pay for it again."""
         if child.status is not Status.COMPLETED:
-            return ChildEnded(child.id, child.status, child.ending.error, Completed(""))
+            return self._ended(child, Completed(""))
         if result := await self._store.result_of(child):
-            return ChildEnded(child.id, child.status, "", result)
+            return self._ended(child, result)
         is_forced = self._parent.top.run.resume_state.forced
         return None if is_forced else lost_output_pause(child, f"sub-run {child.id}")

@@ -264,7 +264,8 @@ class _Director:
         elif isinstance(outcome, Failed) and outcome.exhausted:
             self.events.record_end(outcome, replace(self.note, round=""))
         elif not isinstance(outcome, Paused | Cancelled):
-            self.events.record_end(outcome, self.note)
+            runs_stop = self.tools.invocation.nodes.stopped
+            self.events.record_end(outcome, recovery.note_at_end(self.note, outcome, runs_stop))
         return outcome
 
     async def run_body(

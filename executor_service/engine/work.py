@@ -29,7 +29,7 @@ from executor_service.graph.outcomes import (
     StopReason,
     failure_of,
 )
-from executor_service.graph.recovery import AttemptNote, Recorded
+from executor_service.graph.recovery import AttemptNote, Recorded, note_at_end
 from executor_service.graph.retries import retry_delay_seconds
 from executor_service.graph.work_units import WorkUnits
 from executor_service.launchers.attempts import failure_from
@@ -134,7 +134,7 @@ class WorkRunner:
         ):
             attempt.end(outcome, replace(note, will_retry=True, retry_at=at))
             return _provider_pause(attempt.events, outcome, at)
-        attempt.end(outcome, note)
+        attempt.end(outcome, note_at_end(note, outcome, self._invocation.nodes.stopped))
         return outcome
 
     async def _try(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from executor_service.graph.model import Control, Node
 from executor_service.graph.outcomes import Completed, Ended, Skipped, Stopped, StopReason
@@ -20,6 +21,8 @@ class AttemptNote(Struct, frozen=True, omit_defaults=True):
     ask_first: bool = False
     # It failed, and another try was to follow.
     will_retry: bool = False
+    # A budget stopped it along with its whole run, which says nothing about the node itself.
+    stopped_with_run: bool = False
     # Of a Control node: the invocation in which its round began. Only the bodies and sub-runs of
     # the same round are restored. Empty once a loop has used up its iterations.
     round: str = ""
@@ -53,7 +56,7 @@ class Recorded(Struct, frozen=True):
     @property
     def was_in_flight(self) -> bool:
         if isinstance(self.outcome, Stopped):
-            return self.outcome.reason in INTERRUPTIONS
+            return self.outcome.reason in INTERRUPTIONS or self.note.stopped_with_run
         return self.outcome is None
 
 
@@ -79,6 +82,13 @@ class Recovery(Struct, frozen=True):
     refreshed_in: int = 0
     # A person resumed it with `fresh`: earlier calls are not continued.
     afresh_in: int = 0
+
+
+def note_at_end(note: AttemptNote, outcome: Ended, runs_stop: Stopped | None) -> AttemptNote:
+    """`runs_stop` is why all the nodes of the run were stopped, if they were."""
+    stops = (outcome, runs_stop)
+    with_run = all(isinstance(each, Stopped) and each.reason is StopReason.BUDGET for each in stops)
+    return replace(note, stopped_with_run=True) if with_run else note
 
 
 def still_stands(

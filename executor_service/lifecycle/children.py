@@ -82,8 +82,10 @@ def generation(new: Run, identity: object, number: int) -> Run:
 
 
 def ending_stands(child: Run, entered: Entered) -> bool:
-    """A result stands until the child's workflow is edited, and a failure until a resume."""
+    """A result stands until the child's workflow is edited, and its own failure until a resume."""
     if child.status is Status.COMPLETED:
         return child.request.digest == entered.request.digest
+    if child.ending.stopped_with_parent:
+        return False
     was_resumed = entered.top.resumes > child.resume_state.resumes
     return child.status in (Status.FAILED, Status.CANCELLED) and not was_resumed

@@ -76,6 +76,10 @@ class Finished:
     hold: Paused | None = None
     # The executor is shutting down, and another can take the run.
     hand_over: bool = False
+    # It is a sub-run, and its parent's node was stopped.
+    stopped_with_parent: bool = False
+    # Why a call was refused by a budget that covers more than this run.
+    refusal_from_above: str = ""
 
 
 Happening = Resumed | Answered | Woken | CancelAsked | HolderLost | Entered | Claimed | Finished

@@ -123,6 +123,10 @@ class Ending(Struct, frozen=True, omit_defaults=True):
     outcome: str = ""
     result_node: str = ""
     result_structured: bool = False
+    # Of a sub-run whose failure is not its own: it was stopped with its parent's node, or a budget
+    # that covers more than it refused one of its calls for this reason.
+    stopped_with_parent: bool = False
+    refusal_from_above: str = ""
 
 
 class Run(Struct, frozen=True, kw_only=True):

@@ -158,6 +158,9 @@ def _finished(run: Run, finished: Finished, now: float) -> Run:
     if status is PENDING:
         # It has had its turn in the queue already.
         return _pending(run, run.created_at, cause=Cause.TAKEOVER)
+    if status is FAILED and run.parent_id:
+        stopped, refusal = finished.stopped_with_parent, finished.refusal_from_above
+        ending = replace(ending, stopped_with_parent=stopped, refusal_from_above=refusal)
     state = replace(run.resume_state, answer=None)
     if ending.gate and ending.gate.id != state.last_gate_id:
         state = replace(state, questions=state.questions + 1, last_gate_id=ending.gate.id)
