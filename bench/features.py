@@ -257,21 +257,22 @@ def _import(project: Project, size: int) -> None:
 
 # Each with its N.
 SCENARIOS: dict[Scenario, int] = {
-    _chain: 700,
-    _wide: 700,
-    _loop: 700,
-    _fan_out: 80,
+    _chain: 400,
+    _wide: 400,
+    _loop: 400,
+    _fan_out: 50,
     _megabytes: 10,
-    _chatty: 10_000,
-    _diff: 500,
-    _listing: 10_000,
-    _import: 200,
+    _chatty: 4000,
+    _diff: 300,
+    _listing: 5000,
+    _import: 100,
 }
 
 
 def compare(postgres: Postgres) -> None:
     table = []
     for scenario, size in SCENARIOS.items():
+        print(scenario.__name__.strip("_"), file=sys.stderr)
         sizes = (size, size * 10)
         embedded = [measured(scenario, each) for each in sizes]
         served = [measured(scenario, each, postgres) for each in sizes]
