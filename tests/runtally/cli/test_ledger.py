@@ -27,7 +27,7 @@ def test_spend_is_split_checked_repaired_and_voided(cli):
     assert "by source, label:team" in cli(*split).stdout
 
     with closing(sqlite3.connect(cli.home / "accounting.db")) as database, database:
-        database.execute("UPDATE accounting_spend SET input = 7 WHERE name = ?", [ids["docs"]])
+        database.execute("UPDATE accounting_spend SET input = 7 WHERE run_id = ?", [ids["docs"]])
     found = cli.spawn("ledger", "verify").finish(1).stdout
     assert f"spend of run {ids['docs']}" in found
     assert cli.json("ledger", "rebuild")["difference_count"]
