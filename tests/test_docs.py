@@ -135,8 +135,10 @@ def test_the_tutorial_ends_in_a_merged_change(cli, model_server):
     with shell_running(cli, script) as shell:
         model_server.wait_for("hanging")
         shell.interrupt()
-        printed = shell.finish().stdout
+        finished = shell.finish()
 
+    printed = finished.stdout
+    assert "waiting for" not in finished.stderr
     assert "≥" in printed
     assert '+import sys; print("Hello,", sys.argv[1])' in printed
     assert "\nHello, Ada\n" in printed

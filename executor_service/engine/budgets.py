@@ -170,8 +170,7 @@ class BudgetKeeper:
             or work.max_cost_usd is not None
             or not checks.were_unlimited(self._labels)
         ):
-            with self._invocation.waiting("a check of its budget"):
-                answer = await checks.ask(request)
+            answer = await checks.ask(request)
         if answer := answer or await checks.ask_briefly(request):
             self._limited = answer.limited
             self._unlimited_until = time.monotonic() + _UNLIMITED_SECONDS
