@@ -112,14 +112,18 @@ def _days_named(field: str, text: str, today: date) -> tuple[date, date]:
             return _period_of("day", today - timedelta(days=word == "yesterday"))
         if word in ("week", "month"):
             return _period_of(word, today)
+        if previous := re.fullmatch(r"last[- ](week|month)", word):
+            return _period_of(previous[1], _period_of(previous[1], today)[0] - timedelta(days=1))
         if recent := re.fullmatch(r"([1-9][0-9]{0,6})([dw])", word):
             days = int(recent[1]) * (7 if recent[2] == "w" else 1)
-            return today - timedelta(days=days - 1), today
+            ago = today - timedelta(days=days)
+            # So `since` 2w with `until` 1w is the 7 days before the last 7.
+            return (ago, ago) if field == "until" else (ago + timedelta(days=1), today)
         if re.fullmatch(r"\d{4}-\d\d", word):
             return _period_of("month", date.fromisoformat(f"{word}-01"))
         return _period_of("day", date.fromisoformat(text.strip()))
     except (ValueError, OverflowError):
         raise InvalidArgument(
             f"{field} is {text[:100]!r}; give a day as YYYY-MM-DD, a month as YYYY-MM, today, "
-            "yesterday, week, month, or the last days or weeks as in 7d or 2w"
+            "yesterday, week, month, last-week, last-month, or days or weeks as in 7d or 2w"
         ) from None

@@ -35,6 +35,7 @@ from runtally_api.accounting.v1.spend_pb2 import (
 _IMPORT_HINT = (
     "`runtally import claude` and `runtally import codex` add the sessions on this machine."
 )
+_WINDOW_HINT = "No usage was found in these days. Leave out --since and --until to see all days."
 
 
 def _window_options(command: Callable[..., Any]) -> Callable[..., Any]:
@@ -42,7 +43,8 @@ def _window_options(command: Callable[..., Any]) -> Callable[..., Any]:
         "--since",
         default="",
         metavar="DATE",
-        help="The first day: YYYY-MM-DD, YYYY-MM, today, yesterday, week, month, 7d, 2w.",
+        help="The first day: YYYY-MM-DD, YYYY-MM, today, yesterday, week, month, last-week, "
+        "last-month, 7d, 2w.",
     )
     until = click.option("--until", default="", metavar="DATE", help="The last day, included.")
     zone = click.option(
@@ -104,8 +106,9 @@ async def spend(
     if form == "json":
         deliver(spend_json(request, found, limits), file)
     else:
-        is_empty = not (found.rows or where or since or until)
-        report = spend_report(request, found, [_IMPORT_HINT] if is_empty else limit_lines(limits))
+        hint = _WINDOW_HINT if since or until else _IMPORT_HINT
+        notes = limit_lines(limits) if found.rows or where else [hint]
+        report = spend_report(request, found, notes)
         deliver((as_markdown if form == "md" else as_text)(report), file)
 
 

@@ -116,19 +116,23 @@ def _limit_json(limit: SubscriptionLimit) -> Json:
 
 
 def limit_lines(limits: Sequence[SubscriptionLimit]) -> list[str]:
-    lines = []
-    for limit in limits[:_MOST_LIMIT_LINES]:
+    """Leaves out each reading whose limit has been reset since."""
+    now, lines = datetime.now(UTC), []
+    current = [
+        limit
+        for limit in limits
+        if not limit.reading.HasField("resets_at") or limit.reading.resets_at.ToDatetime(UTC) > now
+    ]
+    for limit in current[:_MOST_LIMIT_LINES]:
         reading, whose = limit.reading, f" of {limit.user}" if limit.user else ""
         line = (
             f"{limit.source}'s {_window(reading.window_minutes) or reading.name} limit{whose} was "
             f"{reading.used_percent:g}% used at {reading.time.ToDatetime():%Y-%m-%d %H:%M} UTC"
         )
         if reading.HasField("resets_at"):
-            resets_at = reading.resets_at.ToDatetime(UTC)
-            verb = "resets" if resets_at > datetime.now(UTC) else "was reset"
-            line += f", and {verb} at {resets_at:%Y-%m-%d %H:%M}"
+            line += f", and resets at {reading.resets_at.ToDatetime():%Y-%m-%d %H:%M}"
         lines.append(one_line(f"{line}."))
-    if len(limits) > len(lines):
+    if len(current) > len(lines):
         lines.append(f"--json has all {len(limits)} readings of limits.")
     return lines
 

@@ -100,8 +100,9 @@ def test_a_newcomer_gets_an_answer_and_a_folder_is_followed_unless_once(cli, hom
         (tmp_path / f"{name}.py").write_text("raise ImportError")
     cli.env["PYTHONPATH"] = str(tmp_path)
     assert "claude-" in cli("import", "claude", "--once").stdout
-    shown = cli("import", "codex").stdout
-    assert "gpt-" in shown and "5-hour limit" in shown
+    assert "gpt-" in cli("import", "codex").stdout
+    assert {limit["window_minutes"] for limit in cli.json("spend")["limits"]} == {300, 10080}
+    assert "Leave out --since" in cli("spend", "--until", "2020-01").stdout
     assert "--sessions" in cli("runs").stderr
     assert {run["workflow"] for run in cli.json("runs", "--sessions")} == {"claude-code", "codex"}
     assert [row["key"] for row in cli.json("spend", "--by", "user")["rows"]] == [user_at_host()]

@@ -131,12 +131,16 @@ async def test_days_can_be_named_from_today(database_url, prices_file):
             ("1w", "2026-03", range(1, 7)),
             ("week", "", range(3)),
             ("month", "month", [0]),
+            ("last-week", "Last week", range(3, 10)),
+            ("last-month", "last-month", range(1, 12)),
+            ("10d", "1w", range(7, 10)),
         ]:
             rows = await keyed(ledger, "source", since=since, until=until)
             assert rows == [("recorder", sum(2**day for day in days))], since
         paris = {"time_zone": "Europe/Paris"}
         weeks = [("2026-03-16", 3072), ("2026-03-23", 1008), ("2026-03-30", 15)]
         assert await keyed(ledger, "week", **paris) == weeks
+        assert await keyed(ledger, "week", where=[("week", "last-week")], **paris) == weeks[1:2]
         two_days = [("day", "2026-03-28"), ("day", "today"), ("day", "2026-04-02")]
         assert await keyed(ledger, "month", where=two_days, **paris) == [
             ("2026-03", 16),

@@ -3,8 +3,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from runtally.reports.spend import gather_spend
-from runtally_api.accounting.v1.spend_pb2 import GetSpendRequest
+from runtally.reports.spend import gather_spend, limit_lines
+from runtally_api.accounting.v1.spend_pb2 import GetSpendRequest, SubscriptionLimit
 from service_kit.errors import Unavailable
 from tests.support.ledger import Script, cents
 from tests.support.reports import priced_ledger
@@ -29,3 +29,13 @@ async def test_rows_add_up_although_usage_arrives_between_pages(tmp_path):
         assert (rows, spend.total.cost_usd) == ([("c", "1.1"), ("a", "0.3"), ("b", "0.2")], "1.6")
         with pytest.raises(Unavailable, match="--until"):
             await gather_spend(disturbed_by(count(3)), GetSpendRequest(by="node"))
+
+
+def test_a_limit_is_shown_until_it_is_reset():
+    def limit(resets_at):
+        reading = {"window_minutes": 300, "used_percent": 80, "resets_at": {"seconds": resets_at}}
+        return SubscriptionLimit(source="codex", reading=reading)
+
+    assert limit_lines([limit(600), limit(4_102_444_800)]) == [
+        "codex's 5-hour limit was 80% used at 1970-01-01 00:00 UTC, and resets at 2100-01-01 00:00."
+    ]

@@ -78,8 +78,9 @@ class GetSpendRequest(_message.Message):
     """Short for a `group_by` of one key."""
     since: _builtins.str
     """The first and last day, both included. Either may be empty. Each is YYYY-MM-DD, a month as
-    YYYY-MM, "today", "yesterday", "week" or "month" (the current one), or a number of days or
-    weeks that end today, such as "7d" or "2w".
+    YYYY-MM, "today", "yesterday", "week" or "month" (the current one), "last-week", "last-month",
+    or days or weeks such as "7d" or "2w". As `since` those end today, and as `until` they name the
+    day that long ago.
     """
     until: _builtins.str
     time_zone: _builtins.str
