@@ -233,8 +233,9 @@ def is_due(run: Run, now: float) -> bool:
 
 
 def _woken(run: Run, _: Woken, now: float) -> Run:
-    if run.parent_id or not is_due(run, now):
-        raise FailedPrecondition(f"run {run.id} is not due")
+    # The clock may have been set back since the run was found due. Its nodes then wait again.
+    if run.parent_id or run.wake_at is None:
+        raise FailedPrecondition(f"run {run.id} does not go on by itself")
     return _pending(run, now, cause=Cause.WAKE)
 
 

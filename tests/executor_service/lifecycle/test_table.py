@@ -24,7 +24,7 @@ from executor_service.lifecycle.happenings import (
     Woken,
 )
 from executor_service.lifecycle.run import Request, Run, Status
-from executor_service.lifecycle.table import advance, diagram
+from executor_service.lifecycle.table import advance, diagram, is_due
 from service_kit.errors import FailedPrecondition
 
 NEW = Run(
@@ -104,12 +104,19 @@ def test_a_running_run_is_resumed_only_once_its_holder_is_gone():
     assert after(Claimed("one", 1), Resumed(NEW.request, "", None, True)).status == "pending"
 
 
-def test_a_run_wakes_only_at_its_time_or_on_a_signal():
+def test_a_run_is_due_only_at_its_time_or_on_a_signal():
     waiting = after(Finished(WAITING))
-    with pytest.raises(FailedPrecondition, match="not due"):
-        after(Woken(), run=waiting, now=49)
-    assert after(Woken(), run=waiting, now=50).status == "pending"
-    assert after(Woken(), run=replace(waiting, signalled_at=11), now=12).status == "pending"
+    assert is_due(waiting, 50) and not is_due(waiting, 49)
+    assert is_due(replace(waiting, signalled_at=20), 21)
+
+
+def test_a_run_that_was_found_due_wakes_even_if_the_clock_has_been_set_back():
+    assert after(Woken(), run=after(Finished(WAITING)), now=47).status == "pending"
+
+
+def test_a_run_that_waits_for_a_person_is_not_woken():
+    with pytest.raises(FailedPrecondition, match="does not go on by itself"):
+        after(Finished(WAITING, hold=UNCERTAIN), Woken(), now=50)
 
 
 def test_from_the_second_question_on_an_answer_must_name_it():
