@@ -241,7 +241,7 @@ def test_a_watcher_learns_why_a_pod_does_not_start(site, container, reason):
     run = site.start([{"id": "a", "bash": "true"}], container=container)
     with site.watch(run) as watcher:
         assert any(reason in line for line in watcher.stdout)
-        site.call("executor", "CancelRun", run_id=run["run_id"])
+        site.call("executor", "CancelRun", run_id=run["run_id"], abandon=True)
     await_nothing_left()
 
 
