@@ -25,7 +25,7 @@ class ExecutorSettings:
     embedded: bool = False
     lease_seconds: float = 30.0
     max_runs: int = 32
-    # Runs that may wait for a free executor, over all replicas.
+    # Each team's runs that may wait for a free executor, over all replicas.
     max_queued: int = 1000
     pods: PodSettings | None = None
 

@@ -56,7 +56,7 @@ def _server_options(port: int) -> Decorator:
         ),
         _option(
             "--connection-age-seconds",
-            "Clients reconnect at this age; 0 for never.",
+            "Clients reconnect at this age, so that new replicas get traffic; 0 for never.",
             default=300,
             type=Number(0, 86_400),
         ),
@@ -129,7 +129,7 @@ def accounting(db: str | None, prices: Path | None, otlp_listen: str, **server: 
 )
 @_option(
     "--max-queued",
-    "Runs that may wait, over all replicas.",
+    "Each team's runs that may wait, over all replicas.",
     default=1000,
     type=click.IntRange(0),
     metavar="N",
