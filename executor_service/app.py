@@ -173,9 +173,10 @@ def _chores(
 
 
 async def _targets_of(workflows: WorkflowCache, run: Run) -> tuple[Target, ...]:
-    """The commands of a run that has a pod would run here, outside it."""
+    """Notices are sent from here, where a run that has a pod may read nothing."""
     targets = (await workflows.workflow_of(run)).settings.notify
-    return tuple(each for each in targets if not (each.command and run.request.pod_folder))
+    has_pod = bool(run.request.pod_folder)
+    return tuple(each for each in targets if not (has_pod and each.can_read_its_machine))
 
 
 def _runs_in(held: HeldRuns) -> list[Run]:

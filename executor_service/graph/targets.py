@@ -25,5 +25,11 @@ class Target(Struct, frozen=True, kw_only=True, omit_defaults=True):
         if self.command and self.secret:
             raise ValueError("cannot have `secret`, which signs a webhook")
 
+    @property
+    def can_read_its_machine(self) -> bool:
+        """Through a command, a variable, or one of Apprise's options, which can name files."""
+        has_options = "?" in self.url and not self.url.lower().startswith(("http://", "https://"))
+        return bool(self.command) or "$" in self.url + self.secret or has_options
+
     def wants(self, event: NoticeEvent) -> bool:
         return self.on is None or event in ((self.on,) if isinstance(self.on, str) else self.on)

@@ -58,8 +58,11 @@ class PodLauncher:
             )
         manifest.check_image(workflow.container.image, self._template, self._settings.images)
         warnings = []
-        if any(target.command for target in workflow.settings.notify):
-            warnings.append("a `command` under `notify` is ignored, since only pods run commands")
+        if any(target.can_read_its_machine for target in workflow.settings.notify):
+            warnings.append(
+                "a target of `notify` is ignored: a run in a pod can notify only a plain URL, with "
+                "no variables and no Apprise options"
+            )
         return replace(request, pod_folder=run_id), warnings
 
     @asynccontextmanager

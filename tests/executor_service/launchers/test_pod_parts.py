@@ -7,6 +7,7 @@ import pytest
 
 from executor_service.graph.model import Container, Step
 from executor_service.graph.outcomes import Completed, Failed, Skipped
+from executor_service.graph.targets import Target
 from executor_service.launchers.folders import RunFolders, team_name
 from executor_service.launchers.pods.cluster import PodState, state_from, state_without_pod
 from executor_service.launchers.pods.manifest import PodOrder, check_template, job_manifest
@@ -149,3 +150,18 @@ def test_what_a_node_puts_among_the_transcripts_is_passed_over(tmp_path):
 
     assert [part.text for part in TranscriptReader(tmp_path / "own", "").new_parts()] == ["own"]
     assert not list(TranscriptReader(tmp_path / "linked", "").new_parts())
+
+
+@pytest.mark.parametrize(
+    ("keys", "reads"),
+    [
+        ({"url": "https://example.com/hook?channel=ci"}, False),
+        ({"url": "slack://a/b/c"}, False),
+        ({"command": "true"}, True),
+        ({"url": "https://example.com/$PGPASSWORD"}, True),
+        ({"url": "https://example.com/", "secret": "${KEY}"}, True),
+        ({"url": "workflows://example.com/a/b?template=/etc/key.json"}, True),
+    ],
+)
+def test_which_notify_targets_could_read_the_executor(keys, reads):
+    assert Target(**keys).can_read_its_machine == reads
