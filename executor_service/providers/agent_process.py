@@ -86,8 +86,11 @@ class AgentProcess(asyncio.SubprocessProtocol):
 
     async def end(self) -> None:
         """Close it, and leave nothing of it but its sessions."""
+        was_idle = self.is_reusable
         await self.close()
-        await end_processes(self.mark)
+        # Ending processes reads the whole process table twice, and an idle one has seldom left any.
+        if not was_idle or await self.other_processes():
+            await end_processes(self.mark)
         await asyncio.to_thread(shutil.rmtree, self.folder, ignore_errors=True)
 
     def pipe_data_received(self, fd: int, data: bytes) -> None:

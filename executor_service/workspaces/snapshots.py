@@ -19,6 +19,7 @@ import msgspec
 
 from executor_service.graph.model import Node, Work, Workflow
 from executor_service.workspaces.git import GitFailed, find_commit, git
+from service_kit.batching import Batcher
 from service_kit.errors import RuntallyError
 from service_kit.home import private_dir
 from service_kit.logs import get_logger
@@ -28,6 +29,7 @@ log = get_logger(__name__)
 # A workflow that calls no model gets snapshots only up to this size, since each costs as much as
 # several quick nodes.
 MOST_NODES_WITHOUT_MODELS = 32
+_MOST_SHARING = 1000
 
 
 class Snapshot(msgspec.Struct, frozen=True):
@@ -152,6 +154,8 @@ class SnapshotTaker:
 
     def __init__(self, store: StoreCalls | None, workflow: Workflow, is_top_level: bool) -> None:
         self._store = store
+        # Nodes that begin or end while a snapshot is being taken share the next one.
+        self._takings = Batcher(self._take_for_all, _MOST_SHARING)
         size = len(workflow.graph.nodes)
         is_worth_it = bool(workflow.providers) or 1 < size <= MOST_NODES_WITHOUT_MODELS
         self._covers_all = is_top_level and is_worth_it
@@ -180,11 +184,15 @@ class SnapshotTaker:
         if self._marking:
             await asyncio.wait(self._marking)
 
+    async def _take_for_all(self, askers: list[None]) -> list[Snapshot]:
+        assert self._store
+        return [await self._store.take()] * len(askers)
+
     def _mark(self, node: Node, iteration: str, fingerprint: str, is_end: bool) -> None:
         store, is_call = self._store, isinstance(node.action, Work) and node.action.provider
         if store is None or not (is_call or (self._covers_all and not iteration)):
             return
-        taking, at = self._current or asyncio.ensure_future(store.take()), time.time()
+        taking, at = self._current or self._takings.submit(None), time.time()
         self._current = None if self._running else taking
 
         async def mark() -> None:
