@@ -1,11 +1,11 @@
 """Creates runs and changes their status. Each change is one compare-and-set."""
 
 from collections.abc import Awaitable, Sequence
-from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
 import msgspec
+from msgspec import Struct
 from msgspec.structs import replace
 from sqlalchemy import Boolean, case, column, update
 
@@ -27,8 +27,7 @@ _FIELDS = Run.__struct_fields__
 _COMPARED = ("id", "status", "invocation")
 
 
-@dataclass(frozen=True, slots=True)
-class Change:
+class Change(Struct, frozen=True):
     # None creates the run.
     old: Run | None
     new: Run

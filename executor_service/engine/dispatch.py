@@ -5,7 +5,8 @@ import time
 from collections import Counter
 from collections.abc import Awaitable
 from contextlib import suppress
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from executor_service.delivery.assembly import Delivery
 from executor_service.delivery.run_writer import Change

@@ -3,10 +3,10 @@
 import asyncio
 from collections.abc import Mapping
 from contextlib import AsyncExitStack
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from executor_service.delivery.assembly import Delivery
@@ -35,8 +35,7 @@ from service_kit.errors import RuntallyError
 Result = Verdict | Paused | Cancelled
 
 
-@dataclass(frozen=True, slots=True)
-class _Underway:
+class _Underway(Struct, frozen=True):
     """One invocation, with what its steps share."""
 
     invocation: Invocation

@@ -1,7 +1,9 @@
 """The one place that turns what a node did into events."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+
+from msgspec.structs import replace
 
 from executor_service.delivery.events import leading_chunks, write_end, write_note
 from executor_service.delivery.journal import Journal

@@ -1,6 +1,5 @@
 """What an invocation takes over from those before it."""
 
-import dataclasses
 from collections.abc import Awaitable, Callable
 
 from msgspec.structs import replace
@@ -52,7 +51,7 @@ class History:
             return outcome
         # It is stored without its secrets, and is of no use if one of those has changed.
         if (output := reveal(outcome.output)) is not None:
-            return dataclasses.replace(outcome, output=output)
+            return replace(outcome, output=output)
         if top.resume_state.forced or (node.is_script and recovery.resumed_in == run.invocation):
             return None
         return lost_secret_pause(run, node.ledger_id)

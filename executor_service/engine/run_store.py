@@ -2,10 +2,10 @@
 
 import time
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
 from functools import partial
 from typing import Concatenate, ParamSpec, TypeVar
 
+from msgspec import Struct
 from sqlalchemy import Connection
 
 from executor_service.delivery.assembly import Delivery
@@ -88,8 +88,7 @@ class RunStore:
         return await self.change(child, new)
 
 
-@dataclass(frozen=True, slots=True)
-class KeptSessions:
+class KeptSessions(Struct, frozen=True):
     """Implements `Sessions`."""
 
     store: RunStore

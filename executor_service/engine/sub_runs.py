@@ -2,9 +2,9 @@
 
 import time
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
 from functools import partial
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from executor_service.engine.budgets import BudgetKeeper
@@ -25,8 +25,7 @@ from executor_service.store import runs
 from service_kit.errors import FailedPrecondition
 
 
-@dataclass(frozen=True, slots=True)
-class Limits:
+class Limits(Struct, frozen=True):
     """What holds an invocation's nodes back. A sub-run's are tied to its parent's."""
 
     budgets: BudgetKeeper

@@ -4,10 +4,10 @@ import asyncio
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
 from functools import partial
 from itertools import count
 
+from msgspec import Struct, field
 from msgspec.structs import replace
 
 from executor_service.delivery.events import brief
@@ -60,8 +60,7 @@ _GATE_CHARACTERS = 200_000
 _SIGNAL_SECONDS = 0.25
 
 
-@dataclass(frozen=True, slots=True)
-class WalkTools:
+class WalkTools(Struct, frozen=True):
     """What the walks of one invocation share: that of its graph, and those of loops' bodies."""
 
     invocation: Invocation
@@ -223,8 +222,7 @@ class Walk:
         return self._tools.history.snapshot.records.get((node.ledger_id, self._iteration))
 
 
-@dataclass(frozen=True, slots=True)
-class _Director:
+class _Director(Struct, frozen=True):
     """Implements `Director` for one Control node."""
 
     tools: WalkTools

@@ -4,8 +4,8 @@ import asyncio
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from executor_service.delivery.shipper import Shipper
@@ -40,16 +40,14 @@ from executor_service.workspaces.snapshots import SnapshotTaker
 from service_kit.errors import RuntallyError
 
 
-@dataclass(frozen=True, slots=True)
-class Supervision:
+class Supervision(Struct, frozen=True):
     """What watches over all the attempts of an executor."""
 
     lease: Lease
     shipper: Shipper
 
 
-@dataclass(frozen=True, slots=True)
-class Beginning:
+class Beginning(Struct, frozen=True):
     """What a walk knows of a node that it is about to run."""
 
     fingerprint: str

@@ -1,9 +1,9 @@
 """What the outcomes of several nodes add up to: for a trigger rule, and for a run."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 
 import msgspec
+from msgspec.structs import replace
 
 from executor_service.graph.model import Node, TriggerRule, Workflow
 from executor_service.graph.outcomes import (

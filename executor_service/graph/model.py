@@ -7,11 +7,12 @@ from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import AsyncExitStack
-from dataclasses import dataclass, field
 from decimal import Decimal
 from enum import StrEnum
 from pathlib import Path
 from typing import Protocol
+
+from msgspec import Struct, field
 
 from executor_service.graph.outcomes import (
     Cancelled,
@@ -33,8 +34,7 @@ class TriggerRule(StrEnum):
     NONE_FAILED_MIN_ONE_SUCCESS = "none_failed_min_one_success"
 
 
-@dataclass(frozen=True, slots=True)
-class Retry:
+class Retry(Struct, frozen=True):
     extra_attempts: int = 0
     delay_ms: int = 3000
     on_all_errors: bool = False
@@ -42,8 +42,7 @@ class Retry:
     waits_out_outages: bool = False
 
 
-@dataclass(frozen=True, slots=True)
-class Work:
+class Work(Struct, frozen=True):
     """A node that does something itself, and so may spend tokens.
 
     The engine records, retries and times each attempt. It stops one by cancelling `run` and then
@@ -67,8 +66,7 @@ class Work:
     guards_checkout: bool = False
 
 
-@dataclass(frozen=True, slots=True)
-class Control:
+class Control(Struct, frozen=True):
     """A node that only directs others: a loop, a sub-run, a gate.
 
     It keeps no state. After a pause or a crash `run` starts from the top, and the bodies and
@@ -84,15 +82,13 @@ class Control:
 Condition = Callable[["Step"], bool]
 
 
-@dataclass(frozen=True, slots=True)
-class Supersede:
+class Supersede(Struct, frozen=True):
     check: str
     # Asked once `check` has ended. Without it, the check's failure supersedes.
     when: Condition | None = None
 
 
-@dataclass(frozen=True, slots=True)
-class Node:
+class Node(Struct, frozen=True):
     id: str
     kind: str
     action: Work | Control
@@ -120,20 +116,17 @@ class Node:
         return isinstance(self.action, Work) and not self.action.provider
 
 
-@dataclass(frozen=True, slots=True)
-class Graph:
+class Graph(Struct, frozen=True):
     # By id, in file order.
     nodes: Mapping[str, Node]
 
 
-@dataclass(frozen=True, slots=True)
-class Budget:
+class Budget(Struct, frozen=True):
     max_cost_usd: Decimal | None = None
     max_tokens: int | None = None
 
 
-@dataclass(frozen=True, slots=True)
-class ProjectSettings:
+class ProjectSettings(Struct, frozen=True):
     """What the project's config says about any run."""
 
     base_branch: str = ""
@@ -145,8 +138,7 @@ class ProjectSettings:
     env: Mapping[str, str] = field(default_factory=dict)
 
 
-@dataclass(frozen=True, slots=True)
-class DeclaredInput:
+class DeclaredInput(Struct, frozen=True):
     """An input of a workflow, as a form shows it."""
 
     name: str
@@ -155,8 +147,7 @@ class DeclaredInput:
     description: str
 
 
-@dataclass(frozen=True, slots=True)
-class Container:
+class Container(Struct, frozen=True):
     """What a workflow asks of its pod. The operator's template gives the rest."""
 
     image: str = ""
@@ -165,8 +156,7 @@ class Container:
     limits: Mapping[str, str] = field(default_factory=dict)
 
 
-@dataclass(frozen=True, slots=True)
-class Workflow:
+class Workflow(Struct, frozen=True):
     name: str
     graph: Graph
     # Checks the given inputs against the declared ones and adds defaults; raises InvalidArgument.
@@ -247,8 +237,7 @@ class RunContext(Protocol):
     async def keep_session(self, key: str, session_id: str) -> None: ...
 
 
-@dataclass(frozen=True, slots=True)
-class Step:
+class Step(Struct, frozen=True):
     """What one node can read."""
 
     run: RunContext
@@ -258,8 +247,7 @@ class Step:
     variables: Mapping[str, object]
 
 
-@dataclass(frozen=True, slots=True)
-class Continuation:
+class Continuation(Struct, frozen=True):
     """The session in which an earlier attempt left its work unfinished."""
 
     session_id: str
@@ -318,8 +306,7 @@ class Attempt(Protocol):
         """Add to the transcript."""
 
 
-@dataclass(frozen=True, slots=True)
-class Question:
+class Question(Struct, frozen=True):
     message: str
     decisions: tuple[str, ...]
     several: bool = False
@@ -328,21 +315,18 @@ class Question:
     timeout_ms: float | None = None
 
 
-@dataclass(frozen=True, slots=True)
-class Signal:
+class Signal(Struct, frozen=True):
     # JSON, or empty.
     payload: str
     at: float
 
 
-@dataclass(frozen=True, slots=True)
-class Decision:
+class Decision(Struct, frozen=True):
     decision: str
     comment: str
 
 
-@dataclass(frozen=True, slots=True)
-class ChildRequest:
+class ChildRequest(Struct, frozen=True):
     workflow: str
     message: str
     inputs: Mapping[str, object]
@@ -351,8 +335,7 @@ class ChildRequest:
     own_worktree: bool = False
 
 
-@dataclass(frozen=True, slots=True)
-class ChildEnded:
+class ChildEnded(Struct, frozen=True):
     run_id: str
     # "completed", "failed" or "cancelled".
     status: str

@@ -1,7 +1,10 @@
 """How a node can end. A node kind returns one of these, and the engine records it."""
 
-from dataclasses import dataclass, field, replace
 from enum import StrEnum
+from functools import cached_property
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from executor_service.graph.failures import FailureKind
 
@@ -16,18 +19,19 @@ class StopReason(StrEnum):
     LEASE_LOST = "lease_lost"
 
 
-@dataclass(frozen=True, slots=True)
-class Completed:
+class Completed(Struct, frozen=True, dict=True):
     output: str
     # The output is JSON that was checked against a schema.
     structured: bool = False
     session_id: str = ""
-    # What expressions have parsed out of the output, kept for as long as the output is.
-    memo: dict[str, object] = field(default_factory=dict, init=False, compare=False, repr=False)
+
+    @cached_property
+    def memo(self) -> dict[str, object]:
+        """What expressions have parsed out of the output, kept for as long as the output is."""
+        return {}
 
 
-@dataclass(frozen=True, slots=True)
-class Failed:
+class Failed(Struct, frozen=True):
     error: str
     kind: FailureKind = FailureKind.OTHER
     # When the provider says that another try makes sense, in seconds since 1970.
@@ -36,21 +40,18 @@ class Failed:
     exhausted: bool = False
 
 
-@dataclass(frozen=True, slots=True)
-class Skipped:
+class Skipped(Struct, frozen=True):
     reason: str
 
 
-@dataclass(frozen=True, slots=True)
-class Stopped:
+class Stopped(Struct, frozen=True):
     """The engine stopped the node. Joins treat a superseded node as skipped, others as failed."""
 
     reason: StopReason
     detail: str
 
 
-@dataclass(frozen=True, slots=True)
-class Gate:
+class Gate(Struct, frozen=True):
     run_id: str
     node_id: str
     iteration: str
@@ -81,8 +82,7 @@ class PauseKind(StrEnum):
     INTERRUPTED = "interrupted"
 
 
-@dataclass(frozen=True, slots=True)
-class Paused:
+class Paused(Struct, frozen=True):
     """The node has not ended. It runs again, from the top, when the run goes on."""
 
     reason: str
@@ -97,8 +97,7 @@ class Paused:
 NOT_STARTED = Paused("it was not started", PauseKind.INTERRUPTED)
 
 
-@dataclass(frozen=True, slots=True)
-class Cancelled:
+class Cancelled(Struct, frozen=True):
     """The node cancels its run."""
 
     reason: str

@@ -6,8 +6,9 @@ import threading
 from collections import deque
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
+
+from msgspec.structs import replace
 
 from executor_service.graph.model import Node, Step, Work
 from executor_service.graph.outcomes import Completed, Failed, Stopped, StopReason

@@ -3,10 +3,11 @@
 import asyncio
 from collections.abc import Mapping
 from contextlib import AsyncExitStack, suppress
-from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Protocol
+
+from msgspec.structs import replace
 
 from executor_service.graph.fingerprints import short_hash
 from executor_service.graph.model import Workflow

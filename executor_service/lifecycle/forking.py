@@ -1,6 +1,6 @@
 """The results that a fork takes from the run that it was made of."""
 
-from dataclasses import replace
+from msgspec.structs import replace
 
 from executor_service.graph.outcomes import Completed, Failed, Skipped, Stopped
 from executor_service.graph.recovery import Snapshot

@@ -1,15 +1,15 @@
 """What can happen to a run, and what the executor may have to do about it."""
 
-from dataclasses import dataclass
 from enum import Enum, auto
+
+from msgspec import Struct
 
 from executor_service.graph.joins import Verdict
 from executor_service.graph.outcomes import Cancelled, Paused, Stopped
 from executor_service.lifecycle.run import Request, ResumeState
 
 
-@dataclass(frozen=True, slots=True)
-class Resumed:
+class Resumed(Struct, frozen=True):
     """A person asks for what did not complete to be tried again."""
 
     request: Request
@@ -22,8 +22,7 @@ class Resumed:
     fresh: bool = False
 
 
-@dataclass(frozen=True, slots=True)
-class Answered:
+class Answered(Struct, frozen=True):
     gate_id: str
     decision: str
     comment: str
@@ -32,23 +31,19 @@ class Answered:
     trusts_order: bool
 
 
-@dataclass(frozen=True, slots=True)
-class Woken:
+class Woken(Struct, frozen=True):
     """The time or event that the run waits for has come."""
 
 
-@dataclass(frozen=True, slots=True)
-class CancelAsked:
+class CancelAsked(Struct, frozen=True):
     abandon: bool = False
 
 
-@dataclass(frozen=True, slots=True)
-class HolderLost:
+class HolderLost(Struct, frozen=True):
     """The executor that held the run has died, or has let its lease run out."""
 
 
-@dataclass(frozen=True, slots=True)
-class Entered:
+class Entered(Struct, frozen=True):
     """A sub-run's parent has reached the node that started it, and goes on with it."""
 
     request: Request
@@ -57,15 +52,13 @@ class Entered:
     top: ResumeState
 
 
-@dataclass(frozen=True, slots=True)
-class Claimed:
+class Claimed(Struct, frozen=True):
     holder: str
     # A number that no earlier invocation has had.
     invocation: int
 
 
-@dataclass(frozen=True, slots=True)
-class Finished:
+class Finished(Struct, frozen=True):
     """No node of the invocation runs any more."""
 
     # How far the walk of its graph got.

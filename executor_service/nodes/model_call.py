@@ -1,10 +1,10 @@
 """One call to a model, as `prompt`, `command`, `loop` and `on_reject` make it."""
 
 from collections.abc import Awaitable, Callable, Iterator, Mapping
-from dataclasses import replace
 from decimal import Decimal
 
 import msgspec
+from msgspec.structs import replace
 
 from executor_service import providers
 from executor_service.expressions.templates import Template

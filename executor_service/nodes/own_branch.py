@@ -2,8 +2,9 @@
 
 from collections import ChainMap
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import cast
+
+from msgspec.structs import replace
 
 from executor_service.graph.model import Attempt, Step, Work
 from executor_service.graph.outcomes import Completed, Ended, Failed, Stopped

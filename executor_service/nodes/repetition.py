@@ -4,7 +4,6 @@ It is a replay. After a pause or a crash it starts again at iteration 1, and eve
 finished answers at once with what it gave before.
 """
 
-import dataclasses
 from collections import ChainMap
 from collections.abc import Awaitable, Callable, Mapping
 from itertools import count
@@ -182,7 +181,7 @@ def _check(text: str, site: Site, timeout_ms: float) -> Work:
         printed = (ended.stdout + ended.stderr_tail).rstrip()
         if len(printed) > _CHECK_CHARACTERS:
             printed = mask_excerpt(printed[-_CHECK_CHARACTERS:])
-        if dataclasses.replace(ended, stderr_tail=printed).shows_a_kill():
+        if replace(ended, stderr_tail=printed).shows_a_kill():
             attempt.mark_short()
         if not ended.status:
             return Completed(_FINISHED)

@@ -1,10 +1,10 @@
 """`workflow`: runs another workflow as a child run, once or for each item of a list."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any, Literal
 
 import msgspec
+from msgspec.structs import replace
 
 from executor_service.expressions.json_values import text_of
 from executor_service.expressions.templates import parse_template

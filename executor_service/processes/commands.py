@@ -3,11 +3,11 @@
 import os
 import shlex
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
 import msgspec
+from msgspec import Struct
 
 from executor_service.processes.environment import inherited_environment
 from executor_service.processes.running import HANDED_FD_VARIABLE, Command
@@ -21,8 +21,7 @@ _LAUNCHERS = Path(__file__).with_name("launchers")
 _CODE_VARIABLE = "RUNTALLY_CODE"
 
 
-@dataclass(frozen=True, slots=True)
-class Script:
+class Script(Struct, frozen=True):
     """Inline code with its values, or the path of a file."""
 
     code: str = ""

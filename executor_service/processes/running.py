@@ -11,9 +11,10 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
+
+from msgspec import Struct
 
 from executor_service.graph.outcomes import Completed, Failed
 from executor_service.processes import USAGE_FILE_VARIABLE
@@ -45,8 +46,7 @@ _SIGNAL_STATUSES = (124, *range(129, 129 + signal.NSIG))
 _KILL_NOTICE = re.compile(r"line \d+: +\d+ (Killed|Aborted|Segmentation fault)|^Terminated", re.M)
 
 
-@dataclass(frozen=True, slots=True)
-class Command:
+class Command(Struct, frozen=True):
     argv: Sequence[str]
     # The whole environment, but for the attempt's mark and usage file.
     environment: Mapping[str, str]
@@ -58,8 +58,7 @@ class Command:
     stdin: bytes = b""
 
 
-@dataclass(frozen=True, slots=True)
-class Finished:
+class Finished(Struct, frozen=True):
     # Negative if a signal ended it.
     status: int
     stdout: str

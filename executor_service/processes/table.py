@@ -4,9 +4,9 @@ import os
 from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass
 
 import psutil
+from msgspec import Struct
 
 from executor_service.processes import MARK_PREFIX
 
@@ -14,8 +14,7 @@ from executor_service.processes import MARK_PREFIX
 Mark = tuple[str, str]
 
 
-@dataclass(frozen=True, slots=True)
-class Entry:
+class Entry(Struct, frozen=True):
     # It knows its start time, so it never equals or signals a later process with the same pid.
     process: psutil.Process
     parent: int

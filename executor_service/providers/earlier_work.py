@@ -1,6 +1,8 @@
 """Going on with a call in the session where it was interrupted, without I/O."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
 
 from executor_service.graph.failures import FailureKind
 from executor_service.graph.model import Continuation

@@ -1,7 +1,8 @@
 """What reading a provider's stream yields, and how it reaches the attempt."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from executor_service.graph.model import Attempt
 from runtally_api.accounting.v1.events_pb2 import Usage
@@ -12,25 +13,21 @@ _LONGEST_ACTIVITY = 120
 _LONGEST_TOOL_TEXT = 20_000
 
 
-@dataclass(frozen=True, slots=True)
-class Short:
+class Short(Struct, frozen=True):
     """Something may have been spent and not reported."""
 
     reason: str
 
 
-@dataclass(frozen=True, slots=True)
-class Session:
+class Session(Struct, frozen=True):
     session_id: str
 
 
-@dataclass(frozen=True, slots=True)
-class Progress:
+class Progress(Struct, frozen=True):
     activity: str = ""
 
 
-@dataclass(frozen=True, slots=True)
-class Transcript:
+class Transcript(Struct, frozen=True):
     text: str
 
 

@@ -4,12 +4,13 @@ import shlex
 import shutil
 import threading
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Protocol, cast
+
+from msgspec import Struct, field
 
 from executor_service.graph.model import Attempt
 from executor_service.graph.outcomes import Failed, Stopped
@@ -35,8 +36,7 @@ class Driver(Protocol):
         """Say in a few words which login or key a call would use."""
 
 
-@dataclass(frozen=True, slots=True)
-class Tier:
+class Tier(Struct, frozen=True):
     # Empty leaves the choice to the provider.
     model: str
     effort: str = ""
@@ -45,8 +45,7 @@ class Tier:
     first_model: str = ""
 
 
-@dataclass(frozen=True, slots=True)
-class Provider:
+class Provider(Struct, frozen=True):
     # Also the name of the extra that installs its SDK.
     name: str
     driver_module: str

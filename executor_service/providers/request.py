@@ -3,10 +3,11 @@
 import os
 from collections import defaultdict
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
 from pathlib import Path
 from string import Template
 from typing import Any
+
+from msgspec import Struct, field
 
 from executor_service.providers.idle_processes import IdleProcesses
 
@@ -31,8 +32,7 @@ HOOK_EVENTS = (
 )
 
 
-@dataclass(frozen=True, slots=True)
-class Hook:
+class Hook(Struct, frozen=True):
     # Returned to the agent as it is.
     response: Json
     # A regular expression for tool names. Empty matches all.
@@ -40,8 +40,7 @@ class Hook:
     timeout_seconds: float = 60
 
 
-@dataclass(frozen=True, slots=True)
-class AgentOptions:
+class AgentOptions(Struct, frozen=True):
     """A node's options, named as in a workflow file but in snake case."""
 
     # None permits every built-in tool, and () none.
@@ -70,8 +69,7 @@ class AgentOptions:
     web_search_mode: str = ""
 
 
-@dataclass(frozen=True, slots=True)
-class Request:
+class Request(Struct, frozen=True):
     prompt: str
     directory: Path
     # Empty leaves the choice to the provider.
@@ -123,8 +121,7 @@ class Request:
 MESSAGE_SEPARATOR = "\n\n"
 
 
-@dataclass(frozen=True, slots=True)
-class Reply:
+class Reply(Struct, frozen=True):
     text: str
     session_id: str = ""
     # Where the answer to `output_schema` is, if `text` holds more than that.

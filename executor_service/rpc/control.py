@@ -5,8 +5,8 @@ import time
 import uuid
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 
+from msgspec import Struct
 from msgspec.structs import replace
 from sqlalchemy import Connection
 
@@ -51,8 +51,7 @@ _WOKEN_AT_ONCE = 200
 _MAX_DETAIL_CHARACTERS = 500
 
 
-@dataclass(frozen=True, slots=True)
-class ResumeOptions:
+class ResumeOptions(Struct, frozen=True):
     """As in ResumeRunRequest. `reload` has the files, and the workflow's name among them."""
 
     budget: Budget

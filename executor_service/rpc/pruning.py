@@ -1,8 +1,9 @@
 """Removes what one run has left on the executor's disk: its folder, and its agents' sessions."""
 
 import asyncio
-from dataclasses import dataclass
 from pathlib import Path
+
+from msgspec import Struct
 
 from executor_service.delivery.ledger import Ledger
 from executor_service.engine.loading import WorkflowCache
@@ -15,8 +16,7 @@ from service_kit.database import Database
 from service_kit.errors import FailedPrecondition
 
 
-@dataclass(frozen=True, slots=True)
-class Pruned:
+class Pruned(Struct, frozen=True):
     had_folder: bool
     # `persist_session` still uses one of its sessions, which a later prune may be able to remove.
     session_kept: bool

@@ -1,10 +1,10 @@
 """The copies of workflow files that runs execute. Runs with the same files share one."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
 from hashlib import sha256
 
 import msgspec
+from msgspec import Struct
 from sqlalchemy import Connection, bindparam, select
 
 from executor_service.store import tables
@@ -14,8 +14,7 @@ _INSERT = inserting_new(tables.files)
 _CONTENT = select(tables.files.c.content).where(tables.files.c.digest == bindparam("digest"))
 
 
-@dataclass(frozen=True, slots=True)
-class Files:
+class Files(Struct, frozen=True):
     by_path: Mapping[str, str]
     digest: str
     content: bytes

@@ -3,10 +3,11 @@
 import os
 import posixpath
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
 from pathlib import Path
 
 import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
 
 from executor_service.workflows.bundle import (
     HOME_SCOPES,
@@ -29,8 +30,7 @@ _DEEPEST_FOLDER = 6
 _NOT_SOURCES = ("node_modules", "__pycache__", "venv")
 
 
-@dataclass(frozen=True, slots=True)
-class Listed:
+class Listed(Struct, frozen=True):
     name: str
     path: Path
     description: str = ""

@@ -1,7 +1,8 @@
 """Which commit a run starts from."""
 
-from dataclasses import dataclass
 from pathlib import Path
+
+from msgspec import Struct
 
 from executor_service.workspaces.git import (
     current_branch,
@@ -14,8 +15,7 @@ from executor_service.workspaces.model import WorkspaceRequest
 from service_kit.errors import FailedPrecondition
 
 
-@dataclass(frozen=True, slots=True)
-class Start:
+class Start(Struct, frozen=True):
     ref: str
     commit: str
 

@@ -1,9 +1,9 @@
 """The commands that check workflow files, and help editors to."""
 
-from dataclasses import asdict
 from pathlib import Path
 
 import click
+from msgspec.structs import asdict
 
 from executor_service.workflows.discovery import Listed, list_workflows
 from executor_service.workflows.loader import load_workflow

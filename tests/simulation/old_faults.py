@@ -1,7 +1,8 @@
 """Faults that runtally once had. Putting one back shows that the simulation can find its kind."""
 
-from dataclasses import replace
 from unittest.mock import patch
+
+from msgspec.structs import replace
 
 from accounting_service.rpc.servicer import Accounting
 from executor_service.delivery.ledger import Ledger

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from typing import Any
 
 import httpx2
@@ -12,6 +11,7 @@ from lightkube.operators import exists
 from lightkube.resources.batch_v1 import Job
 from lightkube.resources.core_v1 import Event, Pod, PodTemplate, Secret
 from lightkube.types import CascadeType
+from msgspec import Struct
 
 from executor_service.launchers.pods.manifest import JOB_LABEL, Manifest
 from service_kit.errors import FailedPrecondition, NotFound, RuntallyError, Unavailable
@@ -22,8 +22,7 @@ _OVER_QUOTA = "exceeded quota"
 _STARTING = ("ContainerCreating", "PodInitializing")
 
 
-@dataclass(frozen=True, slots=True)
-class PodState:
+class PodState(Struct, frozen=True):
     has_ended: bool = False
     # What keeps it from starting. Once it has ended: what went wrong, unless it was taken away.
     trouble: str = ""

@@ -1,10 +1,11 @@
 """Turns the operator's pod template into the Job of one run."""
 
 import re
-from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
+
+from msgspec import Struct
 
 from executor_service.graph.model import Container
 from executor_service.launchers.folders import RunFolders
@@ -21,8 +22,7 @@ _OF_THE_TEAM = re.compile(r"[a-z0-9][a-z0-9.-]*\.team")
 _KEPT_SECONDS = 60
 
 
-@dataclass(frozen=True, slots=True)
-class PodOrder:
+class PodOrder(Struct, frozen=True):
     """What sets one run's pod apart from the template."""
 
     folders: RunFolders

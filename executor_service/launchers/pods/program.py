@@ -4,11 +4,11 @@ import asyncio
 import os
 import signal
 from contextlib import AsyncExitStack, suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn, Protocol
 
 import grpc
+from msgspec import Struct
 from msgspec.structs import replace
 
 from executor_service.graph.model import Workflow
@@ -52,8 +52,7 @@ class ExecutorSide(Protocol):
     async def keep_session(self, run_id: str, key: str, session_id: str) -> None: ...
 
 
-@dataclass(frozen=True, slots=True)
-class _RemoteSessions:
+class _RemoteSessions(Struct, frozen=True):
     """Implements `Sessions`."""
 
     link: Link
@@ -66,8 +65,7 @@ class _RemoteSessions:
         await self.link.ask(ExecutorSide.keep_session, self.run_id, key, session_id)
 
 
-@dataclass(frozen=True, slots=True)
-class _Entered:
+class _Entered(Struct, frozen=True):
     workflow: Workflow
     steps: StepReceiver
     until_left: AsyncExitStack

@@ -5,10 +5,10 @@ puts them back in what it is sent, so the executor never sees them.
 """
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from executor_service.graph.model import RunContext, Step
 from executor_service.graph.outcomes import Completed, Ended, Failed, Skipped, Stopped

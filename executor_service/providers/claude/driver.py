@@ -3,9 +3,10 @@
 import asyncio
 import time
 import uuid
-from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
+
+from msgspec.structs import replace
 
 from executor_service.graph.model import Attempt
 from executor_service.graph.outcomes import Failed, Stopped

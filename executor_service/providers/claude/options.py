@@ -2,9 +2,10 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+from msgspec import Struct
 
 from executor_service.providers.programs import program_environment
 from executor_service.providers.registry import get_provider
@@ -58,8 +59,7 @@ _FIXED_FLAGS = (
 )
 
 
-@dataclass(frozen=True, slots=True)
-class Launch:
+class Launch(Struct, frozen=True):
     command: list[str]
     directory: Path
     env: Mapping[str, str]

@@ -5,10 +5,10 @@ import json
 import shutil
 import tempfile
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 
 import msgspec
+from msgspec.structs import replace
 
 from executor_service.graph.failures import FailureKind
 from executor_service.graph.model import Attempt

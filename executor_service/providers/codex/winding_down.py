@@ -6,13 +6,13 @@ request. If a hook blocks that message, the turn ends there.
 
 import json
 import uuid
-from dataclasses import dataclass, field
+
+from msgspec import Struct, field
 
 from executor_service.providers.request import Json
 
 
-@dataclass(frozen=True, slots=True)
-class Brake:
+class Brake(Struct, frozen=True):
     """`word` is new for each process, so that no prompt holds it."""
 
     word: str = field(default_factory=lambda: uuid.uuid4().hex)

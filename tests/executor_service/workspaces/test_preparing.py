@@ -2,10 +2,10 @@
 
 import shutil
 import subprocess
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
+from msgspec.structs import replace
 
 from executor_service.graph.fingerprints import short_hash
 from executor_service.graph.model import ProjectSettings
