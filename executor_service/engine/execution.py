@@ -120,11 +120,12 @@ class Execution:
                 invocation.yield_to_new_holder()
         if invocation.hold:
             return
-        place, locks, until = invocation.workspace, self._data_dir / "locks", underway.until_the_end
-        await underway.limits.turn.take(invocation, place, workflow.mutates_checkout, locks, until)
+        workspace, locks = invocation.workspace, self._data_dir / "locks"
+        turn, until = underway.limits.turn, underway.until_the_end
+        await turn.take(invocation, workspace, workflow.mutates_checkout, locks, until)
         if invocation.number > 1:
             completed, artifacts = _completed(underway.history.snapshot), folders.artifacts_path
-            await asyncio.to_thread(check_nothing_lost, place, artifacts, workflow, completed)
+            await asyncio.to_thread(check_nothing_lost, workspace, artifacts, workflow, completed)
 
     async def _walk(
         self, underway: _Underway, workflow: Workflow, context: RunContext, drive: Drive

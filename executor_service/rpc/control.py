@@ -31,7 +31,11 @@ from executor_service.store import actions, retention, runs, signals
 from executor_service.store.actions import Action
 from executor_service.store.files import Files
 from executor_service.workspaces.model import Origin
-from executor_service.workspaces.preparing import check_checkout, check_request, place_without_git
+from executor_service.workspaces.preparing import (
+    check_checkout,
+    check_request,
+    workspace_without_git,
+)
 from service_kit.callers import Caller
 from service_kit.database import Database
 from service_kit.errors import (
@@ -115,8 +119,8 @@ class RunControl:
         new = new_run(run_id, caller, workflow, files, request)
         data_dir = RunFolders.of(self._settings.data_dir, new).data_dir
         origin = Origin(caller.user, caller.project, request.source_workflow, files.digest)
-        place = place_without_git(data_dir, run_id, checkout, asked, workflow, origin)
-        new = replace(new, workspace=place, idempotency_key=idempotency_key)
+        workspace = workspace_without_git(data_dir, run_id, checkout, asked, workflow, origin)
+        new = replace(new, workspace=workspace, idempotency_key=idempotency_key)
         warnings += workflow.warnings
         try:
             warnings += await check_checkout(data_dir, checkout, asked, workflow, self._is_over)

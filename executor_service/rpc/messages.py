@@ -40,7 +40,7 @@ def request_from(message: api.StartRunRequest) -> Request:
         raise InvalidArgument(
             f"max_parallel is {message.max_parallel}; the limit is {MAX_PARALLEL}"
         )
-    place = message.workspace
+    asked = message.workspace
     return Request(
         message.source.workflow,
         message.message,
@@ -50,12 +50,12 @@ def request_from(message: api.StartRunRequest) -> Request:
         message.model,
         message.max_parallel,
         WorkspaceRequest(
-            place.directory,
-            place.no_worktree,
-            place.git_url,
-            place.git_ref,
-            place.branch,
-            place.base_branch,
+            asked.directory,
+            asked.no_worktree,
+            asked.git_url,
+            asked.git_ref,
+            asked.branch,
+            asked.base_branch,
         ),
         budget_override=budget_from(message.budget),
         first_release=False,

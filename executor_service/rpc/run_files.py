@@ -29,7 +29,7 @@ async def read_changes(
     request: api.ReadChangesRequest,
 ) -> AsyncGenerator[api.ReadChangesResponse]:
     """`env` is that of the top-level run's config."""
-    if not ((place := run.workspace) and place.checkout):
+    if not ((workspace := run.workspace) and workspace.checkout):
         raise FailedPrecondition(f"run {run.id} works in no git checkout, so it has no diff")
     node_id, is_under_way = request.node_id, run.status in UNDER_WAY
     may_be_kept = run.request.pod_folder and request.summary_only and not (node_id or is_under_way)
@@ -39,10 +39,10 @@ async def read_changes(
     async with launcher.open(run) as host:
         errands = host.errands
         await errands.learn_secrets(top.request.workspace, env)
-        summary, spans = await errands.summarise_changes(folders, place, node_id, is_under_way)
+        summary, spans = await errands.summarise_changes(folders, workspace, node_id, is_under_way)
         yield api.ReadChangesResponse(summary=summary)
         for span in () if request.summary_only else spans:
-            patch = await errands.read_patch(folders, place.checkout, span, request.binary)
+            patch = await errands.read_patch(folders, workspace.checkout, span, request.binary)
             for start in range(0, len(patch), _PART_BYTES):
                 yield api.ReadChangesResponse(patch=patch[start : start + _PART_BYTES])
 

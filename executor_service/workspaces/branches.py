@@ -10,6 +10,11 @@ from service_kit.errors import FailedPrecondition, InvalidArgument
 IsOver = Callable[[str], Awaitable[bool]]
 
 
+async def is_never_over(_run_id: str) -> bool:
+    """For a worktree on a new branch, as a fork's or a pod's, which takes none over."""
+    return False
+
+
 async def earlier_worktrees(
     checkout: Path, branch: str, workspaces: Path, is_over: IsOver
 ) -> list[Path]:

@@ -13,41 +13,41 @@ from executor_service.workspaces.submodules import has_submodules, has_unpushed_
 _COMMITS_COMPARED = 200
 
 
-def removable_folder(place: Workspace) -> Path | None:
+def removable_folder(workspace: Workspace) -> Path | None:
     """The folder that the run made, if it is still there."""
-    if place.kind in (WorkspaceKind.SHARED, WorkspaceKind.PARENTS):
+    if workspace.kind in (WorkspaceKind.SHARED, WorkspaceKind.PARENTS):
         return None
-    folder = Path(place.checkout or place.directory)
+    folder = Path(workspace.checkout or workspace.directory)
     return folder if folder.exists() else None
 
 
-async def reason_to_keep(place: Workspace, folder: Path) -> str:
-    if place.kind is WorkspaceKind.OWN:
+async def reason_to_keep(workspace: Workspace, folder: Path) -> str:
+    if workspace.kind is WorkspaceKind.OWN:
         return "it holds files, and is not a git checkout" if any(folder.iterdir()) else ""
     status = ("status", "--porcelain", "--untracked-files=all", "--ignore-submodules=none")
     if await git(folder, *status):
         return "it has uncommitted changes"
     if has_submodules(folder) and await has_unpushed_submodule(folder):
         return "one of its submodules has commits that are not pushed"
-    if place.kind is WorkspaceKind.CLONE:
+    if workspace.kind is WorkspaceKind.CLONE:
         if await _linked_worktrees(folder):
             return "other worktrees, such as its sub-runs', depend on it until they are removed"
         unmerged = ["HEAD", "--exclude=refs/tags/*", "--all", "--not", "--remotes"]
     else:
         # The branch that it is on now may not be the one that it was given.
         current = await current_branch(folder)
-        names = {place.branch, current or place.branch, f"{OWN_BRANCHES}*"}
+        names = {workspace.branch, current or workspace.branch, f"{OWN_BRANCHES}*"}
         others = [*(f"--exclude={name}" for name in names), "--branches", "--remotes"]
-        unmerged = ["--ignore-missing", "HEAD", f"refs/heads/{place.branch}", "--not", *others]
+        unmerged = ["--ignore-missing", "HEAD", f"refs/heads/{workspace.branch}", "--not", *others]
     has_own = await git(folder, "rev-list", "--max-count=1", *unmerged)
-    if has_own and not await _was_squashed(place, folder, unmerged):
+    if has_own and not await _was_squashed(workspace, folder, unmerged):
         return "it has commits that are neither merged nor pushed"
     return ""
 
 
-async def reason_not_to_force(place: Workspace, folder: Path) -> str:
+async def reason_not_to_force(workspace: Workspace, folder: Path) -> str:
     """A person who gives up one run's work has not given up its forks', which its clone holds."""
-    if place.kind is WorkspaceKind.CLONE:
+    if workspace.kind is WorkspaceKind.CLONE:
         with suppress(GitFailed):  # A broken repository holds nothing.
             for worktree in await _linked_worktrees(folder):
                 if worktree.parent == folder.parent.resolve():
@@ -55,12 +55,15 @@ async def reason_not_to_force(place: Workspace, folder: Path) -> str:
     return ""
 
 
-async def _was_squashed(place: Workspace, folder: Path, unmerged: list[str]) -> bool:
+async def _was_squashed(workspace: Workspace, folder: Path, unmerged: list[str]) -> bool:
     """Whether the base branch has all that the run changed, in commits of its own."""
     # Only what is checked out is compared, so there must be no commits elsewhere.
     if await git(folder, "rev-list", "--max-count=1", *unmerged, "HEAD"):
         return False
-    for base in (f"refs/heads/{place.base_branch}", f"refs/remotes/origin/{place.base_branch}"):
+    for base in (
+        f"refs/heads/{workspace.base_branch}",
+        f"refs/remotes/origin/{workspace.base_branch}",
+    ):
         with suppress(GitFailed):  # There is no such branch.
             listing = ("diff", "--name-only", "--no-renames", "-z")
             changed = (await git(folder, *listing, f"{base}...HEAD", "--")).split("\0")[:-1]
@@ -93,17 +96,17 @@ async def _linked_worktrees(repository: Path) -> list[Path]:
     return [Path(entry.partition("\n")[0].removeprefix("worktree ")) for entry in there]
 
 
-async def remove(place: Workspace, folder: Path, force: bool = False) -> None:
+async def remove(workspace: Workspace, folder: Path, force: bool = False) -> None:
     """`force` discards uncommitted changes too."""
-    if place.kind is not WorkspaceKind.WORKTREE:
+    if workspace.kind is not WorkspaceKind.WORKTREE:
         await asyncio.to_thread(remove_tree, folder)
         return
     repository = await git(folder, "rev-parse", "--path-format=absolute", "--git-common-dir")
     # Without --force git refuses any worktree that has submodules.
     how = ["--force"] if force or has_submodules(folder) else []
     await git(repository, "worktree", "remove", *how, str(folder))
-    if place.branch.startswith(OWN_BRANCHES) and await _is_unused(repository, place.branch):
-        await git(repository, "branch", "-D", place.branch)
+    if workspace.branch.startswith(OWN_BRANCHES) and await _is_unused(repository, workspace.branch):
+        await git(repository, "branch", "-D", workspace.branch)
 
 
 async def _is_unused(repository: str, branch: str) -> bool:

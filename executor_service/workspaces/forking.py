@@ -8,6 +8,7 @@ from tempfile import TemporaryDirectory
 from msgspec.structs import replace
 
 from executor_service.graph.text import sendable
+from executor_service.workspaces.branches import is_never_over
 from executor_service.workspaces.copying import mirror
 from executor_service.workspaces.git import git
 from executor_service.workspaces.model import Workspace, WorkspaceKind, WorkspaceRequest
@@ -33,7 +34,7 @@ async def fork_checkout(
     request = WorkspaceRequest(
         original.directory, False, "", snapshot.head, "", original.base_branch
     )
-    workspace = await prepare(data_dir, run_id, request, workflow, _is_never_over)
+    workspace = await prepare(data_dir, run_id, request, workflow, is_never_over)
     checkout = Path(workspace.checkout)
     borrowing = {"GIT_ALTERNATE_OBJECT_DIRECTORIES": str(store.folder / "objects")}
     await git(checkout, "read-tree", "--reset", "-u", snapshot.tree, env=borrowing)
@@ -94,8 +95,3 @@ def _written_at(file: Path) -> float:
     """Package managers link one file into many projects, and each new link moves its `ctime`."""
     status = file.lstat()
     return status.st_mtime if status.st_nlink > 1 else status.st_ctime
-
-
-async def _is_never_over(_run_id: str) -> bool:
-    """A fork's branch is new, so it takes none over from another run."""
-    return False

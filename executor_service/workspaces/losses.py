@@ -17,32 +17,32 @@ from executor_service.workspaces.model import Workspace, WorkspaceKind
 from service_kit.errors import FailedPrecondition
 
 
-def with_folders_noted(place: Workspace, artifacts: Path) -> Workspace:
-    """The place as it is to be stored when an invocation ends."""
+def with_folders_noted(workspace: Workspace, artifacts: Path) -> Workspace:
+    """The workspace as it is to be stored when an invocation ends."""
     return replace(
-        place,
-        had_directory=place.had_directory or os.path.isdir(place.directory),
-        had_artifacts=place.had_artifacts or os.path.isdir(artifacts),
+        workspace,
+        had_directory=workspace.had_directory or os.path.isdir(workspace.directory),
+        had_artifacts=workspace.had_artifacts or os.path.isdir(artifacts),
     )
 
 
 def check_nothing_lost(
-    place: Workspace, artifacts: Path, workflow: Workflow, completed: Iterable[str]
+    workspace: Workspace, artifacts: Path, workflow: Workflow, completed: Iterable[str]
 ) -> None:
     """`completed` holds the ledger ids of the nodes that completed in earlier invocations.
 
     They tell of folders that were never noted, because an invocation crashed or is of version 0.1.
     """
-    check_still_there(place)
+    check_still_there(workspace)
     nodes = workflow.graph.nodes
     # Every node that starts a process or calls a model is given both folders.
     used = any(
         (node := nodes.get(name)) and isinstance(node.action, Work) and node.kind != "call"
         for name in completed
     )
-    if used or place.had_directory:
-        check_folder(Path(place.directory), "where the run works")
-    if used or place.had_artifacts:
+    if used or workspace.had_directory:
+        check_folder(Path(workspace.directory), "where the run works")
+    if used or workspace.had_artifacts:
         check_folder(artifacts, "which held the run's artifacts")
 
 
@@ -53,13 +53,15 @@ def check_folder(folder: Path, role: str) -> None:
         )
 
 
-def check_still_there(place: Workspace) -> None:
+def check_still_there(workspace: Workspace) -> None:
     """Checks the folders that exist before any node runs."""
-    folder = place.checkout or (place.directory if place.kind is WorkspaceKind.SHARED else "")
+    folder = workspace.checkout or (
+        workspace.directory if workspace.kind is WorkspaceKind.SHARED else ""
+    )
     # Without `.git`, git would work on whichever repository lies above the folder.
-    if folder and not os.path.exists(os.path.join(folder, ".git" if place.checkout else "")):
+    if folder and not os.path.exists(os.path.join(folder, ".git" if workspace.checkout else "")):
         how = ""
-        if place.kind is WorkspaceKind.WORKTREE:
-            command = shlex.join(["git", "worktree", "add", "--force", folder, place.branch])
+        if workspace.kind is WorkspaceKind.WORKTREE:
+            command = shlex.join(["git", "worktree", "add", "--force", folder, workspace.branch])
             how = f" (in its repository, `{command}` restores what was committed)"
         raise FailedPrecondition(f"{folder}, where the run works, is gone; put it back{how}")

@@ -1,6 +1,4 @@
-"""Makes the place where a run works. Until a place is stored no node has run, so a half-made one
-can be thrown away.
-"""
+"""Makes a run's workspace. No node runs until that is stored, so a half-made one can be removed."""
 
 import asyncio
 import os
@@ -42,7 +40,7 @@ OWN_BRANCHES = "runtally/"
 
 
 class Placement(Struct, frozen=True):
-    """The part of a workflow that says how its place is made."""
+    """The part of a workflow that says how its workspace is made."""
 
     name: str
     settings: ProjectSettings
@@ -90,7 +88,7 @@ async def check_checkout(
     return await uncommitted_warnings(checkout)
 
 
-def place_without_git(
+def workspace_without_git(
     data_dir: Path,
     run_id: str,
     checkout: Path | None,
@@ -98,7 +96,7 @@ def place_without_git(
     workflow: Workflow | Placement,
     origin: Origin | None = None,
 ) -> Workspace | None:
-    """The place, if there is nothing to prepare."""
+    """The workspace, if there is nothing to prepare."""
     base = request.base_branch or workflow.settings.base_branch
     if request.git_url or checkout:
         return None
@@ -126,16 +124,16 @@ async def prepare(
 ) -> Workspace:
     directory = Path(request.directory)
     checkout = find_checkout(directory) if request.directory else None
-    if place := place_without_git(data_dir, run_id, checkout, request, workflow):
-        return place
+    if workspace := workspace_without_git(data_dir, run_id, checkout, request, workflow):
+        return workspace
     folder = own_folder(data_dir, run_id)
     slug = re.sub(r"[^A-Za-z0-9]+", "-", workflow.name).strip("-")[:40] or "run"
     branch = request.branch or f"{OWN_BRANCHES}{slug}-{run_id[:8]}"
     base = request.base_branch or workflow.settings.base_branch
     if request.git_url:
-        place = await _clone(folder, request, branch, base)
+        workspace = await _clone(folder, request, branch, base)
         await _fill(folder, Path(request.git_url.removeprefix("file://")), workflow)
-        return place
+        return workspace
     assert checkout
     base = base or await default_branch(checkout)
     key = new_state_key(directory)
@@ -174,8 +172,10 @@ async def prepare(
             raise
         for worktree in earlier:
             await git(worktree, "update-ref", "--no-deref", "HEAD", start.commit)
-    place = Workspace(WorkspaceKind.WORKTREE, str(inside), str(folder), branch, base, state_key=key)
-    return _started(place, start)
+    workspace = Workspace(
+        WorkspaceKind.WORKTREE, str(inside), str(folder), branch, base, state_key=key
+    )
+    return _started(workspace, start)
 
 
 def own_folder(data_dir: Path, run_id: str) -> Path:
@@ -186,8 +186,8 @@ def _workspaces(data_dir: Path) -> Path:
     return data_dir / "workspaces"
 
 
-def _started(place: Workspace, start: Start) -> Workspace:
-    return replace(place, start_ref=start.ref, start_commit=start.commit)
+def _started(workspace: Workspace, start: Start) -> Workspace:
+    return replace(workspace, start_ref=start.ref, start_commit=start.commit)
 
 
 def _wants_worktree(request: WorkspaceRequest, workflow: Workflow | Placement) -> bool:

@@ -7,9 +7,9 @@ from executor_service.workspaces.git import in_main_checkout
 from executor_service.workspaces.model import Origin, Workspace, WorkspaceRequest
 
 
-def state_key(request: WorkspaceRequest, place: Workspace, workflow_name: str) -> str:
+def state_key(request: WorkspaceRequest, workspace: Workspace, workflow_name: str) -> str:
     """Give it those of the top-level run. Only runs of version 0.1 go by their workflow's name."""
-    return place.state_key or short_hash(request.git_url or request.directory or workflow_name)
+    return workspace.state_key or short_hash(request.git_url or request.directory or workflow_name)
 
 
 def new_state_key(source: Path | Origin) -> str:

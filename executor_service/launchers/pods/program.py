@@ -29,6 +29,7 @@ from executor_service.launchers.pods.steps import (
 from executor_service.lifecycle.run import Run
 from executor_service.processes.stopping import Stoppable, StopScope
 from executor_service.processes.watchdog import Watchdog
+from executor_service.workspaces.branches import is_never_over
 from executor_service.workspaces.model import Workspace
 from service_kit.channels import from_rpc_error, open_aio_channel
 from service_kit.errors import FailedPrecondition, RuntallyError, Unavailable
@@ -76,7 +77,7 @@ class PodSide:
 
     def __init__(self, data_dir: Path, silence_seconds: float) -> None:
         self._watchdog = Watchdog("pod", silence_seconds, None)
-        launcher = LocalLauncher(data_dir, self._watchdog, _is_never_over, embedded=False)
+        launcher = LocalLauncher(data_dir, self._watchdog, is_never_over, embedded=False)
         self._is_winding_down = False
         self._host = LocalHost(launcher, lambda: self._is_winding_down)
         self._runs: dict[str, _Entered] = {}
@@ -193,8 +194,3 @@ def _exit(event: str) -> NoReturn:
     """Ending the container ends every process in it, and leaves their files as a crash would."""
     log.info(event)
     os._exit(0)
-
-
-async def _is_never_over(_run_id: str) -> bool:
-    """Each worktree in a pod is on a new branch, so it takes none over from another run."""
-    return False

@@ -14,7 +14,7 @@ from executor_service.workspaces import cleaning
 from executor_service.workspaces.git import find_checkout
 from executor_service.workspaces.losses import check_nothing_lost, with_folders_noted
 from executor_service.workspaces.model import Origin, Workspace, WorkspaceKind, WorkspaceRequest
-from executor_service.workspaces.preparing import check_checkout, place_without_git, prepare
+from executor_service.workspaces.preparing import check_checkout, prepare, workspace_without_git
 from executor_service.workspaces.state import state_key
 from executor_service.workspaces.variables import load_variables, read_variables
 from service_kit.errors import FailedPrecondition, InvalidArgument
@@ -216,7 +216,9 @@ async def test_state_keys_of_directories_and_urls_are_those_of_the_first_release
 def test_which_runs_without_a_directory_share_state(tmp_path, one, other, shared):
     request = WorkspaceRequest()
     origins = (Origin(*text.split(" ")) for text in (one, other))
-    places = (place_without_git(tmp_path, "run", None, request, WORKFLOW, each) for each in origins)
+    places = (
+        workspace_without_git(tmp_path, "run", None, request, WORKFLOW, each) for each in origins
+    )
     assert (len({state_key(request, place, "w") for place in places}) == 1) == shared
 
 
