@@ -91,9 +91,10 @@ async def test_a_lost_conversation_fails_the_node_until_a_person_says_fresh(
     project, scrubbed_env, context
 ):
     project.write("home", scrubbed_env["HOME"])
+    # With other options, `b` gets a new process, which does not remember the conversation.
     run = await project.run(f"""
         nodes:
-          - {{id: a, prompt: "[[model tag=a]]"}}
+          - {{id: a, prompt: "[[model tag=a]]", denied_tools: [WebFetch]}}
           - {{id: lose, depends_on: [a], bash: rm -r "$(cat home)/.claude/projects"}}
           - {{id: b, depends_on: [lose], prompt: "[[model tag=b]]", context: {context}}}
     """)
