@@ -30,6 +30,8 @@ _OPTIONS: dict[str, int | str] = {
 }
 _TCP_OPTIONS: dict[str, int | str] = {
     "grpc.lb_policy_name": "round_robin",
+    # If a server stops just as a connection opens, gRPC's own retry can spin for ever.
+    "grpc.enable_retries": 0,
     "grpc.dns_min_time_between_resolutions_ms": 1000,
     # Despite its name, this is how long one attempt to connect may take.
     "grpc.min_reconnect_backoff_ms": 5000,
