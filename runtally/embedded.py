@@ -7,6 +7,7 @@ import tempfile
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import grpc
@@ -22,6 +23,7 @@ from service_kit.serving import serve
 
 # A socket's whole path has to fit in about 100 bytes, and gRPC reads it as a URI.
 _FIT_FOR_SOCKETS = re.compile(r"[\w./-]{1,60}", re.ASCII)
+_CLOSING_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
@@ -40,14 +42,16 @@ async def open_embedded(home: Path, database_url: str = "") -> AsyncIterator[Emb
     accounting_url = database_url or default_database_url(home, "accounting")
     executor_url = database_url or default_database_url(home, "executor")
     settings = ExecutorSettings(executor_url, data_dir=home, embedded=True)
+    # Stopped at once, a server cuts a connection that is still closing, and gRPC logs that.
+    serving = partial(serve, stop_grace_seconds=_CLOSING_SECONDS)
     with _folder_for_sockets() as sockets:
         # The executor sends events as it opens and as it closes, so accounting serves around it.
         async with (
             open_accounting(accounting_url, default_prices_file(home)) as accounting,
-            serve([accounting], f"unix:{sockets}/accounting") as accounting_address,
+            serving([accounting], f"unix:{sockets}/accounting") as accounting_address,
             open_aio_channel(accounting_address) as accounting_channel,
             open_executor(settings, accounting_channel, accounting_channel) as executor,
-            serve([executor], f"unix:{sockets}/executor") as executor_address,
+            serving([executor], f"unix:{sockets}/executor") as executor_address,
             open_aio_channel(executor_address) as executor_channel,
         ):
             assert executor.drain
