@@ -195,6 +195,8 @@ def test_a_run_finds_nothing_of_the_executor_or_of_another_run(site):
     ]
     run = site.start(nodes, container={"image": TOOLCHAIN})
 
+    ask = ("accounting", "GetRunUsage", {"run_id": run["run_id"]}, site.tokens["red"])
+    patiently(lambda: site.grpcurl(*ask).returncode == 0, "its first event")
     found = patiently(lambda: site.outputs(run).get("look"), "the search")
 
     assert found.splitlines() == ["own key", "own team's state"]
