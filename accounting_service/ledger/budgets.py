@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from decimal import Decimal
 from typing import NamedTuple
 
 from accounting_service.ledger.counting import amount_of, count
@@ -140,3 +141,13 @@ def still_held(
 def is_over_cap(attempt: Attempt, cap: int) -> bool:
     spent = amount_of(count(attempt, 0))
     return spent.cost > cap or spent.unpriced > 0
+
+
+def share_used(status: pb.BudgetStatus) -> Decimal:
+    """Of its dollars or its tokens, whichever is nearer to the limit. A limit of 0 is used up."""
+    limit, spent, pairs = status.budget.limit, status.spent, []
+    if limit.max_cost_usd:
+        pairs.append((Decimal(spent.cost_usd or 0), Decimal(limit.max_cost_usd)))
+    if limit.HasField("max_tokens"):
+        pairs.append((Decimal(spent.input_tokens + spent.output_tokens), Decimal(limit.max_tokens)))
+    return max((used / most if most else Decimal(1) for used, most in pairs), default=Decimal())

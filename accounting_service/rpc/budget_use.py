@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from heapq import nlargest
 
+from accounting_service.ledger.budgets import share_used
 from accounting_service.rpc.standing_budgets import list_budgets
 from accounting_service.store.budgets import EACH
 from runtally_api.accounting.v1 import budgets_pb2 as pb
@@ -27,18 +28,7 @@ async def measure_budgets(database: Database, clock: Callable[[], int]) -> None:
             break
         request.page_token = page.next_page_token
     USED.clear()
-    for status in nlargest(MAX_LABEL_VALUES, statuses, key=_share_used):
+    for status in nlargest(MAX_LABEL_VALUES, statuses, key=share_used):
         budget = status.budget
         label = f"{budget.label_key}={budget.label_value}"
-        USED.set(_share_used(status), budget=label, period=budget.period)
-
-
-def _share_used(status: pb.BudgetStatus) -> float:
-    """Of its dollars or its tokens, whichever is nearer to the limit. A limit of 0 is used up."""
-    limit, spent = status.budget.limit, status.spent
-    pairs = []
-    if limit.HasField("max_cost_usd"):
-        pairs.append((float(spent.cost_usd or 0), float(limit.max_cost_usd)))
-    if limit.HasField("max_tokens"):
-        pairs.append((spent.input_tokens + spent.output_tokens, limit.max_tokens))
-    return max(used / most if most else 1.0 for used, most in pairs)
+        USED.set(float(share_used(status)), budget=label, period=budget.period)

@@ -3,12 +3,11 @@
 import asyncio
 from collections.abc import Sequence
 from dataclasses import dataclass
-from decimal import Decimal
 
+from accounting_service.ledger.budgets import share_used
 from accounting_service.ledger.periods import PERIODS
 from accounting_service.ledger.questions import MAX_KEYS
 from runtally.client import AsyncClient
-from runtally.reports import figures
 from runtally.reports.gather import pages
 from runtally.reports.html.pages import spend_body
 from runtally.reports.spend import spend_request, spend_table
@@ -96,17 +95,8 @@ async def budget_meters(client: AsyncClient) -> list[Meter]:
     listed = await pages(client.accounting.ListBudgets, ListBudgetsRequest())
     # A budget for each value of a label is listed once without figures, and then value by value.
     statuses = [status for page in listed for status in page.budgets if status.HasField("spent")]
-    meters = [Meter(status, _percent(status)) for status in statuses]
+    meters = [Meter(status, int(100 * share_used(status))) for status in statuses]
     return sorted(meters, key=lambda meter: -meter.percent)
-
-
-def _percent(status: BudgetStatus) -> int:
-    limit, spent, pairs = status.budget.limit, status.spent, []
-    if limit.max_cost_usd:
-        pairs.append((figures.cost_of(spent) or Decimal(), Decimal(limit.max_cost_usd)))
-    if limit.HasField("max_tokens"):
-        pairs.append((Decimal(spent.input_tokens + spent.output_tokens), Decimal(limit.max_tokens)))
-    return max((int(100 * used / most) if most else 100 for used, most in pairs), default=0)
 
 
 async def _spend(
