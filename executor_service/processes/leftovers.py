@@ -13,7 +13,7 @@ _SCRIPT_BYTES = 1 << 20
 
 
 def find_leftovers(
-    usage_file: Path, pids: set[int], others: Collection[int]
+    usage_file: Path, pids: list[int], others: Collection[int]
 ) -> list[psutil.Process]:
     """Those of `pids` that know the usage file's path. `others` are sessions of other nodes."""
     found = []

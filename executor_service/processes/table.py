@@ -74,6 +74,16 @@ class ProcessTable:
         return leader is None or leader is entry or leader.zombie
 
 
+class NewProcesses:
+    """Those that start from now on. Reading only them is far quicker than `read_table`."""
+
+    def __init__(self) -> None:
+        self._older = set(psutil.pids())
+
+    def pids(self) -> list[int]:
+        return sorted(set(psutil.pids()) - self._older)
+
+
 def read_table() -> ProcessTable:
     entries = []
     for pid in set(psutil.pids()) - {os.getpid()}:

@@ -33,7 +33,7 @@ class UsageWatch:
     """Creates the file and passes its reports to the attempt. Calls block."""
 
     def __init__(self, path: Path, attempt: Attempt) -> None:
-        import psutil
+        from executor_service.processes.table import NewProcesses
 
         self.path = path
         self.expects_reports = False
@@ -41,7 +41,7 @@ class UsageWatch:
         self._reader = UsageReader(path)
         self._reading = threading.Lock()
         self._version: tuple[int, ...] = ()
-        self._older_pids = set(psutil.pids())
+        self._new_processes = NewProcesses()
         # What the node left running. None until the node has ended.
         self._leftovers: list[psutil.Process] | None = None
         try:
@@ -61,12 +61,9 @@ class UsageWatch:
 
     def finish(self) -> None:
         """Read the rest. The file is followed for as long as a leftover process can add to it."""
-        import psutil
-
         from executor_service.processes.leftovers import find_leftovers, names_usage_file
 
-        new_pids = set(psutil.pids()) - self._older_pids
-        leftovers = find_leftovers(self.path, new_pids, running_sessions())
+        leftovers = find_leftovers(self.path, self._new_processes.pids(), running_sessions())
         self._pass_on(self._reader.read_rest)
         self._leftovers = leftovers
         if any(self.expects_reports or names_usage_file(each, self.path) for each in leftovers):

@@ -12,6 +12,7 @@ from typing import cast
 
 import psutil
 
+from executor_service.processes.table import NewProcesses
 from executor_service.processes.trees import end_processes
 from executor_service.providers.request import Json
 
@@ -43,7 +44,7 @@ class AgentProcess(asyncio.SubprocessProtocol):
         self.has_started = asyncio.Event()
         self.stderr: deque[str] = deque(maxlen=20)
         self._transport: asyncio.SubprocessTransport | None = None
-        self._older_pids: set[int] = set()
+        self._new_processes: NewProcesses
         self._ended = asyncio.Event()
         self._part_lines: dict[int, bytearray] = defaultdict(bytearray)
         # None says that it has ended.
@@ -122,16 +123,15 @@ class AgentProcess(asyncio.SubprocessProtocol):
     async def _start(self, command: Sequence[str], directory: Path, env: Mapping[str, str]) -> None:
         """It may be started again after `close`."""
         self._transport, self._ended, self._messages = None, asyncio.Event(), asyncio.Queue()
-        self._older_pids = set(psutil.pids())
+        self._new_processes = NewProcesses()
         await asyncio.get_running_loop().subprocess_exec(
             lambda: self, *command, cwd=directory, env={**env, **self.mark}
         )
 
     def _find_others(self) -> set[int]:
-        """Looks only at new processes, since reading them all can take longer than a turn."""
         assert self._transport
         found = {own := self._transport.get_pid()}
-        for pid in sorted(set(psutil.pids()) - self._older_pids):
+        for pid in self._new_processes.pids():
             with suppress(psutil.Error):
                 each = psutil.Process(pid)
                 if each.ppid() in found or self.mark.items() <= each.environ().items():
