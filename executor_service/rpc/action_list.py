@@ -2,7 +2,12 @@
 
 import heapq
 from collections.abc import Iterator
+from typing import Any
 
+import msgspec
+from sqlalchemy import Row
+
+from executor_service.lifecycle.run import Request
 from executor_service.store import actions
 from runtally_api.accounting.v1.actions_pb2 import Action
 from runtally_api.executor.v1 import executor_pb2 as api
@@ -30,7 +35,7 @@ async def list_actions(
         for index, row in heapq.merge(*lists, key=lambda each: each[1].time, reverse=True):
             position[index] = row.number
             action = Action(
-                kind=row.kind, user=row.user, team=row.team, run_id=row.run_id, detail=row.detail
+                kind=_kind(row), user=row.user, team=row.team, run_id=row.run_id, detail=row.detail
             )
             action.time.FromNanoseconds(int(row.time * 1e9))
             yield tuple(position), action
@@ -38,3 +43,9 @@ async def list_actions(
     response = api.ListActionsResponse()
     response.next_page_token = fill_page(response.actions, merged(), size)
     return response
+
+
+def _kind(row: Row[Any]) -> str:
+    if "kind" in row._fields:
+        return str(row.kind)
+    return "fork" if msgspec.json.decode(row.request, type=Request).fork else "start"

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from sqlalchemy import Connection, Double, Row, case, column, exists, select
+from sqlalchemy import Connection, Double, Row, column, exists, select
 
 from executor_service.store.tables import actions, runs
 from service_kit.statements import Given, Insert, Template
@@ -30,7 +30,7 @@ RECORD = Template([*actions.c[Action._fields], column("since", Double)], _record
 _STARTS = select(
     runs.c.number,
     runs.c.created_at.label("time"),
-    case((runs.c.request.contains('"fork":{'), "fork"), else_="start").label("kind"),
+    runs.c.request,
     runs.c.owner.label("user"),
     runs.c.team,
     runs.c.id.label("run_id"),
@@ -49,7 +49,7 @@ def add(connection: Connection, action: Action) -> None:
 def newest(
     connection: Connection, wanted: dict[str, str], before: Sequence[int], limit: int
 ) -> list[Sequence[Row[Any]]]:
-    """The starts, and the other actions, each before a number and with the wanted values."""
+    """The starts (with `request` in place of `kind`) and the others, each before a number."""
     found = []
     for source, number in zip((_STARTS.subquery(), _OTHERS.subquery()), before, strict=True):
         query = select(source).filter_by(**wanted).where(source.c.number < number)

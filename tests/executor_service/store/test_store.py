@@ -15,12 +15,14 @@ from executor_service.delivery.journal import Appender, Journal
 from executor_service.delivery.patience import Outage
 from executor_service.delivery.run_writer import Change, RunWriter
 from executor_service.lifecycle.happenings import Claimed, HolderLost
-from executor_service.lifecycle.run import Request, Run, Status
+from executor_service.lifecycle.run import Fork, Request, Run, Status
 from executor_service.lifecycle.table import advance
+from executor_service.rpc.action_list import list_actions
 from executor_service.rpc.feed import Feed
 from executor_service.store import actions, files, leases, outbox, runs
 from executor_service.store.outbox import APPEND, EventBatch, OutboxTable
 from runtally_api.accounting.v1.events_pb2 import Event
+from runtally_api.executor.v1.executor_pb2 import ListActionsRequest
 from service_kit.database import Database
 from service_kit.errors import InvalidArgument, NotFound, Unavailable
 from service_kit.migrations import ensure_schema
@@ -90,6 +92,11 @@ def acknowledge(database, *keys):
 
 async def waiting(database):
     return [each[:3] async for page in OutboxTable(database).stored(None, 1e18) for each in page]
+
+
+async def listed_actions(database):
+    response = await list_actions(database, ListActionsRequest(), "", None)
+    return [(action.kind, action.user) for action in response.actions]
 
 
 async def test_migrating_gives_the_declared_schema(database_url):
@@ -212,10 +219,24 @@ async def test_only_the_action_that_took_effect_is_recorded(database):
     for now, user in [(2.0, "ann"), (3.0, "bob")]:
         action = actions.Action(now, "cancel", user, "", run.id, "")
         await write(database, Change(run, claimed(run, user, now), action=action))
-    starts, others = await database.read(actions.newest, {}, [9, 9], 9)
-    assert [(row.kind, row.user) for row in (*starts, *others)] == [
-        ("start", ""),
-        ("cancel", "ann"),
+    assert await listed_actions(database) == [("cancel", "ann"), ("start", "")]
+
+
+async def test_only_a_fork_is_listed_as_one(database):
+    fork = {"run_id": "a1", "node": "n", "taken": {}, "moved": {}}
+    requests = {
+        "input": Request("w", inputs={"fork": fork}),
+        "nested": Request("w", inputs={"repository": {"FORK": {}}}),
+        "message": Request("w", message='\0"fork":{'),
+        "real": Request("w", message="\0", fork=Fork(**fork)),
+    }
+    for user, request in requests.items():
+        await write(
+            database, Change(None, replace(creation(user, owner=user).new, request=request))
+        )
+    assert await listed_actions(database) == [
+        ("fork", "real"),
+        *(("start", user) for user in ("message", "nested", "input")),
     ]
 
 
