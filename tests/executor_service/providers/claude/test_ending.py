@@ -45,6 +45,20 @@ async def test_work_that_a_hook_ends_or_rejects_fails(event, response, words, as
     assert attempt.exact and attempt.tokens == model_server.billed()
 
 
+async def test_no_model_is_asked_for_the_sessions_title(ask, model_server, monkeypatch):
+    """Such a request can outlast the call, and would be missing from its exact total."""
+    # Users do not set this, and it would prevent the request too.
+    monkeypatch.delenv("CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC")
+    # The stand-in refuses to be a proxy, so whatever else it now sends stays on this machine.
+    monkeypatch.setenv("HTTPS_PROXY", model_server.url)
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+
+    attempt = await ask("claude", f"Fix the login page. {directive(tools=1)}")
+
+    assert [request["step"] for request in model_server.requests()] == [1, 2]
+    assert attempt.exact and attempt.tokens == model_server.billed()
+
+
 async def test_stop_hook_that_only_ends_the_call_keeps_the_answer(ask):
     attempt = await ask("claude", directive(), hooks={"Stop": (Hook(HALT),)})
 
