@@ -4,8 +4,10 @@ Only the pod has its team's secrets. It replaces them with labels in each output
 puts them back in what it is sent, so the executor never sees them.
 """
 
+import itertools
+from collections import ChainMap, defaultdict
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -16,6 +18,11 @@ from executor_service.graph.text import sendable
 from executor_service.nodes.sessions import Session
 from service_kit.errors import FailedPrecondition
 from service_kit.masking import conceal, reveal
+
+# Each iteration of a loop makes new tables, which would otherwise be kept until the run ends.
+_TABLES_KEPT = 32
+
+_Table = dict[str, Ended]
 
 
 class Packed(Struct, frozen=True, omit_defaults=True):
@@ -61,70 +68,109 @@ class _Variable(Struct, frozen=True, omit_defaults=True):
 
     json: Any = None
     session: Session | None = None
-    outcomes: dict[str, Packed] | None = None
+    tables: list[int] | None = None
 
 
 class StepChange(Struct, frozen=True):
-    """A step, as it differs from the last of its run. So each output travels once."""
+    """A step, less what the pod has already.
 
-    outcomes: dict[str, Packed]
-    gone: list[str]
+    A step's outcomes are a chain of tables, one for each enclosing graph, and a table only grows.
+    Both sides keep the tables under a number, so only their new entries travel.
+    """
+
+    added: dict[int, dict[str, Packed]]
+    tables: list[int]
     variables: dict[str, _Variable]
+    # The tables that need not be kept after this step.
+    dropped: list[int]
+
+
+class _Sent(NamedTuple):
+    number: int
+    length: int
+    # Holding it keeps its `id` from being used again.
+    table: _Table
 
 
 class StepSender:
     def __init__(self) -> None:
-        self._last: dict[str, Ended] = {}
+        # By the table's `id`, the least recently used first.
+        self._sent: dict[int, _Sent] = {}
+        self._numbers = itertools.count()
+        self._added: dict[int, dict[str, Packed]] = defaultdict(dict)
 
     def pack(self, step: Step) -> StepChange:
-        last, now = self._last, dict(step.outcomes)
-        changed = {name: pack(each) for name, each in now.items() if last.get(name) is not each}
-        variables = {name: _pack_variable(value) for name, value in step.variables.items()}
-        self._last = now
-        return StepChange(changed, list(last.keys() - now.keys()), variables)
+        variables = {name: self._pack_variable(value) for name, value in step.variables.items()}
+        tables = list(map(self._send, _tables_in(step.outcomes)))
+        dropped = [self._sent.pop(key).number for key in list(self._sent)[:-_TABLES_KEPT]]
+        added, self._added = self._added, defaultdict(dict)
+        return StepChange(added, tables, variables, dropped)
+
+    def _pack_variable(self, value: object) -> _Variable:
+        if isinstance(value, Session):
+            return _Variable(session=value)
+        if isinstance(value, ChainMap) or _holds_outcomes(value):
+            return _Variable(tables=list(map(self._send, _tables_in(value))))
+        if isinstance(value, str | int | float | list | dict | None):
+            return _Variable(value)
+        raise TypeError(f"a step's variable of type {type(value).__name__} cannot be sent to a pod")
+
+    def _send(self, table: _Table) -> int:
+        earlier = self._sent.pop(id(table), None)
+        number, length = (earlier.number, earlier.length) if earlier else (next(self._numbers), 0)
+        self._sent[id(table)] = _Sent(number, len(table), table)
+        newest = list(itertools.islice(reversed(table), len(table) - length))
+        self._added[number] |= {name: pack(table[name]) for name in reversed(newest)}
+        return number
 
 
 class StepReceiver:
     def __init__(self, context: RunContext) -> None:
         self._context = context
-        # None for one that cannot be revealed.
-        self._last: dict[str, Ended | None] = {}
+        self._tables: dict[int, _Table] = defaultdict(dict)
+        # By table, a node whose output cannot be revealed.
+        self._lost: dict[int, str] = {}
 
     def unpack(self, change: StepChange) -> Step:
-        for name in change.gone:
-            self._last.pop(name, None)
-        self._last |= {name: _unpack_revealed(each) for name, each in change.outcomes.items()}
-        variables = {name: _unpack_variable(each) for name, each in change.variables.items()}
-        return Step(self._context, _all_revealed(self._last), variables)
+        for number, added in change.added.items():
+            for name, packed in added.items():
+                if outcome := _unpack_revealed(packed):
+                    self._tables[number][name] = outcome
+                else:
+                    self._lost.setdefault(number, name)
+        try:
+            variables = {name: self._variable(each) for name, each in change.variables.items()}
+            return Step(self._context, self._chain(change.tables), variables)
+        finally:
+            for number in change.dropped:
+                self._tables.pop(number, None)
+
+    def _variable(self, variable: _Variable) -> object:
+        if variable.tables is not None:
+            return self._chain(variable.tables)
+        return variable.session or revealed(variable.json)
+
+    def _chain(self, numbers: list[int]) -> Mapping[str, Ended]:
+        for number in numbers:
+            if lost := self._lost.get(number):
+                raise FailedPrecondition(
+                    f"the output of {lost} holds the value of a secret variable that has changed "
+                    f"or is unset in this pod; set it and resume, or resume with --from {lost}"
+                )
+        return ChainMap(*(self._tables[number] for number in numbers))
 
 
-def _pack_variable(value: object) -> _Variable:
-    if isinstance(value, Session):
-        return _Variable(session=value)
-    if isinstance(value, Mapping) and all(isinstance(each, Ended) for each in value.values()):
-        return _Variable(outcomes={name: pack(each) for name, each in value.items()})
-    if isinstance(value, str | int | float | list | dict | None):
-        return _Variable(value)
-    raise TypeError(f"a step's variable of type {type(value).__name__} cannot be sent to a pod")
+def _holds_outcomes(value: object) -> bool:
+    return isinstance(value, dict) and isinstance(next(iter(value.values()), None), Ended)
 
 
-def _unpack_variable(variable: _Variable) -> object:
-    if (outcomes := variable.outcomes) is not None:
-        return _all_revealed({name: _unpack_revealed(each) for name, each in outcomes.items()})
-    return variable.session or revealed(variable.json)
+def _tables_in(outcomes: Any) -> list[_Table]:
+    if isinstance(outcomes, ChainMap):
+        return [table for each in outcomes.maps for table in _tables_in(each)]
+    return [outcomes] if outcomes else []
 
 
 def _unpack_revealed(packed: Packed) -> Ended | None:
     if not isinstance(outcome := unpack(packed), Completed):
         return outcome
     return None if (output := reveal(outcome.output)) is None else replace(outcome, output=output)
-
-
-def _all_revealed(outcomes: Mapping[str, Ended | None]) -> dict[str, Ended]:
-    whole = {name: outcome for name, outcome in outcomes.items() if outcome}
-    if lost := sorted(outcomes.keys() - whole.keys()):
-        raise FailedPrecondition(
-            f"the output of {lost[0]} holds the value of a secret variable that has changed or is "
-            f"unset in this pod; set it and resume, or resume with --from {lost[0]}"
-        )
-    return whole

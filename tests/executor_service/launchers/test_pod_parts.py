@@ -1,9 +1,11 @@
 import asyncio
 import json
 import os
+from collections import ChainMap
 from pathlib import Path
 
 import pytest
+from msgspec.json import decode, encode
 
 from executor_service.graph.model import Container, Step
 from executor_service.graph.outcomes import Completed, Failed, Skipped
@@ -12,7 +14,7 @@ from executor_service.launchers.folders import RunFolders, team_name
 from executor_service.launchers.pods.cluster import PodState, state_from, state_without_pod
 from executor_service.launchers.pods.manifest import PodOrder, check_template, job_manifest
 from executor_service.launchers.pods.proxy import PodHost
-from executor_service.launchers.pods.steps import StepReceiver, StepSender
+from executor_service.launchers.pods.steps import StepChange, StepReceiver, StepSender
 from executor_service.nodes.sessions import Session
 from executor_service.processes.transcripts import TranscriptReader
 from service_kit.errors import FailedPrecondition
@@ -83,18 +85,29 @@ def test_a_run_waits_for_a_quota_and_not_for_a_limit():
 
 
 def test_steps_arrive_whole_and_each_output_travels_once():
-    sender, receiver = StepSender(), StepReceiver(None)
+    sender, receiver, travelled = StepSender(), StepReceiver(None), []
+
+    def send(outcomes, **variables):
+        step = Step(None, outcomes, variables)
+        change = sender.pack(step)
+        travelled.extend(name for added in change.added.values() for name in added)
+        assert receiver.unpack(decode(encode(change), type=StepChange)) == step
+
     outer = {"a": Completed("x", session_id="s"), "b": Failed("no")}
-    variables = {"text": "t", "item": {"n": [1]}, "session": Session("claude", "s"), "prev": outer}
-    steps = [
-        Step(None, outer | {"inner": Skipped("why")}, variables),
-        Step(None, outer | {"c": Completed("y")}, {"none": None}),
-    ]
+    send(outer, text="t", item={"n": [1]}, empty={}, none=None, session=Session("claude", "s"))
+    left, right = {"a": Skipped("hides the outer one")}, {"r": Completed("z")}
+    send(ChainMap(left, outer), previous=ChainMap({}, {}))
+    send(ChainMap(right, outer), previous=ChainMap(left, {}), latest=left)
+    outer["c"], left["l"] = Completed("y"), Completed("w")
+    send(ChainMap(left, ChainMap(right, outer)))
+    assert sorted(travelled) == ["a", "a", "b", "c", "l", "r"]
 
-    changes = list(map(sender.pack, steps))
-
-    assert list(map(receiver.unpack, changes)) == steps
-    assert list(changes[1].outcomes) == ["c"]
+    # The tables of a long loop are let go, and one that is needed after that travels again.
+    for number in range(100):
+        send(ChainMap({"inner": Completed(str(number))}, outer))
+    send(ChainMap(left, outer))
+    assert travelled[6:] == ["inner"] * 100 + ["a", "l"]
+    assert len(sender._sent) == len(receiver._tables) < 50
 
 
 def test_an_output_whose_secret_is_gone_fails_the_node():
