@@ -111,6 +111,15 @@ def test_an_agent_goes_on_when_its_pod_is_taken_away(cli, cluster, executor, mod
     assert figures(run["usage"]) == (*model_server.reported(), False)
 
 
+def test_a_refused_key_is_to_be_mended_in_the_teams_secret(cli, executor):
+    agent = {"id": "agent", "prompt": directive(fail=401), "model": MODELS["claude"]}
+    write_workflow(cli, "job", agent)
+
+    error = cli.json("run", "job", "--empty", status=1)["error"]
+
+    assert "set ANTHROPIC_API_KEY in the Secret" in error and "auth login" not in error
+
+
 @pytest.mark.parametrize("executor", [["--lease-seconds=6"]], indirect=True)
 def test_pods_say_why_they_cannot_work_and_end_without_their_executor(cli, cluster, executor):
     write_workflow(cli, "other", bash("a", "true"), container={"image": "anything/else"})

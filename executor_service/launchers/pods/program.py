@@ -11,11 +11,11 @@ import grpc
 from msgspec import Struct
 from msgspec.structs import replace
 
-from executor_service.graph.model import Workflow
-from executor_service.graph.outcomes import Stopped
+from executor_service.graph.model import Node, Work, Workflow
+from executor_service.graph.outcomes import Failed, Stopped
 from executor_service.launchers.attempts import failure_from
 from executor_service.launchers.folders import RunFolders
-from executor_service.launchers.interface import News, Order, Spending
+from executor_service.launchers.interface import News, Order, Spending, Tried
 from executor_service.launchers.loading import load_for
 from executor_service.launchers.local import LocalHost, LocalLauncher
 from executor_service.launchers.pods.link import METHOD, SERVICE, Link
@@ -29,6 +29,7 @@ from executor_service.launchers.pods.steps import (
 from executor_service.lifecycle.run import Run
 from executor_service.processes.stopping import Stoppable, StopScope
 from executor_service.processes.watchdog import Watchdog
+from executor_service.providers import get_provider
 from executor_service.workspaces.branches import is_never_over
 from executor_service.workspaces.model import Workspace
 from service_kit.channels import from_rpc_error, open_aio_channel
@@ -146,11 +147,20 @@ class PodSide:
             outcome = await hosted.run()
         del self._scopes[number]
         outcome, spending = await hosted.finish(outcome)
-        return pack_concealed(outcome), spending
+        return pack_concealed(_with_pods_login_hint(outcome, node)), spending
 
     def stop(self, number: int, why: Stopped) -> None:
         if scope := self._scopes.get(number):
             scope.stop(why)
+
+
+def _with_pods_login_hint(outcome: Tried, node: Node) -> Tried:
+    """Nobody can log in inside a pod, which gets its keys from a Secret."""
+    if not (isinstance(outcome, Failed) and isinstance(node.action, Work) and node.action.provider):
+        return outcome
+    provider = get_provider(node.action.provider)
+    hint = f"set {provider.key_variables[0]} in the Secret that holds your team's provider keys"
+    return replace(outcome, error=outcome.error.replace(provider.login_hint, hint))
 
 
 async def serve_pod(executor: str, data_dir: Path, silence_seconds: float) -> NoReturn:
