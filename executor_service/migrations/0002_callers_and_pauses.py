@@ -10,6 +10,8 @@ revision = "0002"
 down_revision = "0001"
 
 _RUNS = "executor_runs"
+# The version before told why a run was paused only in its error.
+_WORDS_OF_UNCERTAINTY = ("work in flight", "accounting lacks")
 
 
 def upgrade() -> None:
@@ -76,6 +78,11 @@ def _fill_in_runs() -> None:
     while rows := connection.execute(page.where(runs.c.number > after)).all():
         connection.execute(update, [_filled_in(*row) for row in rows])
         after = rows[-1].number
+    # A sub-run's own directory is its parent's workspace.
+    op.execute(
+        f"UPDATE {_RUNS} SET project = top.project FROM {_RUNS} AS top "
+        f"WHERE top.id = {_RUNS}.root_id AND {_RUNS}.parent_id IS NOT NULL"
+    )
 
 
 def _filled_in(
@@ -94,7 +101,8 @@ def _filled_in(
         gate["id"] = blake2b(json.dumps(gate).encode(), digest_size=6).hexdigest()
         end["pause"], state["last_gate_id"] = "gate", gate["id"]
     elif status == "paused":
-        end["pause"] = "uncertain" if "work in flight" in end.get("error", "") else "interrupted"
+        is_uncertain = any(each in end.get("error", "") for each in _WORDS_OF_UNCERTAINTY)
+        end["pause"] = "uncertain" if is_uncertain else "interrupted"
     # A run that has gone on at least once may have asked a question before.
     state["questions"] = bool(gate) + bool(state.get("recovery", {}).get("refreshed_in"))
     return {
