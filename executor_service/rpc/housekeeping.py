@@ -28,7 +28,7 @@ async def prune_runs(
     database: Database, ledger: Ledger, data_dir: Path, request: api.PruneRunsRequest
 ) -> api.PruneRunsResponse:
     before, after, response = _ended_before(request), 0, api.PruneRunsResponse()
-    pruner = Pruner(database, ledger, data_dir)
+    pruner = Pruner(database, ledger, data_dir, await database.read(retention.kept_sessions))
     spared = await database.read(retention.read_by_forks, before)
     while found := await database.read(retention.due, "pruned", before, after, spared):
         # Newest first, since Codex keeps a session for as long as a fork's needs it.

@@ -10,7 +10,7 @@ from executor_service.engine.loading import WorkflowCache
 from executor_service.launchers.folders import RunFolders
 from executor_service.lifecycle.run import Run
 from executor_service.providers.stored_sessions import remove_copies, remove_sessions
-from executor_service.store import retention, runs
+from executor_service.store import runs
 from executor_service.workspaces.variables import load_variables
 from service_kit.database import Database
 from service_kit.errors import FailedPrecondition
@@ -23,10 +23,13 @@ class Pruned(Struct, frozen=True):
 
 
 class Pruner:
-    def __init__(self, database: Database, ledger: Ledger, data_dir: Path) -> None:
+    def __init__(
+        self, database: Database, ledger: Ledger, data_dir: Path, kept_sessions: set[str]
+    ) -> None:
         self._database = database
         self._ledger = ledger
         self._data_dir = data_dir
+        self._kept_sessions = kept_sessions
         self._workflows = WorkflowCache(database)
 
     async def prune(self, run_id: str) -> Pruned:
@@ -49,7 +52,7 @@ class Pruner:
         ids = {call.session_id for call in await self._ledger.calls(run.id) if call.session_id}
         if not ids:
             return False
-        kept = ids & await self._database.read(retention.kept_sessions)
+        kept = ids & self._kept_sessions
         try:
             if run.request.pod_folder:
                 # The agents' homes went with the pod.
