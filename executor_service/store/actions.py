@@ -28,11 +28,9 @@ def _record(given: Given, insert: Insert) -> Any:
 RECORD = Template([*actions.c[Action._fields], column("since", Double)], _record)
 
 _STARTS = select(
-    runs.c.number,
+    *runs.c["number", "request", "team"],
     runs.c.created_at.label("time"),
-    runs.c.request,
     runs.c.owner.label("user"),
-    runs.c.team,
     runs.c.id.label("run_id"),
     runs.c.workflow.label("detail"),
     runs.c.team.label("team_of_run"),

@@ -4,10 +4,10 @@ from collections.abc import Collection, Sequence
 from typing import Literal
 
 import msgspec
-from sqlalchemy import Connection, select, update
+from sqlalchemy import Connection, delete, select, update
 
 from executor_service.lifecycle.run import FINAL, Request
-from executor_service.store.tables import runs, sessions
+from executor_service.store.tables import runs, sessions, signals
 from service_kit.session_ids import whole_session
 
 RUNS_AT_ONCE = 200
@@ -66,3 +66,5 @@ def kept_sessions(connection: Connection) -> set[str]:
 
 def mark_done(connection: Connection, chore: Chore, run_ids: Sequence[str]) -> None:
     connection.execute(update(runs).where(runs.c.id.in_(run_ids)).values({chore: True}))
+    if chore == "pruned":
+        connection.execute(delete(signals).where(signals.c.root_id.in_(run_ids)))

@@ -19,7 +19,7 @@ from executor_service.lifecycle.run import Fork, Request, Run, Status
 from executor_service.lifecycle.table import advance
 from executor_service.rpc.action_list import list_actions
 from executor_service.rpc.feed import Feed
-from executor_service.store import actions, files, leases, outbox, runs
+from executor_service.store import actions, files, leases, outbox, retention, runs, signals
 from executor_service.store.outbox import APPEND, EventBatch, OutboxTable
 from runtally_api.accounting.v1.events_pb2 import Event
 from runtally_api.executor.v1.executor_pb2 import ListActionsRequest
@@ -238,6 +238,18 @@ async def test_only_a_fork_is_listed_as_one(database):
         ("fork", "real"),
         *(("start", user) for user in ("message", "nested", "input")),
     ]
+
+
+async def test_a_signals_payload_goes_when_its_run_is_pruned(database):
+    def payload(run_id):
+        return database.write(signals.expect, database, run_id, "wait", "built", 9.0)
+
+    for run_id in ("a1", "a2"):
+        await payload(run_id)
+        await database.write(signals.deliver, run_id, "built", "an output", 1.0)
+    await database.write(retention.mark_done, "pruned", ["a1"])
+    await database.write(retention.mark_done, "cleaned", ["a2"])
+    assert [await payload("a1"), await payload("a2")] == [None, ("an output", 1.0)]
 
 
 async def test_an_idempotency_key_makes_one_run(database):
