@@ -76,7 +76,7 @@ def fill(connection: Connection, runs: int) -> None:
         (Split.NODE, 96, "node", ""),
         (Split.RUN, 1, "", "id"),
     ):
-        columns = [f"quarter / {span} * {span}", "origin", "model", name, run_id]
+        columns = [f"quarter / {span} * {span}", run_id, "origin", "model", name]
         key, values = ", ".join(filter(None, columns)), ", ".join(c or "''" for c in columns)
         run(
             f"INSERT INTO accounting_spend SELECT {split.value}, {span}, {values}, 1, 0, {figures} "

@@ -52,15 +52,16 @@ def write_rows(
 ) -> None:
     """Rows are written, and so locked, in their order."""
     if rows and not is_sqlite(connection):
-        connection.exec_driver_sql(_postgres_insert(table, on_conflict), _as_json(rows))
+        arrays = tuple(map(_as_array, table.columns, zip(*rows, strict=True)))
+        connection.exec_driver_sql(_postgres_insert(table, on_conflict), arrays)
         return
-    done = 0
-    while left := len(rows) - done:
-        # Only a few sizes, so that the prepared statements stay in the driver's cache.
-        size = left if left <= 8 else min(1 << (left.bit_length() - 1), _MAX_SQLITE_ROWS)
-        values = tuple(chain.from_iterable(rows[done : done + size]))
+    for start in range(0, len(rows), _MAX_SQLITE_ROWS):
+        some = rows[start : start + _MAX_SQLITE_ROWS]
+        # Padded to a power of two, so that the few statements stay in the driver's cache.
+        size = 1 << (len(some) - 1).bit_length()
+        padding = [0] * len(table.columns) * (size - len(some))
+        values = (*chain.from_iterable(some), *padding, len(some))
         connection.exec_driver_sql(_sqlite_insert(table, size, on_conflict), values)
-        done += size
 
 
 def read_rows(
@@ -71,6 +72,22 @@ def read_rows(
         return ()
     statement = _select(table, by, columns, is_sqlite(connection))
     return connection.exec_driver_sql(statement, _as_json(keys)).all()
+
+
+def delete_rows(
+    connection: Connection, table: Table, by: str, keys: Sequence[Sequence[Any]], only: str = "true"
+) -> None:
+    """Of the rows that `read_rows` would find, those that meet the SQL condition `only`."""
+    if not keys:
+        return
+    if is_sqlite(connection):
+        # With IN and a list of keys, SQLite would use only part of the index.
+        matches = " AND ".join(f"{name} = ?" for name in by.split(", "))
+        parameters: Any = list(keys)
+    else:
+        matches = f"ctid = ANY(ARRAY({_select(table, by, 'ctid', False)}))"
+        parameters = _as_json(keys)
+    connection.exec_driver_sql(f"DELETE FROM {table.name} WHERE {matches} AND {only}", parameters)
 
 
 def is_one_of(
@@ -115,29 +132,38 @@ def _select(table: Table, by: str, columns: str, sqlite: bool) -> str:
 @cache
 def _sqlite_insert(table: Table, rows: int, on_conflict: OnConflict) -> str:
     row = f"({','.join('?' * len(table.columns))})"
-    return _insert("sqlite", table, _ROWS, on_conflict).replace(
-        _ROWS, f"VALUES {','.join([row] * rows)}"
-    )
+    source = f"SELECT * FROM (VALUES {','.join([row] * rows)}) LIMIT ?"
+    return _insert("sqlite", table, on_conflict).replace(_ROWS, source)
 
 
 @cache
 def _postgres_insert(table: Table, on_conflict: OnConflict) -> str:
-    values = ", ".join(_from_json(column, index) for index, column in enumerate(table.columns))
-    source = f"SELECT {values} FROM jsonb_array_elements(:rows ::jsonb) item"
-    return _insert("postgresql", table, source, on_conflict).replace("%(rows)s", "%s")
+    arrays = ", ".join(f"unnest({_array_parameter(column)})" for column in table.columns)
+    return _insert("postgresql", table, on_conflict).replace(_ROWS, f"SELECT {arrays}")
+
+
+def _array_parameter(column: Column[Any]) -> str:
+    if isinstance(column.type, Integer):
+        return "%t::bigint[]"
+    return "%b::bytea[]" if isinstance(column.type, LargeBinary) else "%b::text[]"
+
+
+def _as_array(column: Column[Any], values: Sequence[Any]) -> object:
+    if isinstance(column.type, Integer):
+        # psycopg would take ten times as long to write this.
+        return f"{{{json.encode(values).decode()[1:-1]}}}"
+    return list(values)
 
 
 def _from_json(column: Column[Any], index: int) -> str:
-    if isinstance(column.type, LargeBinary):
-        return f"decode(item ->> {index}, 'base64')"
     if isinstance(column.type, Integer):
-        return f"(item {'->>' if column.nullable else '->'} {index})::bigint"
+        return f"(item -> {index})::bigint"
     return f"(item ->> {index})"
 
 
 @cache
-def _insert(dialect: str, table: Table, source: str, on_conflict: OnConflict) -> str:
-    statement = insert_in(dialect)(table).from_select(table.c, text(source).columns(*table.c))
+def _insert(dialect: str, table: Table, on_conflict: OnConflict) -> str:
+    statement = insert_in(dialect)(table).from_select(table.c, text(_ROWS).columns(*table.c))
     if on_conflict == "skip":
         statement = statement.on_conflict_do_nothing()
     elif on_conflict != "fail":

@@ -48,8 +48,8 @@ class Split(IntEnum):
 
 _PLAIN, _NODE, _RUN, _LABEL = map(int, Split)
 
-# split, span, start, origin, model, the node or session, run, fate
-SpendKey = tuple[int, int, int, int, int, str, str, int]
+# split, span, start, run, origin, model, the node or session, fate
+SpendKey = tuple[int, int, int, str, int, int, str, int]
 
 MODEL_KEYS = ("model", "provider", "unpriced")
 
@@ -89,17 +89,17 @@ class Postings:
 
     def rows(self) -> dict[SpendKey, Sum]:
         rows = without_zeros(self.quarters)
-        for (split, _, start, origin, _, _, _, fate), amount in list(rows.items()):
+        for (split, _, start, _, origin, _, _, fate), amount in list(rows.items()):
             if split == _PLAIN:
                 for trait in self.traits[origin]:
                     if trait[0].startswith(LABEL):
-                        key = (_LABEL, 1, start, id_of((trait,)), 0, "", "", fate)
+                        key = (_LABEL, 1, start, "", id_of((trait,)), 0, "", fate)
                         add_to(rows, key, amount)
         days: dict[SpendKey, Sum] = {}
-        for (split, _, start, origin, model, name, _, fate), amount in rows.items():
+        for (split, _, start, _, origin, model, name, fate), amount in rows.items():
             if split != _RUN:
                 day = start - start % QUARTERS_PER_DAY
-                add_to(days, (split, QUARTERS_PER_DAY, day, origin, model, name, "", fate), amount)
+                add_to(days, (split, QUARTERS_PER_DAY, day, "", origin, model, name, fate), amount)
         return rows | without_zeros(days)
 
 
@@ -140,8 +140,8 @@ class Side:
             self._add("", Fate.OPEN, line, None)
         rows, origin = self._postings.quarters, self.origin
         for (fate, quarter, number, _, session), amount in self.sums.items():
-            add_to(rows, (_PLAIN, 1, quarter, origin, number, "", "", fate), amount)
-            add_to(rows, (_RUN, 1, quarter, origin, number, session, self._run_id, fate), amount)
+            add_to(rows, (_PLAIN, 1, quarter, "", origin, number, "", fate), amount)
+            add_to(rows, (_RUN, 1, quarter, self._run_id, origin, number, session, fate), amount)
 
     def _add(self, node_id: str, fate: Fate, line: Report, attempt: Attempt | None) -> Sum:
         postings, quarter = self._postings, line.time // QUARTER
@@ -150,7 +150,7 @@ class Side:
         session = session_of(attempt, line) if attempt else ""
         number = postings.name_model((line.model, provider, line.unpriced))
         add_to(self.sums, (fate, quarter, number, line.model, session), amount)
-        key = (_NODE, 1, quarter, self.origin, number, node_id, self._run_id, fate)
+        key = (_NODE, 1, quarter, self._run_id, self.origin, number, node_id, fate)
         add_to(postings.quarters, key, amount)
         return amount
 

@@ -1,6 +1,6 @@
 """What a resume is told about a node."""
 
-from accounting_service.ledger.nodes import COPIED_OUTPUT_BYTES, Attempt, Outcome
+from accounting_service.ledger.nodes import COPIED_OUTPUT_BYTES, Attempt, NodeKey, Outcome
 from runtally_api.accounting.v1 import usage_pb2
 
 _STATES = {
@@ -12,18 +12,17 @@ _STATES = {
 }
 
 
-def record_of(node_id: str, iteration: str, latest: Attempt) -> usage_pb2.NodeRecord:
+def fill_record(record: usage_pb2.NodeRecord, key: NodeKey, latest: Attempt) -> None:
     """An output that the node has no copy of is given by its size."""
     end = latest.end
-    record = usage_pb2.NodeRecord()
-    record.node_id, record.iteration, record.invocation = node_id, iteration, latest.invocation
+    record.node_id, record.iteration, record.invocation = key[1], key[2], latest.invocation
     record.state = _STATES[end.outcome]
     record.fingerprint = end.fingerprint or latest.start.fingerprint
     record.resume_state = end.resume_state or latest.start.resume_state
     record.session_id = latest.session_id or latest.start.continues_session
     if end.outcome is not Outcome.COMPLETED:
         record.error, record.stop_reason, record.not_sent = end.text, end.stop_reason, end.not_sent
-        return record
+        return
     if end.structured:
         record.structured = True
     if latest.output_pruned:
@@ -35,7 +34,6 @@ def record_of(node_id: str, iteration: str, latest: Attempt) -> usage_pb2.NodeRe
         record.output_bytes = end.output_bytes + sum(size for _, size in latest.chunks)
     else:
         record.output = end.text
-    return record
 
 
 def has_whole_output(attempt: Attempt) -> bool:

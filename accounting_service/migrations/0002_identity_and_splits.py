@@ -26,8 +26,8 @@ def _create(name: str, key: dict[str, Any], required: dict[str, Any], **options:
 
 def upgrade() -> None:
     op.drop_table("accounting_spend")
-    key: dict[str, Any] = dict.fromkeys(("split", "span", "start", "origin", "model"), INTEGER)
-    key |= {"name": TEXT, "run_id": TEXT, "fate": INTEGER, "limb": INTEGER}
+    key: dict[str, Any] = {"split": INTEGER, "span": INTEGER, "start": INTEGER, "run_id": TEXT}
+    key |= {"origin": INTEGER, "model": INTEGER, "name": TEXT, "fate": INTEGER, "limb": INTEGER}
     figures = (
         "reports priced input output cost_nanos short unpriced roughly_priced cache_read "
         "cache_read_reports cache_write cache_write_reports reasoning reasoning_reports cost_attos"
@@ -45,4 +45,5 @@ def upgrade() -> None:
     _create("backlog", {"run_id": TEXT}, {})
     for name in ("source", "workflow", "status", "team"):
         op.add_column("accounting_runs", sa.Column(name, TEXT))
+    op.drop_column("accounting_nodes", "record")
     op.execute("INSERT INTO accounting_backlog SELECT run_id FROM accounting_runs")

@@ -1,19 +1,17 @@
 """GetResumeSnapshot and ReadOutput."""
 
-from collections.abc import Iterable
-
 from sqlalchemy import Connection
 
 from accounting_service.ledger.entries import output_of
 from accounting_service.ledger.names import check_node, check_run_id
-from accounting_service.ledger.nodes import Attempt, NodeKey, Outcome, went_ahead
-from accounting_service.ledger.records import has_whole_output, record_of
+from accounting_service.ledger.nodes import Attempt, Outcome, went_ahead
+from accounting_service.ledger.records import fill_record, has_whole_output
 from accounting_service.rpc.totals import run_usage
 from accounting_service.store import events, nodes
 from accounting_service.store.events import Identity
 from runtally_api.accounting.v1 import accounting_pb2 as pb
 from runtally_api.accounting.v1.events_pb2 import Event
-from runtally_api.accounting.v1.usage_pb2 import NODE_STATE_SKIPPED, NodeRecord
+from runtally_api.accounting.v1.usage_pb2 import NodeRecord
 from service_kit.errors import NotFound
 from service_kit.paging import (
     ITEM_OVERHEAD_BYTES,
@@ -39,53 +37,32 @@ def snapshot(
         response.completed_usage.CopyFrom(totals.completed_usage)
         response.missing_events = totals.missing_events
 
-    stored = nodes.records_after(connection, run_id, after or ("", ""), size + 1)
+    stored = nodes.current_after(connection, run_id, after or ("", ""), size + 1)
+    latest = {key: node.attempts[-1] for key, node in stored}
+    passed_over = [key for key, attempt in latest.items() if not went_ahead(attempt)]
+    earlier = nodes.latest_that_went_ahead(connection, passed_over)
     records = response.nodes
-    for serialized in stored:
-        records.add().MergeFromString(serialized)
-    earlier = _add_earlier_records(connection, run_id, records[:size])
-    to_fetch: dict[NodeKey, NodeRecord] = {}
+    to_fetch: list[tuple[NodeRecord, list[Identity]]] = []
     page_bytes = 0
-    for index, record in enumerate(records):
-        with_output = record.earlier if record.HasField("earlier") else record
+    for key, attempt in latest.items():
+        record = with_output = records.add()
+        fill_record(record, key, attempt)
+        if key in earlier:
+            attempt, with_output = earlier[key], record.earlier
+            fill_record(with_output, key, attempt)
         output_bytes = with_output.output_bytes
         fetched_bytes = output_bytes if output_bytes <= MAX_INLINE_BYTES else 0
         page_bytes += record.ByteSize() + fetched_bytes + ITEM_OVERHEAD_BYTES
-        if index == size or page_bytes > MAX_PAGE_BYTES:
-            del records[index:]
+        if len(records) > size or page_bytes > MAX_PAGE_BYTES:
+            del records[-1]
             response.next_page_token = encode_page_token(records[-1].node_id, records[-1].iteration)
             break
         if fetched_bytes:
-            to_fetch[run_id, record.node_id, record.iteration] = with_output
-    _put_outputs_inline(connection, to_fetch, earlier)
+            to_fetch.append((with_output, _parts_of(run_id, attempt)))
+    texts = read_parts(connection, [part for _, parts in to_fetch for part in parts])
+    for record, parts in to_fetch:
+        record.output, record.output_bytes = "".join(texts[part] for part in parts), 0
     return response
-
-
-def _add_earlier_records(
-    connection: Connection, run_id: str, records: Iterable[NodeRecord]
-) -> dict[NodeKey, Attempt]:
-    """Sets `earlier` where it applies, and returns the attempts that it describes."""
-    passed_over = {
-        (run_id, record.node_id, record.iteration): record
-        for record in records
-        if record.not_sent or record.state == NODE_STATE_SKIPPED
-    }
-    earlier = nodes.latest_that_went_ahead(connection, list(passed_over))
-    for key, attempt in earlier.items():
-        passed_over[key].earlier.CopyFrom(record_of(key[1], key[2], attempt))
-    return earlier
-
-
-def _put_outputs_inline(
-    connection: Connection, records: dict[NodeKey, NodeRecord], earlier: dict[NodeKey, Attempt]
-) -> None:
-    parts = {
-        key: _parts_of(key[0], earlier.get(key) or node.attempts[-1])
-        for key, node in nodes.load_current(connection, list(records)).items()
-    }
-    texts = read_parts(connection, [part for of_node in parts.values() for part in of_node])
-    for key, record in records.items():
-        record.output, record.output_bytes = "".join(texts[part] for part in parts[key]), 0
 
 
 def _parts_of(run_id: str, attempt: Attempt) -> list[Identity]:

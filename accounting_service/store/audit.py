@@ -99,7 +99,7 @@ def _examine_runs(
         findings.events += sum(each.events for each in run.invocations.values())
         right = without_zeros(postings[run_id].quarters)
         blank = replace(run, sums={}, unpriced={}, unpriced_by_signature={})
-        used = {number for key in right for number in key[3:5]}
+        used = {number for key in right for number in key[4:6]}
         if run_id not in stored:
             problem = "it has events, but is not among the runs"
         elif replace(stored[run_id], prices={}) != run:
@@ -161,7 +161,7 @@ def _negated(rows: Iterable[tuple[SpendKey, Sum]]) -> Iterator[tuple[SpendKey, S
 
 
 def _row_name(key: SpendKey) -> str:
-    split, span, start, _, _, name, run_id, _ = key
+    split, span, start, run_id, _, _, name, _ = key
     period = f"{to_datetime(start * QUARTER):%Y-%m-%d}"
     if span == 1:
         period = f"the quarter hour from {to_datetime(start * QUARTER):%Y-%m-%d %H:%M} UTC"

@@ -7,7 +7,7 @@ from struct import Struct
 from typing import Any
 
 from msgspec import json
-from sqlalchemy import Connection, Select, Text, bindparam, delete, select, tuple_
+from sqlalchemy import Connection, Select, Text, bindparam, select, tuple_
 
 from accounting_service.ledger.entries import Entry
 from accounting_service.ledger.nodes import (
@@ -21,7 +21,6 @@ from accounting_service.ledger.nodes import (
     start_order,
     went_ahead,
 )
-from accounting_service.ledger.records import record_of
 from accounting_service.ledger.reports import Report
 from accounting_service.store.tables import nodes, responses
 from service_kit import bulk
@@ -87,18 +86,19 @@ def pages_by_start(
         at_once *= 4
 
 
-def records_after(
+def current_after(
     connection: Connection, run_id: str, after: tuple[str, str], limit: int
-) -> Sequence[bytes]:
-    """The serialized NodeRecords of a run, in the order of (node_id, iteration)."""
+) -> Iterator[tuple[NodeKey, Node]]:
+    """The nodes of a run, in the order of (node_id, iteration)."""
     values = {"run_id": run_id, "node_id": after[0], "iteration": after[1], "limit": limit}
-    return connection.scalars(_records_query(), values).all()
+    for node_id, iteration, state in connection.execute(_current_query(), values).all():
+        yield (run_id, node_id, iteration), _decode(state)
 
 
 @cache
-def _records_query() -> Select[Any]:
+def _current_query() -> Select[Any]:
     order = (nodes.c.node_id, nodes.c.iteration)
-    query = select(nodes.c.record).order_by(*order).limit(bindparam("limit"))
+    query = select(*order, nodes.c.state).order_by(*order).limit(bindparam("limit"))
     return query.where(
         nodes.c.run_id == bindparam("run_id"),
         tuple_(*order) > tuple_(*(bindparam(column.name, type_=Text) for column in order)),
@@ -118,17 +118,13 @@ def fetch_responses(
 
 def delete_parts(connection: Connection, keys: Sequence[NodeKey]) -> None:
     """Removes all that is stored of these nodes, which are about to be written again."""
-    if not keys:
-        return
-    names = _KEY.split(", ")
     for table in (nodes, responses):
-        statement = delete(table).where(*(table.c[name] == bindparam(name) for name in names))
-        connection.execute(statement, [dict(zip(names, key, strict=True)) for key in keys])
+        bulk.delete_rows(connection, table, _KEY, keys)
 
 
 def delete_of_runs(connection: Connection, run_ids: list[str]) -> None:
     for table in (nodes, responses):
-        connection.execute(delete(table).where(bulk.is_one_of(connection, table.c.run_id, run_ids)))
+        bulk.delete_rows(connection, table, "run_id", [(run_id,) for run_id in run_ids])
 
 
 def save(connection: Connection, changed: Iterable[tuple[NodeKey, Node]]) -> None:
@@ -154,8 +150,7 @@ def _row(key: NodeKey, page: int, node: Node) -> tuple[Any, ...]:
     if len(attempts) > 1:
         starts = [_START_ORDER.pack(*start_order(attempt)) for attempt in attempts]
         first, last = min(starts), max(starts)
-    record = None if page else record_of(key[1], key[2], attempts[-1]).SerializeToString()
-    return (*key, page, first, last, record, json.encode(node))
+    return (*key, page, first, last, json.encode(node))
 
 
 def _pages(rows: Sequence[Any]) -> Iterator[tuple[NodeKey, int, Node]]:

@@ -44,11 +44,8 @@ _COLUMNS: dict[str, ColumnElement[str]] = {
     "session": spend.c.name,
     "run": spend.c.run_id,
 }
-_KEY = [column.name for column in spend.primary_key if column.name != "limb"]
-_DELETE_IF_EMPTY = delete(spend).where(
-    *(spend.c[name] == bindparam(name) for name in _KEY),
-    *(spend.c[figure] == literal_column("0") for figure in SPEND_FIGURES),
-)
+_KEY = ", ".join(column.name for column in spend.primary_key if column.name != "limb")
+_IS_EMPTY = " AND ".join(f"{figure} = 0" for figure in SPEND_FIGURES)
 
 # The key whose values are quarters of an hour, each of which stands for part of one local day.
 TIME = "time"
@@ -61,8 +58,7 @@ def add(connection: Connection, changes: Mapping[SpendKey, Sum]) -> None:
     bulk.write_rows(connection, spend, rows, "add")
     # Each call that ends leaves the rows in which it counted while it ran.
     left = [key for key, amount in changes.items() if amount.reports < 0 or amount.short < 0]
-    if left:
-        connection.execute(_DELETE_IF_EMPTY, [dict(zip(_KEY, key, strict=True)) for key in left])
+    bulk.delete_rows(connection, spend, _KEY, left, only=_IS_EMPTY)
 
 
 def save_traits(connection: Connection, named: Mapping[int, Traits], *, afresh: bool) -> None:

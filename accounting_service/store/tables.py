@@ -72,8 +72,6 @@ nodes = Table(
     # The ledger.nodes.start_order of the page's earliest and latest attempts.
     _required("first_start", LargeBinary),
     _required("last_start", LargeBinary),
-    # On page 0, the NodeRecord message, so that a snapshot decodes nothing.
-    Column("record", LargeBinary),
     # A ledger.nodes.Node.
     _required("state", LargeBinary),
 )
@@ -117,12 +115,13 @@ spend = Table(
     # The period's length and its start since 1970, in quarters of an hour.
     _key("span", BigInteger),
     _key("start", BigInteger),
+    # Empty in the splits that have no run. It comes early, so that a run's rows share a disk page.
+    _key("run_id"),
     # Ids in `traits`.
     _key("origin", BigInteger),
     _key("model", BigInteger),
-    # The node or the session, and the run, in the splits that have them.
+    # The node or the session, in the splits that have one.
     _key("name"),
-    _key("run_id"),
     _key("fate", BigInteger),
     # The row's figures count times store.spend.LIMB to this power, so that no sum overflows.
     _key("limb", BigInteger),
