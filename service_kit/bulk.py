@@ -67,11 +67,15 @@ def write_rows(
 def read_rows(
     connection: Connection, table: Table, by: str, keys: Sequence[Sequence[Any]], columns: str
 ) -> Sequence[Any]:
-    """The rows whose columns `by`, which must lead an index, equal one of `keys`."""
+    """The rows whose columns `by`, which must lead an index, equal one of `keys`.
+
+    `by` is such as "a, b", or "a or b" to look in two indexes. A row found in both comes twice.
+    """
     if not keys:
         return ()
-    statement = _select(table, by, columns, is_sqlite(connection))
-    return connection.exec_driver_sql(statement, _as_json(keys)).all()
+    selects = [_select(table, each, columns, is_sqlite(connection)) for each in by.split(" or ")]
+    parameters = _as_json(keys) * len(selects)
+    return connection.exec_driver_sql(" UNION ALL ".join(selects), parameters).all()
 
 
 def delete_rows(

@@ -148,6 +148,15 @@ def reports_in(entry: Entry) -> Sequence[Report]:
     return reports
 
 
+def models_in(entry: Entry) -> list[str]:
+    """Those that it needs a price for, or that its call soon will."""
+    payload = entry.payload
+    if entry.kind not in _WITH_RESPONSES:
+        return [payload.model] if entry.kind == "node_started" and payload.provider else []
+    final = [payload.usage] if entry.kind in _WITH_AGGREGATE else []
+    return [usage.model for usage in (*payload.responses, *final) if usage.model]
+
+
 def left_out(entry: Entry) -> list[str]:
     problems = [report.problem for report in entry.reports if report.problem]
     return [ABSURD_TIME, *problems] if entry.absurd_time else problems

@@ -131,7 +131,7 @@ class Side:
         for (fate, _, _, model, _), amount in self.sums.items():
             groups.setdefault((fate, model), []).append(amount)
         for (fate, model), amounts in groups.items():
-            amount = total_of(amounts) if len(amounts) > 1 else amounts[0]
+            amount = total_of(amounts)
             add_to(by_model, model, amount)
             add_to(run.sums, fate, amount)
             if run.sums[fate] == NOTHING:

@@ -1,6 +1,6 @@
 """What is known of a run as a whole, and which of its events are missing."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 from msgspec import field
@@ -217,21 +217,16 @@ def started_at(run: Run) -> int:
     return min(invocation.first_time for invocation in run.invocations.values())
 
 
-def children_by_parent(runs: Mapping[str, Run]) -> dict[str, list[str]]:
+def trees_of(roots: Iterable[str], runs: Mapping[str, Run]) -> Iterator[tuple[str, dict[str, Run]]]:
+    """Each root with its tree, parents first. A run is in a tree once, even in a cycle."""
     children: dict[str, list[str]] = {}
     for run_id, run in runs.items():
         children.setdefault(run.origin.parent_run_id, []).append(run_id)
-    return children
-
-
-def tree_of(
-    root: str, runs: Mapping[str, Run], children: Mapping[str, list[str]]
-) -> dict[str, Run]:
-    """A run and its descendants, parents first. Each is there once, even in a cycle."""
-    order = [root]
-    for run_id in order:
-        order += (child for child in children.get(run_id, ()) if child != root)
-    return {run_id: runs[run_id] for run_id in order if run_id in runs}
+    for root in roots:
+        order = [root]
+        for run_id in order:
+            order += [child for child in children.get(run_id, ()) if child != root]
+        yield root, {run_id: runs[run_id] for run_id in order if run_id in runs}
 
 
 def has_gap(run: Run, number: int) -> bool:
@@ -274,7 +269,7 @@ def _missing_from(run: Run, last_sequences: dict[int, int]) -> int:
     return missing + latest - len(accounted)
 
 
-def usage_of(runs: Collection[Run], fates: Iterable[Fate] = Fate, missing: int = 0) -> Sum:
+def usage_of(runs: Collection[Run], fates: Iterable[Fate] = tuple(Fate), missing: int = 0) -> Sum:
     amount = total_of(run.sums[fate] for run in runs for fate in fates if fate in run.sums)
     return amount + UNKNOWN if missing or awaits_events(runs) else amount
 

@@ -80,7 +80,10 @@ class Fate(IntEnum):
 
 
 def total_of(sums: Iterable[Sum]) -> Sum:
-    return Sum(*map(sum, zip(*map(astuple, sums), strict=True)))
+    parts = list(sums)
+    if len(parts) == 1:
+        return parts[0]
+    return Sum(*map(sum, zip(*map(astuple, parts), strict=True)))
 
 
 def add_to(sums: dict[K, Sum], key: K, amount: Sum) -> None:

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
-from importlib import import_module
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
@@ -29,9 +28,8 @@ class PriceBook:
         # Prices change on whole minutes at most.
         self._in_minute = lru_cache(maxsize=4096)(self._look_up)
 
-    def load(self) -> None:
-        """Loading the list prices is slow, so it is best done while nothing waits for one."""
-        import_module("accounting_service.prices.catalog")
+    def needs_list(self, model: str) -> bool:
+        return model not in self._own_prices
 
     def has_price(self, model: str, time: int) -> bool:
         """Whether a call of the model can have a price. Its terms are not known in advance."""

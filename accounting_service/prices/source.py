@@ -1,6 +1,9 @@
 """The current prices. A new or edited price file takes effect without a restart."""
 
+import asyncio
 import os
+from collections.abc import Iterable
+from importlib import import_module
 from pathlib import Path
 
 from accounting_service.prices.book import PriceBook
@@ -13,11 +16,20 @@ class PriceSource:
         self._content: bytes | None = None
         self._book = PriceBook({})
         self._watched = Watched(self.read_now)
+        self._has_list = False
 
     def current(self) -> PriceBook:
         """While an edit has left the file broken, the prices from before it."""
         self._watched.get()
         return self._book
+
+    async def ready_for(self, models: Iterable[str]) -> PriceBook:
+        """`current`, for a transaction that holds a lock: the list prices are slow to load."""
+        book = self.current()
+        if not self._has_list and any(map(book.needs_list, models)):
+            await asyncio.to_thread(import_module, "accounting_service.prices.catalog")
+            self._has_list = True
+        return book
 
     def read_now(self) -> PriceBook:
         """Raises InvalidArgument if the file is broken, or has gone since it was read."""

@@ -11,10 +11,8 @@ from accounting_service.ledger.counting import count
 from accounting_service.ledger.runs import (
     Run,
     awaits_events,
-    children_by_parent,
     last_closed_invocation,
     missing_events,
-    tree_of,
 )
 from accounting_service.ledger.sums import (
     NOTHING,
@@ -73,9 +71,9 @@ def run_breakdown(
 
 
 def _starting_nodes(root: str, tree: Mapping[str, Run]) -> dict[str, str]:
-    """The node of the root that each descendant counts under."""
+    """The node of the root that each descendant counts under. The tree has parents first."""
     started_by: dict[str, str] = {}
-    for run_id, run in tree_of(root, tree, children_by_parent(tree)).items():
+    for run_id, run in tree.items():
         if run_id != root:
             origin = run.origin
             started_by[run_id] = started_by.get(origin.parent_run_id, origin.parent_node_id)

@@ -170,7 +170,7 @@ def _of_runs(
             spent = spent_by(known.get(owner) or Run()) + below.get(owner, Spent())
         else:
             # The event that links it to its parent has not arrived, or is arriving just now.
-            both = runs.load_tree(connection, owner) | runs.load_tree(connection, asking)
+            both = runs.load_with_descendants(connection, {owner, asking})
             spent = spent_by_all(both.values())
         is_sub_run = owner in known and known[owner].origin.parent_run_id
         yield Balance(

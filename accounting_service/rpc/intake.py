@@ -4,8 +4,9 @@ import asyncio
 from collections import Counter
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
+from itertools import chain
 
-from accounting_service.ledger.entries import ABSURD_TIME, Entry, admit, left_out
+from accounting_service.ledger.entries import ABSURD_TIME, Entry, admit, left_out, models_in
 from accounting_service.ledger.money import DOLLAR
 from accounting_service.ledger.reports import LEFT_OUT_WHOLE
 from accounting_service.ledger.sums import Sum
@@ -102,7 +103,8 @@ class Intake:
         entries = [entry for batch in batches for entry in batch.entries]
         verdicts: list[pb.Verdict.ValueType] = []
         if entries:
-            verdicts, by_model = await self._database.write(record, entries, self._prices.current())
+            prices = await self._prices.ready_for(chain.from_iterable(map(models_in, entries)))
+            verdicts, by_model = await self._database.write(record, entries, prices)
             crash_point("accounting_after_commit")
             _count_usage(by_model)
         answers, done = [], 0

@@ -180,8 +180,11 @@ class Accounting:
     async def CheckBudget(
         self, request: budgets_pb2.CheckBudgetRequest, _caller: Caller
     ) -> budgets_pb2.CheckBudgetResponse:
-        transact = self._database.write if budget_checks.reserves(request) else self._database.read
-        return await transact(budget_checks.check, request, self._prices.current(), self._clock())
+        if budget_checks.reserves(request):
+            prices = await self._prices.ready_for([request.call.model])
+            return await self._database.write(budget_checks.check, request, prices, self._clock())
+        prices = self._prices.current()
+        return await self._database.read(budget_checks.check, request, prices, self._clock())
 
     async def BatchCheckBudget(
         self, request: budgets_pb2.BatchCheckBudgetRequest, _caller: Caller

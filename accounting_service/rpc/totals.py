@@ -1,6 +1,6 @@
 """GetRunUsage, FindLostEvents and ListRecordedRuns, which read only the runs' own rows."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import islice
 
 from sqlalchemy import Connection
@@ -10,12 +10,11 @@ from accounting_service.ledger.periods import to_timestamp
 from accounting_service.ledger.questions import RUN_KEYS, Filters, matches, read_filters
 from accounting_service.ledger.runs import (
     Run,
-    children_by_parent,
     has_gap,
     missing_events,
     started_at,
     traits_of,
-    tree_of,
+    trees_of,
     usage_of,
 )
 from accounting_service.ledger.sums import Fate, to_totals
@@ -32,7 +31,13 @@ MAX_UINT32 = 2**32 - 1
 def find_tree(
     connection: Connection, run_id: str, expected: Sequence[ExpectedEvents] = ()
 ) -> dict[str, Run]:
-    return _known(runs.load_tree(connection, check_run_id(run_id)), run_id, expected)
+    """A run and its descendants, parents first."""
+    return _known(_trees(connection, [run_id])[run_id], run_id, expected)
+
+
+def _trees(connection: Connection, run_ids: Iterable[str]) -> dict[str, dict[str, Run]]:
+    roots = set(map(check_run_id, run_ids))
+    return dict(trees_of(roots, runs.load_with_descendants(connection, roots)))
 
 
 def _known(tree: dict[str, Run], run_id: str, expected: Sequence[ExpectedEvents]) -> dict[str, Run]:
@@ -52,20 +57,22 @@ def usage_of_runs(
 ) -> pb.BatchGetRunUsageResponse:
     if len(requests) > MAX_BATCH:
         raise InvalidArgument(f"a batch may ask about {MAX_BATCH} runs, not {len(requests)}")
-    trees = runs.load_trees(connection, (check_run_id(request.run_id) for request in requests))
-    response = pb.BatchGetRunUsageResponse()
-    for request in requests:
-        run_id, expected = request.run_id, request.expected
-        tree = _known(trees[run_id], run_id, expected)
-        response.responses.append(_usage(tree, run_id, expected))
-    return response
+    asked = [(request.run_id, request.expected[:]) for request in requests]
+    trees = _trees(connection, (run_id for run_id, _ in asked))
+    return pb.BatchGetRunUsageResponse(
+        responses=[
+            _usage(_known(trees[run_id], run_id, expected), run_id, expected)
+            for run_id, expected in asked
+        ]
+    )
 
 
 def _usage(
     tree: Mapping[str, Run], run_id: str, expected: Sequence[ExpectedEvents]
 ) -> pb.GetRunUsageResponse:
     missing = missing_events(tree, expected)
-    usage = own_usage = to_totals(usage_of(tree.values(), missing=missing))
+    amount = usage_of(tree.values(), missing=missing)
+    usage = own_usage = to_totals(amount)
     if tree.keys() != {run_id} or missing:
         own = {run_id: tree[run_id]} if run_id in tree else {}
         own_missing = missing_events(own, [each for each in expected if each.run_id == run_id])
@@ -73,7 +80,7 @@ def _usage(
     completed = usage_of(tree.values(), (Fate.COMPLETED, Fate.REPEATED), missing)
     return pb.GetRunUsageResponse(
         usage=usage,
-        completed_usage=to_totals(completed),
+        completed_usage=usage if completed == amount else to_totals(completed),
         missing_events=min(missing, MAX_UINT32),
         own_usage=own_usage,
         voided=any(run.voided for run in tree.values()),
@@ -119,12 +126,11 @@ def list_runs(
     )
     found = dict(listed)
     runs.add_descendants(connection, found, listed)
-    children = children_by_parent(found)
 
     response = pb.ListRecordedRunsResponse()
     items = (
-        ((started_at(run), run_id), _recorded_run(run_id, tree_of(run_id, found, children)))
-        for run_id, run in listed.items()
+        ((started_at(tree[run_id]), run_id), _recorded_run(run_id, tree))
+        for run_id, tree in trees_of(listed, found)
     )
     response.next_page_token = fill_page(response.runs, items, size)
     return response

@@ -91,7 +91,8 @@ def current_after(
 ) -> Iterator[tuple[NodeKey, Node]]:
     """The nodes of a run, in the order of (node_id, iteration)."""
     values = {"run_id": run_id, "node_id": after[0], "iteration": after[1], "limit": limit}
-    for node_id, iteration, state in connection.execute(_current_query(), values).all():
+    rows: Sequence[Any] = connection.execute(_current_query(), values).all()
+    for node_id, iteration, state in rows:
         yield (run_id, node_id, iteration), _decode(state)
 
 

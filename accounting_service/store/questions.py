@@ -167,10 +167,8 @@ def run_by_run(
 def _runs_to_read(connection: Connection, question: Question) -> set[str]:
     filters = question.filters
     if "run" in filters:
-        found = runs.load(connection, filters["run"])
-        if question.include_sub_runs:
-            runs.add_descendants(connection, found, filters["run"])
-        return set(found)
+        load = runs.load_with_descendants if question.include_sub_runs else runs.load
+        return set(load(connection, filters["run"]))
     if "response" in filters and all(map(is_provider_id, filters["response"])):
         return mentions.runs_that_mention(connection, filters["response"])
     left_out = ("node", "response", *(_OF_THE_ROOT if question.include_sub_runs else ()))

@@ -106,8 +106,6 @@ def _parent_of(entry: Entry) -> str:
 
 
 def _price(entry: Entry, run: Run, prices: PriceBook) -> None:
-    if entry.kind == "node_started" and entry.payload.provider:
-        prices.load()
     entry.reports = reports_in(entry)
     for report in entry.reports:
         prices.price(report, run.prices)

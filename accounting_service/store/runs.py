@@ -1,21 +1,17 @@
 """The stored runs."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 
 from msgspec import json
-from sqlalchemy import Connection, bindparam, func, select, tuple_, union_all
+from sqlalchemy import Connection, func, select, tuple_
 
 from accounting_service.ledger.questions import Filters
-from accounting_service.ledger.runs import Run, children_by_parent, started_at, tree_of
+from accounting_service.ledger.runs import Run, started_at
 from accounting_service.store.tables import runs
 from service_kit import bulk
 
 _decode = json.Decoder(Run).decode
 _STATES = select(runs.c.run_id, runs.c.state)
-_RUN_AND_CHILDREN = union_all(
-    _STATES.where(runs.c.run_id == bindparam("run_id")),
-    _STATES.where(runs.c.parent_run_id == bindparam("run_id")),
-)
 
 
 def load(connection: Connection, run_ids: Iterable[str], by: str = "run_id") -> dict[str, Run]:
@@ -40,21 +36,11 @@ def save(connection: Connection, changed: Mapping[str, Run]) -> None:
     bulk.write_rows(connection, runs, rows, "replace")
 
 
-def load_tree(connection: Connection, root: str) -> dict[str, Run]:
-    """A run, if it is stored, and its descendants."""
-    rows = connection.execute(_RUN_AND_CHILDREN, {"run_id": root}).all()
-    tree = {run_id: _decode(state) for run_id, state in rows}
-    add_descendants(connection, tree, tree.keys() - {root})
-    return tree
-
-
-def load_trees(connection: Connection, roots: Iterable[str]) -> dict[str, dict[str, Run]]:
-    """`load_tree` for many roots, with one query for each level."""
-    roots = set(roots)
-    found = load(connection, roots)
-    add_descendants(connection, found, roots)
-    children = children_by_parent(found)
-    return {root: tree_of(root, found, children) for root in roots}
+def load_with_descendants(connection: Connection, run_ids: Collection[str]) -> dict[str, Run]:
+    """Most runs have no sub-runs, and take one query."""
+    found = load(connection, run_ids, by="run_id or parent_run_id")
+    add_descendants(connection, found, found.keys() - run_ids)
+    return found
 
 
 def load_with_ancestors(connection: Connection, run_ids: Iterable[str]) -> dict[str, Run]:

@@ -68,7 +68,7 @@ def update(connection: Connection, shares: Mapping[str, tuple[Share, Share]]) ->
 
 
 def added_up(connection: Connection, run_id: str) -> Spent:
-    tree = runs.load_tree(connection, run_id)
+    tree = runs.load_with_descendants(connection, [run_id])
     return spent_by_all(tree[each] for each in tree.keys() - {run_id})
 
 
