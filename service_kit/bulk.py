@@ -82,16 +82,9 @@ def delete_rows(
     connection: Connection, table: Table, by: str, keys: Sequence[Sequence[Any]], only: str = "true"
 ) -> None:
     """Of the rows that `read_rows` would find, those that meet the SQL condition `only`."""
-    if not keys:
-        return
-    if is_sqlite(connection):
-        # With IN and a list of keys, SQLite would use only part of the index.
-        matches = " AND ".join(f"{name} = ?" for name in by.split(", "))
-        parameters: Any = list(keys)
-    else:
-        matches = f"ctid = ANY(ARRAY({_select(table, by, 'ctid', False)}))"
-        parameters = _as_json(keys)
-    connection.exec_driver_sql(f"DELETE FROM {table.name} WHERE {matches} AND {only}", parameters)
+    if keys:
+        statement = f"{_delete(table, by, is_sqlite(connection))} AND {only}"
+        connection.exec_driver_sql(statement, _as_json(keys))
 
 
 def is_one_of(
@@ -131,6 +124,16 @@ def _select(table: Table, by: str, columns: str, sqlite: bool) -> str:
         "SELECT found.* FROM jsonb_array_elements(%s::jsonb) item, "
         f"LATERAL (SELECT {columns} FROM {table.name} WHERE {matches} OFFSET 0) found"
     )
+
+
+@cache
+def _delete(table: Table, by: str, sqlite: bool) -> str:
+    if sqlite:
+        # Without the 0, SQLite uses the index only for columns of the same type as the first.
+        matches = f"(0, {by}) IN ({_select(table, by, f'0, {by}', sqlite)})"
+    else:
+        matches = f"ctid = ANY(ARRAY({_select(table, by, 'ctid', sqlite)}))"
+    return f"DELETE FROM {table.name} WHERE {matches}"
 
 
 @cache
