@@ -135,6 +135,8 @@ async def _fill(executor_url: str, accounting_url: str, runs: int) -> None:
 def _load(page: Any, url: str) -> float:
     """Until it is laid out and its script has run."""
     page.goto("about:blank")
+    # The server may still be drawing the last page for its stream.
+    time.sleep(0.5)
     require(page.goto(url).ok, f"{url} was refused")
     return page.evaluate("document.body.offsetHeight && performance.now() / 1000")
 

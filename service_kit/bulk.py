@@ -145,21 +145,24 @@ def _sqlite_insert(table: Table, rows: int, on_conflict: OnConflict) -> str:
 
 @cache
 def _postgres_insert(table: Table, on_conflict: OnConflict) -> str:
-    arrays = ", ".join(f"unnest({_array_parameter(column)})" for column in table.columns)
-    return _insert("postgresql", table, on_conflict).replace(_ROWS, f"SELECT {arrays}")
-
-
-def _array_parameter(column: Column[Any]) -> str:
-    if isinstance(column.type, Integer):
-        return "%t::bigint[]"
-    return "%b::bytea[]" if isinstance(column.type, LargeBinary) else "%b::text[]"
+    source = f"SELECT {', '.join(map(_from_array, table.columns))}"
+    return _insert("postgresql", table, on_conflict).replace(_ROWS, source)
 
 
 def _as_array(column: Column[Any], values: Sequence[Any]) -> object:
+    """psycopg is slow to write an array, so it is left to do only those of bytes."""
+    if isinstance(column.type, LargeBinary):
+        return list(values)
+    listed = json.encode(values).decode()
+    return f"{{{listed[1:-1]}}}" if isinstance(column.type, Integer) else listed
+
+
+def _from_array(column: Column[Any]) -> str:
+    if isinstance(column.type, LargeBinary):
+        return "unnest(%b::bytea[])"
     if isinstance(column.type, Integer):
-        # psycopg would take ten times as long to write this.
-        return f"{{{json.encode(values).decode()[1:-1]}}}"
-    return list(values)
+        return "unnest(%t::bigint[])"
+    return "json_array_elements_text(%t::json)"
 
 
 def _from_json(column: Column[Any], index: int) -> str:

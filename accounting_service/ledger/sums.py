@@ -17,7 +17,7 @@ _MAX_INT64 = 2**63 - 1
 
 
 class Stored(Struct, array_like=True, omit_defaults=True, gc=False):
-    """A value that is stored as a JSON array. Add fields only at the end, and with a default."""
+    """A value that is stored as an array. Add fields only at the end, and with a default."""
 
 
 class Sum(Stored):

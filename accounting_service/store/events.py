@@ -3,13 +3,14 @@
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
 
-from msgspec import Struct, json, msgpack
+from msgspec import Struct, msgpack
 from sqlalchemy import BigInteger, ColumnElement, Connection, bindparam, func, select, tuple_
 
 from accounting_service.ledger.entries import MAIN_AGENT, Entry, entry_of
 from accounting_service.ledger.nodes import Position
 from accounting_service.ledger.periods import read_time
 from accounting_service.ledger.reports import Report
+from accounting_service.store.encoding import decoder, encode
 from accounting_service.store.tables import EVENTS_PER_PAGE, events
 from runtally_api.accounting.v1.events_pb2 import Event
 from service_kit import bulk
@@ -50,7 +51,7 @@ class StoredEvent(Struct, array_like=True, gc=False):
 
 
 _unpack = msgpack.Decoder(list[StoredEvent]).decode
-_decode_reports = json.Decoder(list[list[Report]]).decode
+_decode_reports = decoder(list[list[Report]])
 
 
 def add(connection: Connection, new: Iterable[Sequence[Entry]]) -> None:
@@ -66,7 +67,7 @@ def _row(pack: Sequence[Entry]) -> tuple[Any, ...]:
         *_key_of((first.invocation, first.sequence)),
         pack[-1].sequence,
         first.node_id if len(pack) == 1 else None,
-        json.encode([entry.reports for entry in pack]),
+        encode([entry.reports for entry in pack]),
         msgpack.encode([StoredEvent(entry.time, entry.body, entry.digest) for entry in pack]),
     )
 

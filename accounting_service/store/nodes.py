@@ -6,7 +6,6 @@ from hashlib import blake2b
 from struct import Struct
 from typing import Any
 
-from msgspec import json
 from sqlalchemy import Connection, Select, Text, bindparam, select, tuple_
 
 from accounting_service.ledger.entries import Entry
@@ -22,6 +21,7 @@ from accounting_service.ledger.nodes import (
     went_ahead,
 )
 from accounting_service.ledger.reports import Report
+from accounting_service.store.encoding import decoder, encode
 from accounting_service.store.tables import nodes, responses
 from service_kit import bulk
 
@@ -32,8 +32,8 @@ MAX_INLINE_RESPONSES = 32
 _KEY = "run_id, node_id, iteration"
 # Big-endian, so that the bytes sort as the numbers do.
 _START_ORDER = Struct(">QII")
-_decode = json.Decoder(Node).decode
-_decode_report = json.Decoder(Report).decode
+_decode = decoder(Node)
+_decode_report = decoder(Report)
 
 
 def load_current(connection: Connection, keys: Sequence[NodeKey]) -> dict[NodeKey, Node]:
@@ -139,7 +139,7 @@ def save(connection: Connection, changed: Iterable[tuple[NodeKey, Node]]) -> Non
 
 def save_responses_apart(connection: Connection, key: NodeKey, attempt: Attempt) -> None:
     rows = [
-        (*key, _response_key(attempt, report.response_id), json.encode(report))
+        (*key, _response_key(attempt, report.response_id), encode(report))
         for report in set_responses_apart(attempt)
     ]
     bulk.write_rows(connection, responses, rows, "replace")
@@ -151,7 +151,7 @@ def _row(key: NodeKey, page: int, node: Node) -> tuple[Any, ...]:
     if len(attempts) > 1:
         starts = [_START_ORDER.pack(*start_order(attempt)) for attempt in attempts]
         first, last = min(starts), max(starts)
-    return (*key, page, first, last, json.encode(node))
+    return (*key, page, first, last, encode(node))
 
 
 def _pages(rows: Sequence[Any]) -> Iterator[tuple[NodeKey, int, Node]]:

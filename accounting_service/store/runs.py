@@ -2,15 +2,15 @@
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
 
-from msgspec import json
 from sqlalchemy import Connection, func, select, tuple_
 
 from accounting_service.ledger.questions import Filters
 from accounting_service.ledger.runs import Run, started_at
+from accounting_service.store.encoding import decoder, encode
 from accounting_service.store.tables import runs
 from service_kit import bulk
 
-_decode = json.Decoder(Run).decode
+_decode = decoder(Run)
 _STATES = select(runs.c.run_id, runs.c.state)
 
 
@@ -25,7 +25,7 @@ def save(connection: Connection, changed: Mapping[str, Run]) -> None:
             run_id,
             run.origin.parent_run_id or None,
             started_at(run),
-            json.encode(run),
+            encode(run),
             run.origin.source,
             run.origin.workflow,
             run.invocations[max(run.invocations)].status,

@@ -1,4 +1,7 @@
-"""The tables. Events are the truth; runs, nodes and all sums follow from them."""
+"""The tables. Events are the truth; runs, nodes and all sums follow from them.
+
+The ledger's own values, such as a Run or a Node, are stored as store.encoding writes them.
+"""
 
 from typing import Any
 
@@ -29,7 +32,7 @@ events = Table(
     _required("last_sequence", BigInteger),
     # Set if the event is alone, as every large one is, so that other nodes need not read it.
     Column("node_id", Text),
-    # JSON, for amounts beyond 64 bits: for each event, a list of ledger.reports.Report.
+    # For each event, a list of ledger.reports.Report.
     _required("reports", LargeBinary),
     # MessagePack: a list of store.events.StoredEvent.
     _required("pack", LargeBinary),

@@ -3,15 +3,15 @@
 from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
-from msgspec import json
 from sqlalchemy import Connection, select
 
 from accounting_service.ledger.runs import Run, Spent, spent_by, spent_by_all
 from accounting_service.store import runs, tables
+from accounting_service.store.encoding import decoder, encode
 from accounting_service.store.tables import trees
 from service_kit import bulk
 
-_decode = json.Decoder(Spent).decode
+_decode = decoder(Spent)
 
 
 class Share(NamedTuple):
@@ -79,5 +79,5 @@ def roots(connection: Connection) -> list[str]:
 
 
 def save(connection: Connection, sums: Mapping[str, Spent]) -> None:
-    rows = [(run_id, json.encode(spent)) for run_id, spent in sums.items()]
+    rows = [(run_id, encode(spent)) for run_id, spent in sums.items()]
     bulk.write_rows(connection, trees, rows, "replace")
