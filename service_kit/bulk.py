@@ -174,6 +174,8 @@ def _from_json(column: Column[Any], index: int) -> str:
 @cache
 def _insert(dialect: str, table: Table, on_conflict: OnConflict) -> str:
     statement = insert_in(dialect)(table).from_select(table.c, text(_ROWS).columns(*table.c))
+    # An error ends the whole transaction, so SQLite need not keep a journal to undo one statement.
+    statement = statement.prefix_with("OR FAIL", dialect="sqlite")
     if on_conflict == "skip":
         statement = statement.on_conflict_do_nothing()
     elif on_conflict != "fail":
