@@ -42,9 +42,8 @@ async def _check_agents_have_code(request: StartRunRequest, project: Path) -> No
     if node := await asyncio.to_thread(_agent_node, source, request.provider, request.model):
         raise FailedPrecondition(
             f"the agent of node {node} would work in an empty folder on the executor, and not in "
-            f"{checkout}; give --git-url URL for a clone, --directory PATH for a checkout on the "
-            "executor's machine, or --empty if it needs no code (in Python, `workspace=` or "
-            "`empty=True`)"
+            f"{checkout}; give --git-url URL for a clone, or --empty if it needs no code (in "
+            "Python, `workspace=` or `empty=True`)"
         )
 
 
