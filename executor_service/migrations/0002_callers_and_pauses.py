@@ -30,9 +30,17 @@ def upgrade() -> None:
         sa.Column("acknowledged_at", sa.Double, nullable=False),
         sqlite_with_rowid=False,
     )
-    for column, index in (("wake_at", "wake"), ("signalled_at", "signalled")):
+    for column in ("wake_at", "signalled_at"):
         op.add_column(_RUNS, sa.Column(column, sa.Double))
-        op.create_index(f"executor_runs_{index}", _RUNS, [column])
+    op.create_index("executor_runs_wake", _RUNS, ["wake_at"])
+    waits = sa.text("wake_at IS NOT NULL")
+    op.create_index(
+        "executor_runs_signalled",
+        _RUNS,
+        ["signalled_at"],
+        sqlite_where=waits,
+        postgresql_where=waits,
+    )
     op.create_table(
         "executor_signals",
         sa.Column("root_id", sa.Text, primary_key=True),

@@ -19,7 +19,7 @@ def may_have_work(connection: Connection, database: Database, now: float) -> tup
 @cache
 def _query(now_in_sql: str) -> Executable:
     """Building it costs more than running it. Each part goes by an index."""
-    is_signalled = (runs.c.signalled_at > 0) & (func.coalesce(runs.c.wake_at, 0) > 0)
+    is_signalled = (runs.c.signalled_at > 0) & runs.c.wake_at.is_not(None)
     return select(
         select(func.count()).where(runs.c.status.in_(UNDER_WAY)).scalar_subquery(),
         select(func.max(runs.c.signalled_at)).where(is_signalled).scalar_subquery(),

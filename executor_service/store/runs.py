@@ -7,7 +7,6 @@ from typing import Any
 
 import msgspec
 from sqlalchemy import (
-    ColumnElement,
     Connection,
     Double,
     Executable,
@@ -60,7 +59,7 @@ _BY_PARENT = _runs.c.parent_id.desc()
 _WAITING = _SELECT.where(_runs.c.id == _runs.c.root_id).limit(bindparam("limit"))
 _DUE = (
     _WAITING.where(_runs.c.wake_at <= bindparam("now")).order_by(_runs.c.wake_at),
-    _WAITING.where(_runs.c.signalled_at > 0, func.coalesce(_runs.c.wake_at, 0) > 0),
+    _WAITING.where(_runs.c.signalled_at > 0, _runs.c.wake_at.is_not(None)),
 )
 _QUEUE_ORDER = (_runs.c.queued_at, _runs.c.number)
 _IS_RUNNING = _runs.c.status == Status.RUNNING
@@ -79,11 +78,6 @@ def _from_row(row: Row[Any]) -> Run:
             values[name] = decode(values[name])
     values["status"] = Status(values["status"])
     return Run(**values)
-
-
-def _where(connection: Connection, *conditions: ColumnElement[bool]) -> list[Run]:
-    query = _SELECT.where(*conditions).order_by(_runs.c.number)
-    return [_from_row(row) for row in connection.execute(query)]
 
 
 def get(connection: Connection, run_id: str) -> Run | None:
@@ -123,7 +117,8 @@ def last(connection: Connection, project: str, caller_key: str, only_team: str |
 
 
 def with_key(connection: Connection, idempotency_key: str) -> Run | None:
-    return next(iter(_where(connection, _runs.c.idempotency_key == idempotency_key)), None)
+    row = connection.execute(_SELECT.where(_runs.c.idempotency_key == idempotency_key)).first()
+    return None if row is None else _from_row(row)
 
 
 def nearest_below(connection: Connection, run_id: str, statuses: Sequence[Status]) -> list[Run]:
@@ -183,7 +178,8 @@ def newest(
         query = query.where(_NEEDS_A_PERSON)
     if due_at is not None:
         is_signalled = _runs.c.signalled_at.is_not(None) & _runs.c.wake_at.is_not(None)
-        query = query.where((_runs.c.wake_at <= due_at) | is_signalled)
+        is_due = (_runs.c.wake_at <= due_at) | is_signalled
+        query = query.where(_runs.c.status == Status.PAUSED, is_due)
     if parent_id or not include_sub_runs:
         query = query.where(_runs.c.parent_id == parent_id).order_by(_BY_PARENT)
     query = query.order_by(_runs.c.number.desc())

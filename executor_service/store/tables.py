@@ -1,5 +1,7 @@
 """The executor's tables. Changing one takes a revision in `migrations`."""
 
+from typing import Any
+
 from sqlalchemy import (
     BigInteger,
     Boolean,
@@ -16,6 +18,7 @@ from sqlalchemy import (
 
 metadata = MetaData()
 _EMPTY = text("''")
+_WAITS: Any = dict.fromkeys(("sqlite_where", "postgresql_where"), text("wake_at IS NOT NULL"))
 _serial = BigInteger().with_variant(Integer, "sqlite")
 
 # Between `number` and `pruned` are the fields of `Run`, under their keys; nested values are JSON.
@@ -56,7 +59,7 @@ runs = Table(
     Index("executor_runs_parent", "parent_id", "number"),
     Index("executor_runs_project", "project", "number"),
     Index("executor_runs_wake", "wake_at"),
-    Index("executor_runs_signalled", "signalled_at"),
+    Index("executor_runs_signalled", "signalled_at", **_WAITS),
     Index("executor_runs_status", "status", "number"),
     Index("executor_runs_updated", "updated_at"),
 )
