@@ -1,7 +1,7 @@
 """Writes that take any number of rows, built from SQLAlchemy tables and compiled once.
 
-PostgreSQL gets all rows as one JSON parameter, since each execution is a round trip. SQLite runs
-the statement once for each row.
+PostgreSQL gets several rows as one JSON parameter, since each execution is a round trip. SQLite
+runs the statement once for each row.
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -55,20 +55,20 @@ class Template:
     ) -> None:
         self._columns = list(columns)
         self._build = build
-        self._compiled: dict[str, tuple[str, Row]] = {}
+        self._compiled: dict[tuple[str, bool], tuple[str, Row]] = {}
 
     def of(self, rows: Sequence[Row]) -> "Statement":
         """Rows are written, and so locked, in their order."""
         return Statement(self, rows)
 
-    def compiled(self, dialect: str) -> tuple[str, Row]:
+    def compiled(self, dialect: str, as_json: bool) -> tuple[str, Row]:
         """The SQL, and the constants among its parameters."""
-        if dialect not in self._compiled:
-            given = _one_row(self._columns) if dialect == "sqlite" else _json_rows(self._columns)
+        if (dialect, as_json) not in self._compiled:
+            given = _json_rows(self._columns) if as_json else _one_row(self._columns, dialect)
             compiled = compiled_for(dialect, self._build(given, insert_in(dialect)))
             constants = {key: value for key, value in compiled.params.items() if value is not None}
-            self._compiled[dialect] = str(compiled), constants
-        return self._compiled[dialect]
+            self._compiled[dialect, as_json] = str(compiled), constants
+        return self._compiled[dialect, as_json]
 
 
 def insert_all(table: Table, given: Given, insert: Insert) -> Any:
@@ -95,10 +95,10 @@ class Statement(NamedTuple):
         """The SQL and parameters to hand to the driver."""
         if not self.rows:
             return []
-        sql, constants = self.template.compiled(dialect)
-        if dialect == "sqlite":
-            return [(sql, {**constants, **row}) for row in self.rows]
-        return [(sql, {**constants, "rows": json.encode(self.rows).decode()})]
+        as_json = len(self.rows) > 1 and dialect != "sqlite"
+        sql, constants = self.template.compiled(dialect, as_json)
+        rows = [{"rows": json.encode(self.rows).decode()}] if as_json else self.rows
+        return [(sql, {**constants, **row}) for row in rows]
 
 
 def run_in(connection: Connection, statements: Sequence[Statement]) -> list[Returned]:
@@ -113,8 +113,12 @@ def run_in(connection: Connection, statements: Sequence[Statement]) -> list[Retu
     return results
 
 
-def _one_row(columns: Sequence[ColumnClause[Any]]) -> Given:
-    return {each.name: bindparam(each.name, None, each.type) for each in columns}
+def _one_row(columns: Sequence[ColumnClause[Any]], dialect: str) -> Given:
+    given = {each.name: bindparam(each.name, None, each.type) for each in columns}
+    if dialect == "sqlite":
+        return given
+    # PostgreSQL would take a null for text.
+    return {name: cast(each, each.type) for name, each in given.items()}
 
 
 def _json_rows(columns: Sequence[ColumnClause[Any]]) -> Given:

@@ -17,9 +17,9 @@ from tests.chaos.proxy import Proxy
 notes = Table("notes", MetaData(), Column("name", Text), Column("content", LargeBinary))
 INSERT = Template(notes.c, lambda *parts: insert_all(notes, *parts).returning(notes.c.name))
 TOUCH = Template(
-    [notes.c.name],
-    lambda given, _: update(notes).where(notes.c.name == given["name"]).values(name="first"),
-).of([{"name": "first"}])
+    [Column("which", Text)],
+    lambda given, _: update(notes).where(notes.c.name == given["which"]).values(name="first"),
+).of([{"which": "first"}])
 
 
 def note(name, content=b""):
