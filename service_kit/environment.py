@@ -70,7 +70,8 @@ def hidden_texts() -> frozenset[str]:
 
 def redact(text: str) -> str:
     """The text without known secrets, database URLs or the credentials of any URL."""
-    text = _URL_USER.sub(HIDDEN, _DATABASE_URL.sub(HIDDEN, text))
+    if "://" in text:
+        text = _URL_USER.sub(HIDDEN, _DATABASE_URL.sub(HIDDEN, text))
     for secret in sorted(_secrets, key=len, reverse=True):
         text = text.replace(secret, HIDDEN)
     return text

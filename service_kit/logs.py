@@ -52,7 +52,8 @@ class Logger:
             return
         line: Any = {"event": event, "logger": self._name, **fields, "level": level}
         stream = unblocking_stderr()
-        for process in _processors(_as_json, stream.isatty() and not variable("NO_COLOR")):
+        colors = not _as_json and stream.isatty() and not variable("NO_COLOR")
+        for process in _processors(_as_json, colors):
             line = process(None, level, line)
         stream.write(f"{line}\n")
         stream.flush()

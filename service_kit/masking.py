@@ -70,7 +70,7 @@ def mask_excerpt(text: str) -> str:
 
 def conceal(output: str) -> str:
     """An output as it is stored: each secret becomes a label, which `reveal` can turn back."""
-    return _replace(_LOOKALIKE.sub(r"[hidden:\1", output), _label)
+    return _replace(_LOOKALIKE.sub(lambda found: f"[hidden:{found[1]}", output), _label)
 
 
 def reveal(stored: str) -> str | None:
@@ -139,7 +139,7 @@ def _pattern(secrets: tuple[str, ...]) -> re.Pattern[str]:
 
 
 def _replace(text: str, replacement: Callable[[str], str]) -> str:
-    present = tuple(secret for secret in _secrets() if secret in text)
+    present = tuple(filter(text.__contains__, _secrets()))
     return _pattern(present).sub(lambda found: replacement(found[0]), text) if present else text
 
 
