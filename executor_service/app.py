@@ -19,6 +19,7 @@ from pathlib import Path
 import grpc
 
 from executor_service.delivery.assembly import Delivery, open_delivery
+from executor_service.delivery.journal import Journal
 from executor_service.engine.dispatch import Dispatcher
 from executor_service.engine.driver import Driver
 from executor_service.engine.execution import Execution
@@ -87,7 +88,8 @@ async def open_executor(
             pods = _open_pod_launcher(settings, holder, launcher, workflows, is_alive)
             launcher = await stack.enter_async_context(pods)
 
-        held = HeldRuns(Slots(settings.max_runs), delivery.journal, settings.shares_runs)
+        open_journal = partial(Journal, delivery.appender)
+        held = HeldRuns(Slots(settings.max_runs), open_journal, settings.shares_runs)
         ACTIVE.track(held.by_id.__len__)
         stack.enter_context(before_each_scrape(partial(gauges.count_runs, database)))
         # A server's renewals must not queue behind a burst of other work.

@@ -103,8 +103,6 @@ class Batcher(Generic[Item, Result]):
 
     async def _work(self) -> None:
         while self._waiting:
-            # Tasks that are ready to run get the chance to join.
-            await asyncio.sleep(0)
             await self._gathering.wait(self._has_all_callers)
             batch, size = [], 0
             while self._waiting and size < self._largest:
@@ -112,6 +110,9 @@ class Batcher(Generic[Item, Result]):
                 size += self._size(batch[-1][0])
             await self._answer(batch)
             self._gathering.note_batch(len(batch))
+            if self._waiting:
+                # Those that were just answered get the chance to join them.
+                await asyncio.sleep(0)
 
     def _has_all_callers(self) -> bool:
         return len(self._waiting) >= min(self._callers(), self._largest)

@@ -6,7 +6,7 @@ from contextlib import AsyncExitStack, asynccontextmanager, suppress
 
 import grpc
 
-from executor_service.delivery.journal import Appender, Journal
+from executor_service.delivery.journal import Appender
 from executor_service.delivery.ledger import Ledger
 from executor_service.delivery.losses import LossCheck
 from executor_service.delivery.patience import Outage
@@ -37,10 +37,6 @@ class Delivery:
         self.writer = RunWriter(database, self.shipper)
         self.ledger = Ledger(accounting, database, self.shipper)
         self.appender = Appender(database, self.shipper, self.storage)
-
-    def journal(self, run_id: str, invocation: int, on_fenced: Callable[[], None]) -> Journal:
-        """For an invocation that `writer` has just begun."""
-        return Journal(self.appender, run_id, invocation, on_fenced)
 
 
 @asynccontextmanager

@@ -2,20 +2,23 @@
 
 import time
 from collections import deque
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from functools import partial
+from itertools import chain, repeat
 from weakref import WeakSet
+
+from msgspec.structs import asdict
 
 from executor_service.delivery.milestones import Milestones
 from executor_service.delivery.patience import Outage
 from executor_service.delivery.shipper import Shipper
-from executor_service.store.outbox import APPEND, EventBatch
+from executor_service.store.outbox import APPEND, APPEND_NEW, EventBatch
 from runtally_api.accounting.v1.events_pb2 import Event
 from service_kit.batching import Batcher
 from service_kit.crash_points import crash_point
 from service_kit.database import Database
 from service_kit.errors import RuntallyError, Unavailable
-from service_kit.statements import Returned, Row
+from service_kit.statements import Returned, Row, Template
 
 _COMMIT_BYTES = 1024 * 1024
 _COMMIT_JOURNALS = 64
@@ -114,9 +117,12 @@ class Appender:
         # Runs are locked by id, as for a change of status, so that the two cannot deadlock.
         journals = sorted(journals, key=lambda journal: journal.run_id)
         batches = {each: each.next_batch(_COMMIT_BYTES // len(journals)) for each in journals}
-        rows = [dict(batch._asdict(), needs_run=each.holds_run) for each, batch in batches.items()]
+        rows = [dict(asdict(batch), needs_run=each.holds_run) for each, batch in batches.items()]
+        # A second try may find its batches stored, if only the answer to the first was lost.
+        first = APPEND_NEW if all(journal.holds_run for journal in journals) else APPEND
+        commit = partial(self._commit, chain([first], repeat(APPEND)), rows)
         crash_point("executor.outbox.before_commit")
-        keys = await self._outage.retry_until_available(partial(self._commit, rows), RuntallyError)
+        keys = await self._outage.retry_until_available(commit, RuntallyError)
         crash_point("executor.outbox.after_commit")
         passed = {(run_id, invocation) for run_id, invocation, _ in keys}
         for journal, batch in batches.items():
@@ -126,9 +132,9 @@ class Appender:
             journal.settle(batch if is_stored else None)
         return [None] * len(journals)
 
-    async def _commit(self, rows: Sequence[Row]) -> Returned:
+    async def _commit(self, tries: Iterator[Template], rows: Sequence[Row]) -> Returned:
         try:
-            return (await self._database.commit([APPEND.of(rows)]))[0]
+            return (await self._database.commit([next(tries).of(rows)]))[0]
         except RuntallyError:
             raise
         except Exception as error:

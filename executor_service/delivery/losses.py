@@ -10,6 +10,7 @@ from contextlib import suppress
 from typing import Any
 
 import grpc
+from msgspec.structs import asdict
 from sqlalchemy import Connection, Row, select, tuple_
 
 from executor_service.delivery.events import invocation_started
@@ -72,7 +73,7 @@ class LossCheck:
             }
             lost = {each: written_at[each] for each in await self._lost_among(list(written_at))}
             batches = await self._database.read(_replacements, lost)
-            rows = [dict(batch._asdict(), needs_run=False) for batch in batches]
+            rows = [dict(asdict(batch), needs_run=False) for batch in batches]
             await self._database.commit([APPEND.of(rows)])
             for batch in batches:
                 self._shipper.push(batch)

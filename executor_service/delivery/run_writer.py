@@ -1,12 +1,13 @@
 """Creates runs and changes their status. Each change is one compare-and-set."""
 
-from collections.abc import Awaitable, Sequence
+from asyncio import Future
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
 import msgspec
 from msgspec import Struct
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 from sqlalchemy import Boolean, case, column, update
 
 from executor_service.delivery.events import invocation_started
@@ -46,7 +47,7 @@ class RunWriter:
         self._shipper = shipper
         self._changes = Batcher(self._commit, 500)
 
-    def write(self, change: Change) -> Awaitable[Run | None]:
+    def write(self, change: Change) -> Future[Run | None]:
         """Resolves to the run as stored, or to None if it had changed or existed already.
 
         The event that opens an invocation is written with its claim, so that none is without one.
@@ -74,7 +75,7 @@ class RunWriter:
                 stored_files.insertion([change.files for change in changes if change.files]),
                 creation([change.new for change in changes if not change.old]),
                 _swap([(each.old, _without_secrets(each.new)) for each in changes if each.old]),
-                OPEN_INVOCATION.of([batch._asdict() for batch in openings.values()]),
+                OPEN_INVOCATION.of(list(map(asdict, openings.values()))),
                 RECORD.of(actions),
             ]
         )

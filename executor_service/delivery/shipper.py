@@ -8,6 +8,8 @@ from functools import partial
 from itertools import islice
 from typing import Protocol
 
+from msgspec.structs import replace
+
 from executor_service.delivery.milestones import Milestones
 from executor_service.delivery.patience import Outage, is_set_within
 from executor_service.delivery.stream import EventStream, refusals
@@ -151,7 +153,7 @@ class Shipper:
             set_aside = partial(self._outbox.set_aside, refused)
             await self._storage.retry_until_available(set_aside, RuntallyError)
         for _ in batches:
-            self._acknowledged.append(self._queue.popleft()._replace(events=b""))
+            self._acknowledged.append(replace(self._queue.popleft(), events=b""))
         self._backlog_bytes -= size
         self._untidy.set()
         self._progress.advance(len(batches))

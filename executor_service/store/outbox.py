@@ -5,8 +5,10 @@ import time
 from collections.abc import AsyncIterator, Sequence
 from itertools import groupby
 from operator import attrgetter
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
+from msgspec import Struct
+from msgspec.structs import asdict
 from sqlalchemy import (
     Boolean,
     ColumnElement,
@@ -40,7 +42,7 @@ _KEY = (outbox.c.run_id, outbox.c.invocation, outbox.c.last_sequence)
 _SIZES = select(func.length(outbox.c.events)).order_by(*_KEY).limit(5000)
 
 
-class EventBatch(NamedTuple):
+class EventBatch(Struct, frozen=True, order=True, gc=False):
     """Consecutive events of one invocation: one row of the outbox."""
 
     run_id: str
@@ -58,8 +60,8 @@ class EventBatch(NamedTuple):
 
 
 def _insert_where(given: Given, insert: Insert, condition: ColumnElement[bool]) -> Any:
-    rows = select(*[given[name] for name in EventBatch._fields]).where(condition)
-    return insert(outbox).from_select(EventBatch._fields, rows)
+    rows = select(*[given[each.key] for each in outbox.c]).where(condition)
+    return insert(outbox).from_select(outbox.c.keys(), rows)
 
 
 def _was_stored(given: Given) -> ColumnElement[bool]:
@@ -74,11 +76,19 @@ def _was_stored(given: Given) -> ColumnElement[bool]:
     return waiting | gone
 
 
-def _append(given: Given, insert: Insert) -> Any:
+def _fence(given: Given) -> ColumnElement[bool]:
     is_current = (runs.c.invocation == given["invocation"]) & (runs.c.status == "running")
-    fence = select(is_current).where(runs.c.id == given["run_id"]).with_for_update(read=True)
+    run = select(is_current).where(runs.c.id == given["run_id"])
+    return run.with_for_update(read=True).scalar_subquery()
+
+
+def _append_new(given: Given, insert: Insert) -> Any:
+    return _insert_where(given, insert, _fence(given)).returning(*_KEY)
+
+
+def _append(given: Given, insert: Insert) -> Any:
     # A commit whose answer was lost is made again, perhaps after a takeover. It still stands.
-    allowed = ~given["needs_run"] | fence.scalar_subquery() | _was_stored(given)
+    allowed = ~given["needs_run"] | _fence(given) | _was_stored(given)
     statement = _insert_where(given, insert, allowed)
     again = {"events": statement.excluded.events}
     return statement.on_conflict_do_update(index_elements=_KEY, set_=again).returning(*_KEY)
@@ -117,6 +127,8 @@ def _delete(given: Given, _insert: Insert) -> Any:
 # Stores batches and returns their keys. One that `needs_run` is stored only while its invocation
 # holds the run: this is the fence. Appending again is harmless.
 APPEND = Template([*outbox.c, column("needs_run", Boolean)], _append)
+# The same at less cost, for batches that need their runs and have never been offered.
+APPEND_NEW = Template(outbox.c, _append_new)
 # Follows a claim in its transaction. If another claim won, that one has stored the first event.
 OPEN_INVOCATION = Template(outbox.c, _open)
 _NOTE_SHIPPED = Template(shipped.c, _note_shipped)
@@ -152,7 +164,7 @@ class OutboxTable:
             span = list(group)
             first, last = span[0], span[-1]
             receipt = {"sequence": last.last_sequence, "acknowledged_at": times[last.run_id]}
-            rows.append(dict(last._asdict(), first=first.last_sequence, **receipt))
+            rows.append(dict(asdict(last), first=first.last_sequence, **receipt))
         await self._database.commit(
             [each.of(rows) for each in (_NOTE_SHIPPED, _NOTE_RECEIPT, _DELETE)]
         )

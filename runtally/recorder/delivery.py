@@ -9,6 +9,7 @@ from contextlib import AbstractAsyncContextManager, aclosing, suppress
 from typing import TYPE_CHECKING
 
 import grpc
+from msgspec.structs import replace
 
 from executor_service.delivery.patience import Outage, is_set_within
 from executor_service.delivery.shipper import Shipper
@@ -105,7 +106,7 @@ class _SpoolOutbox:
             if waiting.events[0].sequence == 1:
                 await self._claim_invocation(waiting)
             else:
-                yield [EventBatch.of(waiting.events)._replace(run_id=writer)]
+                yield [replace(EventBatch.of(waiting.events), run_id=writer)]
                 after = waiting.events[-1].sequence
 
     async def remove(self, batches: Sequence[EventBatch]) -> None:

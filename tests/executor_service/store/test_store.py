@@ -8,7 +8,7 @@ from unittest.mock import Mock
 
 import psycopg
 import pytest
-from msgspec.structs import replace
+from msgspec.structs import asdict, astuple, replace
 
 from executor_service.app import SCHEMA
 from executor_service.delivery.journal import Appender, Journal
@@ -82,7 +82,7 @@ def batch(invocation, last_sequence, run_id="a1"):
 
 
 async def append(database, last_sequence, needs_lease=True):
-    row = dict(batch(1, last_sequence)._asdict(), needs_run=needs_lease)
+    row = dict(asdict(batch(1, last_sequence)), needs_run=needs_lease)
     return await database.commit([APPEND.of([row])]) == [[("a1", 1, last_sequence)]]
 
 
@@ -91,7 +91,8 @@ def acknowledge(database, *keys):
 
 
 async def waiting(database):
-    return [each[:3] async for page in OutboxTable(database).stored(None, 1e18) for each in page]
+    pages = OutboxTable(database).stored(None, 1e18)
+    return [astuple(each)[:3] async for page in pages for each in page]
 
 
 async def listed_actions(database):
@@ -146,6 +147,37 @@ async def test_a_commit_made_again_after_a_takeover_still_stands(database):
     assert await append(database, 2)
     await acknowledge(database, (1, 2))
     assert await append(database, 2)
+
+
+@pytest.mark.parametrize("run_ids", [["a1"], ["a1", "b1"]])
+@pytest.mark.parametrize("answer_is_lost", [False, True])
+async def test_a_journal_stores_each_event_once_until_it_is_fenced(
+    database, monkeypatch, run_ids, answer_is_lost
+):
+    held = [await create(database, run_id) for run_id in run_ids]
+    appender, commit = Appender(database, Mock(), Outage("it")), database.commit
+    journals = [Journal(appender, run.id, 1, Mock()) for run in held]
+
+    async def lose_the_answer(statements):
+        monkeypatch.setattr(database, "commit", commit)
+        await commit(statements)
+        raise Unavailable("the connection was cut")
+
+    async def start_a_node_in_each():
+        for journal in journals:
+            journal.add(Event(node_id="n", node_started={}))
+        await asyncio.gather(*[journal.commit() for journal in journals])
+
+    if answer_is_lost:
+        monkeypatch.setattr(database, "commit", lose_the_answer)
+    await start_a_node_in_each()
+    await take_over(database, held[0])
+    await start_a_node_in_each()
+    await appender.close()
+
+    assert [journal.holds_run for journal in journals] == [run_id == "b1" for run_id in run_ids]
+    stored = [("a1", 1, 1), ("a1", 1, 2), ("a1", 2, 1), ("b1", 1, 1), ("b1", 1, 2), ("b1", 1, 3)]
+    assert await waiting(database) == [key for key in stored if key[0] in run_ids]
 
 
 async def test_a_commit_locks_runs_in_the_order_of_a_change_of_status(postgres_url):
