@@ -87,7 +87,8 @@ class Ledger:
 
     async def next_invocation(self, run: Run) -> int:
         """A number that is free even if our database was restored from an old backup."""
-        latest = await self._last_event_after(run.id, await self._last_written(run))
+        written = await self._last_written(run) if run.invocation else (0, 0)
+        latest = await self._last_event_after(run.id, written)
         if latest is None:
             return run.invocation + 1
         # Asked again, because a former holder may have written more in the meantime.

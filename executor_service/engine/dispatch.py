@@ -21,6 +21,7 @@ from executor_service.lifecycle.table import advance
 from executor_service.store import runs
 from executor_service.store.actions import Action
 from executor_service.store.files import Files
+from service_kit.batching import Batcher
 from service_kit.crash_points import crash_point
 from service_kit.database import Database
 from service_kit.errors import ResourceExhausted, Unavailable
@@ -46,7 +47,7 @@ class Dispatcher:
         self._held = held
         self._lease = lease
         self._max_queued = max_queued
-        self._queueing = asyncio.Lock()
+        self._queueing = Batcher(self._enqueue, 500)
         # Runs that the database may show as ours before they are held.
         self._claiming: Counter[str] = Counter()
         # When last seen, runs were waiting, so a new one may not go ahead of them.
@@ -91,18 +92,24 @@ class Dispatcher:
         if self._max_queued is None or not (self.backlog or held.draining or not held.slots.free):
             number = await self._delivery.ledger.next_invocation(old) if old else 1
             return await self.claim(change, number)
-        async with self._queueing:
-            waiting = await self._database.read(runs.count_queued, change.new.team)
-            if waiting >= self._max_queued:
-                whose = f" of team {change.new.team}" if change.new.team else ""
+        written = await self._queueing.submit(change)
+        return written.result()
+
+    async def _enqueue(self, changes: list[Change]) -> list[asyncio.Future[Run | None]]:
+        """If there is no room for all, the batch is split until those that fit are queued."""
+        for team, joining in Counter(change.new.team for change in changes).items():
+            waiting = await self._database.read(runs.count_queued, team)
+            if waiting + joining > (self._max_queued or 0):
+                whose = f" of team {team}" if team else ""
                 raise ResourceExhausted(
                     f"this executor is busy and {waiting} runs{whose} are queued, which is the "
                     "limit; try again later, or add executors"
                 )
-            stored = await self._delivery.writer.write(change)
+        writes = [self._delivery.writer.write(change) for change in changes]
+        await asyncio.wait(writes)
         self.backlog = True
-        held.slots.freed.set()
-        return stored
+        self._held.slots.freed.set()
+        return writes
 
     def claim(
         self, change: Change, number: int, *, takes_slot: bool = True, hold: Paused | None = None

@@ -146,15 +146,16 @@ class Upkeep:
                 self._lease.others_may_have_lapsed(asked_at, now)  # It keeps track of the clock.
                 dispatcher.backlog = False
                 return []
-        turns = self._last_turns
+        # One of our own runs may end between the read and its answer.
+        turns, in_hand = self._last_turns, set(held.by_id)
         found, now = await database.read(runs.claimable, database, holder, EMBEDDED, room, turns)
         if not self._lease.others_may_have_lapsed(asked_at, now):
             found = [run for run in found if run.holder in (None, holder)]
         found += await database.read(runs.due, time.time(), room)
-        found = [run for run in found if not dispatcher.has_in_hand(run.id)][:room]
+        found = [r for r in found if not (r.id in in_hand or dispatcher.has_in_hand(r.id))][:room]
         for run in found:
             turns[run.team] = max(turns.values(), default=0) + 1
-        dispatcher.backlog = bool(found)
+        dispatcher.backlog = len(found) == room
         return found
 
     async def _take(self, found: list[Run]) -> bool:

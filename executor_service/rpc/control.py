@@ -254,6 +254,8 @@ class RunControl:
                 return ended
         elif run.id not in held.given_up:
             await held.await_news(run.id, seconds or _POLL_SECONDS)
+            if invocation := held.by_id.get(run.id):
+                return invocation.run
         if reason := held.given_up.get(run.id):
             raise Unavailable(f"{reason}; once that is mended, {run.command('resume')} goes on")
         with suppress(Unavailable):  # The next look tries again.

@@ -2,6 +2,7 @@
 
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import grpc
@@ -130,6 +131,23 @@ def test_the_queue_is_bounded_and_first_come_first_served(shared):
     assert Path(shared.cli.env["HOME"], "order").read_text().split() == ["0", "1", "2"]
     release(shared, "busy2")
     assert {result(first.settled(run))[0] for run in busy} == {"completed"}
+
+
+def test_starts_that_arrive_together_fill_the_queue_exactly(shared):
+    executor, names = shared.executors[0], ("full1", "full2")
+    started = []
+    for each, name in zip(shared.executors, names, strict=True):
+        started.append(each.submit(source("w", held(name, 1, 1))))
+        wait_for_node(shared, name)
+
+    answers = at_once(*[partial(executor.submit, source("w", bash("a", "true")))] * 10)
+
+    assert answers.count(grpc.StatusCode.RESOURCE_EXHAUSTED) == 7
+    assert shared.sql("SELECT count(*) FROM executor_runs WHERE status = 'pending'") == [(3,)]
+    for name in names:
+        release(shared, name)
+    started += [each for each in answers if isinstance(each, api.Run)]
+    assert [result(executor.settled(run))[0] for run in started] == ["completed"] * 5
 
 
 def test_a_parent_that_waits_for_its_children_holds_no_slot(shared):
