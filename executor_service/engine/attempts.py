@@ -20,22 +20,10 @@ class LiveAttempt:
     # Set once it has finished.
     spending: Spending = Spending([])  # noqa: RUF009 - it is never changed
 
-    @property
-    def has_counts(self) -> bool:
-        return self.spending.has_counts
-
     def record(self, news: News) -> None:
         self.events.record_usage(self.number, news.responses, news.session_id, news.activity)
         if news.responses:
             self.on_usage()
 
     def end(self, outcome: Tried, note: AttemptNote) -> None:
-        spending = self.spending
-        self.events.record_end(
-            outcome,
-            note,
-            sent=spending.sent,
-            responses=spending.responses,
-            all_reported=spending.all_reported,
-            session_id=spending.session_id,
-        )
+        self.events.record_end(outcome, note, self.spending)

@@ -139,7 +139,7 @@ class BudgetKeeper:
 
     async def note_answer(self, attempt: LiveAttempt) -> None:
         """An answer whose cost is unknown must not pass as zero, even after a crash."""
-        if self._limited and not attempt.has_counts:
+        if self._limited and not attempt.spending.has_counts:
             top = self._invocation.top
             before = top.run
             top.note_unmeasured(attempt.events.node_id)

@@ -10,10 +10,12 @@ from executor_service.delivery.journal import Journal
 from executor_service.graph.model import Continuation, Node, Work
 from executor_service.graph.outcomes import Completed, Failed, Skipped, Stopped
 from executor_service.graph.recovery import AttemptNote
+from executor_service.launchers.interface import Spending, Tried
 from runtally_api.accounting.v1.events_pb2 import Event, Usage
 from service_kit.masking import conceal
 
 _RESPONSES_PER_EVENT = 500
+_FREE = Spending([], sent=True)
 
 
 @dataclass(slots=True)
@@ -65,19 +67,11 @@ class NodeEvents:
             news.attempt_invocation = of_invocation
             self.journal.add(event)
 
-    def record_end(
-        self,
-        outcome: Completed | Failed | Stopped,
-        note: AttemptNote,
-        *,
-        sent: bool = True,
-        responses: Sequence[Usage] = (),
-        all_reported: bool = True,
-        session_id: str = "",
-    ) -> None:
+    def record_end(self, outcome: Tried, note: AttemptNote, spending: Spending = _FREE) -> None:
+        responses = spending.responses
         if len(responses) > _RESPONSES_PER_EVENT:
             self.record_usage(self.attempt, responses)
-            responses = ()
+            responses = []
         if isinstance(outcome, Completed):
             if (stored := conceal(outcome.output)) is not outcome.output:
                 outcome = replace(outcome, output=stored)
@@ -86,12 +80,12 @@ class NodeEvents:
                 chunk.output_chunk.text = text
                 self.journal.add(chunk)
         event = self._event(self.attempt)
-        end = write_end(event, outcome, sent)
+        end = write_end(event, outcome, spending.sent)
         write_note(end, note)
         end.responses.extend(responses)
-        if session_id:
-            end.session_id = session_id
-        end.all_reported = all_reported
+        if spending.session_id:
+            end.session_id = spending.session_id
+        end.all_reported = spending.all_reported
         self.journal.add(event)
 
     def record_unstarted(self, outcome: Failed | Stopped | Skipped, note: AttemptNote) -> None:
@@ -102,11 +96,9 @@ class NodeEvents:
             event.node_skipped.reason = outcome.reason
             self.journal.add(event)
         else:
-            self.record_end(outcome, note, sent=False)
+            self.record_end(outcome, note, Spending([], sent=False))
 
-    def record_restored(
-        self, node: Node, outcome: Completed | Failed | Stopped, note: AttemptNote
-    ) -> None:
+    def record_restored(self, node: Node, outcome: Tried, note: AttemptNote) -> None:
         """The node takes an earlier result, its own or a forked run's, at no cost."""
         self.attempt += 1
         event = self._event(self.attempt)

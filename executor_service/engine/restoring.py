@@ -40,12 +40,12 @@ class History:
         self.taken = results_to_take(fork, original, self.snapshot)
 
     def standing(
-        self, record: Recorded | None, node: Node, fingerprint: str, in_loop: bool
+        self, record: Recorded, node: Node, fingerprint: str, in_loop: bool
     ) -> Ended | Paused | None:
         """The recorded outcome, if it is to be taken instead of running the node."""
         run, top = self._invocation.run, self._invocation.top.run
         recovery = run.resume_state.recovery
-        if not (record and still_stands(record, node, fingerprint, recovery, in_loop)):
+        if not still_stands(record, node, fingerprint, recovery, in_loop):
             return None
         if not isinstance(outcome := record.outcome, Completed):
             return outcome

@@ -1,7 +1,7 @@
 """Reads, claims and changes runs for an invocation, which waits out any outage."""
 
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from functools import partial
 from typing import Concatenate, ParamSpec, TypeVar
 
@@ -29,30 +29,27 @@ class RunStore:
     def __init__(self, database: Database, delivery: Delivery, holder: str) -> None:
         self._database = database
         self._delivery = delivery
-        self._patiently = delivery.storage.retry_until_available
+        self.patiently = delivery.storage.retry_until_available
         self._holder = holder
 
     async def read(
         self, work: Callable[Concatenate[Connection, P], T], *args: P.args, **kwargs: P.kwargs
     ) -> T:
-        return await self._patiently(partial(self._database.read, work, *args, **kwargs))
+        return await self.patiently(partial(self._database.read, work, *args, **kwargs))
 
     async def write(
         self, work: Callable[Concatenate[Connection, P], T], *args: P.args, **kwargs: P.kwargs
     ) -> T:
-        return await self._patiently(partial(self._database.write, work, *args, **kwargs))
+        return await self.patiently(partial(self._database.write, work, *args, **kwargs))
 
     async def change(self, old: Run | None, new: Run) -> Run | None:
         """The run as stored, or None if someone else changed or created it first."""
-        if stored := await self._patiently(partial(self._delivery.writer.write, Change(old, new))):
+        if stored := await self.patiently(partial(self._delivery.writer.write, Change(old, new))):
             return stored
         # If the answer to a commit is lost, the second try finds the run changed by the first.
         stored = await self.read(runs.get, new.id)
         is_ours = stored and _what_changes(stored) == _what_changes(new)
         return stored if is_ours else None
-
-    async def patiently(self, action: Callable[[], Awaitable[T]]) -> T:
-        return await self._patiently(action)
 
     async def is_over(self, run_id: str) -> bool:
         return await self.read(retention.is_over, run_id)

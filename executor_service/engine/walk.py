@@ -154,26 +154,26 @@ class Walk:
 
     async def _visit(self, node: Node) -> Outcome:
         record, fingerprint = self._record_of(node), self._fingerprints.of(node)
-        standing = partial(self._tools.history.standing, in_loop=bool(self._iteration))
+        history, in_loop = self._tools.history, bool(self._iteration)
         # A superseded node runs after all if its check has run again, and passed.
-        is_reprieved = was_superseded(record) and node.id not in self._progress.superseded
-        if not is_reprieved and (restored := standing(record, node, fingerprint)):
-            return restored
-        events = self._tools.history.events_of(node.ledger_id, self._iteration)
+        may_stand = node.id in self._progress.superseded or not was_superseded(record)
+        if may_stand and record and (kept := history.standing(record, node, fingerprint, in_loop)):
+            return kept
+        events = history.events_of(node.ledger_id, self._iteration)
         outcome: Outcome | None
         if outcome := self._reason_not_to_start(node):
             events.record_unstarted(outcome, AttemptNote(fingerprint))
-        elif outcome := None if record else self._tools.history.taken.get(node.ledger_id):
+        elif outcome := None if record else history.taken.get(node.ledger_id):
             events.record_restored(node, outcome, AttemptNote(fingerprint))
         elif (earlier := record and record.earlier) and isinstance(
-            outcome := standing(earlier, node, fingerprint), Completed | Paused
+            outcome := history.standing(earlier, node, fingerprint, in_loop), Completed | Paused
         ):
             if isinstance(outcome, Completed):
                 events.record_restored(node, outcome, earlier.note)
         else:
             outcome = await self._run_in_scope(node, events, fingerprint, record)
-        if isinstance(outcome, Paused | Cancelled):
-            self._tools.history.note_pause(events)
+        if isinstance(outcome, (Paused, Cancelled)):
+            history.note_pause(events)
         elif node.output_type and isinstance(outcome, Completed):
             write, folders = self._tools.errands.write_typed_output, self._tools.folders
             with suppress(OSError, RuntallyError):  # The format makes this file best effort.

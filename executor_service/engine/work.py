@@ -97,13 +97,16 @@ class WorkRunner:
             node, work, events, step, scope, note := self._units.number(note), way
         ):
             attempt, outcome = tried
+            if isinstance(outcome, Completed):
+                attempt.end(outcome, note)
+                return outcome
             is_lost = isinstance(outcome, Failed) and outcome.kind is FailureKind.SESSION_LOST
             if is_lost and isinstance(way, Continuation):
                 attempt.end(outcome, replace(note, will_retry=True))
                 way = SESSION_IS_GONE
                 continue
             tries, now = tries + 1, time.time()
-            if attempt.has_counts or not note.since:
+            if attempt.spending.has_counts or not note.since:
                 note = replace(note, since=now)
             delay = retry_delay_seconds(
                 work.retry, tries, outcome, now, is_model_call=bool(work.provider)

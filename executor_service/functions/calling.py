@@ -55,7 +55,7 @@ async def call_function(
         result = start()
     else:
         result = await in_thread(start)
-    if isinstance(result, Completed | Failed):
+    if isinstance(result, (Completed, Failed)):
         return result
     try:
         return _outcome_of(await containing_exits(result))

@@ -58,7 +58,7 @@ class Progress:
 
     def end(self, node: Node, outcome: Outcome) -> dict[str, Stopped]:
         """Returns the nodes that this outcome supersedes, and why."""
-        if isinstance(outcome, Paused | Cancelled):
+        if isinstance(outcome, (Paused, Cancelled)):
             self.unfinished[node.id] = outcome
             return {}
         self._outcomes[node.id] = outcome = as_others_see_it(node, outcome)
