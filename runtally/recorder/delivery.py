@@ -24,6 +24,7 @@ from runtally_api.accounting.v1.events_pb2 import Event
 from service_kit.background import in_background
 from service_kit.channels import rpc_errors
 from service_kit.errors import NotFound, RuntallyError, Unavailable
+from service_kit.run_ids import is_executors
 
 if TYPE_CHECKING:
     from runtally_api.accounting.v1.accounting_pb2_grpc import AccountingServiceAsyncStub
@@ -125,7 +126,9 @@ class _SpoolOutbox:
             await asyncio.to_thread(self._spool.remove, waiting.writer, 1)
             return
         latest = await _latest_invocation(accounting, first.run_id)
-        if latest and await _began_elsewhere(accounting, first.run_id):
+        if is_executors(first.run_id) or (
+            latest and await _began_elsewhere(accounting, first.run_id)
+        ):
             # Its owner numbers the invocations itself, and its next one would collide with ours.
             await asyncio.to_thread(self._spool.move, waiting, Place.SUB_RUN)
             return

@@ -6,6 +6,7 @@ from runtally_api.accounting.v1 import accounting_pb2 as pb
 from runtally_api.accounting.v1 import actions_pb2, budgets_pb2
 from runtally_api.accounting.v1.events_pb2 import Event
 from service_kit.errors import InvalidArgument, NotFound
+from service_kit.run_ids import new_run_id
 from tests.support.ledger import PRICES, Script, cents
 
 RESPONSE = "msg_0123456789"
@@ -40,6 +41,8 @@ async def test_a_named_sender_adds_only_to_its_own_runs_and_sessions(ledger):
     await ledger.send(*sent_by("ann", "red", Script("anns").call("a", cents(1)), observed()))
     for user, team, event, is_stored in [
         ("ann", "red", Script("reds", 2), False),
+        ("ann", "red", Script(new_run_id()), False),
+        ("ann", "red", Script("0123456789abcdef" * 2), True),
         ("bob", "red", Script("anns", 2), False),
         ("ann", "red", Script("anns", 2), True),
         ("bob", "blue", Script("child", parent_run_id="reds"), False),
