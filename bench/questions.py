@@ -20,6 +20,7 @@ from bench.ledger import MODELS, MONTH, MONTH_SECONDS, ZONES, _check, _ledger, _
 from bench.timings import print_table, rounded
 from runtally.reports.spend import gather_spend, spend_request
 from runtally_api.accounting.v1.events_pb2 import Event
+from service_kit import bulk
 from service_kit.database import Database, sqlite_url
 from tests.support.postgres import Postgres
 
@@ -54,7 +55,7 @@ def fill(connection: Connection, runs: int) -> None:
         for node in range(10):
             model = postings.name_model((MODELS[(variant + node) % 3], "", ""))
             nodes.append({"v": variant, "o": origin, "m": model, "n": f"{workflow}-step-{node}"})
-    spend.save_traits(connection, postings.traits, afresh=False)
+    bulk.write_together(connection, spend.saving_traits(postings.traits))
     run = connection.exec_driver_sql
     run("CREATE TEMP TABLE nodes (variant bigint, origin bigint, model bigint, node text)")
     connection.execute(text("INSERT INTO nodes VALUES (:v, :o, :m, :n)"), nodes)

@@ -7,8 +7,8 @@ written as SQL, since SQLAlchemy is slow over thousands of parameters and has no
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache
-from itertools import chain
-from typing import Any, Literal
+from itertools import chain, starmap
+from typing import Any, Literal, NamedTuple
 
 from msgspec import json
 from sqlalchemy import (
@@ -27,6 +27,7 @@ from sqlalchemy import (
     select,
     text,
 )
+from sqlalchemy.exc import DBAPIError
 
 from service_kit.statements import compiled_for, insert_in
 
@@ -43,6 +44,12 @@ _NEW_VALUE: dict[str, Callable[[Any, Any], Any]] = {
 }
 
 
+class Write(NamedTuple):
+    table: Table
+    rows: Sequence[Sequence[Any]]
+    on_conflict: OnConflict
+
+
 def is_sqlite(connection: Connection) -> bool:
     return connection.dialect.name == "sqlite"
 
@@ -51,22 +58,27 @@ def write_rows(
     connection: Connection, table: Table, rows: Sequence[Sequence[Any]], on_conflict: OnConflict
 ) -> None:
     """Rows are written, and so locked, in their order."""
-    if rows and not is_sqlite(connection):
-        arrays = tuple(map(_as_array, table.columns, zip(*rows, strict=True)))
-        connection.exec_driver_sql(_postgres_insert(table, on_conflict), arrays)
-        return
-    for start in range(0, len(rows), _MAX_SQLITE_ROWS):
-        some = rows[start : start + _MAX_SQLITE_ROWS]
-        # Padded to a power of two, so that the few statements stay in the driver's cache.
-        size = 1 << (len(some) - 1).bit_length()
-        padding = [0] * len(table.columns) * (size - len(some))
-        values = (*chain.from_iterable(some), *padding, len(some))
-        connection.exec_driver_sql(_sqlite_insert(table, size, on_conflict), values)
+    write_together(connection, Write(table, rows, on_conflict))
+
+
+def write_together(connection: Connection, *writes: Write) -> None:
+    """One round trip on PostgreSQL. The tables must differ, and may be written in any order."""
+    if is_sqlite(connection):
+        for write in writes:
+            _write_to_sqlite(connection, *write)
+    elif wanted := [write for write in writes if write.rows]:
+        statement = _postgres_inserts(*[(write.table, write.on_conflict) for write in wanted])
+        arrays = [
+            _as_array(column, values)
+            for table, rows, _ in wanted
+            for column, values in zip(table.columns, zip(*rows, strict=True), strict=True)
+        ]
+        _run(connection, statement, arrays)
 
 
 def read_rows(
     connection: Connection, table: Table, by: str, keys: Sequence[Sequence[Any]], columns: str
-) -> Sequence[Any]:
+) -> Sequence[tuple[Any, ...]]:
     """The rows whose columns `by`, which must lead an index, equal one of `keys`.
 
     `by` is such as "a, b", or "a or b" to look in two indexes. A row found in both comes twice.
@@ -74,8 +86,7 @@ def read_rows(
     if not keys:
         return ()
     selects = [_select(table, each, columns, is_sqlite(connection)) for each in by.split(" or ")]
-    parameters = _as_json(keys) * len(selects)
-    return connection.exec_driver_sql(" UNION ALL ".join(selects), parameters).all()
+    return _run(connection, " UNION ALL ".join(selects), _as_json(keys) * len(selects))
 
 
 def delete_rows(
@@ -83,8 +94,7 @@ def delete_rows(
 ) -> None:
     """Of the rows that `read_rows` would find, those that meet the SQL condition `only`."""
     if keys:
-        statement = f"{_delete(table, by, is_sqlite(connection))} AND {only}"
-        connection.exec_driver_sql(statement, _as_json(keys))
+        _run(connection, f"{_delete(table, by, is_sqlite(connection))} AND {only}", _as_json(keys))
 
 
 def is_one_of(
@@ -100,7 +110,28 @@ def lock_names(connection: Connection, names: Iterable[int]) -> None:
     """Until it ends, no other transaction gets any of them. SQLite has one writer anyway."""
     if not is_sqlite(connection):
         for name in sorted(names):
-            connection.exec_driver_sql("SELECT pg_advisory_xact_lock(%s)", (name,))
+            _run(connection, "SELECT pg_advisory_xact_lock(%s)", (name,))
+
+
+def _run(connection: Connection, statement: str, parameters: Sequence[Any]) -> Sequence[Any]:
+    """On the driver itself, since SQLAlchemy would take longer than a small statement does."""
+    try:
+        cursor = connection.connection.execute(statement, parameters)
+        return cursor.fetchall() if cursor.description else ()
+    except connection.dialect.loaded_dbapi.Error as error:
+        raise DBAPIError(None, None, error) from None
+
+
+def _write_to_sqlite(
+    connection: Connection, table: Table, rows: Sequence[Sequence[Any]], on_conflict: OnConflict
+) -> None:
+    for start in range(0, len(rows), _MAX_SQLITE_ROWS):
+        some = rows[start : start + _MAX_SQLITE_ROWS]
+        # Padded to a power of two, so that the few statements stay in the driver's cache.
+        size = 1 << (len(some) - 1).bit_length()
+        padding = [0] * len(table.columns) * (size - len(some))
+        values = (*chain.from_iterable(some), *padding, len(some))
+        _run(connection, _sqlite_insert(table, size, on_conflict), values)
 
 
 def _as_json(rows: Sequence[Sequence[Any]]) -> tuple[str]:
@@ -129,8 +160,9 @@ def _select(table: Table, by: str, columns: str, sqlite: bool) -> str:
 @cache
 def _delete(table: Table, by: str, sqlite: bool) -> str:
     if sqlite:
+        key = ", ".join(f"json_extract(value, '$[{index}]')" for index in range(by.count(",") + 1))
         # Without the 0, SQLite uses the index only for columns of the same type as the first.
-        matches = f"(0, {by}) IN ({_select(table, by, f'0, {by}', sqlite)})"
+        matches = f"(0, {by}) IN (SELECT 0, {key} FROM json_each(?))"
     else:
         matches = f"ctid = ANY(ARRAY({_select(table, by, 'ctid', sqlite)}))"
     return f"DELETE FROM {table.name} WHERE {matches}"
@@ -144,6 +176,12 @@ def _sqlite_insert(table: Table, rows: int, on_conflict: OnConflict) -> str:
 
 
 @cache
+def _postgres_inserts(*writes: tuple[Table, OnConflict]) -> str:
+    *others, last = starmap(_postgres_insert, writes)
+    named = ", ".join(f"write{number} AS ({other})" for number, other in enumerate(others))
+    return f"WITH {named} {last}" if others else last
+
+
 def _postgres_insert(table: Table, on_conflict: OnConflict) -> str:
     source = f"SELECT {', '.join(map(_from_array, table.columns))}"
     return _insert("postgresql", table, on_conflict).replace(_ROWS, source)
@@ -171,7 +209,6 @@ def _from_json(column: Column[Any], index: int) -> str:
     return f"(item ->> {index})"
 
 
-@cache
 def _insert(dialect: str, table: Table, on_conflict: OnConflict) -> str:
     statement = insert_in(dialect)(table).from_select(table.c, text(_ROWS).columns(*table.c))
     # An error ends the whole transaction, so SQLite need not keep a journal to undo one statement.

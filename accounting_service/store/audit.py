@@ -199,7 +199,8 @@ def repair_sums(connection: Connection, findings: Findings, now: int) -> bool:
     books.lock(connection)
     if _count_rebuilds(connection) != findings.rebuilds:
         return False
-    spend.add(connection, findings.spend_lacks)
+    bulk.write_together(connection, spend.adding(findings.spend_lacks))
+    spend.delete_emptied(connection, findings.spend_lacks)
     trees.save(connection, {id_: trees.added_up(connection, id_) for id_ in findings.wrong_trees})
     bulk.write_rows(connection, rebuilds, [(findings.rebuilds + 1, now)], "fail")
     return True

@@ -142,15 +142,20 @@ class Books:
                 before.close()
             after.close()
 
-        nodes.save(connection, self._changed.items())
-        runs.save(connection, changed)
+        if not post_spend:
+            spend.delete_traits(connection, self._postings.traits)
+        changes = self._postings.rows() if post_spend else {}
+        bulk.write_together(
+            connection,
+            nodes.saving(self._changed.items()),
+            runs.saving(changed),
+            spend.saving_traits(self._postings.traits),
+            spend.adding(changes),
+        )
+        spend.delete_emptied(connection, changes)
         limits.save(connection, self._sessions.values())
         shares = {id_: (self._shares[id_], trees.share_of(run)) for id_, run in changed.items()}
         trees.update(connection, shares)
-        rows = self._postings.rows() if post_spend else {}
-        spend.add(connection, rows)
-        if rows or not post_spend:
-            spend.save_traits(connection, self._postings.traits, afresh=not post_spend)
         return self._postings.by_model
 
     def _settle(self) -> None:

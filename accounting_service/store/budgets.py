@@ -117,15 +117,15 @@ def holds(
     of_runs = runs.load(connection, {key.run_id for key in keys})
     attempts = find_attempts(connection, keys)
     return {
-        (row.scope, key): None
-        if row.made_at < now - RESERVATION_LIFETIME
+        (scope, key): None
+        if made_at < now - RESERVATION_LIFETIME
         else still_held(
-            read_usd("amount", row.amount_usd),
+            read_usd("amount", amount_usd),
             key.invocation,
             of_runs.get(key.run_id),
             attempts.get(key),
         )
-        for row, key in zip(rows, keys, strict=True)
+        for (scope, *_, amount_usd, made_at), key in zip(rows, keys, strict=True)
     }
 
 

@@ -65,7 +65,7 @@ def look_up(
 
     numbers = {row[0] for row in responses}
     keys = [(number,) for number in (*sorted(numbers), *observed)]
-    stored = set(map(tuple, bulk.read_rows(connection, mentions, "name", keys, _COLUMNS)))
+    stored = set(bulk.read_rows(connection, mentions, "name", keys, _COLUMNS))
     if stored or len(numbers) < len(responses):
         first: dict[int, _Row] = {}
         for row in (*responses, *stored):
@@ -79,7 +79,7 @@ def look_up(
 
 def runs_missing(connection: Connection, rows: list[_Row]) -> set[str]:
     """The runs of those rows that the index lacks."""
-    stored = map(tuple, bulk.read_rows(connection, mentions, _COLUMNS, rows, _COLUMNS))
+    stored = bulk.read_rows(connection, mentions, _COLUMNS, rows, _COLUMNS)
     return {row[1] for row in set(rows).difference(stored)}
 
 

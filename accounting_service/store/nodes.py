@@ -128,13 +128,13 @@ def delete_of_runs(connection: Connection, run_ids: list[str]) -> None:
         bulk.delete_rows(connection, table, "run_id", [(run_id,) for run_id in run_ids])
 
 
-def save(connection: Connection, changed: Iterable[tuple[NodeKey, Node]]) -> None:
+def saving(changed: Iterable[tuple[NodeKey, Node]]) -> bulk.Write:
     node_rows = []
     for key, node in changed:
         if len(node.attempts) > MAX_CURRENT_ATTEMPTS and (old := set_old_attempts_apart(node)):
             node_rows.append(_row(key, node.old_pages, old))
         node_rows.append(_row(key, 0, node))
-    bulk.write_rows(connection, nodes, node_rows, "replace")
+    return bulk.Write(nodes, node_rows, "replace")
 
 
 def save_responses_apart(connection: Connection, key: NodeKey, attempt: Attempt) -> None:

@@ -19,7 +19,7 @@ def load(connection: Connection, run_ids: Iterable[str], by: str = "run_id") -> 
     return {run_id: _decode(state) for run_id, state in rows}
 
 
-def save(connection: Connection, changed: Mapping[str, Run]) -> None:
+def saving(changed: Mapping[str, Run]) -> bulk.Write:
     rows = [
         (
             run_id,
@@ -33,7 +33,7 @@ def save(connection: Connection, changed: Mapping[str, Run]) -> None:
         )
         for run_id, run in changed.items()
     ]
-    bulk.write_rows(connection, runs, rows, "replace")
+    return bulk.Write(runs, rows, "replace")
 
 
 def load_with_descendants(connection: Connection, run_ids: Collection[str]) -> dict[str, Run]:

@@ -17,7 +17,6 @@ from sqlalchemy import (
     bindparam,
     case,
     cast,
-    delete,
     false,
     func,
     literal_column,
@@ -51,21 +50,27 @@ _IS_EMPTY = " AND ".join(f"{figure} = 0" for figure in SPEND_FIGURES)
 TIME = "time"
 
 
-def add(connection: Connection, changes: Mapping[SpendKey, Sum]) -> None:
+def adding(changes: Mapping[SpendKey, Sum]) -> bulk.Write:
+    """Call `delete_emptied` once it is written."""
     rows: list[tuple[Any, ...]] = []
     for key, amount in changes.items():
         _add_rows(rows, key, amount)
-    bulk.write_rows(connection, spend, rows, "add")
-    # Each call that ends leaves the rows in which it counted while it ran.
+    return bulk.Write(spend, rows, "add")
+
+
+def delete_emptied(connection: Connection, changes: Mapping[SpendKey, Sum]) -> None:
+    """Each call that ends leaves the rows in which it counted while it ran."""
     left = [key for key, amount in changes.items() if amount.reports < 0 or amount.short < 0]
     bulk.delete_rows(connection, spend, _KEY, left, only=_IS_EMPTY)
 
 
-def save_traits(connection: Connection, named: Mapping[int, Traits], *, afresh: bool) -> None:
-    if afresh:
-        connection.execute(delete(traits).where(traits.c.id.in_(named)))
+def saving_traits(named: Mapping[int, Traits]) -> bulk.Write:
     rows = [(number, *trait) for number, of_id in named.items() for trait in of_id]
-    bulk.write_rows(connection, traits, rows, "skip")
+    return bulk.Write(traits, rows, "skip")
+
+
+def delete_traits(connection: Connection, ids: Iterable[int]) -> None:
+    bulk.delete_rows(connection, traits, "id", [(number,) for number in ids])
 
 
 def load_traits(connection: Connection, ids: Iterable[int]) -> dict[int, dict[str, str]]:

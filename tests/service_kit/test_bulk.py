@@ -1,10 +1,13 @@
+import traceback
 from contextlib import closing
 
 import pytest
 from sqlalchemy import BigInteger, Column, Index, LargeBinary, MetaData, Table, Text, select
+from sqlalchemy.exc import DBAPIError
 
 from service_kit import bulk
 from service_kit.database import Database
+from service_kit.errors import Unavailable
 
 things = Table(
     "things",
@@ -52,3 +55,24 @@ async def test_rows_are_found_and_deleted_by_their_whole_key(database):
     keys = [(1, "a"), (2, "b"), (3, "a"), (4, "c")]
     await database.write(bulk.delete_rows, things, "number, name", keys, only="amount = 0")
     assert await stored(database) == rows[1:]
+
+
+async def test_a_failed_write_stores_nothing_and_quotes_no_value(database):
+    name = "private-" + "output"
+    with pytest.raises(DBAPIError) as caught:
+        await database.write(bulk.write_rows, things, [(1, name, 0, "", b"")] * 2, "fail")
+    assert name not in "".join(traceback.format_exception(caught.value))
+    assert await stored(database) == []
+
+
+async def test_a_connection_that_is_cut_in_a_transaction_is_an_outage(postgres, postgres_url):
+    def write_after_a_cut(connection):
+        backend = connection.exec_driver_sql("SELECT pg_backend_pid()").scalar()
+        postgres.execute(f"SELECT pg_terminate_backend({backend}, 5000)")
+        bulk.write_rows(connection, things, [(1, "a", 0, "", b"")], "fail")
+
+    with closing(Database(postgres_url)) as database:
+        await database.write(things.create)
+        with pytest.raises(Unavailable):
+            await database.write(write_after_a_cut)
+        assert await stored(database) == []
