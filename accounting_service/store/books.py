@@ -10,6 +10,7 @@ from sqlalchemy import Connection
 
 from accounting_service.ledger.entries import Entry
 from accounting_service.ledger.nodes import (
+    Attempt,
     Node,
     NodeKey,
     Position,
@@ -20,6 +21,7 @@ from accounting_service.ledger.nodes import (
     set_responses_apart,
 )
 from accounting_service.ledger.postings import Postings, Side
+from accounting_service.ledger.reports import Report
 from accounting_service.ledger.runs import Run
 from accounting_service.ledger.sessions import Session
 from accounting_service.ledger.settling import Party, party_of
@@ -67,21 +69,22 @@ class Books:
         """Takes in new entries. Those of a node must be in order."""
         known = [key for key in entries_by_node if key[0] in self._before]
         stored = nodes.load_current(self._connection, known)
+        in_order: dict[NodeKey, Node] = {}
         out_of_order: dict[NodeKey, list[Position]] = {}
         for key, entries in entries_by_node.items():
             node = stored.get(key)
             if node is None:
-                node = new_node(entries[0])
+                in_order[key] = new_node(entries[0])
             elif can_apply(node, entries):
                 self._before[key[0]].post(key[1], node)
-                for attempt in node.attempts:
-                    if attempt.merged:
-                        nodes.fetch_responses(self._connection, key, attempt, entries)
+                in_order[key] = node
             else:
                 out_of_order[key] = [(entry.invocation, entry.sequence) for entry in entries]
-                continue
-            apply(node, entries)
-            self._changed[key] = node
+        continued = {key: node for key, node in stored.items() if key in in_order}
+        nodes.fetch_responses(self._connection, continued, entries_by_node)
+        for key, node in in_order.items():
+            apply(node, entries_by_node[key])
+        self._changed.update(in_order)
         if out_of_order:
             self._replace(replay.some_nodes(self._connection, out_of_order))
 
@@ -126,15 +129,8 @@ class Books:
         self._settle()
         changed = {id_: self.runs[id_] for id_ in {*changed_runs, *(k[0] for k in self._changed)}}
         self._after = {id_: Side(self._postings, id_, run) for id_, run in changed.items()}
+        responses = self._merge_responses()
         for key, node in self._changed.items():
-            for attempt in node.attempts:
-                if attempt.settled:
-                    attempt.settled = merged_lines(attempt.settled)
-                if attempt.merged or len(attempt.responses) > MAX_INLINE_RESPONSES:
-                    if node.shared:
-                        set_responses_apart(attempt)
-                    else:
-                        nodes.save_responses_apart(connection, key, attempt)
             self._after[key[0]].post(key[1], node)
         self._post_unchanged_nodes([run_id for run_id in changed if self._has_moved(run_id)])
         for run_id, after in self._after.items():
@@ -148,6 +144,7 @@ class Books:
         bulk.write_together(
             connection,
             nodes.saving(self._changed.items()),
+            nodes.saving_responses(responses),
             runs.saving(changed),
             spend.saving_traits(self._postings.traits),
             spend.adding(changes),
@@ -175,6 +172,20 @@ class Books:
         self._replace(settled)
         if shared:
             self._share_prices(settled)
+
+    def _merge_responses(self) -> list[tuple[NodeKey, Attempt, Report]]:
+        """Keeps the changed nodes small, and returns the responses to store apart from them."""
+        apart = []
+        for key, node in self._changed.items():
+            for attempt in node.attempts:
+                if attempt.settled:
+                    attempt.settled = merged_lines(attempt.settled)
+                if attempt.merged or len(attempt.responses) > MAX_INLINE_RESPONSES:
+                    responses = set_responses_apart(attempt)
+                    # A shared node is built again from its events, so it needs none of them.
+                    if not node.shared:
+                        apart += [(key, attempt, response) for response in responses]
+        return apart
 
     def _share_prices(self, settled: Mapping[NodeKey, Node]) -> None:
         """A figure may have come from another run, which has the description of its price."""

@@ -1,6 +1,6 @@
 """The stored nodes, and the responses that are set apart from them."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cache
 from hashlib import blake2b
 from struct import Struct
@@ -16,7 +16,6 @@ from accounting_service.ledger.nodes import (
     StartOrder,
     bring_response_back,
     set_old_attempts_apart,
-    set_responses_apart,
     start_order,
     went_ahead,
 )
@@ -27,7 +26,7 @@ from service_kit import bulk
 
 # Past these, a node is split so that the cost of an event does not grow with its history.
 MAX_CURRENT_ATTEMPTS = 8
-MAX_INLINE_RESPONSES = 32
+MAX_INLINE_RESPONSES = 8
 
 _KEY = "run_id, node_id, iteration"
 # Big-endian, so that the bytes sort as the numbers do.
@@ -108,13 +107,20 @@ def _current_query() -> Select[Any]:
 
 
 def fetch_responses(
-    connection: Connection, key: NodeKey, attempt: Attempt, entries: Iterable[Entry]
+    connection: Connection, stored: Mapping[NodeKey, Node], new: Mapping[NodeKey, Iterable[Entry]]
 ) -> None:
-    """Brings back the attempt's responses that these entries may replace."""
-    ids = {report.response_id for entry in entries for report in entry.reports}
-    wanted = [(*key, _response_key(attempt, response_id)) for response_id in ids]
-    for (report,) in bulk.read_rows(connection, responses, f"{_KEY}, response", wanted, "report"):
-        bring_response_back(attempt, _decode_report(report))
+    """Brings back those of the nodes' responses that their new entries may replace."""
+    wanted = {
+        (*key, _response_key(attempt, report.response_id)): attempt
+        for key, node in stored.items()
+        for attempt in node.attempts
+        if attempt.merged
+        for entry in new[key]
+        for report in entry.reports
+    }
+    by = f"{_KEY}, response"
+    for row in bulk.read_rows(connection, responses, by, list(wanted), f"{by}, report"):
+        bring_response_back(wanted[row[:-1]], _decode_report(row[-1]))
 
 
 def delete_parts(connection: Connection, keys: Sequence[NodeKey]) -> None:
@@ -137,12 +143,12 @@ def saving(changed: Iterable[tuple[NodeKey, Node]]) -> bulk.Write:
     return bulk.Write(nodes, node_rows, "replace")
 
 
-def save_responses_apart(connection: Connection, key: NodeKey, attempt: Attempt) -> None:
+def saving_responses(apart: Iterable[tuple[NodeKey, Attempt, Report]]) -> bulk.Write:
     rows = [
         (*key, _response_key(attempt, report.response_id), encode(report))
-        for report in set_responses_apart(attempt)
+        for key, attempt, report in apart
     ]
-    bulk.write_rows(connection, responses, rows, "replace")
+    return bulk.Write(responses, rows, "replace")
 
 
 def _row(key: NodeKey, page: int, node: Node) -> tuple[Any, ...]:
