@@ -229,14 +229,15 @@ def take_entry(node: Node, entry: Entry) -> None:
         reason = payload.reason[:MAX_TEXT_LENGTH]
         _end(attempt, End(Outcome.SKIPPED, entry.sequence, entry.time, text=reason))
     else:
-        attempt.session_id = payload.session_id[:MAX_TEXT_LENGTH] or attempt.session_id
-        _note_session(attempt, tidy_name(whole_session(payload.session_id)))
+        if session_id := payload.session_id:
+            attempt.session_id = session_id[:MAX_TEXT_LENGTH]
+            _note_session(attempt, tidy_name(whole_session(session_id)))
         if kind != "usage_reported":
             _end(attempt, _end_of(entry))
 
 
 def _note_session(attempt: Attempt, session_id: str) -> None:
-    if session_id and session_id not in attempt.sessions:
+    if session_id not in attempt.sessions:
         attempt.sessions += (session_id,)
 
 

@@ -26,8 +26,10 @@ MAX_UNACKNOWLEDGED = 16
 EVENTS_PER_COMMIT = 2000
 MAX_PROBLEMS = 1000
 
-CONFLICT = "another event is stored with this run_id, invocation and sequence"
-FOREIGN = "this run or session, or its parent, belongs to another user or team"
+_REFUSALS = {
+    pb.VERDICT_CONFLICT: "another event is stored with this run_id, invocation and sequence",
+    pb.VERDICT_INVALID: "this run or session, or its parent, belongs to another user or team",
+}
 
 TOKENS = metrics.Counter("runtally_tokens_total", "Tokens recorded.", ["model", "leg"])
 COST = metrics.Counter("runtally_cost_usd_total", "List-price cost recorded.", ["model"])
@@ -131,11 +133,9 @@ def _answer(batch: _Batch, verdicts: list[pb.Verdict.ValueType]) -> pb.RecordEve
     all_verdicts = [pb.VERDICT_INVALID] * (len(verdicts) + len(problems))
     for index, entry, verdict in zip(indexes, batch.entries, verdicts, strict=True):
         all_verdicts[index] = verdict
-        if verdict == pb.VERDICT_CONFLICT:
-            problems.append((index, CONFLICT))
-        elif verdict == pb.VERDICT_INVALID:
-            problems.append((index, FOREIGN))
-        elif verdict == pb.VERDICT_STORED and (entry.reports or entry.absurd_time):
+        if verdict in _REFUSALS:
+            problems.append((index, _REFUSALS[verdict]))
+        elif (entry.reports or entry.absurd_time) and verdict == pb.VERDICT_STORED:
             for message in left_out(entry):
                 problems.append((index, message))
                 _warn(entry, message)
