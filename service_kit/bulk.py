@@ -35,7 +35,7 @@ from service_kit.statements import compiled_for, insert_in
 OnConflict = Literal["fail", "skip", "replace", "add"]
 
 _MAX_SQLITE_ROWS = 512
-# Stands for any number of rows, so that a statement is compiled once.
+# Stands for the rows, so that SQLAlchemy compiles each insert once.
 _ROWS = "VALUES ..."
 _VALUE = select(literal_column("value", Text))
 _NEW_VALUE: dict[str, Callable[[Any, Any], Any]] = {
@@ -93,8 +93,19 @@ def delete_rows(
     connection: Connection, table: Table, by: str, keys: Sequence[Sequence[Any]], only: str = "true"
 ) -> None:
     """Of the rows that `read_rows` would find, those that meet the SQL condition `only`."""
-    if keys:
-        _run(connection, f"{_delete(table, by, is_sqlite(connection))} AND {only}", _as_json(keys))
+    if not keys:
+        return
+    start = f"DELETE FROM {table.name} WHERE {only} AND"
+    if is_sqlite(connection):
+        key = ", ".join(f"json_extract(value, '$[{index}]')" for index in range(len(keys[0])))
+        # Without the 0, SQLite uses the index only for columns of the same type as the first.
+        _run(
+            connection, f"{start} (0, {by}) IN (SELECT 0, {key} FROM json_each(?))", _as_json(keys)
+        )
+    else:
+        found = _select(table, by, "ctid", False)
+        # A plan that was kept from when the table was small would go on reading all of it.
+        _run(connection, f"{start} ctid = ANY(ARRAY({found}))", _as_json(keys), prepare=False)
 
 
 def is_one_of(
@@ -113,10 +124,12 @@ def lock_names(connection: Connection, names: Iterable[int]) -> None:
             _run(connection, "SELECT pg_advisory_xact_lock(%s)", (name,))
 
 
-def _run(connection: Connection, statement: str, parameters: Sequence[Any]) -> Sequence[Any]:
+def _run(
+    connection: Connection, statement: str, parameters: Sequence[Any], **options: bool
+) -> Sequence[Any]:
     """On the driver itself, since SQLAlchemy would take longer than a small statement does."""
     try:
-        cursor = connection.connection.execute(statement, parameters)
+        cursor = connection.connection.execute(statement, parameters, **options)
         return cursor.fetchall() if cursor.description else ()
     except connection.dialect.loaded_dbapi.Error as error:
         raise DBAPIError(None, None, error) from None
@@ -155,17 +168,6 @@ def _select(table: Table, by: str, columns: str, sqlite: bool) -> str:
         "SELECT found.* FROM jsonb_array_elements(%s::jsonb) item, "
         f"LATERAL (SELECT {columns} FROM {table.name} WHERE {matches} OFFSET 0) found"
     )
-
-
-@cache
-def _delete(table: Table, by: str, sqlite: bool) -> str:
-    if sqlite:
-        key = ", ".join(f"json_extract(value, '$[{index}]')" for index in range(by.count(",") + 1))
-        # Without the 0, SQLite uses the index only for columns of the same type as the first.
-        matches = f"(0, {by}) IN (SELECT 0, {key} FROM json_each(?))"
-    else:
-        matches = f"ctid = ANY(ARRAY({_select(table, by, 'ctid', sqlite)}))"
-    return f"DELETE FROM {table.name} WHERE {matches}"
 
 
 @cache
@@ -209,6 +211,7 @@ def _from_json(column: Column[Any], index: int) -> str:
     return f"(item ->> {index})"
 
 
+@cache
 def _insert(dialect: str, table: Table, on_conflict: OnConflict) -> str:
     statement = insert_in(dialect)(table).from_select(table.c, text(_ROWS).columns(*table.c))
     # An error ends the whole transaction, so SQLite need not keep a journal to undo one statement.

@@ -1,7 +1,7 @@
 """Adds what counts a response once, and spend that can be split by several keys.
 
 The old spend table cannot be converted. Every run is put on the backlog, and the service builds its
-sums again from its events before it answers anything.
+nodes and sums again from its events before it answers anything.
 """
 
 from typing import Any
@@ -45,5 +45,7 @@ def upgrade() -> None:
     _create("backlog", {"run_id": TEXT}, {})
     for name in ("source", "workflow", "status", "team"):
         op.add_column("accounting_runs", sa.Column(name, TEXT))
+    # Emptied first, or SQLite would rewrite every row.
+    op.execute("DELETE FROM accounting_nodes")
     op.drop_column("accounting_nodes", "record")
     op.execute("INSERT INTO accounting_backlog SELECT run_id FROM accounting_runs")
