@@ -25,7 +25,9 @@ _RETURN_SECONDS = 0.25
 class Gathering:
     """Waits for more work while it keeps arriving, but only soon after a batch of many callers."""
 
-    def __init__(self) -> None:
+    def __init__(self, gap_seconds: float) -> None:
+        """It gives up once nothing has arrived for `gap_seconds`."""
+        self._gap_seconds = gap_seconds
         self.usual_callers = 0
         self._until = -math.inf
         self._arrivals = 0
@@ -52,7 +54,7 @@ class Gathering:
             seen = self._arrivals
             self._is_enough.clear()
             with suppress(TimeoutError):
-                async with asyncio.timeout(_GAP_SECONDS):
+                async with asyncio.timeout(self._gap_seconds):
                     await self._is_enough.wait()
         self._enough = None
 
@@ -78,7 +80,7 @@ class Batcher(Generic[Item, Result]):
         self._handle = handle
         self._largest = largest
         self._size = size
-        self._gathering = Gathering()
+        self._gathering = Gathering(_GAP_SECONDS)
         self._callers = callers or (lambda: self._gathering.usual_callers)
         self._waiting: deque[tuple[Item, asyncio.Future[Result]]] = deque()
         self._working: asyncio.Task[None] | None = None

@@ -5,7 +5,6 @@ import time
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Sequence
 from functools import partial
-from itertools import islice
 from typing import Protocol
 
 from msgspec.structs import replace
@@ -25,6 +24,8 @@ MAX_BACKLOG_BYTES = 64 * 1024 * 1024
 _REQUEST_BYTES = 1024 * 1024
 # Events that nobody waits for are gathered for this long, so that they share a request.
 _GATHER_SECONDS = 0.05
+# Batches arrive only at commits, which are this far apart when many runs share each.
+_GAP_SECONDS = 0.005
 _IDLE_STREAM_SECONDS = 2.0
 _TIDY_SECONDS = 0.25
 
@@ -52,10 +53,12 @@ class Shipper:
         self._accounting = accounting
         self._queue: deque[EventBatch] = deque()
         self._backlog_bytes = 0
+        # The runs that have written since the last request was sent.
+        self._writers: set[str] = set()
         self._progress = Milestones()
         self._arrived = asyncio.Event()
         self._hurry = asyncio.Event()
-        self._gathering = Gathering()
+        self._gathering = Gathering(_GAP_SECONDS)
         # Without their events.
         self._acknowledged: list[EventBatch] = []
         self._tidying = asyncio.Lock()
@@ -69,6 +72,7 @@ class Shipper:
     def push(self, batch: EventBatch) -> None:
         """Take a batch that is in the outbox."""
         self._queue.append(batch)
+        self._writers.add(batch.run_id)
         self._backlog_bytes += len(batch.events)
         self._progress.added += 1
         self._arrived.set()
@@ -100,16 +104,14 @@ class Shipper:
             if not self._progress.waiters and self._backlog_bytes < _REQUEST_BYTES:
                 self._hurry.clear()
                 await is_set_within(self._hurry, _GATHER_SECONDS)
-            await self._let_other_runs_join()
+            # While many runs are writing, a few large requests cost far less than many small ones.
+            self._gathering.note_batch(len(self._writers))
+            await self._gathering.wait(self._has_gathered_enough)
+            self._writers.clear()
             await self._ship_some()
 
-    async def _let_other_runs_join(self) -> None:
-        """While many runs are writing, a few large requests cost far less than many small ones."""
-        writing = len({batch.run_id for batch in islice(self._queue, 64)})
-        self._gathering.note_batch(writing)
-        await self._gathering.wait(
-            lambda: self._progress.waiters >= writing or self._backlog_bytes >= _REQUEST_BYTES
-        )
+    def _has_gathered_enough(self) -> bool:
+        return self._progress.waiters >= len(self._writers) or self._backlog_bytes >= _REQUEST_BYTES
 
     async def keep_tidy(self) -> None:
         while True:
