@@ -51,19 +51,15 @@ def invocation_started(run: Run) -> Event:
 
 def leading_chunks(output: str) -> Iterator[str]:
     """All of an output but the part that its node_completed carries."""
-    for start in range(0, _last_chunk_start(output), _CHUNK_CHARACTERS):
-        yield sendable(output[start : start + _CHUNK_CHARACTERS])
-
-
-def _last_chunk_start(output: str) -> int:
-    return max(len(output) - 1, 0) // _CHUNK_CHARACTERS * _CHUNK_CHARACTERS
+    for end in range(_CHUNK_CHARACTERS, len(output), _CHUNK_CHARACTERS):
+        yield sendable(output[end - _CHUNK_CHARACTERS : end])
 
 
 def write_end(event: Event, outcome: Completed | Failed | Stopped, sent: bool) -> EndPayload:
     if isinstance(outcome, Completed):
-        completed, start = event.node_completed, _last_chunk_start(outcome.output)
-        completed.output = sendable(outcome.output[start:])
-        completed.output_chunks = start // _CHUNK_CHARACTERS
+        completed = event.node_completed
+        completed.output_chunks = chunks = max(len(outcome.output) - 1, 0) // _CHUNK_CHARACTERS
+        completed.output = sendable(outcome.output[chunks * _CHUNK_CHARACTERS :])
         completed.structured, completed.session_id = outcome.structured, outcome.session_id
         return completed
     if isinstance(outcome, Failed):
