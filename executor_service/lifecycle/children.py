@@ -18,6 +18,7 @@ from executor_service.lifecycle.run import Request, ResumeState, Run, Status
 from executor_service.workspaces.model import WorkspaceKind
 from executor_service.workspaces.preparing import sub_run_request
 from service_kit.errors import FailedPrecondition
+from service_kit.run_ids import is_executors, with_checksum
 
 MAX_DEPTH = 5
 
@@ -78,7 +79,9 @@ def new_child(
 def generation(new: Run, identity: object, number: int) -> Run:
     """The new child with its id. `identity` is all that tells it from other children."""
     name = msgspec.json.encode((identity, number), order="sorted")
-    return replace(new, id=blake2b(name, digest_size=16).hexdigest())
+    digest = blake2b(name, digest_size=16).hexdigest()
+    # The children of a run from the first release keep the ids that they had.
+    return replace(new, id=with_checksum(digest) if is_executors(new.root_id) else digest)
 
 
 def ending_stands(child: Run, entered: Entered) -> bool:

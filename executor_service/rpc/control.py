@@ -2,7 +2,6 @@
 
 import asyncio
 import time
-import uuid
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 
@@ -47,6 +46,7 @@ from service_kit.errors import (
 )
 from service_kit.logs import get_logger
 from service_kit.masking import mask
+from service_kit.run_ids import new_run_id
 
 log = get_logger(__name__)
 
@@ -113,7 +113,7 @@ class RunControl:
             labels=run_labels(workflow.settings.labels, request.labels),
             budget=overridden(workflow.budget, request.budget_override),
         )
-        run_id, asked = uuid.uuid4().hex, request.workspace
+        run_id, asked = new_run_id(), request.workspace
         request, warnings = self._launcher.admit(run_id, request, workflow)
         checkout = check_request(asked, workflow)
         new = new_run(run_id, caller, workflow, files, request)

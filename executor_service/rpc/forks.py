@@ -1,7 +1,6 @@
 """ForkRun: a new run that takes another's results above a node, and its files as of that node."""
 
 import asyncio
-import uuid
 from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
@@ -26,6 +25,7 @@ from executor_service.workspaces.preparing import Placement
 from executor_service.workspaces.snapshots import Mark
 from service_kit.callers import Caller
 from service_kit.errors import FailedPrecondition, InvalidArgument, ResourceExhausted
+from service_kit.run_ids import new_run_id
 
 
 class ForkOptions(NamedTuple):
@@ -92,7 +92,7 @@ class Forks:
             )
             workflow = (await self._control.load(files, request)).workflow
 
-        run_id = uuid.uuid4().hex
+        run_id = new_run_id()
         assert source
         copy, began_with = folders.beside(run_id), start.snapshot if start else None
         placement = Placement.of(workflow)
