@@ -45,16 +45,14 @@ async def reprice(
         actions.record(connection, caller, now, "reprice", request.reason)
 
     def reprice_runs(connection: Connection, run_ids: set[str], so_far: Changes) -> Changes:
-        with connection.begin_nested() as savepoint:
-            changes = corrections.reprice(connection, run_ids, selects, prices)
-            merge(changes, so_far)
-            if request.dry_run:
-                savepoint.rollback()
-            elif changes:
-                if not so_far:
-                    record_action(connection)
-                record = record_of(changes)
-                corrections.save_record(connection, repricings, now, repricing_id, record)
+        changes = corrections.reprice(connection, run_ids, selects, prices)
+        merge(changes, so_far)
+        if request.dry_run:
+            connection.rollback()
+        elif changes:
+            if not so_far:
+                record_action(connection)
+            corrections.save_record(connection, repricings, now, repricing_id, record_of(changes))
         return changes
 
     changes: Changes = {}

@@ -1,5 +1,8 @@
 import pytest
 
+from accounting_service.store import corrections, tables
+from service_kit import bulk
+from service_kit.errors import Unavailable
 from tests.support.ledger import Script, at, open_ledger, usage
 
 NOW = at("2027-01-02T00:00:00")
@@ -38,3 +41,17 @@ async def test_a_final_figure_that_alone_names_the_terms_sets_the_price(ledger):
     script = Script(time=NOW).start("a").report("a", usage(100_000, 10_000, model="gpt-5.5"))
     await ledger.send(script.add("a", node_completed={"usage": fast}))
     assert await ledger.total() == "100000/10000 $2"
+
+
+async def test_a_disk_that_fills_up_during_a_repricing_is_named(tmp_path, monkeypatch):
+    def fill_the_disk(connection, *_):
+        connection.exec_driver_sql("PRAGMA max_page_count = 1")
+        bulk.write_rows(connection, tables.traits, [(n, "k", "v") for n in range(500)], "skip")
+
+    monkeypatch.setattr(corrections, "reprice", fill_the_disk)
+    file = tmp_path / "prices.yaml"
+    async with open_ledger(f"sqlite:///{tmp_path}/ledger.db", file) as ledger:
+        await ledger.send(Script().call("a", usage(1, 1, model="mine")))
+        file.write_text("models: {mine: {input: 1, output: 1}}")
+        with pytest.raises(Unavailable, match="is full; free some space"):
+            await ledger.ask("Reprice")
