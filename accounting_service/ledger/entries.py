@@ -17,6 +17,7 @@ from accounting_service.ledger.periods import read_time
 from accounting_service.ledger.reports import AGGREGATE, Report, response_id_of, validate
 from runtally_api.accounting.v1.events_pb2 import Event
 from service_kit.errors import InvalidArgument
+from service_kit.run_ids import is_executors
 
 # Leaves room for what ListEvents adds, inside the 4 MiB that a gRPC client accepts.
 MAX_EVENT_BYTES = 4 * 2**20 - 2**16
@@ -70,6 +71,10 @@ def admit(event: Event, arrival: int) -> Entry:
     if entry.agent:
         _admit_observed(event, entry)
     check_run_id(entry.run_id)
+    if entry.sender and is_executors(entry.run_id):
+        raise InvalidArgument(
+            "this run is an executor's; to add usage to it, begin another with it as parent_run_id"
+        )
     if not entry.invocation or not entry.sequence:
         raise InvalidArgument("invocation and sequence are required, and are numbered from 1")
     if len(entry.body) > MAX_EVENT_BYTES:

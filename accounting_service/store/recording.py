@@ -23,7 +23,6 @@ from runtally_api.accounting.v1.accounting_pb2 import (
     Verdict,
 )
 from service_kit.crash_points import crash_point
-from service_kit.run_ids import is_executors
 
 
 class Recorded(NamedTuple):
@@ -95,7 +94,6 @@ def _foreign(
         parent = parents.get(_parent_of(entry), Run())
         # A session may have several senders, and decides for itself.
         is_own = bool(entry.agent) or senders.setdefault(entry.run_id, sender) == sender
-        is_own &= not is_executors(entry.run_id)
         if not (is_own and may_be_same(parent.origin.team, sender.team)):
             foreign.add(index)
     return foreign

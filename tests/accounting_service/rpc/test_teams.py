@@ -41,8 +41,6 @@ async def test_a_named_sender_adds_only_to_its_own_runs_and_sessions(ledger):
     await ledger.send(*sent_by("ann", "red", Script("anns").call("a", cents(1)), observed()))
     for user, team, event, is_stored in [
         ("ann", "red", Script("reds", 2), False),
-        ("ann", "red", Script(new_run_id()), False),
-        ("ann", "red", Script("0123456789abcdef" * 2), True),
         ("bob", "red", Script("anns", 2), False),
         ("ann", "red", Script("anns", 2), True),
         ("bob", "blue", Script("child", parent_run_id="reds"), False),
@@ -55,6 +53,16 @@ async def test_a_named_sender_adds_only_to_its_own_runs_and_sessions(ledger):
         (verdict,) = (await ledger.send(*sent_by(user, team, event))).verdicts
         assert verdict == (pb.VERDICT_STORED if is_stored else pb.VERDICT_INVALID), (user, team)
     assert await dollars_by_team(ledger) == {"red": "0.07"}
+
+
+async def test_a_named_sender_adds_to_an_executors_run_only_through_a_sub_run(ledger):
+    run_id = new_run_id()
+    (refusal,) = (await ledger.send(*sent_by("ann", "red", Script(run_id)))).problems
+    assert "begin another with it as parent_run_id" in refusal.message
+
+    own = Script("0123456789abcdef" * 2, parent_run_id=run_id).call("a", cents(1))
+    await ledger.send(*sent_by("ann", "red", own), executed(run_id, "red").call("a", cents(5)))
+    assert await ledger.total(run_id) == "6/0 $0.06"
 
 
 async def test_no_way_of_sending_sheds_the_tokens_labels(ledger):
