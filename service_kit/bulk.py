@@ -81,7 +81,7 @@ def read_rows(
 ) -> Sequence[tuple[Any, ...]]:
     """The rows whose columns `by`, which must lead an index, equal one of `keys`.
 
-    `by` is such as "a, b", or "a or b" to look in two indexes. A row found in both comes twice.
+    "a, b" is a key of two columns. "a or b" looks in two indexes, and a row in both comes twice.
     """
     if not keys:
         return ()
@@ -190,7 +190,7 @@ def _postgres_insert(table: Table, on_conflict: OnConflict) -> str:
 
 
 def _as_array(column: Column[Any], values: Sequence[Any]) -> object:
-    """psycopg is slow to write an array, so it is left to do only those of bytes."""
+    """For `_from_array`. psycopg is slow to write arrays, so integers and texts go as one text."""
     if isinstance(column.type, LargeBinary):
         return list(values)
     listed = json.encode(values).decode()

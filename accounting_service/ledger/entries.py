@@ -154,7 +154,7 @@ def reports_in(entry: Entry) -> Sequence[Report]:
 
 
 def models_in(entry: Entry) -> list[str]:
-    """Those that it needs a price for, or that its call soon will."""
+    """The models that its usage names, or that of the call that it starts."""
     payload = entry.payload
     if entry.kind not in _WITH_RESPONSES:
         return [payload.model] if entry.kind == "node_started" and payload.provider else []

@@ -4,9 +4,8 @@ from collections.abc import Iterable
 
 from sqlalchemy import Connection
 
-from accounting_service.ledger.names import check_run_id
-from accounting_service.ledger.runs import LABEL, trees_of
-from accounting_service.store import runs
+from accounting_service.ledger.runs import LABEL
+from accounting_service.rpc.totals import find_trees
 from runtally_api.accounting.v1.spend_pb2 import GetSpendRequest
 from service_kit.errors import NotFound, PermissionDenied
 
@@ -15,8 +14,7 @@ _TEAM = f"{LABEL}team"
 
 def check_visible(connection: Connection, run_ids: Iterable[str], team: str) -> None:
     """Another team's run is treated as one that does not exist."""
-    roots = set(map(check_run_id, run_ids))
-    for run_id, tree in trees_of(roots, runs.load_with_descendants(connection, roots)):
+    for run_id, tree in find_trees(connection, run_ids).items():
         # A subagent's session may have been sent without a team, and its parent's with one.
         is_own = run_id in tree and tree[run_id].origin.team == team
         allowed = {team, ""} if is_own else {team}

@@ -32,10 +32,11 @@ def find_tree(
     connection: Connection, run_id: str, expected: Sequence[ExpectedEvents] = ()
 ) -> dict[str, Run]:
     """A run and its descendants, parents first."""
-    return _known(_trees(connection, [run_id])[run_id], run_id, expected)
+    return _known(find_trees(connection, [run_id])[run_id], run_id, expected)
 
 
-def _trees(connection: Connection, run_ids: Iterable[str]) -> dict[str, dict[str, Run]]:
+def find_trees(connection: Connection, run_ids: Iterable[str]) -> dict[str, dict[str, Run]]:
+    """The tree of a run that is not known is empty."""
     roots = set(map(check_run_id, run_ids))
     return dict(trees_of(roots, runs.load_with_descendants(connection, roots)))
 
@@ -58,7 +59,7 @@ def usage_of_runs(
     if len(requests) > MAX_BATCH:
         raise InvalidArgument(f"a batch may ask about {MAX_BATCH} runs, not {len(requests)}")
     asked = [(request.run_id, request.expected[:]) for request in requests]
-    trees = _trees(connection, (run_id for run_id, _ in asked))
+    trees = find_trees(connection, (run_id for run_id, _ in asked))
     return pb.BatchGetRunUsageResponse(
         responses=[
             _usage(_known(trees[run_id], run_id, expected), run_id, expected)

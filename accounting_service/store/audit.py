@@ -99,7 +99,7 @@ def _examine_runs(
         findings.events += sum(each.events for each in run.invocations.values())
         right = without_zeros(postings[run_id].quarters)
         blank = replace(run, sums={}, unpriced={}, unpriced_by_signature={})
-        used = {number for key in right for number in key[4:6]}
+        used = {id_ for *_, origin, model, _name, _fate in right for id_ in (origin, model)}
         if run_id not in stored:
             problem = "it has events, but is not among the runs"
         elif replace(stored[run_id], prices={}) != run:
