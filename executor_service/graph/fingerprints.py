@@ -15,7 +15,8 @@ def short_hash(*parts: str) -> str:
 class Fingerprints:
     """A node's fingerprint covers the definitions of all nodes above it, but only the results of
     those that it depends on or reads. So an edit runs everything below it again, while a node
-    that runs again with the same output leaves its dependants alone.
+    that runs again with the same output leaves its dependants alone. A gate's result covers what it
+    asked about, so that what follows an approval of something new runs again.
     """
 
     def __init__(self, salt: str, recovery: Recovery, redone: Mapping[str, int]) -> None:
@@ -45,7 +46,8 @@ class Fingerprints:
 
     def end(self, node: Node, outcome: Ended) -> None:
         if isinstance(outcome, Completed):
-            result = short_hash(outcome.output)
+            asked_about = [self.inputs(node)] if node.is_gate else []
+            result = short_hash(outcome.output, *asked_about)
         elif failure_of(outcome) is not None:
             # A failure that a person has tried again is news to a node that cleans up after it.
             recovery = self._recovery

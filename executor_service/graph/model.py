@@ -107,6 +107,8 @@ class Node(Struct, frozen=True):
     superseded_by: tuple[Supersede, ...] = ()
     # Nothing in a later layer starts until it has ended: `cancel` and `approval`.
     barrier: bool = False
+    # Its output is a person's answer about the nodes that it needs.
+    is_gate: bool = False
     rerun_uncertain: bool = False
     output_type: str = ""
 

@@ -39,7 +39,7 @@ def build_graph(load: Load, plan: Plan, group: NodeSite | None = None) -> BuiltG
         if reader.node.spec.keys.superseded_by
     }
     wiring.check_orders()
-    nodes = {name: _node(*built[name], supersedes) for name in plan.nodes}
+    nodes = {name: _node(*built[name], supersedes, load.first_release) for name in plan.nodes}
     return BuiltGraph(Graph(nodes), wiring, lineage)
 
 
@@ -61,7 +61,10 @@ def _action(site: NodeSite) -> Work | Control:
 
 
 def _node(
-    site: NodeSite, action: Work | Control, supersedes: Mapping[str, tuple[Supersede, ...]]
+    site: NodeSite,
+    action: Work | Control,
+    supersedes: Mapping[str, tuple[Supersede, ...]],
+    first_release: bool,
 ) -> Node:
     planned = site.node
     spec, keys = planned.spec, planned.spec.keys
@@ -80,6 +83,8 @@ def _node(
         always_run=keys.always_run,
         superseded_by=supersedes.get(planned.id, ()),
         barrier=spec.kind.barrier,
+        # Otherwise what followed a gate in a run of the first release would be paid for again.
+        is_gate=not first_release and (spec.kind_name == "approval" or spec.kind.is_question(keys)),
         rerun_uncertain=site.reruns_uncertain,
         output_type=keys.output_type,
     )

@@ -7,6 +7,7 @@ from contextlib import closing
 from pathlib import Path
 
 import psutil
+import pytest
 
 from runtally.client import Client
 from runtally_api.accounting.v1.accounting_pb2 import PruneOutputsRequest
@@ -58,6 +59,28 @@ def test_what_was_approved_is_what_runs_and_two_gates_ask_once_each(cli):
     cli("approve", "last", "--gate", current["id"], status=3)
     assert cli.json("approve", "last")["nodes"]["deploy"]["output"] == "v2"
     assert times(cli, "version") == 2
+
+
+@pytest.mark.parametrize("asks", [{"approval": {"message": "Go?"}}, {"wait": {"attention": "Go?"}}])
+def test_what_follows_a_gate_runs_again_only_once_something_new_is_approved(cli, asks):
+    write_workflow(
+        cli,
+        "w",
+        bash("build", 'cat "$HOME/version" | tee built', always_run=True),
+        {"id": "gate", "depends_on": ["build"], **asks},
+        bash("test", tally("test"), "cat built", depends_on=["gate"]),
+        bash("ship", "false", depends_on=["test"]),
+    )
+    version = Path(cli.env["HOME"], "version")
+    version.write_text("v1")
+    cli("run", "w", status=3)
+    cli("approve", "last", status=1)
+    cli("resume", "last", status=1)
+    assert times(cli, "test") == 1
+
+    version.write_text("v2")
+    cli("resume", "last", status=3)
+    assert cli.json("approve", "last", status=1)["nodes"]["test"]["output"] == "v2"
 
 
 def test_a_skip_does_not_hide_a_result_that_was_paid_for(cli):
