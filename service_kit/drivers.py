@@ -4,10 +4,12 @@ Connections are in autocommit mode, so a transaction starts with what `begin` re
 """
 
 import random
+import re
 import sqlite3
 import time
 from importlib.util import find_spec
 from typing import Any
+from urllib.parse import urlsplit
 
 from sqlalchemy import URL, Connection, make_url
 from sqlalchemy.exc import ArgumentError
@@ -20,6 +22,9 @@ from service_kit.home import create_private_file, typed_path
 BUSY_SECONDS = 30
 _LOCK_WAIT_SECONDS = 2
 _URL_FORMS = "write sqlite:///PATH, or postgresql:// and then USER:PASSWORD@HOST/NAME"
+_SEVERAL_HOSTS = re.compile(
+    r"(?P<before>[^/]*//([^/]*@)?)(?P<hosts>[^/@]*,[^/@]*)(?P<after>/[^@]*)"
+)
 _APPLICATION_ID = int.from_bytes(b"rtly")
 _NO_ROOM_TO_SHARE = {sqlite3.SQLITE_IOERR_SHMOPEN, sqlite3.SQLITE_IOERR_SHMSIZE}
 
@@ -38,7 +43,7 @@ def driver_for(
     text: str, frozen_seconds: float, *, writes: bool = True
 ) -> "SqliteDriver | PostgresDriver":
     try:
-        url = make_url(text.strip())
+        url = _parsed(text.strip())
     except (ArgumentError, ValueError):
         # The URL is not quoted, since it may hold a password.
         raise InvalidArgument(f"the database URL is malformed; {_URL_FORMS}") from None
@@ -48,6 +53,17 @@ def driver_for(
     if backend in {"postgres", "postgresql"}:
         return PostgresDriver(url, frozen_seconds, writes)
     raise InvalidArgument(f"{backend} databases are not supported; {_URL_FORMS}")
+
+
+def _parsed(text: str) -> URL:
+    """libpq takes `HOST:PORT,HOST:PORT`, which SQLAlchemy reads only as parameters."""
+    if not (several := _SEVERAL_HOSTS.fullmatch(text)):
+        return make_url(text)
+    hosts = [urlsplit(f"//{each}") for each in several["hosts"].split(",")]
+    names = ",".join(each.hostname or "" for each in hosts)
+    ports = ",".join(str(each.port or "") for each in hosts)
+    url = make_url(several["before"] + several["after"])
+    return url.update_query_dict({"host": names, "port": ports})
 
 
 class ExclusiveConnection(sqlite3.Connection):

@@ -115,10 +115,13 @@ def test_of_several_hosts_the_one_that_takes_writes_is_used(cli, postgres, postg
         name = urlsplit(postgres_url).path[1:]
         standby.execute(f"CREATE DATABASE {name}")
         standby.execute(f"ALTER DATABASE {name} SET default_transaction_read_only = on")
-        hosts = f"host=127.0.0.1:{standby.port}&host=127.0.0.1:{postgres.port}"
-        url = postgres_url.replace(f"127.0.0.1:{postgres.port}", "") + f"?{hosts}"
+        first, second = (f"127.0.0.1:{each.port}" for each in (standby, postgres))
         write_workflow(cli, "w", bash("a", spend(40, 4)))
-        assert figures(cli.json("run", "w", "--db", url)["usage"]) == (40, 4, True)
+        for url in (
+            postgres_url.replace(second, f"{first},{second}"),
+            postgres_url.replace(second, "") + f"?host={first}&host={second}",
+        ):
+            assert figures(cli.json("run", "w", "--db", url)["usage"]) == (40, 4, True)
 
 
 def test_it_works_behind_pgbouncer_in_transaction_mode(cli, postgres_url):

@@ -115,6 +115,7 @@ async def test_a_wrong_query_is_not_called_an_outage(database):
         "sqlite://state.db",
         "mysql://me:hunter22@localhost/db",
         "postgresql://me:hunter22@localhost:port/db",
+        "postgresql://me:hunter22@localhost:1,localhost:port/db",
         "postgresql://me:x@hunter22@localhost/db",
         "postgresql:/me:hunter22@localhost/db",
         "postgresql://me:hunter22@localhost/db?colour=red",
