@@ -45,17 +45,20 @@ class RunWriter:
     def __init__(self, database: Database, shipper: Shipper) -> None:
         self._database = database
         self._shipper = shipper
-        self._changes = Batcher(self._commit, 500)
+        # A frozen executor may have locked a run that we do not hold. Ours must not wait for it.
+        self._ours, self._others = Batcher(self._commit, 500), Batcher(self._commit, 500)
 
     def write(self, change: Change) -> Future[Run | None]:
         """Resolves to the run as stored, or to None if it had changed or existed already.
 
         The event that opens an invocation is written with its claim, so that none is without one.
         """
-        return self._changes.submit(change)
+        may_be_anothers = change.old and (change.action or change.begins_invocation)
+        return (self._others if may_be_anothers else self._ours).submit(change)
 
     async def close(self) -> None:
-        await self._changes.stop()
+        await self._ours.stop()
+        await self._others.stop()
 
     async def _commit(self, changes: list[Change]) -> list[Run | None]:
         if len({change.new.id for change in changes}) < len(changes):

@@ -199,6 +199,25 @@ async def test_a_commit_locks_runs_in_the_order_of_a_change_of_status(postgres_u
         await appender.close()
 
 
+async def test_a_cancel_that_waits_for_a_lock_holds_up_no_other_runs_start_or_end(postgres_url):
+    blocked = "SELECT 1 FROM pg_locks WHERE pg_backend_pid() = ANY(pg_blocking_pids(pid))"
+    with closing(Database(postgres_url)) as database:
+        await ensure_schema(database, SCHEMA)
+        writer, theirs = RunWriter(database, Mock()), await create(database, "a1", holder="two")
+        action = actions.Action(2.0, "cancel", "ann", "", "a1", "")
+        with psycopg.connect(postgres_url) as frozen:
+            frozen.execute("SELECT 1 FROM executor_runs FOR UPDATE")
+            cancel = writer.write(
+                Change(theirs, replace(theirs, cancel_requested=True), None, action)
+            )
+            await eventually(lambda: frozen.execute(blocked).fetchone())
+            ours = await writer.write(creation("b1"))
+            assert await writer.write(Change(ours, replace(ours, status=Status.COMPLETED)))
+            assert not cancel.done()
+        assert (await cancel).cancel_requested
+        await writer.close()
+
+
 async def test_only_acknowledged_batches_leave_the_outbox(database):
     await create(database, "a1")
     for last in (3, 5, 9):
@@ -313,15 +332,14 @@ async def test_changes_that_share_a_commit_keep_to_their_own_fields_and_order(da
         Change(first, replace(first, cancel_requested=True)),
         Change(first, replace(first, workflow="renamed")),
         Change(second, replace(second, totals=b"\0")),
-        Change(second, replace(second, invocation=3)),
+        Change(second, replace(second, status=Status.PAUSED)),
         Change(second, replace(second, workflow="too late")),
     ]
     written = await asyncio.gather(*map(writer.write, changes))
     assert [bool(run) for run in written] == [True, True, True, True, False]
     stored = [await database.read(runs.get, run_id) for run_id in ("a1", "a2")]
     assert stored[0] == replace(first, cancel_requested=True, workflow="renamed")
-    assert stored[1] == replace(second, totals=b"\0", invocation=3)
-    assert await waiting(database) == [("a1", 1, 1), ("a2", 1, 1), ("a2", 3, 1)]
+    assert stored[1] == replace(second, totals=b"\0", status=Status.PAUSED)
 
 
 async def test_a_change_that_cannot_be_stored_fails_alone(database):
