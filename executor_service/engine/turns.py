@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import os
 from contextlib import AsyncExitStack, ExitStack
 from pathlib import Path
 
@@ -39,7 +40,7 @@ class DirectoryTurn:
         if parent:
             await until.enter_async_context(parent._among_sub_runs)
         if workspace.checkout and not self._has_checkout:
-            name = f"checkout-{short_hash(str(Path(workspace.checkout).resolve()))}"
+            real_path = await asyncio.to_thread(os.path.realpath, workspace.checkout)
             subject = f"another run that is working in {workspace.checkout}"
             with invocation.slot.waiting_for_others(), ExitStack() as waiting:
 
@@ -47,5 +48,6 @@ class DirectoryTurn:
                     if invocation.waiting_for != subject:
                         waiting.enter_context(invocation.waiting(subject))
 
-                await until.enter_async_context(locked(lock_folder / name, on_wait))
+                lock = locked(lock_folder / f"checkout-{short_hash(real_path)}", on_wait)
+                await until.enter_async_context(lock)
             self._has_checkout = True

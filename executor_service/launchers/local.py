@@ -53,8 +53,8 @@ class LocalHost:
         self, run: Run, top: Run, workflow: Workflow, files: Mapping[str, str], sessions: Sessions
     ) -> AsyncIterator[LiveRunContext]:
         folders = RunFolders.of(self._launcher.data_dir, run)
-        env = await load_environment(top, workflow)
         embedded = self._launcher.embedded
+        env = await load_environment(top, workflow, embedded)
         context = LiveRunContext(run, top, workflow, files, folders, sessions, env, embedded)
         async with context.at_end:
             yield context

@@ -37,9 +37,9 @@ def state_key_of(top: Run) -> str:
     return short_hash(top.team, key) if top.team else key
 
 
-async def load_environment(top: Run, workflow: Workflow) -> dict[str, str]:
+async def load_environment(top: Run, workflow: Workflow, embedded: bool) -> dict[str, str]:
     """What nodes get from `.env` files and the config. Its secrets are masked from now on."""
-    env = {**await load_variables(top.request.workspace), **workflow.settings.env}
+    env = {**await load_variables(top.request.workspace, embedded), **workflow.settings.env}
     hide_variables(env)
     return env
 

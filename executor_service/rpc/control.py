@@ -115,7 +115,10 @@ class RunControl:
         )
         run_id, asked = new_run_id(), request.workspace
         request, warnings = self._launcher.admit(run_id, request, workflow)
-        checkout = check_request(asked, workflow)
+        if asked.directory and not self._settings.embedded:  # A server's volume may hang.
+            checkout = await asyncio.to_thread(check_request, asked, workflow)
+        else:
+            checkout = check_request(asked, workflow)
         new = new_run(run_id, caller, workflow, files, request)
         data_dir = RunFolders.of(self._settings.data_dir, new).data_dir
         origin = Origin(caller.user, caller.project, request.source_workflow, files.digest)

@@ -1,5 +1,6 @@
 """Git lets one worktree at a time be on a branch. A run that is over gives its branch up."""
 
+import asyncio
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 
@@ -29,7 +30,7 @@ async def earlier_worktrees(
         if f"branch refs/heads/{branch}" not in facts:
             continue
         folder = Path(first.removeprefix("worktree "))
-        if folder.parent != workspaces.resolve():
+        if folder.parent != await asyncio.to_thread(workspaces.resolve):
             raise FailedPrecondition(
                 f"the branch {branch} is checked out in {folder}; work there with --no-worktree, "
                 f"or on a new branch with --from {branch}"
@@ -39,6 +40,6 @@ async def earlier_worktrees(
                 f"run {folder.name} works on the branch {branch} and can still go on; finish it, "
                 f"give it up with `runtally cancel --abandon {folder.name}`, or name another branch"
             )
-        if folder.is_dir():
+        if await asyncio.to_thread(folder.is_dir):
             found.append(folder)
     return found

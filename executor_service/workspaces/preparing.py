@@ -123,7 +123,7 @@ async def prepare(
     is_over: IsOver,
 ) -> Workspace:
     directory = Path(request.directory)
-    checkout = find_checkout(directory) if request.directory else None
+    checkout = await asyncio.to_thread(find_checkout, directory) if request.directory else None
     if workspace := workspace_without_git(data_dir, run_id, checkout, request, workflow):
         return workspace
     folder = own_folder(data_dir, run_id)
@@ -136,7 +136,7 @@ async def prepare(
         return workspace
     assert checkout
     base = base or await default_branch(checkout)
-    key = new_state_key(directory)
+    key = await asyncio.to_thread(new_state_key, directory)
     here = Workspace(
         WorkspaceKind.SHARED, request.directory, str(checkout), base_branch=base, state_key=key
     )
@@ -160,7 +160,7 @@ async def prepare(
             for worktree in earlier:
                 await copy_uncommitted_changes(worktree, folder)
             await asyncio.to_thread(copy_files, checkout, folder, workflow.settings.copy_files)
-            if not inside.is_dir():
+            if not await asyncio.to_thread(inside.is_dir):
                 raise FailedPrecondition(
                     f"{start.ref} has no folder {directory.relative_to(checkout)}, so the run "
                     "would work in an empty one; commit the folder, or use --no-worktree"
@@ -199,12 +199,12 @@ async def _has_no_commit(checkout: Path) -> bool:
 
 
 async def _make_room(folder: Path) -> None:
-    private_dir(folder.parent)
+    await asyncio.to_thread(private_dir, folder.parent)
     await asyncio.to_thread(shutil.rmtree, folder, ignore_errors=True)
 
 
 async def _remove_worktree(checkout: Path, folder: Path) -> None:
-    if folder.exists():
+    if await asyncio.to_thread(folder.exists):
         await _make_room(folder)
         with suppress(GitFailed):  # Git may not have got as far as listing it.
             await git(checkout, "worktree", "remove", "--force", "--force", str(folder))
@@ -212,7 +212,7 @@ async def _remove_worktree(checkout: Path, folder: Path) -> None:
 
 async def _add_worktree(checkout: Path, folder: Path, branch: str, start: Start | None) -> None:
     """Without `start` the branch exists, and an earlier run's worktree may still be on it."""
-    private_dir(folder.parent)
+    await asyncio.to_thread(private_dir, folder.parent)
     how = ("-b", branch, str(folder), start.commit) if start else ("--force", str(folder), branch)
     await _check_out(folder, branch, checkout, "worktree", "add", "--quiet", *how)
 
@@ -233,7 +233,8 @@ async def _check_out(folder: Path, branch: str, directory: Path, *command: str) 
     try:
         await git(directory, *command)
     except GitFailed as error:
-        if (folder / ".git").exists() and await current_branch(folder) == branch:
+        is_there = await asyncio.to_thread((folder / ".git").exists)
+        if is_there and await current_branch(folder) == branch:
             said = f", and said: {error.reason}" if error.reason else ""
             raise FailedPrecondition(
                 "no node ran, because the repository's post-checkout hook failed in the run's new "

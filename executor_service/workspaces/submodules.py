@@ -1,5 +1,6 @@
 """Checks out the submodules of a new worktree or clone, which git leaves empty."""
 
+import asyncio
 from pathlib import Path
 
 from executor_service.workspaces.git import GitFailed, find_commit, git
@@ -17,7 +18,7 @@ async def fill_submodules(folder: Path, source: Path) -> None:
     for name, path, commit in await _submodules(folder):
         inner, local = folder / path, source / path
         # A setting for one command cannot have "=" in its name.
-        is_local = "=" not in name and local.is_absolute() and (local / ".git").exists()
+        is_local = "=" not in name and local.is_absolute() and await _is_checked_out(local)
         try:
             if is_local and await find_commit(local, commit):
                 await _copy(folder, name, path, local)
@@ -29,7 +30,7 @@ async def fill_submodules(folder: Path, source: Path) -> None:
                 "empty, set `worktree.initSubmodules: false` in config.yaml."
             ) from None
         # It stays empty if its own setting is `update = none`.
-        if (inner / ".git").exists():
+        if await _is_checked_out(inner):
             await git(inner, "update-ref", _START_REF, "HEAD")
             await fill_submodules(inner, local)
 
@@ -42,6 +43,10 @@ async def has_unpushed_submodule(folder: Path) -> bool:
     """A submodule's repository is removed with its worktree, so a merge above it saves nothing."""
     unpushed = "git rev-list --max-count=1 HEAD --branches --not --remotes"
     return bool(await git(folder, "submodule", "foreach", "--quiet", "--recursive", unpushed))
+
+
+async def _is_checked_out(folder: Path) -> bool:
+    return await asyncio.to_thread((folder / ".git").exists)
 
 
 async def _copy(folder: Path, name: str, path: str, local: Path) -> None:
@@ -58,7 +63,7 @@ async def _copy(folder: Path, name: str, path: str, local: Path) -> None:
 
 async def _submodules(folder: Path) -> list[tuple[str, str, str]]:
     """The name, path and commit of each."""
-    if not has_submodules(folder):
+    if not await asyncio.to_thread(has_submodules, folder):
         return []
     found = []
     for setting in (await git(folder, "config", "--file=.gitmodules", "--list", "-z")).split("\0"):

@@ -13,11 +13,14 @@ from service_kit.home import typed_path
 from service_kit.masking import hide_variables
 
 
-async def load_variables(request: WorkspaceRequest) -> dict[str, str]:
+async def load_variables(request: WorkspaceRequest, embedded: bool = False) -> dict[str, str]:
     """`read_variables` for the event loop. A password manager's `.env` is a pipe, which blocks."""
     # A clone keeps its URL, so a node's `git remote -v` would show the password in it.
     hide_variables({"GIT_URL": request.git_url})
-    return await asyncio.to_thread(read_variables, request) if _files(request) else {}
+    # A few looks at a local disk cost less than a thread. A server's volume may hang.
+    if (embedded or not request.directory) and not _files(request):
+        return {}
+    return await asyncio.to_thread(read_variables, request)
 
 
 def read_variables(request: WorkspaceRequest) -> dict[str, str]:

@@ -1,7 +1,10 @@
 """Real git repositories, without an executor."""
 
+import asyncio
+import os
 import shutil
 import subprocess
+import threading
 from pathlib import Path
 
 import pytest
@@ -12,6 +15,7 @@ from executor_service.graph.model import ProjectSettings
 from executor_service.workflows.loader import load_workflow
 from executor_service.workspaces import cleaning
 from executor_service.workspaces.git import find_checkout
+from executor_service.workspaces.locks import locked
 from executor_service.workspaces.losses import check_nothing_lost, with_folders_noted
 from executor_service.workspaces.model import Origin, Workspace, WorkspaceKind, WorkspaceRequest
 from executor_service.workspaces.preparing import check_checkout, prepare, workspace_without_git
@@ -270,3 +274,39 @@ async def test_hooks_do_not_get_our_secrets(repository, monkeypatch):
     hook.write_text("#!/bin/sh\necho ${RUNTALLY_TOKEN-unset} > version\n")
     hook.chmod(0o755)
     assert version(await start(repository)) == "unset"
+
+
+async def test_the_event_loop_never_touches_a_servers_volume(repository, tmp_path, monkeypatch):
+    on_the_loop = []
+
+    def watch(name, real):
+        def watched(path, *arguments, **options):
+            if threading.current_thread() is threading.main_thread() and str(tmp_path) in str(path):
+                on_the_loop.append((name, str(path)))
+            return real(path, *arguments, **options)
+
+        monkeypatch.setattr(os, name, watched)
+
+    for name in ("stat", "lstat", "access", "open", "mkdir"):
+        watch(name, getattr(os, name))
+    monkeypatch.setenv("ARCHON_HOME", "/nowhere")
+    here = {"directory": str(repository), "branch": "work"}
+    for number, asked in enumerate([here, here, {"git_url": str(repository)}]):
+        request = WorkspaceRequest(**asked)
+        await prepare(tmp_path / "data", f"run{number}", request, WORKFLOW, always_over)
+        await load_variables(request)
+
+    assert on_the_loop == []
+
+
+async def test_a_lock_that_was_being_taken_at_a_cancel_is_released(tmp_path):
+    async def hold():
+        async with locked(tmp_path / "lock"):
+            pass
+
+    cancelled = asyncio.create_task(hold())
+    await asyncio.sleep(0)
+    cancelled.cancel()
+    await asyncio.wait([cancelled])
+    await asyncio.wait_for(asyncio.gather(hold(), hold()), 30)
+    assert cancelled.cancelled()
