@@ -23,7 +23,7 @@ async def _start(visit: Visit, fields: Fields) -> str:
         raise InvalidArgument("give the git URL or the folder that the run is to work in")
     starting = partial(
         AsyncClient.start,
-        workflow=await asyncio.to_thread(files_of, visit.site, _needed(fields, "workflow")),
+        workflow=await asyncio.to_thread(files_of, visit.setup, _needed(fields, "workflow")),
         message=fields.get("message", ""),
         inputs={
             name.removeprefix(_INPUT): value
@@ -32,7 +32,7 @@ async def _start(visit: Visit, fields: Fields) -> str:
         },
         max_cost_usd=_cost_limit(fields),
         model=_model(fields),
-        project=visit.site.project,
+        project=visit.setup.project,
         workspace=Workspace(
             git_url=where if place == "git_url" else "",
             directory=where if place == "directory" else "",

@@ -27,7 +27,7 @@ from runtally.ui.access import Access, Session
 from runtally.ui.live import Drawing, LivePages
 from runtally.ui.pages import changes, compare, now, run, runs, spend, start
 from runtally.ui.rendering import assets, render
-from runtally.ui.visits import Page, PageMaker, Site, Visit
+from runtally.ui.visits import Page, PageMaker, Setup, Visit
 from service_kit.errors import (
     InvalidArgument,
     NotFound,
@@ -79,8 +79,8 @@ _LARGEST_FORM_BYTES = 1024 * 1024
 _DRAWING_SECONDS = 30
 
 
-def dashboard(site: Site, access: Access, live: LivePages) -> ASGIApp:
-    answers = _Answers(site, access, live)
+def dashboard(setup: Setup, access: Access, live: LivePages) -> ASGIApp:
+    answers = _Answers(setup, access, live)
     of_a_session = [
         *(Route(path, partial(answers.download, read)) for path, read in _DOWNLOADS.items()),
         *(Route(path, partial(answers.page, make)) for path, make in _PAGES.items()),
@@ -141,8 +141,8 @@ async def _no_page(visit: Visit) -> Page:
 
 
 class _Answers:
-    def __init__(self, site: Site, access: Access, live: LivePages) -> None:
-        self._site = site
+    def __init__(self, setup: Setup, access: Access, live: LivePages) -> None:
+        self._setup = setup
         self._access = access
         self._live = live
 
@@ -224,7 +224,7 @@ class _Answers:
         visitor = await self._access.visitor(self._session(request))
         request.state.sees_runs = visitor.sees_runs
         run_id = request.path_params.get("run_id", "")
-        return Visit(self._site, visitor, request.query_params, run_id)
+        return Visit(self._setup, visitor, request.query_params, run_id)
 
     async def _draw(self, make: PageMaker, request: Request) -> Drawing:
         """The session is checked each time, so that a stream ends with it."""
@@ -239,7 +239,7 @@ class _Answers:
 
     async def _render(self, request: Request, page: Page) -> str:
         shell = {
-            "site": self._site,
+            "setup": self._setup,
             "takes_tokens": self._access.takes_tokens,
             "is_live": bool(page.refresh_seconds),
             # A refusal may come before these are known.

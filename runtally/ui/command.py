@@ -25,7 +25,7 @@ from runtally.importers.sessions.folders import take_in_new_sessions
 from runtally.ui.access import Access, KeyAccess, TokenAccess
 from runtally.ui.app import dashboard
 from runtally.ui.live import LivePages
-from runtally.ui.visits import Site
+from runtally.ui.visits import Setup
 from service_kit.addresses import TcpAddress
 from service_kit.asgi import serve_asgi
 from service_kit.background import in_background
@@ -66,10 +66,10 @@ def ui(
         if value:
             set_variable(f"RUNTALLY_{name.upper()}", str(value))
     garbage.collect_new_objects_only()
-    asyncio.run(_serve(listen, url, db, Site(project_root(), tz, banner), not no_browser))
+    asyncio.run(_serve(listen, url, db, Setup(project_root(), tz, banner), not no_browser))
 
 
-async def _serve(listen: str, url: str, db: str | None, site: Site, open_browser: bool) -> None:
+async def _serve(listen: str, url: str, db: str | None, setup: Setup, open_browser: bool) -> None:
     tls = server_ssl_context()
     check_exposure(TcpAddress.parse(listen), url, has_tls=bool(tls))
     live, scheme = LivePages(), "https" if tls else "http"
@@ -83,7 +83,7 @@ async def _serve(listen: str, url: str, db: str | None, site: Site, open_browser
             client = await stack.enter_async_context(AsyncClient(database_url=db, on_warning=warn))
             access = KeyAccess(client, scheme, lambda link: tell(f"For another browser: {link}"))
             await stack.enter_async_context(in_background(partial(_keep_importing, client)))
-        app = dashboard(site, access, live)
+        app = dashboard(setup, access, live)
         address = await stack.enter_async_context(serve_asgi(app, listen, tls=tls))
         stack.callback(live.close)
         link = access.first_link(address)

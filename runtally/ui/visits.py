@@ -12,7 +12,7 @@ from runtally.ui.activity import Activities
 
 
 @dataclass(frozen=True)
-class Site:
+class Setup:
     # Its workflows are those that can be started.
     project: Path
     time_zone: str
@@ -32,7 +32,7 @@ class Visitor:
 
 @dataclass(frozen=True)
 class Visit:
-    site: Site
+    setup: Setup
     visitor: Visitor
     query: QueryParams
     # From the path, on a run's pages.

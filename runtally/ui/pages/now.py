@@ -38,7 +38,7 @@ async def page(visit: Visit) -> Page:
     if not visit.visitor.sees_runs:
         return await spend_page(visit)
     client = visit.client
-    today = spend_request(["workflow"], (), "today", "", visit.site.time_zone, True)
+    today = spend_request(["workflow"], (), "today", "", visit.setup.time_zone, True)
     today.page_size = _MOST_ENDED
     lists, spend, meters, limits = await asyncio.gather(
         _lists(client),

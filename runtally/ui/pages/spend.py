@@ -41,7 +41,7 @@ def window_of(visit: Visit) -> GetSpendRequest:
         [_filter(text) for text in dict.fromkeys(visit.query.getlist("where")) if text.strip()],
         "" if since == "all" else since,
         visit.given("until"),
-        visit.site.time_zone,
+        visit.setup.time_zone,
         include_sub_runs=True,
     )
 
