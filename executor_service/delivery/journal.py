@@ -118,8 +118,8 @@ class Appender:
         journals = sorted(journals, key=lambda journal: journal.run_id)
         batches = {each: each.next_batch(_COMMIT_BYTES // len(journals)) for each in journals}
         rows = [dict(asdict(batch), needs_run=each.holds_run) for each, batch in batches.items()]
-        # A second try may find its batches stored, if only the answer to the first was lost.
         first = APPEND_NEW if all(journal.holds_run for journal in journals) else APPEND
+        # Any later try may find its batches stored, if only the answer to the first was lost.
         commit = partial(self._commit, chain([first], repeat(APPEND)), rows)
         crash_point("executor.outbox.before_commit")
         keys = await self._outage.retry_until_available(commit, RuntallyError)
@@ -132,9 +132,9 @@ class Appender:
             journal.settle(batch if is_stored else None)
         return [None] * len(journals)
 
-    async def _commit(self, tries: Iterator[Template], rows: Sequence[Row]) -> Returned:
+    async def _commit(self, templates: Iterator[Template], rows: Sequence[Row]) -> Returned:
         try:
-            return (await self._database.commit([next(tries).of(rows)]))[0]
+            return (await self._database.commit([next(templates).of(rows)]))[0]
         except RuntallyError:
             raise
         except Exception as error:

@@ -92,8 +92,7 @@ class Dispatcher:
         if self._max_queued is None or not (self.backlog or held.draining or not held.slots.free):
             number = await self._delivery.ledger.next_invocation(old) if old else 1
             return await self.claim(change, number)
-        written = await self._queueing.submit(change)
-        return written.result()
+        return (await self._queueing.submit(change)).result()
 
     async def _enqueue(self, changes: list[Change]) -> list[asyncio.Future[Run | None]]:
         """If there is no room for all, the batch is split until those that fit are queued."""

@@ -155,6 +155,7 @@ class Upkeep:
         found = [r for r in found if not (r.id in in_hand or dispatcher.has_in_hand(r.id))][:room]
         for run in found:
             turns[run.team] = max(turns.values(), default=0) + 1
+        # With room to spare, the queue is now empty.
         dispatcher.backlog = len(found) == room
         return found
 

@@ -2,10 +2,8 @@
 
 import heapq
 from collections.abc import Iterator
-from typing import Any
 
 import msgspec
-from sqlalchemy import Row
 
 from executor_service.lifecycle.run import Request
 from executor_service.store import actions
@@ -34,8 +32,9 @@ async def list_actions(
         lists = [[(index, row) for row in rows] for index, rows in enumerate(found)]
         for index, row in heapq.merge(*lists, key=lambda each: each[1].time, reverse=True):
             position[index] = row.number
+            kind = _kind_of_start(row.request) if index == 0 else row.kind
             action = Action(
-                kind=_kind(row), user=row.user, team=row.team, run_id=row.run_id, detail=row.detail
+                kind=kind, user=row.user, team=row.team, run_id=row.run_id, detail=row.detail
             )
             action.time.FromNanoseconds(int(row.time * 1e9))
             yield tuple(position), action
@@ -45,7 +44,5 @@ async def list_actions(
     return response
 
 
-def _kind(row: Row[Any]) -> str:
-    if "kind" in row._fields:
-        return str(row.kind)
-    return "fork" if msgspec.json.decode(row.request, type=Request).fork else "start"
+def _kind_of_start(request: str) -> str:
+    return "fork" if msgspec.json.decode(request, type=Request).fork else "start"

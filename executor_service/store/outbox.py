@@ -207,7 +207,7 @@ def expected_events(connection: Connection, run_ids: Sequence[str]) -> list[Expe
         for run_id, invocation, last in rows:
             written[run_id, invocation] = max(last, written[run_id, invocation])
     # Another event may hold a refused one's place, so each is counted as still to come.
-    written.update(map(tuple, _rows_of(connection, run_ids, set_aside, "run_id, invocation")))
+    written.update(_rows_of(connection, run_ids, set_aside, "run_id, invocation"))
     return [
         ExpectedEvents(run_id=run_id, invocation=invocation, last_sequence=last)
         for (run_id, invocation), last in written.items()

@@ -1,7 +1,5 @@
 """The executor's tables. Changing one takes a revision in `migrations`."""
 
-from typing import Any
-
 from sqlalchemy import (
     BigInteger,
     Boolean,
@@ -18,7 +16,7 @@ from sqlalchemy import (
 
 metadata = MetaData()
 _EMPTY = text("''")
-_WAITS: Any = dict.fromkeys(("sqlite_where", "postgresql_where"), text("wake_at IS NOT NULL"))
+_WAITS = text("wake_at IS NOT NULL")
 _serial = BigInteger().with_variant(Integer, "sqlite")
 
 # Between `number` and `pruned` are the fields of `Run`, under their keys; nested values are JSON.
@@ -59,7 +57,7 @@ runs = Table(
     Index("executor_runs_parent", "parent_id", "number"),
     Index("executor_runs_project", "project", "number"),
     Index("executor_runs_wake", "wake_at"),
-    Index("executor_runs_signalled", "signalled_at", **_WAITS),
+    Index("executor_runs_signalled", "signalled_at", sqlite_where=_WAITS, postgresql_where=_WAITS),
     Index("executor_runs_status", "status", "number"),
     Index("executor_runs_updated", "updated_at"),
 )
