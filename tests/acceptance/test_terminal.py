@@ -15,6 +15,7 @@ import psutil
 import pytest
 
 from tests.support.cli import RUNTALLY
+from tests.support.process_trees import alive
 from tests.support.runs import bash, spend, states, tally, times, write_workflow
 from tests.support.waiting import wait_until
 
@@ -117,6 +118,34 @@ def test_ctrl_z_suspends_the_nodes_and_their_time_limits(cli, shell):
     shell.wait_for("status=0")
 
 
+def test_ctrl_z_among_many_writes_never_leaves_the_database_locked(cli, shell):
+    cli.write(
+        "steps.py",
+        "import os\n"
+        "async def step(context):\n"
+        "    for _ in range(50): context.report_usage(input_tokens=1, output_tokens=1)\n"
+        "    with open('steps', 'a') as file: print(os.getpid(), file=file)\n"
+        "    return 'DONE' if os.path.exists('go') else 'more'\n",
+    )
+    body = {"nodes": [{"id": "a", "call": "steps:step"}], "until": "DONE", "max_iterations": 10**6}
+    write_workflow(cli, "w", {"id": "loop", "loop_group": body})
+    shell.run("run", "w", "--quiet")
+    steps = cli.project / "steps"
+    pid, *_ = wait_until(lambda: steps.exists() and steps.read_text().split())
+    command = psutil.Process(int(pid))
+    for _ in range(10):
+        shell.press(CTRL_Z)
+        wait_until(lambda: is_stopped(command))
+        for name in ("executor.db", "accounting.db"):
+            with closing(sqlite3.connect(cli.home / name, timeout=0)) as database:
+                database.execute("BEGIN IMMEDIATE")
+        size = steps.stat().st_size
+        shell.press("fg; echo status=$?\n")
+        wait_until(lambda before=size: steps.stat().st_size > before + 100)
+    cli.write("go", "")
+    shell.wait_for("status=0")
+
+
 def test_a_script_that_finished_in_time_is_not_timed_out(cli):
     # The first ends while the command is frozen. The second leaves its stdout open.
     module = "from executor_service.processes import running"
@@ -137,13 +166,27 @@ def test_a_script_that_finished_in_time_is_not_timed_out(cli):
     assert set(states(run.finish().json).values()) == {"completed"}
 
 
-@pytest.mark.parametrize(("limit", "count", "at_once"), [(1024, 400, 400), (160, 100, 30)])
-def test_many_shell_nodes_complete_under_a_low_descriptor_limit(cli, limit, count, at_once):
+def start_many_shell_nodes(cli, limit, count, at_once):
+    """They wait until the pipe `gate` is opened."""
     os.mkfifo(cli.project / "gate")
     nodes = [bash(f"n{number}", "echo out", tally("n"), ": < gate") for number in range(count)]
     write_workflow(cli, "w", *nodes)
     limited = ["sh", "-c", f'ulimit -n {limit}; exec "$@"', "sh", *RUNTALLY]
     run = cli.spawn("run", "w", "--max-parallel", count, "--json", program=limited)
     wait_until(lambda: times(cli, "n") >= at_once)
+    return run
+
+
+@pytest.mark.parametrize(("limit", "count", "at_once"), [(1024, 400, 400), (160, 100, 30)])
+def test_many_shell_nodes_complete_under_a_low_descriptor_limit(cli, limit, count, at_once):
+    run = start_many_shell_nodes(cli, limit, count, at_once)
     with (cli.project / "gate").open("r+b", buffering=0):
         assert set(states(run.finish().json).values()) == {"completed"}
+
+
+def test_sigterm_ends_more_shell_nodes_than_the_descriptor_limit_has_room_for(cli):
+    run = start_many_shell_nodes(cli, 160, 200, 30)
+    processes = psutil.Process(run.popen.pid).children()
+    run.send(signal.SIGTERM)
+    assert run.finish(None).json["status"] == "paused"
+    wait_until(lambda: not alive(processes))
