@@ -237,7 +237,7 @@ def take_entry(node: Node, entry: Entry) -> None:
 
 
 def _note_session(attempt: Attempt, session_id: str) -> None:
-    if session_id not in attempt.sessions:
+    if session_id and session_id not in attempt.sessions:
         attempt.sessions += (session_id,)
 
 
