@@ -50,7 +50,6 @@ async def call_function(
             return found
         function = _functions[key] = found
     start = partial(_start, function, CallContext(step, attempt, scope), attempt)
-    attempt.mark_sent()
     if function.is_async:
         result = start()
     else:
@@ -91,6 +90,7 @@ def _start(
     function: _Function, context: CallContext, attempt: Attempt
 ) -> Completed | Failed | Awaitable[object]:
     try:
+        attempt.mark_sent()
         result = function.call(context)
         if isinstance(result, str) or not inspect.isawaitable(result):
             return _outcome_of(result)

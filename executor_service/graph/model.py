@@ -288,7 +288,11 @@ class Attempt(Protocol):
         """Say that a stop found no response in flight, so that what was reported is all."""
 
     def mark_sent(self) -> None:
-        """Say that tokens may be spent from here on. Until then the attempt is `not_sent`."""
+        """Say that tokens may be spent from here on. Until then the attempt is `not_sent`.
+
+        Raises if it was stopped, or if another executor may have its run after a freeze. So let
+        nothing wait between this and the spending.
+        """
 
     def report(self, usage: Usage) -> None:
         """Give a response's running figure, which replaces earlier ones with its `response_id`.

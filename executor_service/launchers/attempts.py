@@ -23,7 +23,7 @@ from executor_service.processes.trees import end_processes
 from executor_service.processes.usage_watch import UsageWatch
 from executor_service.processes.watchdog import Watchdog
 from runtally_api.accounting.v1.events_pb2 import Usage
-from service_kit.errors import RuntallyError
+from service_kit.errors import FailedPrecondition, RuntallyError
 from service_kit.logs import get_logger
 from service_kit.masking import mask, mask_excerpt
 
@@ -122,7 +122,11 @@ class LocalAttempt:
         self._between_responses = True
 
     def mark_sent(self) -> None:
+        # On a thread the order matters. The attempt may end as soon as it is stopped, and the
+        # first renewal after a freeze stops it before the watchdog gets its beat.
         self.sent = True
+        if self._watchdog.is_overdue or self.block.stopped:
+            raise FailedPrecondition("it was stopped before it began")
 
     def mark_short(self) -> None:
         self.sent = self._short = True

@@ -91,7 +91,6 @@ async def run_command(command: Command, attempt: Attempt) -> Finished:
 
 
 async def _start(command: Command, attempt: Attempt) -> subprocess.Popen[bytes]:
-    attempt.mark_sent()
     # On a thread, since its usage file and directory may be on a slow volume.
     spawning = FILE_THREADS.submit(_spawn, command, attempt)
     try:
@@ -137,6 +136,7 @@ def _spawn(command: Command, attempt: Attempt) -> subprocess.Popen[bytes]:
         if handed:
             environment[HANDED_FD_VARIABLE] = str(handed[0])
         may_start.wait()
+        attempt.mark_sent()
         try:
             # Nothing here makes Popen give up vfork, as preexec_fn or a change of user would.
             return subprocess.Popen(

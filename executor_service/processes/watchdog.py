@@ -5,6 +5,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -39,6 +40,13 @@ class Watchdog:
         # replaced itself with a program and cleared its environment.
         self._register: IO[bytes] | None = None
         self._closed = False
+        self._beaten_at = time.monotonic()
+
+    @property
+    def is_overdue(self) -> bool:
+        """The beats have stopped for so long that it ends the processes."""
+        allowed = self._silence_seconds
+        return allowed is not None and time.monotonic() - self._beaten_at >= allowed
 
     def mark(self, key: str) -> Mapping[str, str]:
         """The environment that marks the processes of one attempt."""
@@ -48,6 +56,7 @@ class Watchdog:
         return {self._mark_name: key.encode("unicode_escape").decode()}
 
     def beat(self) -> None:
+        self._beaten_at = time.monotonic()
         with self._lock:
             if self._process is None or self._silence_seconds is None:
                 return

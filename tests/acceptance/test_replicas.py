@@ -15,6 +15,7 @@ from tests.chaos.checks import no_former_holder_writes_an_outcome, no_stored_eve
 from tests.chaos.cluster import chain, open_cluster, source
 from tests.chaos.evidence import gather
 from tests.chaos.scenes import figures_of, held, paid, release, result, starts, wait_for_node
+from tests.chaos.workload import function, model_call, script
 from tests.support.runs import bash, once, tally
 from tests.support.waiting import wait_until
 
@@ -271,6 +272,32 @@ def test_a_lost_holders_calls_are_over_before_another_takes_the_run(cluster_with
     release(cluster, "a")
     assert result(other.settled(holder.resume(run))) == ("completed", 1000, 80, False)
     assert_nothing_is_lost_or_overwritten(cluster)
+
+
+@pytest.mark.parametrize(
+    ("node", "last_step"),
+    [
+        (script("b", 0), "executor_service.processes.running._spawn"),
+        (function("b", 0, "on_a_thread"), "executor_service.functions.calling._start"),
+        (model_call("b", "anthropic"), "anyio.connect_tcp"),
+    ],
+    ids=["script", "function", "model"],
+)
+def test_a_holder_that_froze_while_starting_a_node_does_not_start_it_on_waking(
+    cluster_with, node, last_step
+):
+    cluster = cluster_with(*SHORT_LEASE)
+    holder, other = cluster.executors
+    trap = {"id": "a", "call": "tests.chaos.functions:freezes_before"}
+    trap["with"] = {"target": last_step}
+    run = holder.submit(source("w", *chain(trap, node), on_uncertain="rerun"))
+    done = other.settled(run)
+    assert (result(done)[0], done.invocation) == ("completed", 2)
+
+    holder.wake()
+    holder.process.wait_for("run_lost")
+    (evidence,) = gather(cluster)
+    assert [note.what for note in evidence.notes].count("began") == 1
 
 
 def test_a_commit_whose_answer_is_lost_until_after_a_takeover_stands(cluster_with):

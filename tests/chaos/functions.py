@@ -2,9 +2,13 @@
 
 import asyncio
 import os
+import pkgutil
 import random
+import signal
+import threading
 import time
 from pathlib import Path
+from unittest import mock
 
 MODEL = "claude-sonnet-4-6"
 
@@ -42,3 +46,16 @@ async def reports_once_released(context):
     while not (Path.home() / "a.released").exists():
         await asyncio.sleep(0.01)
     context.report_usage(model=MODEL, input_tokens=40, output_tokens=4)
+
+
+def freezes_before(context):
+    """Its executor will freeze once, on reaching the function that the input `target` names."""
+    original = pkgutil.resolve_name(context.inputs["target"])
+
+    def frozen_first(*arguments, **keys):
+        patch.stop()
+        signal.pthread_kill(threading.get_ident(), signal.SIGSTOP)
+        return original(*arguments, **keys)
+
+    patch = mock.patch(context.inputs["target"], frozen_first)
+    patch.start()

@@ -1,6 +1,5 @@
 """The `anthropic` provider: the Messages API."""
 
-import asyncio
 import os
 from typing import Any
 
@@ -9,7 +8,7 @@ import anthropic
 from executor_service.graph.model import Attempt
 from executor_service.graph.outcomes import Failed
 from executor_service.providers import failures
-from executor_service.providers.plain.exchange import TIMEOUT, exchange, tls_context
+from executor_service.providers.plain.exchange import TIMEOUT, client_options, exchange
 from executor_service.providers.plain.readers import MessagesReader
 from executor_service.providers.plain.settings import api_key, base_url, credential
 from executor_service.providers.registry import get_provider
@@ -35,9 +34,8 @@ async def ask(request: Request, attempt: Attempt) -> Reply | Failed:
     if not (key or token):
         return failures.no_login("anthropic")
     url = base_url(request, "ANTHROPIC_BASE_URL") or "https://api.anthropic.com"
-    verify = await asyncio.to_thread(tls_context)
     client = anthropic.AsyncAnthropic(
-        http_client=anthropic.DefaultAsyncHttpxClient(verify=verify),
+        http_client=anthropic.DefaultAsyncHttpxClient(**await client_options(attempt)),
         api_key=key or None,
         auth_token=token or None,
         base_url=url,

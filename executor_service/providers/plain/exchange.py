@@ -31,8 +31,23 @@ class Reader(Protocol):
         """The stream has ended in an orderly way."""
 
 
+async def client_options(attempt: Attempt) -> dict[str, Any]:
+    """For the HTTP client of one call."""
+
+    async def on_step(name: str, _details: object) -> None:
+        # Connecting takes time, in which the attempt may have been stopped.
+        if name.endswith(".send_request_body.started"):
+            attempt.mark_sent()
+
+    async def on_request(request: httpx2.Request) -> None:
+        request.extensions["trace"] = on_step
+
+    verify = await asyncio.to_thread(_tls_context)
+    return {"verify": verify, "event_hooks": {"request": [on_request]}}
+
+
 @cache
-def tls_context() -> SSLContext:
+def _tls_context() -> SSLContext:
     """Shared, since loading the certificates for each call costs time and scatters the heap."""
     return httpx2.create_ssl_context()
 

@@ -1,6 +1,5 @@
 """The `openai` provider: Chat Completions, which is what compatible servers speak."""
 
-import asyncio
 import os
 from typing import Any
 
@@ -9,7 +8,7 @@ import openai
 from executor_service.graph.model import Attempt
 from executor_service.graph.outcomes import Failed
 from executor_service.providers import failures
-from executor_service.providers.plain.exchange import TIMEOUT, exchange, tls_context
+from executor_service.providers.plain.exchange import TIMEOUT, client_options, exchange
 from executor_service.providers.plain.readers import ChatReader
 from executor_service.providers.plain.settings import api_key, base_url
 from executor_service.providers.request import Reply, Request
@@ -27,9 +26,8 @@ async def ask(request: Request, attempt: Attempt) -> Reply | Failed:
     if not (key := api_key(request, "OPENAI_API_KEY", "OPENAI_BASE_URL")):
         return failures.no_login("openai")
     url = base_url(request, "OPENAI_BASE_URL") or "https://api.openai.com/v1"
-    verify = await asyncio.to_thread(tls_context)
     client = openai.AsyncOpenAI(
-        http_client=openai.DefaultAsyncHttpxClient(verify=verify),
+        http_client=openai.DefaultAsyncHttpxClient(**await client_options(attempt)),
         api_key=key,
         base_url=url,
         max_retries=0,
