@@ -17,7 +17,7 @@ from executor_service.delivery.stream import EventStream
 from executor_service.store.outbox import EventBatch
 from runtally.client.events import send
 from runtally.recorder.journal import CAUSE
-from runtally.recorder.spool import Place, Spool, Waiting
+from runtally.recorder.spool import Filing, Spool, Waiting
 from runtally_api.accounting.v1.accounting_pb2 import ListEventsRequest
 from runtally_api.accounting.v1.accounting_pb2_grpc import AccountingServiceStub
 from runtally_api.accounting.v1.events_pb2 import Event
@@ -130,15 +130,15 @@ class _SpoolOutbox:
             latest and await _began_elsewhere(accounting, first.run_id)
         ):
             # Its owner numbers the invocations itself, and its next one would collide with ours.
-            await asyncio.to_thread(self._spool.move, waiting, Place.SUB_RUN)
+            await asyncio.to_thread(self._spool.move, waiting, Filing.SUB_RUN)
             return
         if latest < waiting.invocation:
             refusal = f"accounting refused the start of run {first.run_id}: {refusals[0]}"
-            if waiting.place is Place.OWN_RUN:
+            if waiting.filing is Filing.OWN_RUN:
                 raise Unavailable(refusal)
             # The id may be another team's. The usage must not hold up the rest of the spool.
             warnings.warn(f"{refusal}; it is recorded under a new id", stacklevel=1)
-            await asyncio.to_thread(self._spool.move, waiting, Place.OWN_RUN)
+            await asyncio.to_thread(self._spool.move, waiting, Filing.OWN_RUN)
             return
         await asyncio.to_thread(self._spool.renumber, waiting, latest + 1)
 
