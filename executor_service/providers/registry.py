@@ -22,7 +22,7 @@ from service_kit.extras import install_command
 _IMPORT_LOCK = threading.Lock()
 
 
-class Driver(Protocol):
+class ProviderDriver(Protocol):
     """What a provider's module defines."""
 
     async def ask(self, request: Request, attempt: Attempt) -> Reply | Failed | Stopped:
@@ -79,16 +79,16 @@ class Provider(Struct, frozen=True):
         bundled = None if shutil.which(self.name) else self.bundled_path
         return self.how_to_log_in.format(program=shlex.quote(str(bundled or self.name)))
 
-    def load_driver(self) -> Driver:
+    def load_driver(self) -> ProviderDriver:
         """A plain API's driver imports its SDK, which takes about a second."""
         return _import_driver(self.driver_module)
 
 
 # Cached, so that a call whose time limit is running never waits for another provider's SDK.
 @cache
-def _import_driver(module: str) -> Driver:
+def _import_driver(module: str) -> ProviderDriver:
     with _IMPORT_LOCK:
-        return cast(Driver, import_module(module))
+        return cast(ProviderDriver, import_module(module))
 
 
 # A plain API call has no tools, so it keeps within any tool limit.

@@ -81,8 +81,8 @@ def gather(cluster, cancelled=(), since=0.0):
     """The runs that were created after a time, sub-runs included."""
     runs = _written_runs(cluster, since)
     seen = set()
-    parcels = "SELECT run_id, held, events FROM witnessed_parcels ORDER BY number"
-    for run_id, held, content in cluster.sql(parcels):
+    batches = "SELECT run_id, held, events FROM witnessed_batches ORDER BY number"
+    for run_id, held, content in cluster.sql(batches):
         for event in api.RecordEventsRequest.FromString(content).events:
             # A commit whose answer was lost is made again.
             identity = event.SerializeToString(deterministic=True)

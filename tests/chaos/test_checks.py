@@ -92,8 +92,8 @@ def test_each_check_can_fail(cluster):
     # The triggers see what a former holder would do if nothing fenced it.
     executor.kill()
     late = Event(run_id=run.id, invocation=1, sequence=99, node_id="a", node_completed={})
-    parcel = RecordEventsRequest(events=[late]).SerializeToString()
-    cluster.sql("INSERT INTO executor_outbox VALUES (%s, 1, 99, 0, %s)", run.id, parcel)
+    batch = RecordEventsRequest(events=[late]).SerializeToString()
+    cluster.sql("INSERT INTO executor_outbox VALUES (%s, 1, 99, 0, %s)", run.id, batch)
     cluster.sql("UPDATE executor_runs SET status = 'completed'")
     assert checks.violations(gather(cluster)).keys() == {
         "no_stored_event_is_lost",

@@ -15,12 +15,12 @@ END $$;
 CREATE TRIGGER witness AFTER INSERT OR UPDATE OF status, invocation, totals ON executor_runs
     FOR EACH ROW EXECUTE FUNCTION witness_write();
 
-CREATE TABLE witnessed_parcels (number bigserial, run_id text, held bool, events bytea);
-CREATE FUNCTION witness_parcel() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
-    INSERT INTO witnessed_parcels (run_id, held, events)
+CREATE TABLE witnessed_batches (number bigserial, run_id text, held bool, events bytea);
+CREATE FUNCTION witness_batch() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
+    INSERT INTO witnessed_batches (run_id, held, events)
     SELECT id, invocation = NEW.invocation AND status = 'running', NEW.events
     FROM executor_runs WHERE id = NEW.run_id;
     RETURN NULL;
 END $$;
 CREATE TRIGGER witness AFTER INSERT OR UPDATE ON executor_outbox
-    FOR EACH ROW EXECUTE FUNCTION witness_parcel();
+    FOR EACH ROW EXECUTE FUNCTION witness_batch();
