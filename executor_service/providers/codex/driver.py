@@ -3,8 +3,9 @@
 import asyncio
 import json
 import shutil
+import sys
 import tempfile
-from contextlib import suppress
+from contextlib import aclosing, suppress
 from pathlib import Path
 
 import msgspec
@@ -21,7 +22,7 @@ from executor_service.providers.codex.history import CodexBookmark, Thread, earl
 from executor_service.providers.codex.reader import CodexReader
 from executor_service.providers.codex.settings import thread_settings
 from executor_service.providers.codex.winding_down import Brake
-from executor_service.providers.codex.workspace import git_directories, removing_mount_points
+from executor_service.providers.codex.workspace import MountPoints, git_directories, project_marker
 from executor_service.providers.earlier_work import WOUND_DOWN, EarlierWork, never_began
 from executor_service.providers.idle_processes import file_versions
 from executor_service.providers.news import Session, Short, publish
@@ -56,12 +57,11 @@ def find_login() -> str | None:
 async def ask(request: Request, attempt: Attempt) -> Reply | Failed | Stopped:
     git = await asyncio.to_thread(git_directories, request.directory)
     request = replace(request, writable_directories=(*git, *request.writable_directories))
-    with removing_mount_points([request.directory, *request.writable_directories]):
-        keeper = SessionKeeper("codex", request, attempt)
-        async with keeper.keeping():
-            codex = await _process_for(request, attempt, keeper.home)
-            conversation = _Conversation(request, attempt, keeper, codex)
-            outcome = await supervise(conversation, codex, request, attempt)
+    keeper = SessionKeeper("codex", request, attempt)
+    async with aclosing(MountPoints()) as mount_points, keeper.keeping():
+        codex = await _process_for(request, attempt, keeper.home)
+        conversation = _Conversation(request, attempt, keeper, codex, mount_points)
+        outcome = await supervise(conversation, codex, request, attempt)
     return conversation.earlier.followed_by(outcome)
 
 
@@ -86,12 +86,18 @@ async def _process_for(request: Request, attempt: Attempt, home: Path) -> CodexP
 
 class _Conversation:
     def __init__(
-        self, request: Request, attempt: Attempt, keeper: SessionKeeper, codex: CodexProcess
+        self,
+        request: Request,
+        attempt: Attempt,
+        keeper: SessionKeeper,
+        codex: CodexProcess,
+        mount_points: MountPoints,
     ) -> None:
         self._request = request
         self._attempt = attempt
         self._keeper = keeper
         self._codex = codex
+        self._mount_points = mount_points
         self._is_new = not codex.is_running
         self.earlier = EarlierWork()
         # Only an executor that can hand its runs over winds down. None once it has been used.
@@ -114,6 +120,7 @@ class _Conversation:
             opened = await self._open_thread(user)
             if self._request.goes_on and (ended := await self._look_back(opened["thread"])):
                 return ended
+            await self._mount_points.keep_in(_mounted(opened["sandbox"], self._request.directory))
             if failure := await self._try_sandbox(opened["sandbox"]):
                 return failure
             return await self._take_turn(opened, _base_url(user["config"], opened))
@@ -150,6 +157,9 @@ class _Conversation:
     async def _open_thread(self, user_config: Json) -> Json:
         request = self._request
         settings = thread_settings(request, user_config)
+        marker = await asyncio.to_thread(project_marker, request.directory)
+        if marker and user_config["config"].get("project_root_markers") in (None, [".git"]):
+            settings["config"]["project_root_markers"] = [marker]
         if self._brake:
             listed = await self._codex.send("hooks/list", cwds=[str(request.directory)])
             hooks = [hook for entry in listed["data"] for hook in entry["hooks"]]
@@ -325,6 +335,13 @@ async def _own_login(codex: CodexProcess) -> str | None:
 def _empty(folder: Path) -> None:
     shutil.rmtree(folder)
     folder.mkdir(mode=0o700)
+
+
+def _mounted(policy: Json, directory: Path) -> set[Path]:
+    """The folders in which the sandbox mounts something."""
+    if policy["type"] != "workspaceWrite" or sys.platform != "linux":
+        return set()
+    return {directory, *map(Path, policy["writableRoots"])}
 
 
 def _base_url(config: Json, opened: Json) -> str:

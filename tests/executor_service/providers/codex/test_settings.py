@@ -1,5 +1,6 @@
 """The sandbox, the user's own config and the options, on the real Codex."""
 
+import asyncio
 import subprocess
 from pathlib import Path
 
@@ -7,6 +8,7 @@ import pytest
 
 from executor_service.graph.outcomes import Completed
 from tests.support.calls import directive
+from tests.support.waiting import wait_until
 from tests.tools.model_server import Handler
 
 GIT = "git -c user.name=Test -c user.email=test@example.com"
@@ -71,6 +73,34 @@ async def test_stop_in_a_command_leaves_no_mount_points(ask, workspace):
 
     assert {path.name for path in workspace.iterdir()} == {".agents", "began"}
     assert not list(artifacts.iterdir())
+
+
+async def test_calls_that_share_a_folder_leave_each_others_sandbox_alone(ask, workspace, sent):
+    shell("git init -q && mkdir part && echo 'Mind the zebra.' > AGENTS.md", workspace)
+    part = workspace / "part"
+
+    def start(name, awaited, then=":"):
+        command = f"touch {name}; until [ -e {awaited} ]; do sleep 0.02; done; {then}"
+        return asyncio.create_task(ask("codex", directive(tools=1, run=command), directory=part))
+
+    first = start("first", "second")
+    await asyncio.to_thread(wait_until, (part / "first").exists)
+    second = start("second", "alone", "mkdir -p .codex/planted || touch refused")
+    await first
+    (part / "alone").touch()
+    await second
+
+    assert {path.name for path in part.iterdir()} == {"first", "second", "alone", "refused"}
+    assert ["Mind the zebra." in str(body) for body in sent] == [True] * 4
+
+
+async def test_users_own_project_markers_win(ask, config, workspace, sent):
+    shell("git init -q && mkdir part && echo 'Mind the zebra.' > AGENTS.md", workspace)
+    config.write_text(f"project_root_markers = []\n{config.read_text()}")
+
+    await ask("codex", directive(), directory=workspace / "part")
+
+    assert ["Mind the zebra." in str(body) for body in sent] == [False]
 
 
 async def test_users_own_sandbox_mode_and_model_win(ask, config, workspace):
