@@ -1,15 +1,20 @@
 """The recorder for programs without an event loop. Delivery runs on a thread of its own."""
 
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import datetime
+from functools import partial
+from typing import TypeVar
 
 from runtally.loop_thread import OnLoopThread, constructor
 from runtally.recorder.asynchronous import AsyncRecorder
 from runtally.recorder.journal import Attempt, Journal
 from runtally.recorder.usage import usages_of
 
+T = TypeVar("T")
 _INIT = constructor(AsyncRecorder)
 
 
@@ -24,7 +29,8 @@ class Step:
     def record(
         self, usage: object, *, model: str = "", response_id: str = "", time: datetime | None = None
     ) -> None:
-        self._journal.report(self._attempt, usages_of(usage, model, response_id, time))
+        reports = usages_of(usage, model, response_id, time)
+        _written(partial(self._journal.report, self._attempt, reports))
 
 
 class Recorder(OnLoopThread[AsyncRecorder]):
@@ -45,21 +51,30 @@ class Recorder(OnLoopThread[AsyncRecorder]):
         response_id: str = "",
         time: datetime | None = None,
     ) -> None:
-        self._inner.journal.response(node, usages_of(usage, model, response_id, time))
+        reports = usages_of(usage, model, response_id, time)
+        _written(partial(self._inner.journal.response, node, reports))
 
     @contextmanager
     def step(
         self, node: str, *, iteration: str = "", spends_nothing: bool = False
     ) -> Iterator[Step]:
         journal = self._inner.journal
-        attempt = journal.start_attempt(node, iteration, spends_nothing)
+        attempt = _written(partial(journal.start_attempt, node, iteration, spends_nothing))
         step = Step(journal, attempt)
         try:
             yield step
         except BaseException as error:
-            journal.end_attempt(attempt, "", error)
+            _written(partial(journal.end_attempt, attempt, "", error))
             raise
-        journal.end_attempt(attempt, step.output, None)
+        _written(partial(journal.end_attempt, attempt, step.output, None))
 
     def flush(self, timeout: float = 10.0) -> bool:
         return self.call(lambda recorder: recorder.flush(timeout))
+
+
+def _written(write: Callable[[], T]) -> T:
+    """Ctrl-C can raise anywhere on the main thread, so that thread only waits for a write."""
+    if threading.current_thread() is not threading.main_thread():
+        return write()
+    with ThreadPoolExecutor(1) as writer:
+        return writer.submit(write).result()

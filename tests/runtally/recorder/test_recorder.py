@@ -100,6 +100,32 @@ async def test_a_step_that_raises_keeps_its_usage_as_a_lower_bound(ledger, error
     assert run.status == ("failed" if error is TimeoutError else "cancelled")
 
 
+async def test_ctrl_c_in_the_middle_of_a_write_keeps_the_response(ledger):
+    code = """
+        import signal, threading, time
+        from runtally.recorder.spool import Spool
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        append = Spool.append
+
+        def interrupted(*arguments):
+            Spool.append = append
+            append(*arguments)
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            time.sleep(0.1)
+
+        try:
+            with Recorder("r") as recorder:
+                Spool.append = interrupted
+                recorder.record(USED)
+        except KeyboardInterrupt:
+            raise SystemExit(130)
+    """
+    assert await program(code) == 130
+    assert await ledger.total() == "10/1 $0.000045"
+    [run] = (await ledger.ask("ListRecordedRuns")).runs
+    assert run.status == "cancelled"
+
+
 async def test_a_step_or_response_without_usage_is_unknown_rather_than_free(ledger):
     async with AsyncRecorder("step") as recorder, recorder.step("a"):
         pass
