@@ -21,7 +21,7 @@ class Lease:
         seconds: float,
         trusted_seconds: float | None,
         on_lapse: Callable[[Stopped], None],
-        on_renewal: Callable[[], None],
+        on_renewal: Callable[[float], None],
     ) -> None:
         """Nodes may run for `trusted_seconds` after each renewal, or for ever if that is None."""
         self.holder = holder
@@ -83,6 +83,6 @@ class Lease:
         # By our own clock, and from before we asked, so that we give up before anyone takes over.
         self._trusted_until = max(self._trusted_until, asked_at + self._trusted_seconds)
         self._taken.set()
-        self._on_renewal()
+        self._on_renewal(self._trusted_until - self._loop.time())
         if self._trusted_until < math.inf:
             self._loop.call_at(self._trusted_until + 0.001, self.check)

@@ -122,10 +122,11 @@ class LocalAttempt:
         self._between_responses = True
 
     def mark_sent(self) -> None:
-        # On a thread the order matters. The attempt may end as soon as it is stopped, and the
-        # first renewal after a freeze stops it before the watchdog gets its beat.
-        self.sent = True
+        # This may run on a thread. Set `sent` first: once stopped, the attempt may end and read it.
+        was_sent, self.sent = self.sent, True
+        # In this order: a renewal after a freeze stops the attempt, and then clears `is_overdue`.
         if self._watchdog.is_overdue or self.block.stopped:
+            self.sent = was_sent
             raise FailedPrecondition("it was stopped before it began")
 
     def mark_short(self) -> None:

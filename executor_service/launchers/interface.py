@@ -94,8 +94,8 @@ class Launcher(Protocol):
     def open(self, run: Run, owner: Owner | None = None) -> AbstractAsyncContextManager[Host]:
         """Without an owner the host is only for errands."""
 
-    def beat(self) -> None:
-        """The executor has renewed its lease. If the beats stop, so do the nodes."""
+    def beat(self, seconds: float) -> None:
+        """The executor has renewed its lease. Nodes may run for this long without another beat."""
 
     def waiting_for(self, run: Run) -> str:
         """What keeps a run that another executor holds from starting its nodes, as last seen."""

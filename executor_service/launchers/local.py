@@ -33,8 +33,8 @@ class LocalLauncher:
     def open(self, run: Run, owner: Owner | None = None) -> AbstractAsyncContextManager[Host]:
         return nullcontext(LocalHost(self, lambda: bool(owner and owner.is_winding_down)))
 
-    def beat(self) -> None:
-        self.watchdog.beat()
+    def beat(self, seconds: float) -> None:
+        self.watchdog.beat(seconds)
 
     def waiting_for(self, run: Run) -> str:
         return ""

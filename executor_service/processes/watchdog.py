@@ -1,5 +1,6 @@
 """Ends an executor's processes when it dies or freezes, so that no agent goes on spending."""
 
+import math
 import os
 import subprocess
 import sys
@@ -40,13 +41,12 @@ class Watchdog:
         # replaced itself with a program and cleared its environment.
         self._register: IO[bytes] | None = None
         self._closed = False
-        self._beaten_at = time.monotonic()
+        self._beat_due_at = math.inf
 
     @property
     def is_overdue(self) -> bool:
-        """The beats have stopped for so long that it ends the processes."""
-        allowed = self._silence_seconds
-        return allowed is not None and time.monotonic() - self._beaten_at >= allowed
+        """The next beat is late, so another executor may have taken this one's runs."""
+        return time.monotonic() >= self._beat_due_at
 
     def mark(self, key: str) -> Mapping[str, str]:
         """The environment that marks the processes of one attempt."""
@@ -55,8 +55,9 @@ class Watchdog:
                 self._start()
         return {self._mark_name: key.encode("unicode_escape").decode()}
 
-    def beat(self) -> None:
-        self._beaten_at = time.monotonic()
+    def beat(self, seconds: float) -> None:
+        """The next beat is due within `seconds`."""
+        self._beat_due_at = time.monotonic() + seconds
         with self._lock:
             if self._process is None or self._silence_seconds is None:
                 return

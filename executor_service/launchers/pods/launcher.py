@@ -84,8 +84,8 @@ class PodLauncher:
                 self._pods.discard(pod)
                 await pod.remove()
 
-    def beat(self) -> None:
-        self._tools.trusted_until = asyncio.get_running_loop().time() + self._tools.trusted_seconds
+    def beat(self, seconds: float) -> None:
+        self._tools.trusted_until = asyncio.get_running_loop().time() + seconds
         for pod in self._pods:
             pod.beat()
 

@@ -88,7 +88,7 @@ class PodSide:
 
     def beat(self, seconds: float) -> None:
         """Nodes may run for this long without another beat."""
-        self._watchdog.beat()
+        self._watchdog.beat(seconds)
         if self._silence:
             self._silence.cancel()
         self._silence = asyncio.get_running_loop().call_later(seconds, _exit, "executor_is_silent")

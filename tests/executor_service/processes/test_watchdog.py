@@ -29,7 +29,7 @@ async def main():
     watchdog = Watchdog("test", json.loads(sys.argv[1]), held.fileno())
     async def beat():
         while True:
-            watchdog.beat()
+            watchdog.beat(60)
             await asyncio.sleep(0.02)
     tasks = [asyncio.create_task(beat())]
     while line := await asyncio.to_thread(sys.stdin.readline):
@@ -137,7 +137,7 @@ def test_it_starts_with_the_first_mark_and_again_if_it_was_killed():
         return list(filter(is_watcher, psutil.Process().children()))
 
     watchdog = Watchdog("lazy", None, None)
-    watchdog.beat()
+    watchdog.beat(60)
     assert watchers() == []
     mark = watchdog.mark("a")
     (first,) = wait_until(watchers)
