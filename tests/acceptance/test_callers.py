@@ -247,7 +247,8 @@ def test_a_token_names_all_that_its_caller_does_and_spends(cli, servers):
         record_nightly(servers, "foreign", 1)
         with pytest.warns(UserWarning, match="belongs to another user or team"):
             record_nightly(servers, "own", 50)
-        body = encode("logs", logs(claude_request(**{"user.email": "bob"})), JSON)
+        today = claude_request(**{"user.email": "bob"}) | {"timeUnixNano": str(time.time_ns())}
+        body = encode("logs", logs(today), JSON)
         headers = {"content-type": JSON, "authorization": "Bearer own-token"}
         sent = urllib.request.Request(f"http://{servers['accounting'].otlp}/v1/logs", body, headers)
         urllib.request.build_opener(urllib.request.ProxyHandler({})).open(sent).close()
