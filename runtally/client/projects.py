@@ -12,7 +12,7 @@ from service_kit.home import home_dir
 StrPath = str | os.PathLike[str]
 
 _UNDECODABLE = re.compile("[\udc80-\udcff]")
-_MARKS = (".runtally", ".archon", ".git")
+_MARKS = (".runtally", ".archon")
 
 
 def read_workflow(workflow: StrPath, project: StrPath = ".") -> WorkflowFiles:
@@ -45,6 +45,9 @@ def _is_public(folder: str) -> bool:
 
 
 def _is_project(folder: str) -> bool:
+    # An empty `.git` folder, such as Codex's sandbox makes, is no repository.
+    if any(os.path.isfile(os.path.join(folder, mark)) for mark in (".git", ".git/HEAD")):
+        return True
     marks = (os.path.join(folder, mark) for mark in _MARKS)
     found = {os.path.realpath(mark) for mark in marks if os.path.exists(mark)}
     # These hold the user's own workflows and settings, for every project.

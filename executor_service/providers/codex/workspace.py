@@ -4,20 +4,25 @@ import asyncio
 import fcntl
 import os
 import stat
+import struct
 import subprocess
 import threading
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from executor_service.workspaces.git import find_checkout
-from executor_service.workspaces.locks import try_lock
 
 # To keep a command from creating these, the sandbox mounts over empty folders of their names.
-# Each call holds a shared lock on the last, so that all processes know when they are in use.
 _PROTECTED_NAMES = (".git", ".codex", ".agents", ".aws")
-# The sticky bit tells those that another call made from a user's own empty folders.
+# The sticky bit marks a folder as ours, so that a user's own empty folder is never removed.
 _MODE = stat.S_ISVTX | 0o755
+# Calls tell each other what they do by shared locks on these bytes of the writable folder. Unlike
+# flock(), such locks leave the folder free for a user's `flock FOLDER COMMAND`.
+_USING, _REMOVING = 0, 1
+# C's `struct flock`: kind, whence, start, length and process.
+_FLOCK = struct.Struct("hhqqi4x")
 
 
 def git_directories(directory: Path) -> list[Path]:
@@ -34,6 +39,7 @@ def project_marker(directory: Path) -> str:
     """For a folder inside a checkout: a relative path that exists only from the checkout's top.
 
     Codex reads instructions up to the nearest `.git`, which may be another call's mount point.
+    A checkout at `/a/b` gives `../.././a/b/.git`.
     """
     top = find_checkout(directory := directory.resolve())
     return "../" * len(top.parents) + f".{top}/.git" if top and top != directory else ""
@@ -75,35 +81,45 @@ class MountPoints:
 
 @contextmanager
 def _mount_points_in(root: Path) -> Iterator[None]:
+    """A call takes one lock and then looks for the other, so of two that race, one sees both."""
     paths = [root / name for name in _PROTECTED_NAMES]
-    absent = [path for path in paths if not os.path.lexists(path)]
-    descriptor = _share(paths[-1])
+    with ExitStack() as stack:
+        folder = os.open(root, os.O_RDONLY | os.O_DIRECTORY)
+        stack.callback(os.close, folder)
+        with _holding(folder, _USING):
+            while _is_held_elsewhere(folder, _REMOVING):
+                time.sleep(0.001)
+            stack.callback(_remove_if_unused, folder, paths, made := set[Path]())
+            for path in paths:
+                with suppress(FileExistsError):
+                    path.mkdir(_MODE)
+                    made.add(path)
+            yield
+
+
+def _remove_if_unused(folder: int, paths: Iterable[Path], made: set[Path]) -> None:
+    with _holding(folder, _REMOVING):
+        if not _is_held_elsewhere(folder, _USING):
+            for path in paths:
+                with suppress(OSError):
+                    if path in made or path.lstat().st_mode & stat.S_ISVTX:
+                        path.rmdir()
+
+
+@contextmanager
+def _holding(folder: int, byte: int) -> Iterator[None]:
+    _lock(folder, fcntl.F_OFD_SETLK, fcntl.F_RDLCK, byte)
     try:
-        for path in paths:
-            _make(path)
         yield
     finally:
-        for path in paths:
-            with suppress(OSError):
-                is_ours = path in absent or path.lstat().st_mode & stat.S_ISVTX
-                if is_ours and try_lock(descriptor):
-                    path.rmdir()
-        os.close(descriptor)
+        # Closing would not do, since a fork of this process may have the descriptor too.
+        _lock(folder, fcntl.F_OFD_SETLK, fcntl.F_UNLCK, byte)
 
 
-def _share(path: Path) -> int:
-    """Make it and lock it. A call that is ending may remove it in between."""
-    while True:
-        _make(path)
-        with suppress(FileNotFoundError), ExitStack() as unless_kept:
-            descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_DIRECTORY)
-            unless_kept.callback(os.close, descriptor)
-            fcntl.flock(descriptor, fcntl.LOCK_SH)
-            if os.path.samestat(os.fstat(descriptor), path.lstat()):
-                unless_kept.pop_all()
-                return descriptor
+def _is_held_elsewhere(folder: int, byte: int) -> bool:
+    return _lock(folder, fcntl.F_OFD_GETLK, fcntl.F_WRLCK, byte) != fcntl.F_UNLCK
 
 
-def _make(path: Path) -> None:
-    with suppress(FileExistsError):
-        path.mkdir(_MODE)
+def _lock(folder: int, command: int, kind: int, byte: int) -> int:
+    answer = fcntl.fcntl(folder, command, _FLOCK.pack(kind, os.SEEK_SET, byte, 1, 0))
+    return int(_FLOCK.unpack(answer)[0])

@@ -10,6 +10,7 @@ from runtally.client.projects import project_root
         (["home/repo/.git"], "home/repo"),
         (["home/repo/.git", "home/repo/app/.archon"], "home/repo/app"),
         (["home/.runtally", "home/repo/.git"], "home/repo"),
+        (["home/repo/.git", "home/repo/app/.git"], "home/repo"),
         (["home/.archon"], "home/repo/app/src"),
         ([".runtally"], "home/repo/app/src"),
     ],
@@ -21,6 +22,8 @@ def test_the_nearest_project_that_is_neither_personal_nor_public(
     start = public / "home/repo/app/src"
     for folder in (start, *(public / mark for mark in marks)):
         folder.mkdir(parents=True)
+    if "home/repo/.git" in marks:
+        (public / "home/repo/.git/HEAD").touch()
     public.chmod(0o1777)
     monkeypatch.setenv("HOME", str(public / "home"))
     assert project_root(start) == public / root
