@@ -74,7 +74,9 @@ class Recorder(OnLoopThread[AsyncRecorder]):
 
 def _written(write: Callable[[], T]) -> T:
     """Ctrl-C can raise anywhere on the main thread, so that thread only waits for a write."""
-    if threading.current_thread() is not threading.main_thread():
+    main = threading.main_thread()
+    # In an `atexit` function the main thread counts as ended, and no other can be started.
+    if threading.current_thread() is not main or not main.is_alive():
         return write()
     with ThreadPoolExecutor(1) as writer:
         return writer.submit(write).result()

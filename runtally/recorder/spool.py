@@ -39,7 +39,7 @@ _writers = Table(
     Column("destination", Text, nullable=False),
     Column("invocation", Integer, nullable=False, server_default="0"),
     Column("ended", Integer, nullable=False, server_default="0"),
-    # Released spools have the column under this name.
+    # Spools that earlier versions wrote have the column under this name.
     Column("as_sub_run", Integer, key="filing", nullable=False, server_default="0"),
 )
 _events = Table(

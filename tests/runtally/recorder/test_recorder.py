@@ -126,6 +126,17 @@ async def test_ctrl_c_in_the_middle_of_a_write_keeps_the_response(ledger):
     assert run.status == "cancelled"
 
 
+async def test_a_response_can_be_recorded_as_the_program_exits(ledger):
+    code = """
+        import atexit
+        atexit.register(Recorder("r").__enter__().record, USED)
+    """
+    assert await program(code) == 0
+    async with AsyncRecorder("next"):
+        pass
+    assert await ledger.total() == ">=10/1 >=$0.000045"
+
+
 async def test_a_step_or_response_without_usage_is_unknown_rather_than_free(ledger):
     async with AsyncRecorder("step") as recorder, recorder.step("a"):
         pass
