@@ -142,7 +142,8 @@ def _open_local_launcher(
     presence: Presence | None,
 ) -> Launcher:
     descriptor = presence.nodes_descriptor if presence else None
-    watchdog = stack.enter_context(closing(Watchdog(holder, settings.trusted_seconds, descriptor)))
+    watchdog = Watchdog(holder, descriptor, has_beats=bool(settings.trusted_seconds))
+    stack.callback(watchdog.close)
     return LocalLauncher(settings.data_dir, watchdog, store.is_over, settings.embedded)
 
 

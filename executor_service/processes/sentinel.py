@@ -1,7 +1,6 @@
 """The watchdog's own process. It listens to the executor on stdin, and acts when that fails.
 
-Arguments: the mark's name, the executor's session, the descriptor of the session register, and the
-seconds of silence to allow, which may be empty.
+Arguments: the mark's name, the executor's session, and the descriptor of the session register.
 """
 
 import os
@@ -9,15 +8,16 @@ import select
 import sys
 import time
 
-BEAT = b"."
+# A beat says when the next is due, by the monotonic clock. Its width divides the size of a read.
+BEAT = b"%16.3f"
 FAREWELL = b"\n"
 
 
-def main(mark_name: str, executor_session: str, register_fd: str, silence_seconds: str) -> None:
+def main(mark_name: str, executor_session: str, register_fd: str) -> None:
     def act() -> None:
         _end_marked(mark_name, int(executor_session), int(register_fd))
 
-    allowed = float(silence_seconds) if silence_seconds else None
+    allowed = None
     while True:
         if not select.select([0], [], [], allowed)[0]:
             # A frozen executor may wake and take new runs, so the watch goes on.
@@ -28,6 +28,7 @@ def main(mark_name: str, executor_session: str, register_fd: str, silence_second
         if not heard:
             act()
             return
+        allowed = max(0.0, float(heard.split()[-1]) - time.monotonic())
 
 
 def _end_marked(mark_name: str, executor_session: int, register_fd: int) -> None:

@@ -17,7 +17,7 @@ from executor_service.processes.environment import inherited_environment
 from executor_service.processes.sentinel import BEAT, FAREWELL
 
 _IGNORE_SIGNALS = "trap '' HUP INT TERM; "
-# With no silence to time, a shell can do the waiting, and Python starts only if it has to act.
+# With no beats to time, a shell can do the waiting, and Python starts only if it has to act.
 _WAIT_FOR_DEATH = _IGNORE_SIGNALS + 'read -r farewell || exec "$@"'
 _WATCH_BEATS = _IGNORE_SIGNALS + 'exec "$@"'
 
@@ -30,9 +30,9 @@ class Watchdog:
     It starts with the first mark. Its methods are safe to call from any thread.
     """
 
-    def __init__(self, owner: str, silence_seconds: float | None, hold_fd: int | None) -> None:
+    def __init__(self, owner: str, hold_fd: int | None, *, has_beats: bool) -> None:
         self._owner = owner
-        self._silence_seconds = silence_seconds
+        self._has_beats = has_beats
         self._held = () if hold_fd is None else (hold_fd,)
         self._mark_name = MARK_PREFIX + os.urandom(8).hex().upper()
         self._lock = threading.Lock()
@@ -59,11 +59,11 @@ class Watchdog:
         """The next beat is due within `seconds`."""
         self._beat_due_at = time.monotonic() + seconds
         with self._lock:
-            if self._process is None or self._silence_seconds is None:
+            if self._process is None or not self._has_beats:
                 return
             if self._process.poll() is not None:
                 self._start()
-            self._say(BEAT)
+            self._pass_beat_on()
 
     def close(self) -> None:
         """An orderly exit, which ends nothing."""
@@ -85,10 +85,10 @@ class Watchdog:
         self._hang_up()
         self._register = self._register or tempfile.TemporaryFile()  # noqa: SIM115
         register_fd = self._register.fileno()
-        script = _WAIT_FOR_DEATH if self._silence_seconds is None else _WATCH_BEATS
+        script = _WATCH_BEATS if self._has_beats else _WAIT_FOR_DEATH
         shell = ["/bin/sh", "-c", script, f"runtally-watchdog {self._owner}"]
         sentinel = [sys.executable, "-P", "-m", "executor_service.processes.sentinel"]
-        facts = [self._mark_name, os.getsid(0), register_fd, self._silence_seconds or ""]
+        facts = [self._mark_name, os.getsid(0), register_fd]
         import_path = os.pathsep.join([str(Path(__file__).parents[2]), *filter(None, sys.path)])
         self._process = subprocess.Popen(
             [*shell, *sentinel, *map(str, facts)],
@@ -104,6 +104,11 @@ class Watchdog:
         assert self._process.stdin is not None
         os.set_blocking(self._process.stdin.fileno(), False)
         _started[self._mark_name] = self
+        self._pass_beat_on()
+
+    def _pass_beat_on(self) -> None:
+        if self._beat_due_at < math.inf:
+            self._say(BEAT % self._beat_due_at)
 
     def _say(self, message: bytes) -> None:
         if self._process is not None and self._process.stdin is not None:

@@ -190,8 +190,7 @@ def executor(
 @serve.command(hidden=True)
 @click.option("--executor", required=True, metavar="ADDR")
 @click.option("--data-dir", required=True, type=click.Path(path_type=Path))
-@click.option("--silence-seconds", required=True, type=float)
-def pod(executor: str, data_dir: Path, silence_seconds: float) -> None:
+def pod(executor: str, data_dir: Path) -> None:
     """Run the nodes of one run. An executor starts this in a pod."""
     import asyncio
 
@@ -202,7 +201,7 @@ def pod(executor: str, data_dir: Path, silence_seconds: float) -> None:
     take_secrets()
     configure_logging(as_json=True, level="info")
     garbage.collect_new_objects_only()
-    asyncio.run(serve_pod(executor, data_dir, silence_seconds))
+    asyncio.run(serve_pod(executor, data_dir))
 
 
 @click.command()

@@ -132,7 +132,7 @@ class PodLauncher:
         await asyncio.to_thread(lambda: list(map(private_dir, manifest.pod_folders(folders))))
         arguments = [
             *("serve", "pod", f"--executor={tools.listener.address}"),
-            *(f"--data-dir={tools.data_dir}", f"--silence-seconds={tools.trusted_seconds}"),
+            f"--data-dir={tools.data_dir}",
         ]
         order = manifest.PodOrder(folders, container, arguments, self._holder)
         return manifest.job_manifest(name, template, order, tools.data_dir)

@@ -76,8 +76,8 @@ class _Entered(Struct, frozen=True):
 class PodSide:
     """All that an executor may ask of a pod, besides errands."""
 
-    def __init__(self, data_dir: Path, silence_seconds: float) -> None:
-        self._watchdog = Watchdog("pod", silence_seconds, None)
+    def __init__(self, data_dir: Path) -> None:
+        self._watchdog = Watchdog("pod", None, has_beats=True)
         launcher = LocalLauncher(data_dir, self._watchdog, is_never_over, embedded=False)
         self._is_winding_down = False
         self._host = LocalHost(launcher, lambda: self._is_winding_down)
@@ -163,9 +163,9 @@ def _with_pods_login_hint(outcome: Tried, node: Node) -> Tried:
     return replace(outcome, error=outcome.error.replace(provider.login_hint, hint))
 
 
-async def serve_pod(executor: str, data_dir: Path, silence_seconds: float) -> NoReturn:
+async def serve_pod(executor: str, data_dir: Path) -> NoReturn:
     """Raises RuntallyError if the executor cannot be reached, or refuses RUNTALLY_TOKEN."""
-    pod = PodSide(data_dir, silence_seconds)
+    pod = PodSide(data_dir)
 
     def on_sigterm() -> None:
         pod.wind_down()

@@ -32,7 +32,7 @@ class Reader(Protocol):
 
 
 async def client_options(attempt: Attempt) -> dict[str, Any]:
-    """Options for an HTTP client that marks the attempt as sent just before the body goes out."""
+    """Options for an HTTP client that asks the attempt again just before the body goes out."""
 
     async def on_step(name: str, _details: object) -> None:
         # Connecting takes time, in which the attempt may have been stopped.

@@ -68,7 +68,7 @@ async def test_what_a_run_inside_the_attempt_started_ends_too(start, tmp_path):
     (tmp_path / "inner.py").write_text(
         "import os, subprocess\n"
         "from executor_service.processes.watchdog import Watchdog\n"
-        "watchdog = Watchdog('inner', None, None)\n"
+        "watchdog = Watchdog('inner', None, has_beats=False)\n"
         "env = os.environ | watchdog.mark('a')\n"
         "script = 'echo $$ >> pids; exec sleep 300'\n"
         "subprocess.Popen(script, shell=True, env=env, start_new_session=True)\n"

@@ -26,10 +26,11 @@ from tests.support.steps import RecordingAttempt
 async def main():
     held = open("alive", "w")
     fcntl.flock(held, fcntl.LOCK_EX)
-    watchdog = Watchdog("test", json.loads(sys.argv[1]), held.fileno())
+    seconds = json.loads(sys.argv[1])
+    watchdog = Watchdog("test", held.fileno(), has_beats=bool(seconds))
     async def beat():
         while True:
-            watchdog.beat(60)
+            watchdog.beat(seconds or float("inf"))
             await asyncio.sleep(0.02)
     tasks = [asyncio.create_task(beat())]
     while line := await asyncio.to_thread(sys.stdin.readline):
@@ -136,8 +137,8 @@ def test_it_starts_with_the_first_mark_and_again_if_it_was_killed():
     def watchers():
         return list(filter(is_watcher, psutil.Process().children()))
 
-    watchdog = Watchdog("lazy", None, None)
-    watchdog.beat(60)
+    watchdog = Watchdog("lazy", None, has_beats=False)
+    watchdog.beat(float("inf"))
     assert watchers() == []
     mark = watchdog.mark("a")
     (first,) = wait_until(watchers)
